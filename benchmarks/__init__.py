@@ -1,0 +1,1 @@
+"""Timings and whole-data runs, too slow for the tests."""

@@ -1,0 +1,1 @@
+"""PyTorch's behaviours, written in Keras."""

@@ -1,0 +1,10 @@
+"""Move models between Keras and PyTorch. Importing this package loads neither."""
+
+import os
+
+from ports.errors import PortsError
+
+# onnxruntime sends telemetry unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+__all__ = ["PortsError"]

@@ -1,0 +1,40 @@
+"""Settings of the whole process, for programs that own theirs: the commands, not the library."""
+
+import ctypes
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def prepare() -> None:
+    """Call before a framework is imported."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if platform.machine() == "x86_64":
+        # TensorFlow leaves its faster convolutions off on AMD and older Intel processors.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    if platform.libc_ver()[0] == "glibc":
+        # By default each step's tensors go back to the kernel, and the next faults them in again.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Drop standard error, where the frameworks' C++ code chatters. Exceptions still pass."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(original, 2)
+        os.close(original)

@@ -1,0 +1,1 @@
+"""What is neutral between the frameworks."""

@@ -1,0 +1,57 @@
+"""Predictions and evaluations, in the terminal."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ports.report.terminal import say, table
+
+if TYPE_CHECKING:
+    from ports.runs.evaluation import Evaluation
+    from ports.runs.prediction import Predictions
+
+MAX_CLASS_ROWS = 20
+
+
+def show_predictions(result: "Predictions") -> None:
+    marks = result.marks
+    rows = [["image", "prediction", "probability", "label" if marks else ""]]
+    columns = result.images, result.labels, result.probabilities.max(1), result.expected
+    for image, label, probability, expected in zip(*columns, strict=True):
+        mark = "" if expected is None else expected if expected == label else f"{expected} (wrong)"
+        rows.append([str(image), label, f"{probability:.1%}", mark])
+    table(rows)
+    if marks:
+        say(f"Accuracy: {sum(marks) / len(marks):.1%} ({sum(marks)} of {len(marks)})")
+        if unlabelled := len(result.images) - len(marks):
+            say(f"Not scored: {unlabelled} image(s) that the labels file does not name.")
+
+
+def show_evaluations(results: Sequence["Evaluation"]) -> None:
+    """A column for each run."""
+    names = list(dict.fromkeys(name for result in results for name in result.class_names))
+    names = names if len(names) <= MAX_CLASS_ROWS else []
+    headings = ["run", "framework", "model", "epoch", "training time", "images", "loss", "accuracy"]
+    columns = [
+        [
+            str(result.run),
+            result.config.framework,
+            result.config.model,
+            str(result.epoch),
+            f"{result.train_seconds:.1f} s",
+            f"{len(result.labels):,}",
+            f"{result.loss:.4f}",
+            *(_share(result.accuracy(name)) for name in (None, *names)),
+        ]
+        for result in results
+    ]
+    table(list(zip([*headings, *(f"  class {name}" for name in names)], *columns, strict=True)))
+    first, *others = results
+    for other in others:
+        if (share := first.agreement(other)) is not None:
+            say(
+                f"{first.run} and {other.run} predict the same class for {share:.2%} of the images."
+            )
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2%}"

@@ -1,0 +1,61 @@
+"""Lines, tables and progress bars. Names that come from users are shown as text, never obeyed."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.cells import cell_len
+
+if TYPE_CHECKING:
+    from ports.frameworks.trainer import OnBatch
+
+
+def printable(text: str) -> str:
+    """`text` with escapes in place of control characters."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def complain(first: str, *more: str) -> None:
+    print(*map(printable, (f"Error: {first}", *more)), sep="\n", file=sys.stderr)
+
+
+def table(rows: Sequence[Sequence[str]]) -> None:
+    """Aligned columns that never wrap or cut a name, so that they can be searched and piped."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True))
+        print("  ".join(padded).rstrip())
+
+
+class TrainingProgress:
+    """A bar on a terminal; in a log, a line every `log_interval` batches."""
+
+    say = staticmethod(say)
+
+    @contextmanager
+    def epoch(self, title: str, batches: int, log_interval: int) -> Iterator["OnBatch"]:
+        if sys.stdout.isatty():
+            from rich.progress import Progress
+
+            with Progress(transient=True) as bar:
+                task = bar.add_task(title, total=batches)
+                yield lambda done, loss: bar.update(
+                    task, completed=done, description=f"{title}  loss {loss:.4f}"
+                )
+            return
+
+        logged = 0
+
+        def log(done: int, loss: float) -> None:
+            nonlocal logged
+            if done // log_interval > logged and done < batches:
+                logged = done // log_interval
+                say(f"{title}  batch {done}/{batches}  loss {loss:.4f}")
+
+        yield log

@@ -1,0 +1,178 @@
+"""One run, from its settings to its checked ONNX file."""
+
+import math
+import platform
+import shlex
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Protocol
+
+from ports.errors import PortsError, listed
+from ports.files import atomic
+from ports.frameworks.trainer import OnBatch, Trainer, make_trainer
+from ports.runs import randomness
+from ports.runs.config import (
+    Destination,
+    Record,
+    RunConfig,
+    refuse_unknown_keys,
+    resolve,
+    validated,
+)
+from ports.runs.data import load_data
+from ports.runs.data.dataset import DataSet
+from ports.runs.export import write_onnx
+from ports.runs.feed import Feed, open_feed
+from ports.runs.folder import Metrics, RunFolder
+from ports.runs.yaml_file import read_mapping
+
+# The settings that leave the training itself as it was. Data may move: its fingerprint is checked.
+CHANGEABLE_ON_RESUME = {
+    "epochs",
+    "device",
+    "data",
+    "data_dir",
+    "eval_batch_size",
+    "checkpoint_interval",
+    "log_interval",
+}
+LIBRARIES = ("keras-torch-ports", "numpy", "pillow", "onnx", "onnxruntime")
+
+
+class Progress(Protocol):
+    def say(self, line: str) -> None: ...
+
+    def epoch(
+        self, title: str, batches: int, log_interval: int
+    ) -> AbstractContextManager[OnBatch]: ...
+
+
+def train(flags: Mapping[str, Any], config_file: Path | None, progress: Progress) -> RunFolder:
+    """Train as `flags`, and under them `config_file`, say."""
+    values = read_mapping(config_file) if config_file else {}
+    values |= {key: value for key, value in flags.items() if value is not None}
+    refuse_unknown_keys(values)
+    folder, resuming = _choose_folder(validated(Destination, values), values)
+    config, stored = _resumed(folder, values) if folder and resuming else (resolve(values), None)
+
+    data = load_data(config.data, config.data_dir, config.seed, progress.say)
+    if stored and stored.data_fingerprint != data.fingerprint:
+        raise PortsError(f"{config.data} is not the data that this run began on. Start a new run.")
+    with open_feed(config, data) as feed:
+        trainer = make_trainer(config.framework, config.setup(len(data.class_names)))
+        folder = folder or RunFolder.timestamped(config)
+        with folder.locked():
+            history = _begin(folder, config, data, trainer, resuming)
+            progress.say(
+                f"{config.model} in {config.framework} on {trainer.device}: "
+                f"{len(data.train.labels):,} training and {len(data.held_out.labels):,} held-out "
+                f"images, {len(data.class_names)} classes. Run folder: {folder.path}"
+            )
+            if resuming:
+                progress.say(f"Resuming after epoch {len(history)}.")
+            try:
+                _fit(folder, trainer, feed, len(data.train.labels), history, progress)
+                out = folder.model_file
+                error = write_onnx(trainer, data.class_names, config.preprocessing, out)
+            except KeyboardInterrupt:
+                where = shlex.quote(str(folder.path))
+                progress.say(f"Interrupted. To go on: python -m ports.train --resume --out {where}")
+                raise
+    progress.say(f"Wrote {out}; in onnxruntime it matches the model within {error:.1e}.")
+    return folder
+
+
+def _choose_folder(to: Destination, values: Mapping[str, Any]) -> tuple[RunFolder | None, bool]:
+    """The folder, unless a new one is wanted, and whether it holds a run to go on with."""
+    if to.out is None:
+        if to.resume:
+            return RunFolder.newest(values.get("framework"), values.get("model")), True
+        return None, False
+    folder = RunFolder(to.out.expanduser())
+    if folder.is_empty():  # also a run that was killed before it wrote anything
+        return folder, False
+    if not (to.resume or to.force):
+        raise PortsError(
+            f"{folder.path} is not empty. Choose another --out, or pass --resume to go on with "
+            "the run in it, or --force to replace that run."
+        )
+    return folder, to.resume
+
+
+def _resumed(folder: RunFolder, values: Mapping[str, Any]) -> tuple[RunConfig, Record]:
+    before, record = folder.read_config()
+    config = resolve(before.model_dump() | {k: v for k, v in values.items() if v is not None})
+    changes = [
+        f"{key} was {value}, and is now {getattr(config, key)}"
+        for key, value in before
+        if key not in CHANGEABLE_ON_RESUME and value != getattr(config, key)
+    ]
+    if changes:
+        raise PortsError(f"{folder.path} cannot resume with other settings:", *listed(changes))
+    if config.epochs < (done := folder.last_epoch()):
+        raise PortsError(f"{folder.path} has done {done} epochs, more than {config.epochs}.")
+    return config, record
+
+
+def _begin(
+    folder: RunFolder, config: RunConfig, data: DataSet, trainer: Trainer, resuming: bool
+) -> list[Metrics]:
+    """Bring the model and the folder to the last whole epoch, and give the metrics up to it."""
+    done = folder.last_epoch() if resuming else 0
+    if done:
+        folder.restore(trainer, done, config.framework)
+    else:
+        follows = config.recipe.follows
+        trainer.set_weights(randomness.initial_weights(trainer.weights(), follows, config.seed))
+    folder.rewind(done)
+    versions = {"python": platform.python_version(), **{name: version(name) for name in LIBRARIES}}
+    record = Record(
+        class_names=data.class_names,
+        data_fingerprint=data.fingerprint,
+        versions=versions | trainer.versions,
+    )
+    folder.write_config(config, record)
+    return folder.read_metrics(done)
+
+
+def _fit(
+    folder: RunFolder,
+    trainer: Trainer,
+    feed: Feed,
+    images: int,
+    history: list[Metrics],
+    progress: Progress,
+) -> None:
+    config, first = feed.config, len(history) + 1
+    for epoch in range(first, config.epochs + 1):
+        title = f"epoch {epoch}/{config.epochs}"
+        batches = math.ceil(images / config.batch_size)
+        with progress.epoch(title, batches, config.log_interval) as on_batch:
+            start = time.perf_counter()
+            trainer.reseed(randomness.framework_seed(config.seed, epoch))
+            loss, accuracy = trainer.train_epoch(feed.training_batches(trainer, epoch), on_batch)
+            seconds = time.perf_counter() - start + (feed.decode_seconds if epoch == first else 0)
+        val_loss, val_accuracy = trainer.evaluate(feed.held_out_batches(trainer))
+        if not math.isfinite(loss + val_loss):
+            raise PortsError(f"Training diverged in epoch {epoch}: try an lr below {config.lr}.")
+        history.append(
+            {
+                "epoch": epoch,
+                "train_loss": loss,
+                "train_accuracy": accuracy,
+                "val_loss": val_loss,
+                "val_accuracy": val_accuracy,
+                "train_seconds": seconds,
+            }
+        )
+        folder.write_metrics(history)  # first, so that every checkpoint has its line
+        if epoch % config.checkpoint_interval == 0 or epoch == config.epochs:
+            with atomic(folder.checkpoint(epoch, config.framework)) as draft:
+                trainer.save(draft)
+        progress.say(
+            f"{title}  loss {loss:.4f}  accuracy {accuracy:.2%}  "
+            f"held-out loss {val_loss:.4f}  accuracy {val_accuracy:.2%}  {seconds:.1f} s"
+        )

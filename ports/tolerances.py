@@ -1,0 +1,34 @@
+"""How close counts as equal. Every check, in the product and in `parity/`, takes its bound here.
+
+Bounds apply to `relative_error`. float32 rounds at 6e-8, and two frameworks add in different
+orders, so exact ports differ by 1e-7 to 1e-6; porting mistakes cost 1e-3 or more.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+# Scaling rounds once or twice: Keras multiplies by 1/255 where `ToTensor` divides.
+PIXELS = 1e-6
+# Sampling coordinates are float32, good to 2e-6 of a pixel at 32, and an edge spans the full range.
+AUGMENTED_PIXELS = 2e-5
+# Activations, logits and losses of the reference pairs: four or five layers of sums.
+PAIR_OUTPUTS = 1e-5
+# A model of any size against its export or port: wider sums and more layers round more.
+OUTPUTS = 1e-4
+# Gradients sum over the batch and every position as well. An update is the difference of two
+# weights far larger than itself, so it keeps fewer digits.
+GRADIENTS = UPDATES = 1e-4
+# Whole epochs run freely, and rounding compounds from step to step.
+EPOCH_LOSS = 1e-3
+
+
+def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
+    """The largest difference, as a share of the largest expected magnitude.
+
+    Infinite where the shapes differ, nothing was compared, or a value is not finite.
+    """
+    got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    comparable = got.shape == wanted.shape and got.size > 0
+    if not (comparable and np.isfinite(got).all() and np.isfinite(wanted).all()):
+        return float("inf")
+    return float(np.abs(got - wanted).max() / max(np.abs(wanted).max(), 1e-30))
