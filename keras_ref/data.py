@@ -94,4 +94,6 @@ def cached_batches(
     signature = tuple(tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in arrays)
     dataset = tf.data.Dataset.from_generator(take, output_signature=signature)
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(len(starts)))
-    return dataset.map(prepare).prefetch(2)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # there is nothing to tune, and its thread takes time
+    return dataset.map(prepare).prefetch(2).with_options(options)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
 
 from keras_ref.compat.optimizers import TorchAdam
 
-Batches = tf.data.Dataset | keras.utils.PyDataset
+Batches: TypeAlias = tf.data.Dataset | keras.utils.PyDataset
 
 STEPS_PER_EXECUTION = 50  # for models this small, a return to Python costs a good part of a step
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,8 @@ def prepare() -> None:
     """Call before a framework is imported."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")  # the frameworks' warnings are for their callers: us
     if platform.machine() == "x86_64":
         # TensorFlow leaves its faster convolutions off on AMD and older Intel processors.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ports.errors import PortsError
 from ports.frameworks.trainer import Images, Trainer
 from ports.runs import randomness
 from ports.runs.config import RunConfig
@@ -42,7 +43,12 @@ class Feed:
 def open_feed(config: RunConfig, data: DataSet) -> Iterator[Feed]:
     """Read every image once, so that a bad one is named before training starts."""
     steps, source = config.preprocessing, data.train.images
-    held_out = Images(decode(data.held_out.images, steps), data.held_out.labels)
+    try:
+        held_out = Images(decode(data.held_out.images, steps), data.held_out.labels)
+    except PortsError:
+        if isinstance(source, list):  # one message for the bad files of both splits
+            decode([*source, *data.held_out.images], steps)
+        raise
     if config.loader == "stock" and isinstance(source, list):
         with tempfile.TemporaryDirectory(prefix="ports-") as folder:
             stage(source, data.train.labels, Path(folder))

@@ -1,6 +1,7 @@
 """Hands a run's arrays and settings to `keras_ref`."""
 
 import contextlib
+import io
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -77,7 +78,9 @@ class Trainer:
         transform = data.stock_transform(steps.mean, steps.std, self.setup.augmentation)
         if isinstance(source, Images):
             return data.array_batches(transform, source.pixels, source.labels, size)
-        with contextlib.redirect_stdout(None):  # "Found 144 images belonging to 4 classes."
+        with contextlib.redirect_stdout(
+            io.StringIO()
+        ):  # "Found 144 images belonging to 4 classes."
             return data.folder_batches(
                 transform, source, size, steps.size, steps.channels, steps.resize
             )

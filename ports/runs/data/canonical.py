@@ -3,6 +3,7 @@
 import gzip
 import io
 import math
+import os
 import pickle
 import struct
 import tarfile
@@ -83,10 +84,11 @@ def read_cifar10(folder: Path | None, say: Callable[[str], None]) -> DataSet:
         else:
             contents = {name: found.with_name(name).read_bytes() for name in CIFAR10_BATCHES}
         batches = [ArrayUnpickler(contents[name]).load() for name in CIFAR10_BATCHES]
+        batches = [{os.fsencode(key): value for key, value in b.items()} for b in batches]
         splits = []
         for part in (batches[:-1], batches[-1:]):
-            images = np.concatenate([batch["data"] for batch in part]).reshape(-1, 3, 32, 32)
-            labels = np.concatenate([batch["labels"] for batch in part])
+            images = np.concatenate([batch[b"data"] for batch in part]).reshape(-1, 3, 32, 32)
+            labels = np.concatenate([batch[b"labels"] for batch in part])
             splits.append(_ten_classes(images.transpose(0, 2, 3, 1), labels, found))
     except (EOFError, KeyError, ValueError, pickle.PickleError, tarfile.TarError, zlib.error) as e:
         raise PortsError(f"The CIFAR-10 files at {found} are damaged: {e!r}") from e
@@ -106,7 +108,7 @@ class ArrayUnpickler(pickle.Unpickler):
     )
 
     def __init__(self, content: bytes) -> None:
-        super().__init__(io.BytesIO(content), encoding="latin1")
+        super().__init__(io.BytesIO(content), encoding="bytes")
 
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy.core", "numpy._core")

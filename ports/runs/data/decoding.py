@@ -3,7 +3,6 @@
 import math
 import os
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -78,7 +77,6 @@ def _each_picture(files: list[Path], use: Callable[[int, Image.Image], Result]) 
         return use(index, picture)
 
     problems = []
-    warnings.filterwarnings("ignore", module=r"PIL\.")  # odd EXIF fields, large pictures
     with ThreadPoolExecutor(THREADS) as pool:
         for start in range(0, len(files), FILES_AT_ONCE):
             for result in pool.map(attempt, range(start, min(start + FILES_AT_ONCE, len(files)))):

@@ -1,0 +1,16 @@
+"""What `tests/` and `parity/` share."""
+
+import pytest
+from hypothesis import settings
+
+from ports.frameworks.process import prepare
+
+prepare()  # test under the settings that the commands run with
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("PORTS_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
