@@ -58,8 +58,8 @@ def keras_epoch(name: str, split: Split) -> Callable[[], object]:
 
 
 def main(framework: str, name: str, data: str, epochs: str) -> None:
-    source = ("mnist", Path(data)) if Path(data).is_dir() else (data, None)
-    split = load_data(*source, 0, lambda line: None).train
+    source, folder = ("mnist", Path(data)) if Path(data).is_dir() else (data, None)
+    split = load_data(source, folder, 0, lambda line: None).train
     epoch = {"torch": torch_epoch, "keras": keras_epoch}[framework](name, split)
     for _ in range(int(epochs)):
         start = time.perf_counter()

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
+from ports import __version__
 from ports.errors import PortsError, listed
 from ports.files import atomic
 from ports.frameworks.trainer import OnBatch, Trainer, make_trainer
@@ -39,7 +40,7 @@ CHANGEABLE_ON_RESUME = {
     "checkpoint_interval",
     "log_interval",
 }
-LIBRARIES = ("keras-torch-ports", "numpy", "pillow", "onnx", "onnxruntime")
+LIBRARIES = ("numpy", "pillow", "onnx", "onnxruntime")
 
 
 class Progress(Protocol):
@@ -128,7 +129,8 @@ def _begin(
         follows = config.recipe.follows
         trainer.set_weights(randomness.initial_weights(trainer.weights(), follows, config.seed))
     folder.rewind(done)
-    versions = {"python": platform.python_version(), **{name: version(name) for name in LIBRARIES}}
+    versions = {"ports": __version__, "python": platform.python_version()}
+    versions |= {name: version(name) for name in LIBRARIES}
     record = Record(
         class_names=data.class_names,
         data_fingerprint=data.fingerprint,
