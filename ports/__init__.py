@@ -1,11 +1,27 @@
 """Move models between Keras and PyTorch. Importing this package loads neither."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
 
-from ports.errors import PortsError
+from ports.errors import MismatchError, PortsError
+
+if TYPE_CHECKING:
+    from ports.conversion import convert
+    from ports.ops.custom import register
+    from ports.report.result import Report
 
 # onnxruntime sends telemetry unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
-__all__ = ["PortsError"]
+__all__ = ["MismatchError", "PortsError", "Report", "convert", "register"]
+
+# Imported on first use, so that a command pays only for what it needs.
+_HOMES = {"Report": "report.result", "convert": "conversion", "register": "ops.custom"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ports' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ports.{_HOMES[name]}"), name)

@@ -1,6 +1,10 @@
 """The failures that are told to the user in plain words."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+PREAMBLES = ("Exception encountered", "in user code", "Traceback", "File ")
 
 
 class PortsError(Exception):
@@ -16,6 +20,24 @@ class MismatchError(PortsError):
     """A result was checked against its source, and differs."""
 
     exit_status = 1
+
+
+def reason(error: BaseException) -> str:
+    """The gist of a library's error, in one line."""
+    lines = (line.strip() for line in re.sub(r"\x1b\[\d*m", "", str(error)).splitlines())
+    gist = (line for line in lines if line and not line.startswith(PREAMBLES))
+    return next(gist, type(error).__name__)[:300]
+
+
+@contextmanager
+def explained(problem: str, *advice: str) -> Iterator[None]:
+    """For calls into a framework or the user's code, which reject bad input with any exception."""
+    try:
+        yield
+    except PortsError:
+        raise
+    except Exception as error:
+        raise PortsError(f"{problem}: {reason(error)}", *advice) from error
 
 
 def listed(problems: Sequence[str], most: int = 10) -> list[str]:

@@ -22,8 +22,8 @@ GRADIENTS = UPDATES = 1e-4
 EPOCH_LOSS = 1e-3
 
 
-def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
-    """The largest difference, as a share of the largest expected magnitude.
+def relative_error(actual: ArrayLike, expected: ArrayLike, scale: float | None = None) -> float:
+    """The largest difference, as a share of `scale` or the largest expected magnitude.
 
     Infinite where the shapes differ, nothing was compared, or a value is not finite.
     """
@@ -31,4 +31,4 @@ def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:
     comparable = got.shape == wanted.shape and got.size > 0
     if not (comparable and np.isfinite(got).all() and np.isfinite(wanted).all()):
         return float("inf")
-    return float(np.abs(got - wanted).max() / max(np.abs(wanted).max(), 1e-30))
+    return float(np.abs(got - wanted).max() / max(scale or np.abs(wanted).max(), 1e-30))

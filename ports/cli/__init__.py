@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 import typer
 
-from ports.cli import runs
+from ports.cli import models, runs
 from ports.errors import PortsError
 from ports.frameworks.process import prepare
 from ports.report.terminal import complain
 
 
 def main() -> None:
-    _run("ports", runs.train, runs.evaluate, runs.predict, runs.export)
+    _run("ports", runs.train, runs.evaluate, runs.predict, runs.export, models.convert)
 
 
 def train_main() -> None:

@@ -58,6 +58,7 @@ class Images:
 class Trainer(Protocol):
     """A model with its optimizer. Batches are the framework's own, and opaque to the caller."""
 
+    model: Any
     device: str
     channels_first: bool
     versions: dict[str, str]

@@ -33,8 +33,22 @@ class Reshape:
 
 
 @dataclass(frozen=True)
+class Reorder:
+    """Rearranges equal blocks of the first axis: the gates of a recurrent layer."""
+
+    blocks: tuple[int, ...]
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        parts = np.split(array, len(self.blocks))
+        return np.concatenate([parts[index] for index in self.blocks])
+
+    def undo(self, array: np.ndarray) -> np.ndarray:
+        return Reorder(tuple(np.argsort(self.blocks))).apply(array)
+
+
+@dataclass(frozen=True)
 class Mapping:
-    steps: tuple[Permute | Reshape, ...] = ()
+    steps: tuple[Permute | Reshape | Reorder, ...] = ()
 
     def to_torch(self, array: np.ndarray) -> np.ndarray:
         for step in self.steps:
@@ -52,14 +66,38 @@ def kernel(rank: int) -> Mapping:
     return Mapping((Permute((rank - 1, rank - 2, *range(rank - 2))),))
 
 
-def kernel_after_flatten(features: tuple[int, ...], units: int) -> Mapping:
-    """A dense kernel on flattened `features`: channels last in Keras, first in PyTorch."""
-    size = math.prod(features)
-    (permute,) = kernel(len(features) + 1).steps
+def depthwise_kernel(shape: tuple[int, ...]) -> Mapping:
+    """(*window, in, multiplier) to (in * multiplier, 1, *window)."""
+    *window, inputs, multiplier = shape
+    rank = len(shape)
+    return Mapping(
+        (
+            Permute((rank - 2, rank - 1, *range(rank - 2))),
+            Reshape((inputs, multiplier, *window), (inputs * multiplier, 1, *window)),
+        )
+    )
+
+
+def kernel_after_flatten(
+    features: tuple[int, ...], units: int, order: tuple[int, ...] | None = None
+) -> Mapping:
+    """A dense kernel on flattened `features`, which PyTorch holds in `order`: channels first."""
+    size, rank = math.prod(features), len(features)
+    order = order or (rank - 1, *range(rank - 1))
     return Mapping(
         (
             Reshape((size, units), (*features, units)),
-            permute,
-            Reshape((units, features[-1], *features[:-1]), (units, size)),
+            Permute((rank, *order)),
+            Reshape((units, *(features[axis] for axis in order)), (units, size)),
         )
     )
+
+
+def matrix(shape: tuple[int, ...], input_axes: int) -> Mapping:
+    """A kernel whose leading axes are inputs and the rest outputs, to (out, in)."""
+    flat = math.prod(shape[:input_axes]), math.prod(shape[input_axes:])
+    return Mapping((Reshape(shape, flat), Permute((1, 0))))
+
+
+def vector(shape: tuple[int, ...]) -> Mapping:
+    return Mapping((Reshape(shape, (math.prod(shape),)),))

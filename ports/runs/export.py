@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from ports import tolerances
-from ports.errors import MismatchError, PortsError
+from ports.errors import MismatchError, PortsError, explained
 from ports.files import atomic, refuse_overwrite
 from ports.frameworks.process import silenced
 from ports.frameworks.trainer import Preprocessing, Trainer
@@ -49,12 +49,8 @@ def write_onnx(
 
 def _convert(trainer: Trainer, opset: int) -> onnx.ModelProto:
     advice = f"Opset {OPSET} works in both frameworks."
-    try:
-        with silenced():
-            proto = trainer.to_onnx(opset)
-    except Exception as error:  # the exporters raise anything from ValueError to their own types
-        reason = str(error).strip().partition("\n")[0]
-        raise PortsError(f"The exporter failed at opset {opset}: {reason}", advice) from error
+    with explained(f"The exporter failed at opset {opset}", advice), silenced():
+        proto = trainer.to_onnx(opset)
     # torch.onnx keeps another opset, without failing, where it cannot convert to the one asked for.
     written = next(entry.version for entry in proto.opset_import if not entry.domain)
     if written != opset:

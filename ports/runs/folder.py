@@ -14,7 +14,7 @@ from pathlib import Path
 import filelock
 import yaml
 
-from ports.errors import PortsError
+from ports.errors import PortsError, explained
 from ports.files import PARTIAL, write_text
 from ports.frameworks.trainer import CHECKPOINT_SUFFIX, Trainer, make_trainer
 from ports.runs.classifier import MODEL_FILE
@@ -126,11 +126,8 @@ class RunFolder:
 
     def restore(self, trainer: Trainer, epoch: int, framework: str) -> None:
         path = self.checkpoint(epoch, framework)
-        try:
+        with explained(f"{path} is not a checkpoint of this run's model"):
             trainer.restore(path)
-        except Exception as error:  # each framework has many ways to reject a file
-            reason = str(error).strip().partition("\n")[0]
-            raise PortsError(f"{path} is not a checkpoint of this run's model: {reason}") from error
 
     def saved_epoch(self, epoch: int | None) -> int:
         """`epoch` if it has a checkpoint; by default the last that has."""

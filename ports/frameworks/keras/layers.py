@@ -1,0 +1,175 @@
+"""Facts about live layers, the same for Keras 2 and 3, and a way to listen to their calls."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ports.graph.core import Initializer
+
+STOCK_MODULES = re.compile(r"(tf_)?keras\.src\.(layers|legacy|ops|engine|models)\.")
+# A subclass that changes only these still computes what its stock base does.
+HARMLESS = {"__init__", "get_config", "from_config", "compute_output_shape", "compute_mask"}
+NOT_THERE = object()
+
+Patch = tuple[Any, str, Any]
+
+
+def operations(model: Any) -> list[Any]:
+    """The model, every layer in it, and Keras 3's `keras.ops` nodes."""
+    layers = list(model._flatten_layers())
+    nodes = (node for layer in layers for node in getattr(layer, "_operations", ()))
+    return list({id(item): item for item in (*layers, *nodes)}.values())
+
+
+def is_layer(item: Any) -> bool:
+    return hasattr(item, "weights")
+
+
+@functools.cache
+def stock_class(kind: type) -> type | None:
+    """The Keras class that a layer of this class behaves as, or None for a custom one."""
+    for index, base in enumerate(kind.__mro__):
+        if STOCK_MODULES.match(base.__module__):
+            added = (item for own in kind.__mro__[:index] for item in vars(own).items())
+            changed = {
+                name for name, item in added if inspect.isfunction(item) and hasattr(base, name)
+            }
+            return None if changed - HARMLESS else base
+    return None
+
+
+def is_named(layer: Any) -> bool:
+    """Whether a person chose its name."""
+    plain = re.sub(r"_\d+$|_", "", layer.name).lower()
+    kind = type(layer).__name__.replace("_", "").lower()
+    generic = plain in (kind, "model", "functional") or plain.startswith(("tf.", "tfoplayer"))
+    return not generic
+
+
+def activation_name(function: Any) -> str | None:
+    module = getattr(function, "__module__", None) or ""
+    return function.__name__ if re.match(r"(tf_)?keras\.src\.activations", module) else None
+
+
+@contextmanager
+def patched(patches: list[Patch]) -> Iterator[None]:
+    """Set attributes on these objects alone, past Keras's tracking, and put everything back."""
+    before = [(item, name, vars(item).get(name, NOT_THERE)) for item, name, _ in patches]
+    try:
+        for item, name, value in patches:
+            vars(item)[name] = value
+        yield
+    finally:
+        for item, name, value in reversed(before):
+            if value is NOT_THERE:
+                vars(item).pop(name, None)
+            else:
+                vars(item)[name] = value
+
+
+def listening(layer: Any, listener: Callable[..., Any]) -> Patch:
+    """A patch that sends the layer's calls to `listener(layer, call, *args, **kwargs)`."""
+    call = layer.call
+
+    @functools.wraps(call)
+    def listen(*args: Any, **kwargs: Any) -> Any:
+        return listener(layer, call, *args, **kwargs)
+
+    return layer, "call", tf.autograph.experimental.do_not_convert(listen)
+
+
+def own_weights(layer: Any) -> list[Any]:
+    if hasattr(layer, "_trainable_variables"):
+        return [*layer._trainable_variables, *layer._non_trainable_variables]
+    return [*layer._trainable_weights, *layer._non_trainable_weights]
+
+
+def weight_name(variable: Any) -> str:
+    return variable.name.rpartition("/")[2].removesuffix(":0")
+
+
+def initializers(layer: Any) -> dict[str, Any]:
+    """The initialiser of each of a layer's own weights, by the weight's name."""
+    names = [weight_name(variable) for variable in own_weights(layer)]
+    if not names:
+        return {}
+    if not stock_class(type(layer)) or type(layer).__name__.endswith("Attention"):
+        return _initializers_by_rebuilding(layer)
+    found = {}
+    for name in names:
+        stems = name, name.removesuffix("_kernel"), "depthwise"
+        if name == "kernel" and hasattr(layer, "depthwise_initializer"):
+            stems = ("depthwise",) * 3
+        candidates = (getattr(layer, f"{stem}_initializer", None) for stem in stems)
+        found[name] = next(filter(None, candidates), None)
+    return found if any(found.values()) else _initializers_by_rebuilding(layer)
+
+
+def _initializers_by_rebuilding(layer: Any) -> dict[str, Any]:
+    """Keras forgets how a weight began, so watch a copy of the layer make its own."""
+    found = []
+    try:
+        twin = type(layer).__new__(type(layer))
+        add_weight = twin.add_weight
+
+        def watch(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(add_weight).bind(*args, **kwargs).arguments
+            variable = add_weight(*args, **kwargs)
+            found.append((variable, given.get("initializer") or "glorot_uniform"))
+            return variable
+
+        vars(twin)["add_weight"] = watch
+        config = layer.get_config()
+        if type(layer).from_config.__func__.__module__.startswith(("keras.", "tf_keras.")):
+            twin.__init__(**config)
+        else:
+            twin = type(layer).from_config(config)
+            add_weight, vars(twin)["add_weight"] = twin.add_weight, watch
+        if built_with := layer.get_build_config():
+            twin.build_from_config(built_with)
+        by_variable = {id(variable): initializer for variable, initializer in found}
+        pairs = zip(own_weights(layer), own_weights(twin), strict=True)
+        return {weight_name(ours): by_variable.get(id(theirs)) for ours, theirs in pairs}
+    except Exception:  # a layer that cannot be rebuilt has unknown initialisers, which is reported
+        return {}
+
+
+def describe_initializer(
+    keras: Any, initializer: Any, shape: tuple[int, ...]
+) -> Initializer | None:
+    """Its distribution, or None for a custom one."""
+    if isinstance(initializer, str | dict | type):
+        initializer = keras.initializers.get(initializer)
+    if not re.match(r"(tf_)?keras\.|tensorflow\.", type(initializer).__module__):
+        return None
+    kinds = {base.__name__ for base in type(initializer).__mro__}
+    if "VarianceScaling" in kinds:
+        window = int(np.prod(shape[:-2]))
+        fans = [window * size for size in (shape[-2:] if len(shape) > 1 else (shape or (1,)) * 2)]
+        if getattr(initializer, "input_axes", None) is not None:
+            sides = initializer.input_axes, initializer.output_axes
+            fans = [int(np.prod([shape[axis] for axis in axes])) for axes in sides]
+        fan = {"fan_in": fans[0], "fan_out": fans[1]}.get(initializer.mode, sum(fans) / 2)
+        form = {"normal": "truncated_normal"}.get(
+            initializer.distribution, initializer.distribution
+        )
+        return Initializer("variance", (initializer.scale, initializer.mode, form, max(fan, 1)))
+    if kinds & {"Zeros", "Ones", "Constant"}:
+        value = np.asarray(getattr(initializer, "value", "Ones" in kinds), np.float32)
+        return Initializer("constant", (float(str(value.flat[0])),)) if value.size == 1 else None
+    for kind, name, attributes in (
+        ("RandomUniform", "uniform", ("minval", "maxval")),
+        ("RandomNormal", "normal", ("mean", "stddev")),
+        ("TruncatedNormal", "truncated_normal", ("mean", "stddev")),
+        ("Orthogonal", "orthogonal", ("gain",)),
+        ("Identity", "identity", ("gain",)),
+    ):
+        if kind in kinds:
+            return Initializer(name, tuple(float(getattr(initializer, a)) for a in attributes))
+    return None

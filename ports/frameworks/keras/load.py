@@ -1,0 +1,164 @@
+"""Loading a saved model with the Keras that gave it its meaning: `tf_keras` for version 2 files."""
+
+import importlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import h5py
+
+from ports.errors import PortsError, explained
+from ports.frameworks import user_code
+from ports.frameworks.keras.saved import SavedModel, form_of, inspect_saved, refuse_outside_links
+from ports.frameworks.keras.screening import MAX_LAYERS, Screened, screen
+from ports.frameworks.process import silenced
+
+
+@dataclass
+class Loaded:
+    model: Any
+    pending_weights: Path | None = None  # for a model that may have to be called first
+    not_compared: list[str] = field(default_factory=list)
+
+
+def keras_version(item: Any) -> int | None:
+    """The major version of the Keras that a layer, or a layer class, belongs to."""
+    classes = (item if isinstance(item, type) else type(item)).__mro__
+    packages = {base.__module__.partition(".")[0] for base in classes if base.__name__ == "Layer"}
+    return 2 if "tf_keras" in packages else 3 if "keras" in packages else None
+
+
+def import_keras(major: int) -> ModuleType:
+    if "tensorflow" not in sys.modules and major == 2:
+        # So that `tf.keras` is Keras 2 in the user's file of custom layers too.
+        os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+    with silenced():
+        return importlib.import_module("tf_keras" if major == 2 else "keras")
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Keras walks a model's layers recursively."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 3 * MAX_LAYERS))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def load_file(path: Path, weights: Path | None, custom_objects: Any, trust: bool) -> Loaded:
+    if (path / "saved_model.pb").exists():
+        import_keras(2)
+    saved = inspect_saved(path)
+    if saved.form == "json" and weights is None:
+        raise PortsError(f"{path} holds only the architecture. Pass its weights with --weights.")
+    keras = import_keras(saved.major)
+    custom = read_custom_objects(custom_objects)
+    for name, item in custom.items():
+        if keras_version(item) not in (None, saved.major) and f'"{name}"' in json.dumps(
+            saved.config
+        ):
+            raise PortsError(
+                f"{path} is from Keras {saved.major}, and the custom {name} is for the other version.",
+                f"Derive it from {keras.__name__}.layers.Layer.",
+            )
+
+    def is_known(name: str) -> bool:
+        return hasattr(keras.layers, name) or keras.utils.get_registered_object(name) is not None
+
+    screened = screen(saved, custom, is_known, trust)
+    # What the file imports from Keras itself would only shadow the stock classes.
+    custom = {name: item for name, item in custom.items() if not _is_stock(item)}
+    custom |= {key: _layer_from(keras, function) for key, function in screened.functions.items()}
+    advice = ["A Lambda layer's code loads only in the Python that saved it."] * trust
+    with explained(f"Keras {saved.major} cannot load {path}", *advice), silenced():
+        model = _build(keras, saved, screened, custom, trust)
+    own = path / "variables/variables" if saved.form == "folder" else None
+    return Loaded(model, weights or own, screened.not_compared)
+
+
+def read_custom_objects(given: Any) -> dict[str, Any]:
+    if given is None or isinstance(given, dict):
+        return dict(given or {})
+    with silenced():
+        return user_code.definitions(Path(given))
+
+
+def load_weights(model: Any, path: Path) -> None:
+    checkpoint = Path(f"{path}.index").is_file()
+    suffix = ""
+    if not checkpoint and form_of(path) == "h5":
+        with explained(f"{path} is truncated or damaged"), h5py.File(path) as file:
+            refuse_outside_links(file, path)
+            suffix = ".h5" if {"layer_names", "model_config"} & {*file.attrs} else ".weights.h5"
+    with explained(f"The weights in {path} do not fit the model"), silenced():
+        if checkpoint:
+            model.load_weights(str(path)).expect_partial().assert_existing_objects_matched()
+        else:
+            with _staged(path, suffix or ".keras") as staged:
+                model.load_weights(str(staged))
+
+
+def _is_stock(item: Any) -> bool:
+    return str(getattr(item, "__module__", "")).startswith(("keras.src.", "tf_keras.src."))
+
+
+def _layer_from(keras: ModuleType, function: Any) -> type:
+    """A stand-in class that Keras can deserialise into a Lambda around the user's function."""
+    import tensorflow as tf
+
+    def upsample_from_corners(x: Any) -> Any:
+        size = [
+            n * factor for n, factor in zip(tf.unstack(tf.shape(x)[1:3]), function, strict=True)
+        ]
+        return tf.compat.v1.image.resize_bilinear(x, size)
+
+    class Replaced:
+        @classmethod
+        def from_config(cls, config: dict[str, Any]) -> Any:
+            if isinstance(function, type):
+                return function(name=config["name"])
+            return keras.layers.Lambda(
+                function if callable(function) else upsample_from_corners, **config
+            )
+
+    return Replaced
+
+
+def _build(
+    keras: ModuleType, saved: SavedModel, screened: Screened, custom: dict[str, Any], trust: bool
+) -> Any:
+    text = json.dumps(screened.config)
+    if saved.form in ("json", "folder"):
+        if saved.major == 2 and "module" not in screened.config:
+            return keras.models.model_from_json(text, custom)
+        return keras.saving.deserialize_keras_object(screened.config, custom, safe_mode=not trust)
+    with _staged(saved.path, f".{saved.form}", text if screened.edited else None) as staged:
+        return keras.models.load_model(str(staged), custom, compile=False, safe_mode=not trust)
+
+
+@contextmanager
+def _staged(path: Path, suffix: str, config: str | None = None) -> Iterator[Path]:
+    """The file under the suffix that Keras knows its form by, with another config if one is given."""
+    with tempfile.TemporaryDirectory(prefix="ports-") as folder:
+        staged = Path(folder, f"model{suffix}")
+        if config is None:
+            staged.symlink_to(path.absolute())
+        elif suffix == ".h5":
+            with h5py.File(shutil.copyfile(path, staged), "r+") as file:
+                file.attrs["model_config"] = config
+        else:
+            with zipfile.ZipFile(path) as source, zipfile.ZipFile(staged, "w") as target:
+                for name in source.namelist():
+                    target.writestr(name, config if name == "config.json" else source.read(name))
+        yield staged

@@ -1,0 +1,250 @@
+"""From traces of a live model to the graph."""
+
+import dataclasses
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ports.errors import PortsError, listed, reason
+from ports.frameworks.keras.run import Source
+from ports.frameworks.keras.trace import Key, LayerCall, Trace, Tracer, spec_of
+from ports.frameworks.keras.weights import Weights
+from ports.graph.core import Graph, Note, Origin, Unsupported, Value
+from ports.ops import sizes
+from ports.ops.custom import Parameter
+from ports.ops.registry import READERS, Call, RefusedError
+
+WAY_OUT = "Give each a port with ports.register in a --custom-objects file, or change the model."
+TRAINING_ONLY = ("Dropout", "Gaussian", "Random")
+
+
+def read(source: Source) -> Graph:
+    tracer = Tracer(source.model)
+    try:
+        inference = tracer.trace(source.call, source.inputs, training=False)
+    except Exception as error:  # whatever the user's `call` raises on symbolic tensors
+        origin = tracer.open[-1].origin if tracer.open else Origin(source.model.name, "model", 0)
+        raise PortsError(
+            f"{origin.name} ({origin.kind}) cannot be traced: {reason(error)}",
+            "A layer that branches on a tensor's values, or leaves TensorFlow, needs ports.register.",
+        ) from error
+    try:
+        training = tracer.trace(source.call, source.inputs, training=True)
+        differing = _differing(inference, training)
+    except Exception:
+        training, differing = inference, [call.origin for call in tracer.open[-1:]]
+
+    weights = Weights(source.keras, source.model)
+    # The training trace also has the dropout that stands under `if training:`.
+    reader = Reader(source, weights, inference if differing else training)
+    reader.trains = {call.key for call in training.calls if call.training}
+    reader.always_trains = {call.key for call in inference.calls if call.training}
+    graph = reader.read()
+    _refuse_unsupported(graph)
+
+    fix = "Add that to the port by hand."
+    for origin in differing:
+        message = "It computes something else in training; the port always does as in inference."
+        graph.notes.append(Note("training_branch", origin.name, message, fix))
+    for origin in training.adds_loss:
+        graph.notes.append(Note("extra_loss", origin.name, "It adds a term to the loss.", fix))
+    used = {part for node in graph.nodes for part in node.op.parts() if part.__hash__}
+    for weight, name in weights.layer_names.items():
+        if weight.trainable and weight not in used:
+            message = "It has weights that no output depends on, which the port leaves out."
+            graph.notes.append(
+                Note("unused_weights", name, message, "None is needed for inference.")
+            )
+    graph.notes += weights.notes
+    return graph
+
+
+def _owners(trace: Trace) -> list[LayerCall | None]:
+    """The innermost call around each op."""
+    owners: list[LayerCall | None] = [None] * trace.graph.version
+    for call in trace.calls:
+        owners[call.start : call.stop] = [call] * (call.stop - call.start)
+    return owners
+
+
+def _differing(inference: Trace, training: Trace) -> list[Origin]:
+    """The layers whose own ops depend on `training`."""
+
+    def contents(trace: Trace) -> Counter[tuple[Key, Any]]:
+        found: Counter[tuple[Key, Any]] = Counter()
+        for op, call in zip(trace.graph.get_operations(), _owners(trace), strict=True):
+            if call and not call.whole and op.type not in ("Identity", "Placeholder"):
+                value = op.get_attr("value").SerializeToString() if op.type == "Const" else None
+                found[call.key, (op.type, value)] += 1
+        for call in trace.calls:
+            if call.whole and not any(word in call.whole.kind for word in TRAINING_ONLY):
+                found[call.key, call.whole.kind] += 1
+        return found
+
+    ours, theirs = contents(inference), contents(training)
+    origins = {call.key: call.origin for call in (*inference.calls, *training.calls)}
+    return [
+        origins[key] for key in dict.fromkeys(key for key, _ in (ours - theirs) + (theirs - ours))
+    ]
+
+
+def _refuse_unsupported(graph: Graph) -> None:
+    reasons: dict[str, str] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Unsupported):
+            reasons.setdefault(f"{node.origin.name} ({node.origin.kind})", node.op.reason)
+    if reasons:
+        problems = [f"{layer}: {why}" for layer, why in reasons.items()]
+        raise PortsError("These layers cannot be ported exactly:", *listed(problems, 100), WAY_OUT)
+
+
+class Reader:
+    def __init__(self, source: Source, weights: Weights, trace: Trace) -> None:
+        self.source, self.weights, self.trace = source, weights, trace
+        self.trains: set[Key] = set()
+        self.always_trains: set[Key] = set()
+        self.graph = Graph(source.name, inputs=source.inputs)
+        self.values = {t.name: v for t, v in zip(trace.inputs, source.inputs, strict=True)}
+        self.captured = {inner.name: outer for outer, inner in trace.graph.captures}
+        self.root = Origin(source.model.name, type(source.model).__name__, 0, named=False)
+
+    def read(self) -> Graph:
+        for index, (op, call) in enumerate(
+            zip(self.trace.graph.get_operations(), _owners(self.trace), strict=True)
+        ):
+            if not (call and call.whole):
+                self._read_op(op, call.origin if call else self.root)
+            elif index == call.stop - 1:
+                self._read_layer(call, call.whole)
+
+        graph, outputs = self.graph, self.trace.outputs
+        if isinstance(outputs, dict) and not any(map(tf.nest.is_nested, outputs.values())):
+            graph.output_keys = [str(key) for key in outputs]
+        graph.outputs = [self._value(tensor) for tensor in Source.flatten(outputs)]
+        if not graph.outputs or not all(isinstance(value, Value) for value in graph.outputs):
+            raise PortsError("The model must give tensors, and nothing else.")
+        for call in self.trace.calls:
+            if not call.whole and call.origin.layer and not call.key[2]:
+                results = map(self._value, Source.flatten(call.outputs))
+                graph.layer_outputs[call.key[:2]] = call.origin, list(results)
+        graph.prune()
+        graph.straighten()
+        return graph
+
+    def _value(self, item: Any) -> Any:
+        if isinstance(item, tf.__internal__.EagerTensor | np.ndarray):
+            return Value.of(item)
+        if not isinstance(item, tf.Tensor):
+            return item
+        if item.name in self.captured and item.name not in self.values:
+            self.values[item.name] = Value.of(self.captured[item.name])
+        return self.values[item.name]
+
+    def _apply(
+        self, call: Call, outputs: list[tf.Tensor], read: Callable[[Call], list[Value]]
+    ) -> None:
+        call.results, call.graph = [spec_of(tensor) for tensor in outputs], self.graph
+        call.keras_version = self.source.version
+        try:
+            if any(tensor.shape.rank is None for tensor in outputs):
+                raise RefusedError("the rank of its result is unknown")
+            results = read(call)
+        except RefusedError as refusal:
+            inputs = [v for v in tf.nest.flatten(call.arguments) if isinstance(v, Value)]
+            inputs = [value for value in inputs if value.constant is None]
+            results = call.add_many(Unsupported(str(refusal)), inputs, call.results)
+        self.values.update(zip((tensor.name for tensor in outputs), results, strict=True))
+
+    def _read_layer(self, traced: LayerCall, whole: Call) -> None:
+        layer = traced.layer
+        arguments = {
+            name: tf.nest.map_structure(self._value, item) for name, item in whole.arguments.items()
+        }
+        call = dataclasses.replace(whole, arguments=arguments, weights=self.weights.of(layer))
+        is_norm = call.kind == "BatchNormalization"
+        call.trains = traced.key in self.trains and (not is_norm or layer.trainable)
+
+        def read(call: Call) -> list[Value]:
+            if call.kind != "registered":
+                options = (call.options.get(key) for key in ("dropout", "recurrent_dropout"))
+                random = is_norm or any(options) or any(word in call.kind for word in TRAINING_ONLY)
+                if random and call.trains and traced.key in self.always_trains:
+                    raise RefusedError(
+                        "it is always called with training=True, so it cannot be verified"
+                    )
+                if call.weights and (precision := layer.dtype_policy.name) != "float32":
+                    raise RefusedError(f"it computes in {precision}, and only float32 is supported")
+            return READERS[call.kind](call)
+
+        self._apply(call, tf.nest.flatten(traced.outputs), read)
+
+    def _read_op(self, op: tf.Operation, origin: Origin) -> None:
+        if op.type == "Placeholder" or not op.outputs:
+            return
+        if op.type == "Const":
+            self.values[op.outputs[0].name] = Value.of(tf.make_ndarray(op.get_attr("value")))
+            return
+        arguments = {str(i): self._operand(tensor, origin) for i, tensor in enumerate(op.inputs)}
+        call = Call(
+            f"tf.{op.type}", {}, arguments, origin, evaluate=functools.partial(_evaluate, op)
+        )
+        self._apply(call, list(op.outputs), functools.partial(_read_raw, op))
+
+    def _operand(self, tensor: tf.Tensor, origin: Origin) -> Value:
+        if tensor.dtype != tf.resource or tensor.name not in self.captured:
+            return self._value(tensor)
+        call = Call("variable", {}, {}, origin, graph=self.graph)
+        weight = self.weights.by_handle.get(id(self.captured[tensor.name]))
+        if weight is None:
+            unknown = Unsupported("it uses a variable that is not among the model's weights")
+            return call.add(unknown, shape=(), dtype="float32")
+        if weight.array.dtype == np.float32:
+            return call.add(Parameter(weight), shape=weight.array.shape, dtype="float32")
+        if weight.trainable:
+            return call.add(
+                Unsupported(f"its weights are {weight.array.dtype}"), shape=(), dtype="float32"
+            )
+        return Value.of(weight.array)
+
+
+def _read_raw(op: tf.Operation, call: Call) -> list[Value]:
+    if op.type == "ReadVariableOp":
+        return call.inputs
+    known = [value.constant for value in call.inputs]
+    if (
+        all(array is not None and array.dtype != object for array in known)
+        and not op.op_def.is_stateful
+    ):
+        pure = all(attribute.type != "func" for attribute in op.op_def.attr)
+        if pure and not any(tensor.dtype in (tf.string, tf.variant) for tensor in op.outputs):
+            return [Value.of(array) for array in _evaluate(op, *known)]
+    if results := sizes.on_sizes(call):
+        return results
+    if call.kind not in READERS:
+        raise RefusedError(f"it uses TensorFlow's {op.type}, which has no port")
+    for attribute in op.op_def.attr:
+        if "type" not in attribute.type:  # the types show in the values
+            value = op.get_attr(attribute.name)
+            call.options[attribute.name] = value.decode() if isinstance(value, bytes) else value
+    return READERS[call.kind](call)
+
+
+def _evaluate(op: tf.Operation, *arrays: np.ndarray) -> list[np.ndarray]:
+    """Run an op now, on these inputs."""
+    pending = [
+        tf.constant(array, tensor.dtype) for array, tensor in zip(arrays, op.inputs, strict=True)
+    ]
+    spare, arguments = len(pending) - len(op.op_def.input_arg), []
+    for argument in op.op_def.input_arg:
+        is_list = argument.number_attr or argument.type_list_attr
+        arguments.append([pending.pop(0) for _ in range(spare + 1)] if is_list else pending.pop(0))
+    function = getattr(tf.raw_ops, op.type)
+    names = list(inspect.signature(function).parameters)
+    keywords = {a.name: op.get_attr(a.name) for a in op.op_def.attr if a.name in names}
+    keywords |= dict(zip(names, arguments, strict=False))
+    return [np.asarray(result) for result in tf.nest.flatten(function(**keywords))]

@@ -1,0 +1,155 @@
+"""A live Keras model, called on flat lists of tensors."""
+
+import importlib
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ports.errors import PortsError, explained
+from ports.frameworks.keras import layers
+from ports.frameworks.keras.load import keras_version
+from ports.graph.core import Value
+
+OnLayer = Callable[[tuple[int, int], list[Any]], None]  # ((layer, which call), its results)
+
+
+class Source:
+    def __init__(self, model: Any, given: Any, closes_axes: bool) -> None:
+        """`given` is the inputs as Values, in a list or a dict; None takes the model's own.
+
+        Unless it `closes_axes`, an axis that the model declares open stays open.
+        """
+        self.model, self.version = model, keras_version(model) or 3
+        self.keras = importlib.import_module("tf_keras" if self.version == 2 else "keras")
+        if self.version == 3 and self.keras.backend.backend() != "tensorflow":
+            raise PortsError(
+                f"Keras is running on {self.keras.backend.backend()}, and models are read on TensorFlow.",
+                "Save the model, and convert the file with the `ports convert` command.",
+            )
+        generic = layers.stock_class(type(model)) is not None
+        self.name = model.name * layers.is_named(model) if generic else type(model).__name__
+        self.structure, self.inputs = self._inputs(given, closes_axes)
+
+    def _inputs(self, given: Any, closes_axes: bool) -> tuple[Any, list[Value]]:
+        declared = self._declared()
+        if declared is None and given is None:
+            declared = self._built_with()
+        if declared is None and given is None:
+            raise PortsError(
+                f"{self.model.name} does not say what it takes. Pass --input-shape or --example."
+            )
+        if declared is None:
+            only = self.flatten(given)
+            structure = only[0] if len(only) == 1 else given
+            return structure, self.flatten(structure)
+        own = self.inputs = self.flatten(declared)
+        if given is None:
+            return declared, own
+        given = self.in_order(given)
+        for value, other in zip(own, given, strict=True):
+            pairs = zip(value.shape, other.shape, strict=False)
+            if value.rank != other.rank or any(a and b and a != b for a, b in pairs):
+                raise PortsError(f"{value.name} has shape {value.shape}, not {other.shape}.")
+            if closes_axes:
+                value.shape = tuple(a or b for a, b in zip(value.shape, other.shape, strict=True))
+        return declared, own
+
+    def _declared(self) -> Any:
+        model = self.model
+        if tensors := getattr(model, "inputs", None) if model.built else None:
+            structure = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", tensors))
+            structure = (
+                structure[0] if isinstance(structure, list) and len(tensors) == 1 else structure
+            )
+            return tf.nest.map_structure(_describe, structure)
+        return None
+
+    def _built_with(self) -> Value | None:
+        """A subclassed model remembers the shape of its first input, but not its type."""
+        shape = (self.model.get_build_config() or {}).get("input_shape")
+        flat = shape and all(size is None or isinstance(size, int) for size in shape)
+        return Value((None, *shape[1:])) if shape and flat else None
+
+    def in_order(self, given: Any) -> list[Any]:
+        """One item for each input: by name where a dict has the inputs' names, else by position."""
+        if isinstance(given, dict):
+            names = [value.name for value in self.inputs]
+            given = [given[name] for name in names] if {*names} == {*given} else [*given.values()]
+        if len(given) != len(self.inputs):
+            raise PortsError(f"The model has {len(self.inputs)} input(s), and got {len(given)}.")
+        return given
+
+    @staticmethod
+    def flatten(structure: Any) -> list[Any]:
+        """As `tf.nest.flatten`, but a dict keeps its own order."""
+        if isinstance(structure, dict | list | tuple):
+            items = structure.values() if isinstance(structure, dict) else structure
+            return [leaf for item in items for leaf in Source.flatten(item)]
+        return [structure]
+
+    def call(self, tensors: list[Any], training: bool = False) -> Any:
+        by_input = dict(zip(self.inputs, tensors, strict=True))
+        packed = tf.nest.map_structure(by_input.__getitem__, self.structure)
+        parameters = inspect.signature(type(self.model).call).parameters.values()
+        required = [
+            p for p in parameters if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD
+        ]
+        separate = len([p for p in required if p.name not in ("self", "training", "mask")]) > 1
+        return self.model(*(tensors if separate else [packed]), training=training)
+
+    def build(self) -> None:
+        """Give a model that was never called its weights."""
+        if self.model.built and all(
+            getattr(layer, "built", True) for layer in self.model._flatten_layers()
+        ):
+            return
+        zeros = [tf.zeros([size or 32 for size in v.shape[1:]], v.dtype)[None] for v in self.inputs]
+        with explained(f"{self.model.name} cannot be called on inputs of that shape"):
+            self.call(zeros)
+
+    def run(self, arrays: list[np.ndarray], on_layer: OnLayer) -> list[np.ndarray]:
+        """The outputs, from Keras itself on the CPU. Layers are listened to, and not changed."""
+        counts: Counter[int] = Counter()
+        distributed = 0
+
+        def listen(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal distributed
+            counted, wrapper = not distributed, type(layer).__name__ == "TimeDistributed"
+            counts[id(layer)] += counted
+            key = id(layer), counts[id(layer)]
+            distributed += wrapper
+            try:
+                results = call(*args, **kwargs)
+            except (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError):
+                if not _needs_xla(layer):
+                    raise
+                results = tf.function(lambda: call(*args, **kwargs), jit_compile=True)()
+            finally:
+                distributed -= wrapper
+            if counted and tf.executing_eagerly():
+                on_layer(key, self.flatten(results))
+            return results
+
+        patches = [layers.listening(item, listen) for item in layers.operations(self.model)]
+        with layers.patched(patches), tf.device("CPU"):
+            outputs = self.call([tf.constant(array) for array in arrays])
+        return [np.asarray(output) for output in self.flatten(outputs)]
+
+
+def _needs_xla(layer: Any) -> bool:
+    """TensorFlow's own CPU kernels lack some cases of these."""
+    dilated = np.max(getattr(layer, "dilation_rate", 1)) > 1
+    return dilated or getattr(layer, "data_format", None) == "channels_first"
+
+
+def _describe(tensor: Any) -> Value:
+    dtype = tf.as_dtype(tensor.dtype).name
+    if dtype == "string" or getattr(tensor, "sparse", False) or getattr(tensor, "ragged", False):
+        raise PortsError(
+            f"The input {tensor.name} is text, sparse or ragged; PyTorch takes dense numbers."
+        )
+    return Value((None, *tensor.shape[1:]), dtype, tensor._keras_history[0].name)

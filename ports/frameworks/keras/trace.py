@@ -1,0 +1,240 @@
+"""Calling a model on symbolic tensors, and noting which layer made which ops.
+
+A layer that has a reader is cut out whole: its results are replaced by placeholders. Everything
+else, from `Add` to custom layers and Keras's own mask arithmetic, is left as TensorFlow ops.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from ports.frameworks.keras import layers
+from ports.graph.core import Origin, Value
+from ports.ops import activation
+from ports.ops.custom import REGISTERED
+from ports.ops.registry import READERS, Call
+
+Key = tuple[int, int, bool]  # a layer, which of its calls, and whether inside TimeDistributed
+
+
+@dataclass
+class LayerCall:
+    layer: Any
+    key: Key
+    origin: Origin
+    start: int  # its ops are those of the graph from `start` up to `stop`
+    stop: int = 0
+    outputs: Any = None
+    training: bool = False
+    # For a layer that is read whole: its kind and options, and its tensors by parameter name.
+    whole: Call | None = None
+
+
+@dataclass
+class Trace:
+    graph: tf.Graph
+    inputs: list[tf.Tensor] = field(default_factory=list)
+    outputs: Any = None
+    calls: list[LayerCall] = field(default_factory=list)  # in the order in which they began
+    adds_loss: list[Origin] = field(default_factory=list)
+
+
+def spec_of(tensor: Any) -> Any:
+    if not isinstance(tensor, tf.Tensor):
+        return tensor
+    return Value(tuple(tensor.shape) if tensor.shape.rank is not None else (), tensor.dtype.name)
+
+
+@functools.cache
+def _signature(call: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(call)
+
+
+class Tracer:
+    def __init__(self, model: Any) -> None:
+        self.model, self.operations = model, layers.operations(model)
+        self.records = {id(item): self._record(item) for item in self.operations}
+        self.attributes = {
+            id(child): name
+            for parent in self.operations
+            if not layers.stock_class(type(parent))
+            for name, child in vars(parent).items()
+            if id(child) in self.records and not name.startswith("_")
+        }
+        self.known_results: dict[tuple[Any, ...], Any] = {}
+        self.open: list[LayerCall] = []  # after a failure, the calls that it happened in
+
+    def _record(self, layer: Any) -> tuple[str, dict[str, Any] | None]:
+        """A layer's kind and, if it has a reader, its options."""
+        if registration := REGISTERED.get(type(layer).__name__):
+            return "registered", {
+                "port": registration.port,
+                "arguments": registration.arguments(layer),
+            }
+        stock = layers.stock_class(type(layer))
+        if stock is None:
+            return type(layer).__name__, None
+        kind = stock.__name__ if layers.is_layer(layer) else f"ops.{stock.__name__}"
+        return kind, stock.get_config(layer) if kind in READERS else None  # type: ignore[attr-defined]
+
+    def trace(self, call_model: Callable[..., Any], specs: list[Value], training: bool) -> Trace:
+        self.result, self.open = Trace(tf.__internal__.FuncGraph("model")), []
+        self.counts: Counter[tuple[int, bool]] = Counter()
+        self.inside_whole, self.distributed = False, False
+        patches = [layers.listening(item, self._on_call) for item in self.operations]
+        for layer in filter(layers.is_layer, self.operations):
+            patches.append((layer, "add_loss", self._on_loss))
+            # Keras 3 allows layer names that TensorFlow rejects as the scope of an op.
+            patches.append((layer, "_open_name_scope", contextlib.nullcontext))
+            if callable(function := vars(layer).get("activation")) and not layers.is_layer(
+                function
+            ):
+                patches.append((layer, "activation", functools.partial(self._activate, function)))
+        inlined = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)  # look inside a `call` that is a `tf.function`
+        try:
+            with layers.patched(patches), self.result.graph.as_default():
+                inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
+                self.result.inputs, self.result.outputs = inputs, call_model(inputs, training)
+        finally:
+            tf.config.run_functions_eagerly(inlined)
+        return self.result
+
+    def _on_loss(self, *args: Any, **kwargs: Any) -> None:
+        if self.open and not self.inside_whole:
+            self.result.adds_loss.append(self.open[-1].origin)
+
+    def _begin(self, layer: Any) -> LayerCall:
+        self.counts[id(layer), self.distributed] += 1
+        key = id(layer), self.counts[id(layer), self.distributed], self.distributed
+        call = LayerCall(layer, key, self._origin(layer), self.result.graph.version)
+        self.result.calls.append(call)
+        self.open.append(call)
+        return call
+
+    def _origin(self, layer: Any) -> Origin:
+        kind = type(layer).__name__
+        if layer is self.model:
+            return Origin(layer.name, kind, 0, named=False)
+        around = self.open[-1].origin
+        name, named, attribute = (
+            layer.name,
+            layers.is_named(layer),
+            self.attributes.get(id(layer), ""),
+        )
+        if around.kind == "Bidirectional":
+            direction = "forward" if layer is self.open[-1].layer.forward_layer else "backward"
+            name, named = (
+                f"{around.attribute or around.name}_{direction}",
+                around.named or bool(around.attribute),
+            )
+        elif around.kind == "TimeDistributed" and (around.named or not named):
+            name, named, attribute = around.name, around.named, around.attribute
+        origin = Origin(name, kind, id(layer), around.scopes, named, attribute)
+        composite = hasattr(layer, "layers") or not layers.stock_class(type(layer))
+        if composite and self.records[id(layer)][0] != "registered":
+            return dataclasses.replace(origin, scopes=(*around.scopes, origin))
+        return origin
+
+    def _on_call(self, layer: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.inside_whole or tf.compat.v1.get_default_graph() is not self.result.graph:
+            return run(*args, **kwargs)
+        call = self._begin(layer)
+        kind, options = self.records[id(layer)]
+        if options is None and kind != "TimeDistributed":
+            call.outputs = run(*args, **kwargs)
+        else:
+            bound = _signature(type(layer).call).bind(layer, *args, **kwargs)
+            given = {**bound.arguments, **bound.kwargs}
+            call.training = bool(given.pop("training", False))
+            del given[next(iter(given))]
+            given.pop("kwargs", None)
+            if options is None:
+                call.outputs = self._distribute(layer.layer, given, call.training)
+            else:
+                call.outputs = self._cut_out(
+                    call, Call(kind, options, given, call.origin), run, bound
+                )
+        call.stop = self.result.graph.version
+        self.open.pop()
+        return call.outputs
+
+    def _cut_out(
+        self, call: LayerCall, whole: Call, run: Callable[..., Any], bound: inspect.BoundArguments
+    ) -> Any:
+        for name, item in list(whole.arguments.items()):
+            mask = getattr(item, "_keras_mask", None)  # attention takes its masks from its tensors
+            if mask is not None and whole.arguments.get(f"{name}_mask") is None:
+                whole.arguments[f"{name}_mask"] = mask
+        specs = tf.nest.map_structure(spec_of, whole.arguments)
+        if not READERS[whole.kind].when(Call(whole.kind, whole.options, specs, call.origin)):
+            return run(*bound.args[1:], **bound.kwargs)
+
+        # The real call tells the shapes of the results. A second trace need not ask again.
+        likeness = (
+            call.key,
+            repr([item for item in tf.nest.flatten(specs) if isinstance(item, Value)]),
+        )
+        if likeness not in self.known_results:
+            if "training" in bound.arguments:
+                bound.arguments["training"] = False
+            self.inside_whole = True
+            results = run(*bound.args[1:], **bound.kwargs)
+            self.inside_whole = False
+            self.known_results[likeness] = tf.nest.map_structure(spec_of, results)
+        outputs = self._stand_in(call, whole, self.known_results[likeness])
+        if "activation" in vars(call.layer) and whole.kind != "registered":
+            whole.options = {k: v for k, v in whole.options.items() if k != "activation"}
+            return call.layer.activation(outputs)
+        return outputs
+
+    def _stand_in(self, call: LayerCall, whole: Call, specs: Any) -> Any:
+        """Placeholders for the results, as a call of its own within `call`."""
+        outputs = tf.nest.map_structure(lambda s: tf.compat.v1.placeholder(s.dtype, s.shape), specs)
+        stop = self.result.graph.version
+        start = stop - 1 if whole.kind == "activation" else call.start
+        inner = LayerCall(
+            call.layer, call.key, call.origin, start, stop, outputs, call.training, whole
+        )
+        self.result.calls.append(inner)
+        return outputs
+
+    def _activate(self, function: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+        name = layers.activation_name(function)
+        if self.inside_whole or name == "linear":
+            return x
+        symbolic = isinstance(x, tf.Tensor) and getattr(x, "graph", None) is self.result.graph
+        if args or kwargs or name not in activation.NAMES or not symbolic:
+            return function(x, *args, **kwargs)
+        call = self.open[-1]
+        return self._stand_in(
+            call, Call("activation", {"function": name}, {"x": x}, call.origin), spec_of(x)
+        )
+
+    def _distribute(self, layer: Any, given: dict[str, Any], training: bool) -> Any:
+        """TimeDistributed, as one call on a batch of all the steps, where Keras may loop."""
+        x, mask = given["inputs"], given.get("mask")
+        as_it_is = self.records[id(layer)][0] == "Dense"  # which takes any leading axes
+
+        def merged(tensor: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(tensor, tf.concat([[-1], tf.shape(tensor)[2:]], 0))
+
+        def parted(tensor: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(tensor, tf.concat([tf.shape(x)[:2], tf.shape(tensor)[1:]], 0))
+
+        options = {"training": training}
+        if mask is not None and mask.shape.rank > 2:
+            options["mask"] = merged(mask)
+        parameters = _signature(type(layer).call).parameters
+        options = {name: value for name, value in options.items() if name in parameters}
+        outer, self.distributed = self.distributed, True
+        y = layer(x if as_it_is else tf.nest.map_structure(merged, x), **options)
+        self.distributed = outer
+        return y if as_it_is else tf.nest.map_structure(parted, y)

@@ -1,0 +1,102 @@
+"""The imports and helper source that generated code needs. PyTorch is not imported to find them."""
+
+import ast
+import functools
+import inspect
+import sys
+import textwrap
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+from ports.errors import explained
+
+IMPORTS = {
+    "math": "import math",
+    "Callable": "from collections.abc import Callable",
+    "Path": "from pathlib import Path",
+    "Any": "from typing import Any",
+    "torch": "import torch",
+    "F": "import torch.nn.functional as F",
+    "load_file": "from safetensors.torch import load_file",
+    "nn": "from torch import nn",
+}
+
+
+@dataclass(frozen=True)
+class Definition:
+    source: str
+    is_import: bool = False
+
+    @functools.cached_property
+    def uses(self) -> list[str]:
+        return names_in(self.source)
+
+
+def names_in(source: str) -> list[str]:
+    found = (node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name))
+    return list(dict.fromkeys(found))
+
+
+def _top_level(source: str) -> dict[str, Definition]:
+    lines, found = source.splitlines(), {}
+    for node in ast.parse(source).body:
+        text = "\n".join(lines[node.lineno - 1 : node.end_lineno])  # without decorators
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            found[node.name] = Definition(text)
+        elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            found[node.targets[0].id] = Definition(text)
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in list(node.names):
+                node.names = [alias]
+                found[(alias.asname or alias.name).partition(".")[0]] = Definition(
+                    ast.unparse(node), True
+                )
+    return found
+
+
+@functools.cache
+def compat() -> dict[str, Definition]:
+    """What `torch_impl/compat` defines."""
+    sources = (
+        file for file in (files("torch_impl") / "compat").iterdir() if file.name.endswith(".py")
+    )
+    found = (item for file in sources for item in _top_level(file.read_text("utf-8")).items())
+    return {name: definition for name, definition in found if not definition.is_import}
+
+
+def available(ports: list[Any]) -> dict[str, Definition]:
+    """Everything that generated code may name, with the user's registered ports and their files."""
+    found = dict(compat())
+    for port in ports:
+        with explained(f"The source of {port.__name__} cannot be read", "Define it in a file."):
+            own = _top_level(textwrap.dedent(inspect.getsource(port)))
+            module = sys.modules[port.__module__]
+            around = _top_level(inspect.getsource(module)) if hasattr(module, "__file__") else {}
+        pending = [name for definition in own.values() for name in definition.uses]
+        while pending:
+            if (name := pending.pop()) in around and name not in own:
+                own[name] = around[name]
+                pending += around[name].uses
+        found |= own
+    return {name: Definition(line, True) for name, line in IMPORTS.items()} | found
+
+
+def preamble(code: str, definitions: dict[str, Definition]) -> tuple[list[str], list[str]]:
+    """The imports and the helpers that `code` needs, each helper after those that it uses."""
+    needed: dict[str, Definition] = {}
+    seen = set()
+
+    def need(name: str) -> None:
+        if name in definitions and name not in seen:
+            seen.add(name)
+            for other in definitions[name].uses:
+                need(other)
+            needed[name] = definitions[name]
+
+    for name in names_in(code):
+        need(name)
+    imports = [definition.source for definition in needed.values() if definition.is_import]
+    return imports, [
+        definition.source for definition in needed.values() if not definition.is_import
+    ]

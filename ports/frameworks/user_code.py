@@ -1,0 +1,57 @@
+"""Python that the user names: `file.py`, `file.py:name` or `package.module:name`."""
+
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ports.errors import PortsError, explained
+
+REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    sys.path.append(str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def run_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"ports_user_{path.stem}", path.absolute())
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise PortsError(f"{path} is not a Python file.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    with explained(f"{path} failed to run"), _importing_from(path.absolute().parent):
+        # Compiled here, so that no __pycache__ appears beside the user's file.
+        exec(compile(path.read_bytes(), str(path.absolute()), "exec"), vars(module))
+    return module
+
+
+def definitions(path: Path) -> dict[str, Any]:
+    """The classes and functions that a file defines or imports."""
+    found = vars(run_file(path)).items()
+    return {name: item for name, item in found if callable(item) and not name.startswith("__")}
+
+
+def build(reference: str, arguments: dict[str, Any]) -> Any:
+    """What `reference` names; if that is a class or a function, what it gives when called."""
+    place, _, name = reference.rpartition(":")
+    if place.endswith(".py"):
+        module = run_file(Path(place))
+    else:
+        with explained(f"{place} cannot be imported"), _importing_from(Path.cwd()):
+            module = importlib.import_module(place)
+    if not hasattr(module, name):
+        raise PortsError(f"{place} has no {name}.")
+    item = getattr(module, name)
+    with explained(f"{reference} failed to build a model", "Pass its arguments with --args."):
+        return item(**arguments) if inspect.isclass(item) or inspect.isroutine(item) else item

@@ -1,0 +1,153 @@
+"""The neutral graph. Shapes and axes are always the source's; `layout` decides the target's."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from ports.graph.layout import Site
+
+Shape = tuple[int | None, ...]  # None is an open axis
+SIZE = "size"  # the dtype of an open axis's length, which is a plain integer when the port runs
+
+
+@dataclass(frozen=True)
+class Initializer:
+    kind: str  # constant, uniform, normal, truncated_normal, variance, orthogonal, identity, ...
+    arguments: tuple[Any, ...] = ()
+
+
+@dataclass(eq=False)
+class Weight:
+    name: str
+    array: np.ndarray
+    trainable: bool
+    initializer: Initializer | None  # None where it cannot be ported
+
+
+@dataclass(eq=False)
+class Value:
+    shape: Shape
+    dtype: str = "float32"
+    name: str = ""
+    # Known before the model runs. An array of objects holds integers and values of dtype SIZE.
+    constant: np.ndarray | None = None
+    node: "Node | None" = field(default=None, repr=False)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @classmethod
+    def of(cls, constant: Any) -> "Value":
+        array = np.asarray(constant)
+        return cls(array.shape, "int32" if array.dtype == object else array.dtype.name, "", array)
+
+
+Size = int | Value
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """One call of a source layer."""
+
+    name: str
+    kind: str
+    layer: int  # the same in every call of a shared layer
+    scopes: tuple["Origin", ...] = ()  # the nested models and custom layers around it
+    named: bool = True  # by a person, and not `conv2d_7` by the framework
+    attribute: str = ""  # what the layer around it calls it
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation's attributes. Each subclass stands in its family's file in `ports/ops`."""
+
+    def to_torch(self, site: "Site") -> None:
+        raise TypeError(f"{type(self).__name__} has no writer")
+
+    def parts(self) -> Iterator[Any]:
+        """Every attribute, with tuples and slices opened."""
+        pending = [getattr(self, item.name) for item in dataclasses.fields(self)]
+        while pending:
+            part = pending.pop()
+            if isinstance(part, slice):
+                part = part.start, part.stop
+            if isinstance(part, tuple):
+                pending.extend(part)
+            else:
+                yield part
+
+
+@dataclass(frozen=True)
+class Unsupported(Op):
+    """Stands in for what cannot be ported. It is an error only if an output depends on it."""
+
+    reason: str
+
+
+@dataclass(eq=False)
+class Node:
+    op: Op
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    origin: Origin
+
+    @property
+    def uses(self) -> list[Value]:
+        """Its inputs, and the sizes and masks among its attributes."""
+        return [*self.inputs, *(part for part in self.op.parts() if isinstance(part, Value))]
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that the port does not do as the source does in training."""
+
+    cause: str
+    layer: str
+    message: str
+    fix: str
+
+
+@dataclass
+class Graph:
+    name: str
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    output_keys: list[str] | None = None  # where the model gives a dict
+    nodes: list[Node] = field(default_factory=list)
+    # What each source layer gave, under a key that the source's runner knows it by.
+    layer_outputs: dict[Any, tuple[Origin, list[Value]]] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+
+    def prune(self) -> None:
+        """Drop the nodes that no output depends on."""
+        needed, kept = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.uses)
+                kept.append(node)
+        self.nodes = kept[::-1]
+
+    def consumers(self) -> dict[Value, list[Node]]:
+        found: dict[Value, list[Node]] = {}
+        for node in self.nodes:
+            for value in node.uses:
+                found.setdefault(value, []).append(node)
+        return found
+
+    def straighten(self) -> None:
+        """Finish each branch before starting the next, where the source went level by level."""
+        consumers, order = self.consumers(), dict[Node, None]()
+        for node in self.nodes:
+            while node not in order:
+                order[node] = None
+                following = consumers.get(node.outputs[0], [])
+                if len(following) == 1 and following[0].origin.scopes == node.origin.scopes:
+                    producers = (value.node for value in following[0].uses if value.node)
+                    if all(producer in order for producer in producers):
+                        node = following[0]
+        self.nodes = list(order)

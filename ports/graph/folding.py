@@ -1,0 +1,194 @@
+"""Repeated structure becomes one class, with the numbers that differ as its parameters."""
+
+import dataclasses
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ports.graph import spans
+from ports.graph.core import Origin
+from ports.graph.names import Namespace, identifier, unnumbered
+from ports.graph.program import MEMBER, VARIABLE, Argument, Block, Member, Step, invoke
+
+CLASS_LINES = 8  # what a class costs beside its members and steps
+MIN_CHAINS = 12  # fewer read better flat, under their own names
+
+
+@dataclass
+class Cut:
+    """A span, with what enters and leaves it."""
+
+    span: spans.Span
+    steps: list[Step]
+    inputs: list[str]
+    outputs: list[str]
+    members: list[Member]
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """Equal for cuts that differ only in their members' arguments."""
+        numbers: dict[str, str] = {}
+        places = {member: place for place, member in enumerate(self.members)}
+
+        def renumbered(code: str) -> str:
+            return VARIABLE.sub(lambda m: numbers.setdefault(m[0], f"${len(numbers)}"), code)
+
+        code = [
+            (renumbered(f"{s.code} {s.targets}"), s.member and places[s.member]) for s in self.steps
+        ]
+        kinds = [(m.kind, m.fixed, *(a.name for a in m.arguments)) for m in self.members]
+        return *code, *kinds, renumbered(" ".join(self.outputs))
+
+    @property
+    def lines(self) -> float:
+        return len(self.members) + len(self.steps) / 2
+
+
+def fold(name: str, steps: list[Step], inputs: list[str], outputs: list[str]) -> Member:
+    """The whole model, as the only instance of its class."""
+    for depth in range(max((len(step.origin.scopes) for step in steps), default=0), -1, -1):
+        for finder in ("prefixes", "chains", "diamonds"):
+            while folded := _fold_once(steps, outputs, depth, finder):
+                steps = folded
+        if depth:
+            steps = _fold_once(steps, outputs, depth, "scopes") or steps
+            steps = [_lifted(step, depth - 1) for step in steps]
+    whole = Cut(spans.Span(0, len(steps), name, name), steps, inputs, outputs, _members(steps))
+    return _instances([whole])[0]
+
+
+def _lifted(step: Step, depth: int) -> Step:
+    """A step of a scope that did not become a class joins the scope around it."""
+    if len(step.origin.scopes) <= depth:
+        return step
+    scope = step.origin.scopes[depth]
+    if (
+        step.member
+        and step.origin.layer == scope.layer
+        and not step.member.name.startswith(scope.name)
+    ):
+        step.member.name = f"{scope.name}_{step.member.name}"
+    return dataclasses.replace(
+        step, origin=dataclasses.replace(step.origin, scopes=scope.scopes[:depth])
+    )
+
+
+def _members(steps: Iterable[Step]) -> list[Member]:
+    return list(dict.fromkeys(step.member for step in steps if step.member))
+
+
+def _fold_once(steps: list[Step], outputs: list[str], depth: int, finder: str) -> list[Step] | None:
+    last_use = {variable: index for index, step in enumerate(steps) for variable in step.inputs}
+    last_use.update(dict.fromkeys(outputs, len(steps)))
+    found = {
+        "scopes": spans.scopes(steps, depth),
+        "prefixes": spans.prefixes(steps),
+        "chains": spans.chains(steps),
+        "diamonds": spans.diamonds(steps, last_use),
+    }[finder]
+    groups: dict[object, list[Cut]] = {}
+    for span in found:
+        inside = steps[span.start : span.stop]
+        scopes = {step.origin.scopes for step in inside}
+        if len(scopes) == 1 and len(scopes.pop()) == depth:
+            made = [variable for step in inside for variable in step.outputs]
+            used = dict.fromkeys(variable for step in inside for variable in step.inputs)
+            entering = list(itertools.filterfalse(set(made).__contains__, used))
+            leaving = [variable for variable in made if last_use.get(variable, 0) >= span.stop]
+            cut = Cut(span, inside, entering, leaving, _members(inside))
+            kind = inside[0].origin.scopes[-1].kind if finder == "scopes" else None
+            groups.setdefault((kind, cut.signature), []).append(cut)
+
+    uses = Counter(step.member for step in steps)
+    taken, calls = set[int](), dict[int, Step]()
+    for group in sorted(groups.values(), key=_saving, reverse=True):
+        free = [cut for cut in group if taken.isdisjoint(range(cut.span.start, cut.span.stop))]
+        cuts = [cut for cut in _self_contained(free, uses) if cut.outputs]
+        # What the source's author made a unit stays one, unless it is trivial.
+        unit = finder == "scopes" and cuts and cuts[0].members and len(cuts[0].steps) > 1
+        if unit or (_saving(cuts) > 0 and (finder != "chains" or len(cuts) >= MIN_CHAINS)):
+            for cut, instance in zip(cuts, _instances(cuts), strict=True):
+                taken.update(range(cut.span.start, cut.span.stop))
+                calls[cut.span.start] = _call(cut, instance, depth - (finder == "scopes"))
+    if not calls:
+        return None
+    kept = (index for index in range(len(steps)) if index in calls or index not in taken)
+    return [calls.get(index, steps[index]) for index in kept]
+
+
+def _saving(cuts: list[Cut]) -> float:
+    if len(cuts) < 2:
+        return 0
+    return (len(cuts) - 1) * cuts[0].lines - 1.5 * len(cuts) - CLASS_LINES
+
+
+def _self_contained(cuts: list[Cut], uses: Counter[Member | None]) -> list[Cut]:
+    """The cuts whose members are used nowhere but in them, or in other calls of the same ones."""
+    inside = Counter(
+        (tuple(cut.members), s.member) for cut in cuts for s in cut.steps if len(cuts) > 1
+    )
+    kept = []
+    for cut in cuts:
+        key, own = tuple(cut.members), Counter(step.member for step in cut.steps)
+        if all(uses[m] == own[m] or uses[m] == inside[key, m] for m in cut.members):
+            kept.append(cut)
+    return kept
+
+
+def _call(cut: Cut, instance: Member, depth: int) -> Step:
+    scopes = cut.steps[0].origin.scopes[:depth]
+    origin = Origin(cut.span.name, "", -1, scopes, cut.span.named)
+    return Step(", ".join(cut.outputs), invoke(MEMBER, *cut.inputs), origin, instance, "block")
+
+
+def _instances(cuts: list[Cut]) -> list[Member]:
+    """Make the class, and an instance for each cut. Cuts with the same members share theirs."""
+    first = cuts[0]
+    block = Block(first.span.title, first.steps, first.inputs, first.outputs, first.members, [])
+    alike = list({tuple(cut.members) or cut.span.start: cut for cut in cuts}.values())
+    for place in range(len(first.members)):
+        names = [_relative(cut.members[place], cut.span.prefix, len(alike)) for cut in alike]
+        block.attributes.append(names[0] if len(set(names)) == 1 else unnumbered(names[0]))
+
+    # Arguments that change together, from instance to instance, are one parameter.
+    parameters: dict[tuple[str, ...], str] = {}
+    kinds: dict[str, str] = {}
+    namespace = Namespace(("self",))
+    for place, member in enumerate(first.members):
+        block.arguments.append([])
+        for index, argument in enumerate(member.arguments):
+            codes = tuple(cut.members[place].arguments[index].code for cut in cuts)
+            if len(set(codes)) > 1:
+                if codes not in parameters:
+                    parameters[codes] = namespace.claim(identifier(unnumbered(argument.name), "n"))
+                options = (cut.members[place].arguments[index].kind.split(" | ") for cut in cuts)
+                kind = kinds[parameters[codes]] = " | ".join(sorted({*itertools.chain(*options)}))
+                argument = dataclasses.replace(argument, code=parameters[codes], kind=kind)
+            block.arguments[-1].append(argument)
+    block.parameters = list(parameters.values())
+
+    made: dict[object, Member] = {}
+    for number, cut in enumerate(cuts):
+        arguments, positional = [], True
+        for codes, name in parameters.items():
+            positional = positional and bool(re.search("channels|features|size|dim|shape", name))
+            positional = positional and "kernel" not in name
+            arguments.append(Argument(name, codes[number], positional, kind=kinds[name]))
+        span = cut.span
+        instance = Member(block, arguments, {}, cut.members, span.name, span.named, span.prefix)
+        made.setdefault(tuple(cut.members) or span.start, instance)
+    return [made[tuple(cut.members) or cut.span.start] for cut in cuts]
+
+
+def _relative(member: Member, prefix: str, instances: int) -> str:
+    """A member's name inside its class."""
+    name = member.name
+    if prefix and re.match(re.escape(prefix) + r"[_/.-].", name):
+        return name[len(prefix) + 1 :]
+    if instances > 1 and (name == prefix or not member.named):
+        kind = member.kind.name if isinstance(member.kind, Block) else member.kind
+        kind = re.sub(r"nn\.|Frozen|\dd$|(Batch|Layer|Group|RMS)(?=Norm)", "", kind)
+        return member.part or re.sub("(?<=[a-z])(?=[A-Z])", "_", kind).lower()
+    return name

@@ -1,0 +1,40 @@
+"""Identifiers from the source's names, which may be any text."""
+
+import keyword
+import re
+import unicodedata
+from collections.abc import Iterable
+
+
+def identifier(name: str, fallback: str) -> str:
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    words = re.findall(r"[A-Za-z0-9]+", plain[:80])
+    if words and words[0][0].isdigit():  # 1_conv reads better as conv_1
+        rest = words[1:]
+        words = [*rest, words[0]] if rest and not rest[0][0].isdigit() else [fallback, *words]
+    return "_".join(words) or fallback
+
+
+def class_name(name: str, fallback: str) -> str:
+    return "".join(word[0].upper() + word[1:] for word in identifier(name, fallback).split("_"))
+
+
+def unnumbered(name: str) -> str:
+    return re.sub(r"_\d+$", "", name)
+
+
+class Namespace:
+    """Hands out each name once."""
+
+    def __init__(self, reserved: Iterable[str] = (), separator: str = "_") -> None:
+        self._taken = {*reserved, *keyword.kwlist}
+        self._separator = separator
+        self._next: dict[str, int] = {}
+
+    def claim(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._next[wanted] = self._next.get(wanted, 1) + 1
+            name = f"{wanted}{self._separator}{self._next[wanted]}"
+        self._taken.add(name)
+        return name

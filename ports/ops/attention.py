@@ -1,0 +1,189 @@
+"""Multi-head attention, and the dot-product and additive attention layers."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ports.graph import mapping
+from ports.graph.core import Op, Value, Weight
+from ports.graph.layout import Site
+from ports.graph.program import MEMBER, Code, Member, Tensor, Unless, invoke
+from ports.ops.elementwise import Cast, Elementwise
+from ports.ops.indexing import with_new_axis
+from ports.ops.registry import Call, reads
+
+PROJECTIONS = ("query", "key", "value", "output")
+
+
+@dataclass(frozen=True)
+class Attending(Op):
+    """Takes query, key and value. Gives the result and the attention weights."""
+
+    dropout: float
+    mask: Value | None  # true where a query may attend to a key
+    causal: bool
+    zero_masked: bool  # what a query gets that may attend to nothing: zeros, or the mean value
+
+    def call_helper(self, site: Site, module: Member, **more: Any) -> None:
+        masks = {"mask": self.mask, **more}
+        options = {
+            name: Unless(mask and Code(site.get(mask)), None) for name, mask in masks.items()
+        }
+        code = invoke(
+            MEMBER, *map(site.get, site.inputs), **options, causal=Unless(self.causal, False)
+        )
+        for index, result in enumerate(site.unpack(code, "{}, {}", module)[: len(site.outputs)]):
+            site.give(result, index=index)
+
+
+@dataclass(frozen=True)
+class MultiHeadAttention(Attending):
+    kernels: tuple[Weight, ...]  # in the order of PROJECTIONS
+    biases: tuple[Weight, ...]
+
+    def tensors(self) -> dict[str, Tensor]:
+        found = {}
+        for name, kernel in zip(PROJECTIONS, self.kernels, strict=True):
+            way = mapping.matrix(kernel.array.shape, 2 if name == "output" else 1)
+            found[f"{name}.weight"] = Tensor.of(kernel, way)
+        for name, bias in zip(PROJECTIONS, self.biases, strict=False):
+            found[f"{name}.bias"] = Tensor.of(bias, mapping.vector(bias.array.shape))
+        return found
+
+    def to_torch(self, site: Site) -> None:
+        query, key, value, output = (kernel.array.shape for kernel in self.kernels)
+        size, heads, key_dim = query
+        tensors = self.tensors()
+        options = {"dropout": Unless(self.dropout, 0.0), "bias": Unless(bool(self.biases), True)}
+        square = {tensor.array.shape for name, tensor in tensors.items() if "weight" in name}
+        if square == {(size, size)} and not (self.mask or self.causal):
+            self._write_stock(site, {"embed_dim": size, "heads": heads}, tensors, options)
+            return
+        module = Member.module(
+            "MultiHeadAttention",
+            {"embed_dim": size, "heads": heads, "key_dim": key_dim},
+            {**tensors},
+            value_dim=Unless(value[2] if value[2] != key_dim else None, None),
+            key_size=Unless(key[0] if key[0] != size else None, None),
+            value_size=Unless(value[0] if value[0] != size else None, None),
+            output_size=Unless(output[2] if output[2] != size else None, None),
+            zero_masked=Unless(self.zero_masked and bool(self.mask), False),
+            **options,
+        )
+        self.call_helper(site, module)
+
+    def _write_stock(
+        self, site: Site, sizes: dict[str, int], tensors: dict[str, Tensor], options: dict[str, Any]
+    ) -> None:
+        stacked: dict[str, Tensor | None] = {}
+        for part in ("weight", "bias")[: 2 if self.biases else 1]:
+            three = [tensors[f"{name}.{part}"] for name in PROJECTIONS[:3]]
+            array = np.concatenate([tensor.array for tensor in three])
+            sources = tuple(tensor.sources[0] for tensor in three)
+            stacked[f"in_proj_{part}"] = dataclasses.replace(three[0], array=array, sources=sources)
+            stacked[f"out_proj.{part}"] = tensors[f"output.{part}"]
+        module = Member.module("nn.MultiheadAttention", sizes, stacked, batch_first=True, **options)
+        weights = "average_attn_weights" if len(site.outputs) == 2 else "need_weights"
+        code = invoke(MEMBER, *map(site.get, site.inputs), **{weights: False})
+        for index, result in enumerate(site.unpack(code, "{}, {}", module)[: len(site.outputs)]):
+            site.give(result, index=index)
+
+
+@dataclass(frozen=True)
+class Attention(Attending):
+    additive: bool
+    scale: Weight | None
+    gain: Weight | None
+    query_mask: Value | None
+
+    def to_torch(self, site: Site) -> None:
+        module = Member.module(
+            "Attention",
+            {},
+            {
+                "scale": self.scale and Tensor.of(self.scale),
+                "gain": self.gain and Tensor.of(self.gain),
+            },
+            additive=Unless(self.additive, False),
+            scale_shape=Unless(self.scale and self.scale.array.shape, None),
+            gain=Unless(bool(self.gain), False),
+            dropout=Unless(self.dropout, 0.0),
+            zero_masked=Unless(self.zero_masked and bool(self.mask), False),
+        )
+        self.call_helper(site, module, query_mask=self.query_mask)
+
+
+def _as_bool(call: Call, mask: Value) -> Value:
+    return (
+        mask
+        if mask.dtype == "bool"
+        else call.add(Cast("bool"), mask, shape=mask.shape, dtype="bool")
+    )
+
+
+def _is_plain(call: Call) -> bool:
+    options = call.options
+    unusual = options.get("use_gate") or options.get("sliding_window")
+    flat = call.x.rank == 3 and call.arguments["value"].rank == 3
+    return flat and not unusual and np.size(options.get("output_shape")) == 1
+
+
+@reads(
+    "MultiHeadAttention",
+    ignored=(
+        *("num_heads", "key_dim", "value_dim", "use_bias", "output_shape"),  # in the weights
+        *("query_shape", "key_shape", "value_shape", "attention_axes"),  # one sequence axis
+        *("use_gate", "sliding_window", "softmax_robust_masking", "flash_attention"),
+    ),
+    when=_is_plain,
+)
+def multi_head(call: Call, *, dropout: float) -> list[Value]:
+    given = call.arguments
+    query, value = given["query"], given["value"]
+    masks = [
+        with_new_axis(call, _as_bool(call, given[name]), axis)
+        for name, axis in (("query_mask", 2), ("value_mask", 1), ("key_mask", 1))
+        if given.get(name) is not None
+    ]
+    if (explicit := given.get("attention_mask")) is not None:
+        masks.append(_as_bool(call, explicit))
+
+    def both(a: Value, b: Value) -> Value:
+        if max(a.rank, b.rank) == 4:  # one has an axis for the heads
+            a, b = (with_new_axis(call, mask, 1) if mask.rank == 3 else mask for mask in (a, b))
+        return call.add(
+            Elementwise("LogicalAnd"), a, b, shape=(None,) * max(a.rank, b.rank), dtype="bool"
+        )
+
+    op = MultiHeadAttention(
+        dropout=float(dropout) * call.trains,
+        mask=functools.reduce(both, masks) if masks else None,
+        causal=bool(given.get("use_causal_mask")),
+        # Keras 3 takes another path, with another answer, for dropout or to give the weights.
+        zero_masked=call.keras_version == 3 and (dropout > 0 or len(call.results) == 2),
+        kernels=tuple(weight for weight in call.weights if weight.name == "kernel"),
+        biases=tuple(weight for weight in call.weights if weight.name == "bias"),
+    )
+    return call.add_many(op, [query, given.get("key") or value, value], call.results)
+
+
+@reads("Attention", "AdditiveAttention", ignored=("use_scale",))
+def attention(
+    call: Call, *, dropout: float = 0.0, score_mode: str = "dot", causal: bool = False
+) -> list[Value]:
+    query, value, *key = call.x
+    query_mask, mask, *_ = call.arguments.get("mask") or (None, None)
+    op = Attention(
+        dropout=float(dropout) * call.trains,
+        mask=mask and with_new_axis(call, mask, mask.rank - 1),
+        causal=causal or bool(call.arguments.get("use_causal_mask")),
+        zero_masked=call.keras_version == 3,
+        additive=call.kind == "AdditiveAttention" or score_mode == "concat",
+        scale=call.weight("scale"),
+        gain=call.weight("concat_score_weight"),
+        query_mask=query_mask,
+    )
+    return call.add_many(op, [query, *(key or [value]), value], call.results)

@@ -1,0 +1,84 @@
+"""The random image layers that people put at the front of a model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ports.graph.core import Value
+from ports.graph.layout import Site
+from ports.graph.program import Member, Unless
+from ports.ops.registry import Call, RefusedError, is_last, reads
+from ports.ops.windows import ChannelOp
+
+PADDING_MODES = {"reflect": "reflection", "nearest": "border", "constant": "zeros"}
+FOR_BOXES = ("bounding_box_format",)
+
+
+@dataclass(frozen=True)
+class Augmentation(ChannelOp):
+    module: str
+    options: tuple[tuple[str, Any], ...]
+    part: str = ""
+
+    def to_torch(self, site: Site) -> None:
+        module, order = Member.module(self.module, {}, **dict(self.options)), self.order(4)
+        y = site.apply(module, site.get(site.x, order), role="noise", suffix=self.part)
+        site.give(y, order)
+
+
+def _augment(call: Call, data_format: str | None, **options: Any) -> Value:
+    if not isinstance(call.x, Value) or call.x.rank != 4:
+        raise RefusedError("it is given something other than a batch of images")
+    if not call.trains:
+        return call.x
+    return call.add(Augmentation(is_last(data_format), call.kind, tuple(options.items())), call.x)
+
+
+def _range(factor: Any) -> tuple[float, ...]:
+    return (-abs(factor), abs(factor)) if isinstance(factor, int | float) else tuple(sorted(factor))
+
+
+@reads("RandomFlip", ignored=FOR_BOXES)
+def flip(call: Call, *, mode: str, data_format: str | None = None) -> Value:
+    horizontal, vertical = "horizontal" in mode, "vertical" in mode
+    if not (horizontal and vertical and call.keras_version == 2 and call.trains):
+        return _augment(call, data_format, horizontal=horizontal, vertical=vertical)
+    # Keras 2 tosses a coin for each direction, and Keras 3 one for both.
+    flipped = _augment(call, data_format, horizontal=True, vertical=False)
+    options = ("horizontal", False), ("vertical", True)
+    return call.add(Augmentation(True, call.kind, options, "vertical"), flipped)
+
+
+@reads("RandomRotation", "RandomZoom", "RandomTranslation", ignored=FOR_BOXES)
+def warp(
+    call: Call,
+    *,
+    fill_mode: str,
+    interpolation: str,
+    fill_value: float = 0.0,
+    factor: Any = None,
+    height_factor: Any = None,
+    width_factor: Any = None,
+    data_format: str | None = None,
+) -> Value:
+    if fill_mode not in PADDING_MODES:
+        raise RefusedError(f"grid_sample has no fill_mode {fill_mode!r}")
+    factors = {"turns": factor, "height": height_factor, "width": width_factor}
+    return _augment(
+        call,
+        data_format,
+        **{name: _range(value) for name, value in factors.items() if value is not None},
+        mode=Unless(interpolation, "bilinear"),
+        padding_mode=Unless(PADDING_MODES[fill_mode], "reflection"),
+        fill=Unless(float(fill_value) if fill_mode == "constant" else 0.0, 0.0),
+    )
+
+
+@reads("RandomContrast", "RandomBrightness", ignored=FOR_BOXES)
+def colour(
+    call: Call, *, factor: Any, value_range: Any = (0, 255), data_format: str | None = None
+) -> Value:
+    if call.kind == "RandomContrast":
+        down, up = (factor, factor) if isinstance(factor, int | float) else factor
+        factor = 1 - down, 1 + up
+    limits = Unless(tuple(map(float, value_range)), (0.0, 255.0))
+    return _augment(call, data_format, factor=_range(factor), value_range=limits)

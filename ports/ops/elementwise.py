@@ -1,0 +1,184 @@
+"""Arithmetic, comparisons and casts: ops that follow their inputs' layout."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ports.graph.core import SIZE, Op, Value
+from ports.graph.layout import Site
+from ports.graph.program import literal
+from ports.ops.activation import Activation
+from ports.ops.registry import Call, RefusedError, is_last, reads
+
+_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Floor Log Log1p"
+_MORE = "Reciprocal Round Rsqrt Sign Sin Sinh Sqrt Square Tan IsNan IsInf IsFinite"
+CODE = {
+    **{name: f"torch.{name.lower()}({{0}})" for name in f"{_SAME_NAME} {_MORE}".split()},
+    "Neg": "-{0}",
+    "Rint": "torch.round({0})",
+    "LogicalNot": "~{0}",
+    "StopGradient": "{0}.detach()",
+    "ZerosLike": "torch.zeros_like({0})",
+    "OnesLike": "torch.ones_like({0})",
+    "AddV2": "{0} + {1}",
+    "Sub": "{0} - {1}",
+    "Mul": "{0} * {1}",
+    "RealDiv": "{0} / {1}",
+    "FloorDiv": "{0} // {1}",
+    "FloorMod": "{0} % {1}",
+    "TruncateMod": "torch.fmod({0}, {1})",
+    "Pow": "{0} ** {1}",
+    "SquaredDifference": "({0} - {1}) ** 2",
+    "DivNoNan": "divide_no_nan({0}, {1})",
+    "Maximum": "torch.maximum({0}, {1})",
+    "Minimum": "torch.minimum({0}, {1})",
+    "Atan2": "torch.atan2({0}, {1})",
+    "Equal": "{0} == {1}",
+    "NotEqual": "{0} != {1}",
+    "Less": "{0} < {1}",
+    "LessEqual": "{0} <= {1}",
+    "Greater": "{0} > {1}",
+    "GreaterEqual": "{0} >= {1}",
+    "LogicalAnd": "{0} & {1}",
+    "LogicalOr": "{0} | {1}",
+    "BitwiseAnd": "{0} & {1}",
+    "Bitcast": "{0}.view(torch.int32)",
+    "SelectV2": "torch.where({0}, {1}, {2})",
+    "ClipByValue": "torch.clamp({0}, {1}, {2})",
+}
+CLAMPS = {"Maximum": "min", "Minimum": "max"}
+NEUTRAL = {"AddV2": 0, "Sub": 0, "Mul": 1, "RealDiv": 1, "Pow": 1}  # as the second operand
+CONSTANT_NAMES = {"AddV2": "offset", "Sub": "mean", "Mul": "scale", "RealDiv": "std"}
+CASTS = {"float32": "float", "float64": "double", "int32": "int", "int64": "long", "bool": "bool"}
+CASTS |= {"float16": "half", "uint8": "byte", "int8": "char", "int16": "short"}
+
+
+def is_number(value: Value) -> bool:
+    """Whether the port has it as a plain Python number."""
+    return value.dtype == SIZE or (value.constant is not None and value.rank == 0)
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    name: str
+
+    def to_torch(self, site: Site) -> None:
+        order = site.leading_order(site.inputs)
+        operands = [site.operand(value, order) for value in site.inputs]
+        plain = [is_number(value) for value in site.inputs]
+        if self.name in CLAMPS and plain.count(True) == 1:
+            tensor, limit = operands[plain.index(False)], operands[plain.index(True)]
+            code = f"{tensor}.clamp({CLAMPS[self.name]}={limit})"
+        else:
+            if all(plain) or (any(plain) and self.name in ("Atan2", "DivNoNan")):
+                pairs = zip(operands, plain, strict=True)
+                operands = [
+                    f"torch.as_tensor({code})" if number else code for code, number in pairs
+                ]
+            code = CODE[self.name].format(*operands)
+        site.give(code, order)
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    dtype: str
+
+    def to_torch(self, site: Site) -> None:
+        x, order = site.as_held(site.x)
+        x = f"torch.scalar_tensor({x})" if site.x.dtype == SIZE else x
+        site.give(f"{x}.{CASTS[self.dtype]}()", order)
+
+
+@dataclass(frozen=True)
+class Triangle(Op):
+    lower: int  # how many diagonals are kept on each side; negative for all
+    upper: int
+
+    def to_torch(self, site: Site) -> None:
+        lower = f".triu({literal(-self.lower)})" if self.lower >= 0 else ""
+        site.give(site.get(site.x) + lower + (f".tril({self.upper})" if self.upper >= 0 else ""))
+
+
+def _simplest(value: Value, name: str, rank: int) -> Value:
+    """A constant that repeats one number is that number, where another operand has its shape."""
+    array = value.constant
+    if array is None or array.dtype == object:
+        return value
+    single = array.size == 1 and array.ndim <= rank
+    simple = Value.of(array.reshape(()) if single else array)
+    simple.name = CONSTANT_NAMES.get(name, "")
+    return simple
+
+
+def combine(call: Call, name: str, *inputs: Value) -> Value:
+    rank = max((value.rank for value in inputs if value.constant is None), default=0)
+    operands = [_simplest(value, name, rank) for value in inputs]
+    if name == "SelectV2" and is_number(operands[0]):
+        chosen = operands[1 if operands[0].constant else 2]
+        if chosen.shape == call.result.shape:
+            return chosen
+        operands[0] = Value.of(np.reshape(operands[0].constant, 1))  # `where` wants a tensor
+    if name in NEUTRAL:
+        for kept, other in (operands, operands[::-1])[: 2 if name in ("AddV2", "Mul") else 1]:
+            neutral = other.constant is not None and np.all(other.constant == NEUTRAL[name])
+            if neutral and kept.shape == call.result.shape:
+                return kept
+    return call.add(Elementwise(name), *operands)
+
+
+@reads(*(f"tf.{name}" for name in CODE), "tf.Add", ignored=("incompatible_shape_error",))
+def elementwise(call: Call) -> Value:
+    if call.kind == "tf.Bitcast" and (call.x.dtype, call.result.dtype) != ("float32", "int32"):
+        raise RefusedError("it reads the bits of one type as another")
+    return combine(call, "AddV2" if call.kind == "tf.Add" else call.kind[3:], *call.inputs)
+
+
+@reads("tf.AddN", ignored=("N",))
+def add_all(call: Call) -> Value:
+    return functools.reduce(lambda a, b: combine(call, "AddV2", a, b), call.inputs)
+
+
+@reads("tf.BiasAdd")
+def bias_add(call: Call, *, data_format: str) -> Value:
+    if not is_last(data_format) and call.x.rank > 2:
+        raise RefusedError("it adds a bias with the channels first; write it as `x + bias`")
+    return combine(call, "AddV2", *call.inputs)
+
+
+@reads("tf.Cast", ignored=("Truncate",))
+def cast(call: Call) -> Value:
+    if call.result.dtype not in CASTS:
+        raise RefusedError(f"it casts to {call.result.dtype}")
+    return (
+        call.x if call.x.dtype == call.result.dtype else call.add(Cast(call.result.dtype), call.x)
+    )
+
+
+@reads("tf.MatrixBandPart")
+def band(call: Call) -> Value:
+    x, lower, upper = call.inputs
+    if lower.constant is None or upper.constant is None:
+        raise RefusedError("the width of its band depends on a tensor")
+    return call.add(Triangle(int(lower.constant), int(upper.constant)), x)
+
+
+@reads(
+    "tf.Identity", "tf.Snapshot", "tf.EnsureShape", "tf.CheckNumerics", ignored=("shape", "message")
+)
+def identity(call: Call) -> Value:
+    return call.x
+
+
+@reads("tf.IdentityN")
+def custom_gradient(call: Call) -> list[Value]:
+    """What `tf.custom_gradient` leaves: the results, then the arguments. `tf.nn.silu` has one."""
+    result, *arguments = call.inputs
+    factors = result.node.inputs if result.node and result.node.op == Elementwise("Mul") else ()
+    for factor in factors:
+        if factor.node and factor.node.op == Activation("sigmoid"):
+            (x,) = factor.node.inputs
+            return [call.add(Activation("silu"), x) if x in factors else result, *arguments]
+    message = "It has a custom gradient; the port has the gradient of its forward pass."
+    call.note("custom_gradient", message, "Write a torch.autograd.Function for it.")
+    return call.inputs

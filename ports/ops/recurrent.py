@@ -1,0 +1,214 @@
+"""SimpleRNN, LSTM and GRU. PyTorch's own where they are exact, and a loop over time where not."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from ports.graph.core import Initializer, Op, Value, Weight
+from ports.graph.layout import Site
+from ports.graph.mapping import Mapping, Permute, Reorder
+from ports.graph.program import MEMBER, Code, Member, Tensor, Unless, invoke
+from ports.ops.activation import FUNCTIONS, canonical
+from ports.ops.indexing import ALL, Flip, Index
+from ports.ops.noise import Noise
+from ports.ops.registry import Call, RefusedError, reads
+
+STOCK = {"SimpleRNN": "nn.RNN", "LSTM": "nn.LSTM", "GRU": "nn.GRU"}
+GATES = {"SimpleRNN": (0,), "LSTM": (0, 1, 2, 3), "GRU": (1, 0, 2)}  # Keras's z, r, h to r, z, n
+
+
+@dataclass(frozen=True)
+class Recurrent(Op):
+    """Takes a sequence, then any initial states. Gives the outputs, then the final states."""
+
+    kind: str
+    directions: tuple[tuple[Weight, ...], ...]  # for each: kernel, recurrent kernel, any bias
+    activation: str = "tanh"
+    gate_activation: str = "sigmoid"
+    reset_after: bool = True
+    forget_bias: bool = False
+    dropout: float = 0.0  # with a mask for each gate
+    recurrent_dropout: float = 0.0
+    mask: Value | None = None
+    zero_masked: bool = False
+
+    @property
+    def is_stock(self) -> bool:
+        activations = ("tanh", "relu") if self.kind == "SimpleRNN" else ("tanh",)
+        usual = self.activation in activations and self.gate_activation == "sigmoid"
+        return (
+            usual and self.reset_after and not (self.mask or self.dropout or self.recurrent_dropout)
+        )
+
+    def tensors(self, weights: tuple[Weight, ...]) -> dict[str, Tensor]:
+        gates = Reorder(GATES[self.kind])
+        kernel, recurrent, *biases = weights
+        way = Mapping((Permute((1, 0)), gates))
+        found = {"weight_ih": Tensor.of(kernel, way), "weight_hh": Tensor.of(recurrent, way)}
+        for bias in biases:
+            if bias.array.ndim == 2:  # a GRU that resets after has PyTorch's two biases
+                both = Tensor.of(bias, way)
+                for name, column in zip(("bias_ih", "bias_hh"), both.array.T, strict=True):
+                    found[name] = dataclasses.replace(both, array=column)
+                continue
+            tensor = Tensor.of(bias, Mapping((gates,)))
+            if self.forget_bias:
+                ones = Initializer("forget_gate")
+                tensor = dataclasses.replace(tensor, initializers=(*tensor.initializers, ones))
+            found["bias_ih"] = tensor
+            if self.is_stock:
+                found["bias_hh"] = Tensor.filled(bias.array.shape, 0.0)
+        return found
+
+    def to_torch(self, site: Site) -> None:
+        x, *states = map(site.get, site.inputs)
+        first = self.directions[0]
+        sizes = {"input_size": len(first[0].array), "hidden_size": len(first[1].array)}
+        bias = Unless(len(first) == 3, True)
+        if self.is_stock:
+            self._write_stock(site, x, states, sizes, bias)
+            return
+        options = {
+            "activation": Unless(_function(self.activation), Code("torch.tanh")),
+            "gate_activation": Unless(_function(self.gate_activation), Code("torch.sigmoid")),
+            "dropout": Unless(self.dropout, 0.0),
+            "recurrent_dropout": Unless(self.recurrent_dropout, 0.0),
+            "zero_masked": Unless(self.zero_masked and bool(self.mask), False),
+        }
+        kind = f"Keras{self.kind}{'' if self.reset_after else 'ResetBefore'}"
+        module = Member.module(kind, sizes, {**self.tensors(first)}, bias=bias, **options)
+        mask = Unless(self.mask and Code(site.get(self.mask)), None)
+        pattern = ", ".join(["{}"] * len(site.outputs))
+        for index, result in enumerate(
+            site.unpack(invoke(MEMBER, x, *states, mask=mask), pattern, module)
+        ):
+            site.give(result, index=index)
+
+    def _write_stock(
+        self, site: Site, x: str, states: list[str], sizes: dict[str, int], bias: Unless
+    ) -> None:
+        tensors: dict[str, Tensor | None] = {
+            f"{name}_l0{suffix}": tensor
+            for suffix, weights in zip(("", "_reverse"), self.directions, strict=False)
+            for name, tensor in self.tensors(weights).items()
+        }
+        two_way = len(self.directions) == 2
+        module = Member.module(
+            STOCK[self.kind],
+            sizes,
+            tensors,
+            nonlinearity=Unless(self.activation, "tanh"),
+            bias=bias,
+            batch_first=True,
+            bidirectional=Unless(two_way, False),
+        )
+        initial = [f"({', '.join(f'{state}[None]' for state in states)})"] if states else []
+        used = [v in site.plan.consumers or v in site.plan.graph.outputs for v in site.outputs[1:]]
+        pattern = "{}, ({}, {})" if self.kind == "LSTM" and any(used) else "{}, {}"
+        sequence, *finals = site.unpack(invoke(MEMBER, x, *initial), pattern, module)
+        site.give(sequence)
+        for index, final in enumerate(finals):
+            if used[index]:
+                code = f"torch.cat([{final}[0], {final}[1]], dim=1)" if two_way else f"{final}[0]"
+                site.give(code, index=index + 1)
+
+
+def _function(name: str) -> Code:
+    return Code("nn.Identity()" if name == "linear" else FUNCTIONS[name])
+
+
+def _describe(call: Call, kind: str, options: dict[str, Any], weights: list[Weight]) -> Recurrent:
+    names = [options["activation"] or "linear", options.get("recurrent_activation", "sigmoid")]
+    if not all(isinstance(name, str) for name in names):
+        raise RefusedError("it has a custom activation")
+    activation, gate = (canonical(name, call.keras_version) for name in names)
+    if {activation, gate} - {*FUNCTIONS, "linear"} or "leaky_relu" in (activation, gate):
+        raise RefusedError(f"its activations, {activation} and {gate}, are not supported")
+    return Recurrent(
+        kind,
+        (tuple(weights),),
+        activation,
+        gate,
+        reset_after=options.get("reset_after", True),
+        forget_bias=options.get("unit_forget_bias", False),
+        recurrent_dropout=float(options["recurrent_dropout"]) * call.trains,
+    )
+
+
+def _results(op: Recurrent, x: Value) -> list[Value]:
+    width = len(op.directions[0][1].array) * len(op.directions)
+    states = [Value((x.shape[0], width))] * (2 if op.kind == "LSTM" else 1)
+    return [Value((*x.shape[:2], width)), *states]
+
+
+@reads(
+    *STOCK,
+    ignored=(
+        *("units", "use_bias", "unroll", "use_cudnn", "input_dim", "input_length"),
+        # `_describe` reads these.
+        *("activation", "recurrent_activation", "reset_after", "unit_forget_bias"),
+    ),
+)
+def recurrent(
+    call: Call,
+    *,
+    return_sequences: bool,
+    return_state: bool,
+    go_backwards: bool,
+    stateful: bool,
+    dropout: float,
+    recurrent_dropout: float,
+    implementation: int = 2,
+    zero_output_for_mask: bool = False,
+    time_major: bool = False,
+) -> list[Value]:
+    if stateful or time_major:
+        raise RefusedError("it is stateful or time-major; pass the state in and out, batch first")
+    x, *states = _as_list(call.x)
+    states = states or _as_list(call.arguments.get("initial_state") or [])
+    mask = _as_list(call.arguments.get("mask"))[0]
+    dropout = float(dropout) * call.trains
+    if dropout and (call.kind == "SimpleRNN" or not (implementation == 1 or recurrent_dropout)):
+        # One mask serves all gates, so it can stand before the layer.
+        x, dropout = call.add(Noise("nn.Dropout", dropout, (1,)), x, shape=x.shape), 0.0
+    if go_backwards:
+        x = call.add(Flip((1,)), x, shape=x.shape)
+        mask = mask and call.add(Flip((1,)), mask, shape=mask.shape, dtype=mask.dtype)
+    op = _describe(call, call.kind, call.options, call.weights)
+    op = dataclasses.replace(op, dropout=dropout, mask=mask, zero_masked=zero_output_for_mask)
+    sequence, *finals = call.add_many(op, [x, *states], _results(op, x))
+    output = sequence if return_sequences else call.add(Index((ALL, -1, ALL)), sequence)
+    return [output, *finals] if return_state else [output]
+
+
+def _as_list(item: Any) -> list[Any]:
+    return list(item) if isinstance(item, list | tuple) else [item]
+
+
+def _is_one_module(call: Call) -> bool:
+    """Whether PyTorch's `bidirectional=True` is exact. If not, each direction is read by itself."""
+    layers = [call.options["layer"], call.options.get("backward_layer") or call.options["layer"]]
+    kind, (forward, backward) = layers[0]["class_name"], (layer["config"] for layer in layers)
+    given = (*_as_list(call.arguments.get("mask")), call.arguments.get("initial_state"))
+    unusual = ("return_state", "go_backwards", "stateful", "time_major", "dropout")
+    if kind not in STOCK or kind != layers[1]["class_name"] or any(map(forward.get, unusual)):
+        return False
+    if any(given) or not isinstance(call.x, Value) or call.options["merge_mode"] != "concat":
+        return False
+    if any(forward[key] != backward.get(key) for key in forward.keys() - {"name", "go_backwards"}):
+        return False
+    try:
+        return _describe(call, kind, forward, call.weights).is_stock
+    except RefusedError:
+        return False
+
+
+@reads("Bidirectional", ignored=("backward_layer", "merge_mode"), when=_is_one_module)
+def bidirectional(call: Call, *, layer: dict[str, Any]) -> Value:
+    half = len(call.weights) // 2
+    op = _describe(call, layer["class_name"], layer["config"], call.weights)
+    op = dataclasses.replace(
+        op, directions=(tuple(call.weights[:half]), tuple(call.weights[half:]))
+    )
+    sequence, final, *_ = call.add_many(op, [call.x], _results(op, call.x))
+    return sequence if layer["config"]["return_sequences"] else final

@@ -1,0 +1,153 @@
+"""How a source layer or op reaches its reader.
+
+A reader's keyword parameters are the options that it uses. Any other option must be listed as
+ignored, or the layer is refused: an option that nobody looked at could change the result.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ports.graph.core import Graph, Node, Note, Op, Origin, Shape, Size, Value, Weight
+
+# These say nothing about the function, or reach the graph another way: with the weights.
+IGNORED = frozenset(
+    {
+        "name",
+        "trainable",
+        "dtype",
+        "seed",
+        "rng_type",
+        "autocast",
+        "batch_input_shape",
+        "input_shape",
+    }
+)
+IGNORED_ENDINGS = ("_initializer", "_regularizer", "_constraint")
+
+
+class RefusedError(Exception):
+    """Why a layer cannot be ported."""
+
+
+@dataclass
+class Call:
+    """One call of a layer, or one TensorFlow op, as plain records."""
+
+    kind: str
+    options: dict[str, Any]
+    arguments: dict[str, Any]  # by parameter name, with a Value for each tensor
+    origin: Origin
+    results: list[Value] = field(default_factory=list)  # the shapes and types that it gives
+    weights: list[Weight] = field(default_factory=list)
+    keras_version: int = 3
+    trains: bool = True  # false where it is frozen, or always called with `training=False`
+    graph: Graph = field(default_factory=lambda: Graph(""))
+    # For a TensorFlow op: its result on constant inputs.
+    evaluate: Callable[..., list[np.ndarray]] | None = None
+
+    @property
+    def inputs(self) -> list[Any]:
+        return list(self.arguments.values())
+
+    @property
+    def x(self) -> Any:
+        return self.inputs[0]
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    def weight(self, *names: str) -> Weight | None:
+        return next((weight for weight in self.weights if weight.name in names), None)
+
+    def add_many(self, op: Op, inputs: list[Value], like: list[Value]) -> list[Value]:
+        for value in inputs:
+            if value.constant is not None and value.constant.dtype == object:
+                raise RefusedError("it computes with a list of open sizes as with a tensor")
+        outputs = [Value(value.shape, value.dtype) for value in like]
+        node = Node(op, tuple(inputs), tuple(outputs), self.origin)
+        for output in outputs:
+            output.node = node
+        self.graph.nodes.append(node)
+        return outputs
+
+    def add(self, op: Op, *inputs: Value, shape: Shape | None = None, dtype: str = "") -> Value:
+        """Add a node. Its output is like the call's own, unless told otherwise."""
+        like = Value(self.result.shape if shape is None else shape, dtype or self.result.dtype)
+        return self.add_many(op, list(inputs), [like])[0]
+
+    def note(self, cause: str, message: str, fix: str) -> None:
+        self.graph.notes.append(Note(cause, self.origin.name, message, fix))
+
+
+def sizes(value: Value) -> list[Size]:
+    """The integers and open sizes in a value that is known without the data."""
+    if value.dtype == "size":
+        return [value]
+    if value.constant is None:
+        raise RefusedError("a shape, an axis or an index depends on the values in a tensor")
+    return value.constant.reshape(-1).tolist()
+
+
+def numbers(value: Value) -> list[Any]:
+    found = sizes(value)
+    if any(isinstance(item, Value) for item in found):
+        raise RefusedError("it needs a fixed number where the size of an open axis stands")
+    return found
+
+
+def axes(value: Value, rank: int) -> tuple[int, ...]:
+    return tuple(axis % rank for axis in numbers(value))
+
+
+def is_last(data_format: str | None) -> bool:
+    """Whether a layer's or a TensorFlow op's format has the channels last."""
+    return data_format not in ("channels_first", "NCHW", "NCDHW")
+
+
+@dataclass(frozen=True)
+class Reader:
+    function: Callable[..., Value | list[Value]]
+    ignored: tuple[str, ...]
+    # Where this is false the layer is not read whole, but traced through to the ops inside it.
+    when: Callable[[Call], bool]
+
+    def __call__(self, call: Call) -> list[Value]:
+        used = inspect.getfullargspec(self.function).kwonlyargs
+        unknown = [
+            f"{key}={value!r:.40}"
+            for key, value in call.options.items()
+            if key not in (*used, *self.ignored, *IGNORED) and not key.endswith(IGNORED_ENDINGS)
+            if value is not None or key != "quantization_config"
+        ]
+        if unknown:
+            raise RefusedError(f"its option {', '.join(unknown)} is not supported")
+        result = self.function(call, **{k: call.options[k] for k in used if k in call.options})
+        return result if isinstance(result, list) else [result]
+
+
+READERS: dict[str, Reader] = {}
+
+
+def reads(
+    *kinds: str, ignored: tuple[str, ...] = (), when: Callable[[Call], bool] = lambda call: True
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register the reader of Keras layers (`Dense`) or TensorFlow ops (`tf.MatMul`)."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        for kind in kinds:
+            if kind in READERS:
+                raise ValueError(f"{kind} has two readers")
+            READERS[kind] = Reader(function, ignored, when)
+        return function
+
+    return register
+
+
+def ranks(*names: str, among: str = "123") -> list[str]:
+    """Conv1D, Conv2D and Conv3D from `Conv{}D`."""
+    return [name.format(rank) for name in names for rank in among]

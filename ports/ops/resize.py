@@ -1,0 +1,129 @@
+"""Resizing, upsampling, centre crops, and moving blocks between space and depth."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ports.graph.core import Size, Value
+from ports.graph.layout import Site
+from ports.graph.program import Code, Unless, compact, invoke
+from ports.ops.indexing import Index
+from ports.ops.registry import Call, RefusedError, is_last, numbers, ranks, reads, sizes
+from ports.ops.windows import ChannelOp, per_axis
+
+
+@dataclass(frozen=True)
+class Resize(ChannelOp):
+    mode: str
+    size: tuple[Size, ...] | None = None
+    factors: tuple[int, ...] = ()
+    align_corners: bool = False
+
+    def to_torch(self, site: Site) -> None:
+        order = self.order(site.x.rank)
+        if self.size:
+            amount = {"size": tuple(Code(site.size(size)) for size in self.size)}
+        else:
+            amount = {"scale_factor": compact(self.factors)}
+        options = {"mode": Unless(self.mode, "nearest")}
+        options["align_corners"] = Unless(self.align_corners, False)
+        site.give(invoke("F.interpolate", site.get(site.x, order), **amount, **options), order)
+
+
+@dataclass(frozen=True)
+class Resample(ChannelOp):
+    """A resize that PyTorch lacks, as one matrix for the rows and one for the columns."""
+
+    def to_torch(self, site: Site) -> None:
+        x, rows, columns = site.inputs
+        site.give(
+            f"{site.get(rows)} @ {site.get(x, self.order(4))} @ {site.get(columns)}", self.order(4)
+        )
+
+
+@dataclass(frozen=True)
+class MoveBlocks(ChannelOp):
+    function: str
+    size: int
+
+    def to_torch(self, site: Site) -> None:
+        site.give(invoke(self.function, site.get(site.x, self.order(4)), self.size), self.order(4))
+
+
+@reads(
+    *ranks("UpSampling{}D"),
+    when=lambda call: call.options.get("interpolation", "nearest") in ("nearest", "bilinear"),
+)
+def upsampling(
+    call: Call, *, size: Any, data_format: str = "channels_last", interpolation: str = "nearest"
+) -> Value:
+    factors = per_axis(size, call.x.rank - 2)
+    return call.add(Resize(is_last(data_format), interpolation, factors=factors), call.x)
+
+
+@reads("tf.ResizeBilinear", "tf.ResizeNearestNeighbor")
+def resize(call: Call, *, align_corners: bool, half_pixel_centers: bool) -> Value:
+    x, size = call.x, tuple(sizes(call.inputs[1]))
+    if x.dtype != call.result.dtype:
+        raise RefusedError("it resizes integers; cast them first")
+    if call.kind == "tf.ResizeBilinear" and (align_corners or half_pixel_centers):
+        return call.add(Resize(True, "bilinear", size, align_corners=align_corners), x)
+    if call.kind == "tf.ResizeNearestNeighbor" and not align_corners:
+        return call.add(Resize(True, "nearest-exact" if half_pixel_centers else "nearest", size), x)
+    return resample(call)
+
+
+@reads(
+    *("tf.ResizeBicubic", "tf.ResizeArea", "tf.ScaleAndTranslate"),
+    ignored=("align_corners", "half_pixel_centers", "kernel_type", "antialias"),
+)
+def resample(call: Call) -> Value:
+    """These are linear in each axis, so resizing an identity matrix gives their exact weights."""
+    x, *settings = call.inputs
+    if None in x.shape[1:3] or any(value.constant is None for value in settings):
+        raise RefusedError("PyTorch lacks this kind of resize, which can be ported at a fixed size")
+    assert call.evaluate
+    numbers(settings[0])
+    matrices = []
+    for axis in (1, 2):
+        length = x.shape[axis]
+        identity = np.expand_dims(np.eye(length, dtype=np.float32), 2 - axis)[None]
+        identity = np.broadcast_to(identity, (1, *x.shape[1:3], length))
+        (resized,) = call.evaluate(identity, *(value.constant for value in settings))
+        matrices.append(Value.of(resized[0, :, 0] if axis == 1 else resized[0, 0].T))
+        matrices[-1].name = "rows" if axis == 1 else "columns"
+    return call.add(Resample(True), x, *matrices)
+
+
+def _fits(call: Call) -> bool:
+    """Keras resizes an image that is smaller than the crop."""
+    spatial = ChannelOp(is_last(call.options.get("data_format"))).spatial(call.x)
+    wanted = call.options["height"], call.options["width"]
+    return call.x.rank == 4 and all((a or 0) >= b for a, b in zip(spatial, wanted, strict=True))
+
+
+@reads("CenterCrop", ignored=("bounding_box_format",), when=_fits)
+def center_crop(call: Call, *, height: int, width: int, data_format: str | None = None) -> Value:
+    items = [slice(None)] * 4
+    for axis, size in enumerate((height, width), start=1 if is_last(data_format) else 2):
+        start = (call.x.shape[axis] - size) // 2
+        items[axis] = slice(start, start + size)
+    return call.add(Index(tuple(items)), call.x)
+
+
+@reads("tf.DepthToSpace", "tf.SpaceToDepth")
+def move_blocks(call: Call, *, block_size: int, data_format: str) -> Value:
+    function = "depth_to_space" if call.kind == "tf.DepthToSpace" else "space_to_depth"
+    return call.add(MoveBlocks(is_last(data_format), function, block_size), call.x)
+
+
+@reads("tf.ExtractImagePatches")
+def patches(
+    call: Call, *, ksizes: list[int], strides: list[int], rates: list[int], padding: str
+) -> Value:
+    if not (
+        ksizes == strides and ksizes[1] == ksizes[2] and {*rates} == {1} and padding == "VALID"
+    ):
+        raise RefusedError("only square patches that tile the image are supported")
+    return call.add(MoveBlocks(True, "space_to_depth", ksizes[1]), call.x)

@@ -1,0 +1,76 @@
+"""What convolutions and pools share: a sliding window, and its padding."""
+
+from dataclasses import dataclass
+
+from ports.graph.core import Op, Value
+from ports.graph.layout import Order, Site, channels_first, source_order
+from ports.graph.program import Unless, compact, invoke
+
+Pads = tuple[tuple[int, int], ...]  # before and after, for each axis
+
+
+@dataclass(frozen=True)
+class ChannelOp(Op):
+    """An op that PyTorch runs with the channels second."""
+
+    channels_last: bool
+
+    def order(self, rank: int) -> Order:
+        return channels_first(rank) if self.channels_last else source_order(rank)
+
+    def channels(self, value: Value) -> int | None:
+        return value.shape[-1 if self.channels_last else 1]
+
+    def spatial(self, value: Value) -> tuple[int | None, ...]:
+        return value.shape[1:-1] if self.channels_last else value.shape[2:]
+
+
+@dataclass(frozen=True)
+class Window(ChannelOp):
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: str | Pads  # valid, same or causal
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
+
+    def pads(self, value: Value) -> Pads | None:
+        """None where a strided 'same' meets an open axis, and the padding depends on its length."""
+        if not isinstance(self.padding, str):
+            return self.padding
+        pads = []
+        for length, extent, stride in zip(
+            self.spatial(value), self.extents, self.strides, strict=True
+        ):
+            if self.padding != "same" or extent == 1:
+                pads.append((extent - 1 if self.padding == "causal" else 0, 0))
+            elif length is None and stride > 1:
+                return None
+            else:
+                total = max(extent - 1 - ((length or 1) - 1) % stride, 0)
+                pads.append((total // 2, total - total // 2))
+        return tuple(pads)
+
+    def padded(self, site: Site, fill: float = 0.0) -> tuple[str, tuple[int, ...]]:
+        """The input, padded where the sides differ, and the padding that is left to the op."""
+        x, pads = site.get(site.x, self.order(site.x.rank)), self.pads(site.x)
+        if pads is not None and all(before == after for before, after in pads):
+            return x, tuple(before for before, _ in pads)
+        value = Unless(fill, 0.0)
+        if pads is None:
+            code = invoke("pad_same", x, compact(self.extents), compact(self.strides), value=value)
+        else:
+            code = invoke("F.pad", x, flat_pads(pads), value=value)
+        return site.step(code, role="prelude"), (0,) * len(self.size)
+
+
+def flat_pads(pads: Pads) -> tuple[int, ...]:
+    """As `F.pad` takes them: from the last axis backwards."""
+    return tuple(amount for pair in reversed(pads) for amount in pair)
+
+
+def per_axis(value: int | list[int] | tuple[int, ...], rank: int) -> tuple[int, ...]:
+    values = (value,) if isinstance(value, int) else tuple(value)
+    return values * rank if len(values) == 1 else values

@@ -1,0 +1,41 @@
+"""A conversion's report, in the terminal."""
+
+from pathlib import Path
+
+from ports.report.result import Report
+from ports.report.terminal import say
+
+MAX_NAMES = 4
+
+
+def _shape(sizes: list[int | None] | list[int]) -> str:
+    return f"({', '.join(str(size or '?') for size in sizes)})"
+
+
+def show_conversion(report: Report, out: Path) -> None:
+    say(
+        f"Wrote {out / 'model.py'} and its weights: {report.trainable_parameters:,} trainable parameters."
+    )
+    for word, ends in (("takes", report.inputs), ("gives", report.outputs)):
+        for end in ends:
+            moved = f", where Keras has {_shape(end.keras_shape)}" * (end.axes != sorted(end.axes))
+            say(f"  {word} {end.name} {_shape(end.torch_shape)}{moved}")
+    inner = [layer.error for layer in report.layers if layer.error is not None]
+    shapes = " and ".join(", ".join(map(_shape, case)) for case in report.checked_shapes)
+    say(
+        f"Verified against Keras on inputs of {shapes}, within {report.tolerance:.0e} of the scale:"
+    )
+    say(
+        f"  outputs differ by {report.error:.1e}, and {len(inner)} layers by at most {max(inner, default=0):.1e}"
+    )
+    for line in report.not_compared:
+        say(f"Not compared: {line}.")
+
+    alike: dict[tuple[str, str], list[str]] = {}
+    for finding in report.findings:
+        alike.setdefault((finding.message, finding.fix), []).append(finding.keras or "")
+    if alike:
+        say("Not the same in training:")
+    for (message, fix), names in alike.items():
+        more = f" and {len(names) - MAX_NAMES} more" * (len(names) > MAX_NAMES)
+        say(f"  {', '.join(names[:MAX_NAMES])}{more}: {message} {fix}")

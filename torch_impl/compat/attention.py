@@ -1,0 +1,98 @@
+"""Keras's attention layers. A mask is true where attention is allowed, unlike PyTorch's."""
+
+import torch
+from torch import nn
+
+
+def attention_weights(
+    scores: torch.Tensor, mask: torch.Tensor | None, causal: bool, zero_masked: bool
+) -> torch.Tensor:
+    """A query that may attend to nothing gets equal weights, or with `zero_masked` none."""
+    if causal:
+        earlier = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+        mask = earlier if mask is None else mask & earlier
+    if mask is None:
+        return scores.softmax(-1)
+    weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1)
+    return weights * mask if zero_masked else weights
+
+
+class MultiHeadAttention(nn.Module):
+    """Unlike in `nn.MultiheadAttention`, the size of a head is free."""
+
+    def __init__(
+        self,
+        embed_dim: int,
+        heads: int,
+        key_dim: int,
+        value_dim: int | None = None,
+        key_size: int | None = None,
+        value_size: int | None = None,
+        output_size: int | None = None,
+        dropout: float = 0.0,
+        bias: bool = True,
+        zero_masked: bool = False,
+    ) -> None:
+        super().__init__()
+        values = heads * (value_dim or key_dim)
+        self.query = nn.Linear(embed_dim, heads * key_dim, bias)
+        self.key = nn.Linear(key_size or embed_dim, heads * key_dim, bias)
+        self.value = nn.Linear(value_size or embed_dim, values, bias)
+        self.output = nn.Linear(values, output_size or embed_dim, bias)
+        self.dropout = nn.Dropout(dropout)
+        self.heads, self.scale, self.zero_masked = heads, key_dim**-0.5, zero_masked
+
+    def forward(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None = None,
+        causal: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        query, key, value = (
+            x.unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for x in (self.query(query), self.key(key), self.value(value))
+        )
+        if mask is not None and mask.ndim == 3:
+            mask = mask[:, None]
+        weights = attention_weights(query * self.scale @ key.mT, mask, causal, self.zero_masked)
+        return self.output((self.dropout(weights) @ value).transpose(1, 2).flatten(2)), weights
+
+
+class Attention(nn.Module):
+    """Luong's dot-product attention or Bahdanau's additive one, with no projections."""
+
+    def __init__(
+        self,
+        additive: bool = False,
+        scale_shape: tuple[int, ...] | None = None,
+        gain: bool = False,
+        dropout: float = 0.0,
+        zero_masked: bool = False,
+    ) -> None:
+        super().__init__()
+        self.scale = 1 if scale_shape is None else nn.Parameter(torch.ones(scale_shape))
+        self.gain = nn.Parameter(torch.ones(())) if gain else None
+        self.dropout = nn.Dropout(dropout)
+        self.additive, self.zero_masked = additive, zero_masked
+
+    def forward(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None = None,
+        query_mask: torch.Tensor | None = None,
+        causal: bool = False,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.additive:
+            scores = query @ key.mT * self.scale
+        elif self.gain is None:
+            scores = (self.scale * torch.tanh(query.unsqueeze(-2) + key.unsqueeze(-3))).sum(-1)
+        else:
+            sums = query.unsqueeze(-2) + key.unsqueeze(-3)
+            scores = self.gain * torch.tanh(self.scale * sums).sum(-1)
+        weights = self.dropout(attention_weights(scores, mask, causal, self.zero_masked))
+        result = weights @ value
+        return result if query_mask is None else result * query_mask[..., None], weights
