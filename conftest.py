@@ -3,9 +3,10 @@
 import pytest
 from hypothesis import settings
 
-from ports.frameworks.process import prepare
+from ports.frameworks.process import prepare, use_onednn
 
 prepare()  # test under the settings that the commands run with
+use_onednn(True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")

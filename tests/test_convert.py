@@ -148,9 +148,15 @@ def test_custom_layers_and_lambdas(convert, k, suffix, tmp_path):
 
 
 def test_code_in_a_file_runs_only_with_trust(convert, k, tmp_path):
-    model = small(
-        k, k.layers.Lambda(lambda x: (open("ran", "w").close(), x + 1)[1], output_shape=(4,))
-    )  # noqa: PTH123, SIM115
+    def leave_a_mark(x):
+        import pathlib
+
+        pathlib.Path("ran").touch()
+        return x + 1
+
+    model = small(k, k.layers.Lambda(lambda x: x, output_shape=(4,)))
+    model.layers[-1].function = leave_a_mark
+    leave_a_mark.__name__ = "<lambda>"  # so that Keras saves its code, and not its name
     model.save(tmp_path / "m.h5")
     (tmp_path / "ran").unlink(missing_ok=True)
     assert_refused(convert("m.h5"), tmp_path, "carries code")

@@ -104,7 +104,7 @@ def assert_agrees(model, ported, *arrays):
 
 
 def check(k, function, *shapes, arrays=None, **options):
-    """Port `function` of inputs of these shapes, and compare at a batch size that was not verified."""
+    """Port `function` of inputs of these shapes, and compare on inputs that were not verified."""
     dtypes = [array.dtype.name for array in arrays] if arrays else ["float32"] * len(shapes)
     inputs = [k.Input(shape, dtype=dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
     model = randomize(k.Model(inputs[0] if len(inputs) == 1 else inputs, function(*inputs)))

@@ -120,7 +120,7 @@ def test_attention(k, data, masked, causal, scores, cross):
 
 
 def _steps(layers):
-    """Each keeps the shape (6, 6, 4), so that any can follow any, and each has its own layout needs."""
+    """Each keeps the shape (6, 6, 4), so any can follow any, and each has its own layout needs."""
     return [
         lambda x, _: layers.Conv2D(4, 3, padding="same", activation="tanh")(x),
         lambda x, _: layers.Dense(4)(x),

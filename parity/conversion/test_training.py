@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 import torch
 from torch import nn
 
@@ -131,6 +132,12 @@ def test_random_layers_draw_alike(k, name, options):
     model = k.Model(x := k.Input((5, 7, 3)), getattr(k.layers, name)(**options)(x))
     ported, copies = convert(model), np.tile(np.abs(noise(1, 5, 7, 3)), (20_000, 1, 1, 1))
     ported.model.train()
+    if (k, name) == (tf_keras, "RandomContrast"):  # which draws once for a batch
+        ours = np.concatenate([ported(copies[:2])[0] for _ in range(400)])
+        theirs = np.concatenate([model(copies[:2], training=True) for _ in range(400)])
+        assert np.array_equal(ours[0], ours[1]) and np.array_equal(theirs[0], theirs[1])
+        assert_close(np.ptp(ours, axis=0), np.ptp(theirs, axis=0), 0.03)
+        return
     ours, theirs = (
         np.reshape(y, (len(copies), -1)) for y in (ported(copies)[0], model(copies, training=True))
     )

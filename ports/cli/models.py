@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ports.errors import PortsError, explained
+from ports.frameworks.process import use_onednn
 
 
 def convert(
@@ -37,6 +38,7 @@ def convert(
     from ports import conversion
     from ports.report.conversion import show_conversion
 
+    use_onednn(False)
     with explained("--args is not JSON"):
         options["args"] = json.loads(args or "{}")
     if not isinstance(options["args"], dict):

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ports.files import refuse_overwrite
+from ports.frameworks.process import use_onednn
 from ports.report.runs import show_evaluations, show_predictions
 from ports.report.terminal import TrainingProgress, say
 from ports.runs.recipes import DEFAULT_MODEL, RECIPES
@@ -49,6 +50,7 @@ def train(
     }
     from ports.runs import training
 
+    use_onednn(True)
     training.train(flags, config, TrainingProgress())
 
 

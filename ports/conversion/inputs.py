@@ -141,7 +141,8 @@ def _filled(value: Value, case: int, hint: Any, pair: tuple[int, int]) -> tuple[
 
 def _early_nodes(value: Value, consumers: dict[Value, list[Node]]) -> list[tuple[Node, Value]]:
     """The nodes that an input reaches before it has passed through any weights."""
-    found, pending, seen = [], [value], {value}
+    found: list[tuple[Node, Value]] = []
+    pending, seen = [value], {value}
     while pending and len(found) < 200:
         value = pending.pop(0)
         for node in consumers.get(value, ()):
@@ -173,6 +174,7 @@ def _generate(
             )
             positive |= op.name in ("Log", "Log1p", "Sqrt", "Rsqrt", "Pow")
             masked = constants[0].flat[0] if op.name == "NotEqual" and constants else masked
+    array: np.ndarray
     if limits or (not value.dtype.startswith("float") and not pixels):
         array = random.integers(0, min(limits, default=2), shape)
     elif pixels or positive:

@@ -87,8 +87,10 @@ def verify(
             _require(error, f"The output {name} differs:")
             report.error = max(report.error or 0, error)
         if result.trainable_parameters != port.trainable_parameters:
-            counts = f"{result.trainable_parameters:,} trainable parameters for {port.trainable_parameters:,}"
-            raise MismatchError(f"The port has {counts}. Nothing was written.")
+            raise MismatchError(
+                f"The port has {result.trainable_parameters:,} trainable parameters, and the "
+                f"source {port.trainable_parameters:,}. Nothing was written."
+            )
         report.checked_shapes.append([list(array.shape) for array in case.arrays])
 
     report.layers = [Layer(name, modules.get(name), error) for name, error in errors.items()]
@@ -145,7 +147,7 @@ def _run_source(
                 )
                 probes.append(Probe(origin.name, (array.shape, sample), scale))
 
-    examples = given.arrays and source.in_order(given.arrays)
+    examples = source.in_order(given.arrays) if given.arrays else None
     is_open = any(None in value.shape[1:] for value in graph.inputs)
     used = [[array.shape[1:] for array in case.arrays] for case in before if is_open]
     failure = ""

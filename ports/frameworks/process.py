@@ -18,14 +18,20 @@ def prepare() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if not sys.warnoptions:
         warnings.simplefilter("ignore")  # the frameworks' warnings are for their callers: us
-    if platform.machine() == "x86_64":
-        # TensorFlow leaves its faster convolutions off on AMD and older Intel processors.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if platform.libc_ver()[0] == "glibc":
         # By default each step's tensors go back to the kernel, and the next faults them in again.
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
+
+
+def use_onednn(wanted: bool) -> None:
+    """Call before TensorFlow is imported, which by default chooses by the make of processor.
+
+    oneDNN doubles the speed of a compiled training step, and makes eager calls many times slower.
+    """
+    if platform.machine() == "x86_64":
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", str(int(wanted)))
 
 
 @contextmanager

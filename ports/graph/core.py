@@ -61,6 +61,11 @@ class Origin:
     named: bool = True  # by a person, and not `conv2d_7` by the framework
     attribute: str = ""  # what the layer around it calls it
 
+    @property
+    def is_scope(self) -> bool:
+        """Whether this is the model or a custom layer, which has code of its own."""
+        return not self.layer or (bool(self.scopes) and self.scopes[-1].layer == self.layer)
+
 
 @dataclass(frozen=True)
 class Op:

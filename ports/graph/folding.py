@@ -38,7 +38,7 @@ class Cut:
         code = [
             (renumbered(f"{s.code} {s.targets}"), s.member and places[s.member]) for s in self.steps
         ]
-        kinds = [(m.kind, m.fixed, *(a.name for a in m.arguments)) for m in self.members]
+        kinds = [(m.kind, m.epilogue, *(a.name for a in m.arguments)) for m in self.members]
         return *code, *kinds, renumbered(" ".join(self.outputs))
 
     @property
@@ -177,7 +177,8 @@ def _instances(cuts: list[Cut]) -> list[Member]:
             positional = positional and "kernel" not in name
             arguments.append(Argument(name, codes[number], positional, kind=kinds[name]))
         span = cut.span
-        instance = Member(block, arguments, {}, cut.members, span.name, span.named, span.prefix)
+        instance = Member(block, arguments, {}, cut.members, name=span.name, named=span.named)
+        instance.source = span.prefix
         made.setdefault(tuple(cut.members) or span.start, instance)
     return [made[tuple(cut.members) or cut.span.start] for cut in cuts]
 

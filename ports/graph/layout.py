@@ -112,7 +112,7 @@ class Site:
             swapped = [place for place, axis in enumerate(moves) if place != axis]
             method, axes = ("transpose", swapped) if len(swapped) == 2 else ("permute", moves)
             self.plan.moved[value, order] = self.step(
-                invoke(f"{held.code}.{method}", *axes), role="prelude"
+                invoke(f"{held.code}.{method}", *axes), role="move"
             )
         return self.plan.moved[value, order]
 
@@ -125,7 +125,15 @@ class Site:
         full = [value for value in values if value.rank == rank and value.constant is None]
         if not full:
             return source_order(rank)
-        return self.order(max(full, key=lambda value: sum(size != 1 for size in value.shape)))
+        largest = max(sum(size != 1 for size in value.shape) for value in full)
+        full = [value for value in full if sum(size != 1 for size in value.shape) == largest]
+        # Residual branches meet channels first where they can, so that every block is alike.
+        usual = channels_first(rank) if rank > 3 else None
+        if len(full) > 1 and any(
+            usual == self.order(v) or (v, usual) in self.plan.moved for v in full
+        ):
+            return usual or ()
+        return self.order(full[0])
 
     def operand(self, value: Value, order: Order) -> str:
         """Code that broadcasts against a tensor in `order`. A single number is written out."""
@@ -166,11 +174,10 @@ class Site:
         if any(weight in self.plan.owners for weight in weights):
             raise LayoutConflictError(self.origin.name)
         origin = self.origin
-        own = (
-            origin.scopes[-1:] == (origin,) or not origin.layer
-        )  # a custom layer's, or the model's
         name = origin.name if origin.named or not origin.attribute else origin.attribute
-        member.name = suffix if own and suffix else "_".join(filter(None, (name, suffix)))
+        member.name = (
+            suffix if origin.is_scope and suffix else "_".join(filter(None, (name, suffix)))
+        )
         member.part = suffix
         member.named, member.source = origin.named or bool(origin.attribute), origin.name
         for attribute, tensor in member.tensors.items():

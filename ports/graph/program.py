@@ -108,6 +108,10 @@ class Tensor:
         return cls(mapping.to_torch(weight.array), (weight,), initializers, mapping, statistic)
 
     @classmethod
+    def optional(cls, weight: Weight | None) -> "Tensor | None":
+        return cls.of(weight) if weight else None
+
+    @classmethod
     def filled(cls, shape: tuple[int, ...], value: float) -> "Tensor":
         return cls(np.full(shape, value, np.float32), (), (Initializer("constant", (value,)),))
 
@@ -124,6 +128,7 @@ class Member:
     arguments: list[Argument]
     tensors: dict[str, Tensor] = field(default_factory=dict)  # a bare tensor is under ""
     children: list["Member"] = field(default_factory=list)  # in the order of its block's members
+    epilogue: tuple[str, ...] = ()  # lines that follow its making, with {0} for itself
     name: str = ""
     named: bool = True
     part: str = ""  # which of its layer's members it is
@@ -140,11 +145,6 @@ class Member:
         arguments = [Argument.of(name, value, True) for name, value in positional.items()]
         present = {name: tensor for name, tensor in (tensors or {}).items() if tensor}
         return cls(kind, arguments + keywords(**named), present)
-
-    @property
-    def fixed(self) -> tuple[str, ...]:
-        """The parameters that the target's module has and the source's layer lacks."""
-        return tuple(name for name, tensor in self.tensors.items() if name and not tensor.sources)
 
     def walk(self, path: str = "") -> Iterator[tuple[str, "Member"]]:
         """Itself and every member below it, with dotted paths."""
@@ -164,7 +164,7 @@ class Step:
     code: str
     origin: Origin
     member: Member | None = None
-    # layer, norm, activation, noise or block; prelude, to a layer; cheap, so repeated and not named
+    # layer, norm, activation, noise or block; move or prelude; cheap, so repeated and not named
     role: str = ""
 
     @property

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ports.graph.names import unnumbered
 from ports.graph.program import Step
 
 MAX_DIAMOND_STEPS = 200
@@ -35,21 +36,27 @@ def scopes(steps: list[Step], depth: int) -> Iterator[Span]:
             name = origin.name if origin.named or not origin.attribute else origin.attribute
             title = (name if origin.named or origin.attribute else "") if generic else origin.kind
             named = origin.named or bool(origin.attribute)
+            title = unnumbered(title)
             yield Span(indices[0], indices[-1] + 1, name, title, origin.name, named)
+
+
+def _is_named(step: Step) -> bool:
+    return step.origin.named and not step.origin.is_scope
 
 
 def prefixes(steps: list[Step]) -> Iterator[Span]:
     """Runs of layers whose names start alike, up to a number: block2a_conv, block2a_bn."""
     found: dict[tuple[object, str], list[int]] = {}
     for index, step in enumerate(steps):
-        if step.origin.named:
+        if _is_named(step):
             for match in re.finditer(r"\d[a-z]?(?=[_/.-]|$)", step.origin.name):
                 key = step.origin.scopes, step.origin.name[: match.end()]
                 found.setdefault(key, []).append(index)
-    named_before = [0, *itertools.accumulate(step.origin.named for step in steps)]
+    named_before = [0, *itertools.accumulate(map(_is_named, steps))]
     for (_, prefix), indices in found.items():
         start, stop = indices[0], indices[-1] + 1
         if named_before[stop] - named_before[start] == len(indices) > 1:
+            start += steps[start].role == "move"  # which only the first of a row of blocks has
             stop = _with_unnamed_tail(steps, start, stop)
             title = re.sub(r"(?<![a-z])\d+[a-z]?\b|\d+[a-z]?(?=_|$)", "", prefix)
             yield Span(start, stop, prefix, title, prefix)
@@ -58,14 +65,18 @@ def prefixes(steps: list[Step]) -> Iterator[Span]:
 def _with_unnamed_tail(steps: list[Step], start: int, stop: int) -> int:
     """Blocks often end in an `x + y` or an activation that nobody named."""
     known = {variable for step in steps[start:stop] for variable in step.inputs + step.outputs}
-    for step in steps[stop : stop + 3]:
-        if step.origin.named or step.role not in ("", "activation") or not known >= {*step.inputs}:
+    for step in steps[stop : stop + 4]:
+        if (
+            _is_named(step)
+            or step.role not in ("", "activation", "move")
+            or not known >= {*step.inputs}
+        ):
             break
         if step.origin.scopes != steps[start].origin.scopes or not step.inputs:
             break
         known.update(step.outputs)
         stop += 1
-    return stop
+    return stop - (steps[stop - 1].role == "move")
 
 
 def chains(steps: list[Step]) -> Iterator[Span]:

@@ -43,12 +43,18 @@ def nest(statements: list[Statement], outputs: list[str]) -> list[Statement]:
 
 
 def _reads_well(inner: Statement, outer: Statement, code: str) -> bool:
-    if (inner.has_layer and outer.has_layer) or inner.modules + outer.modules > 2:
+    if (inner.has_layer and outer.has_layer) or inner.modules + outer.modules > 2 + (
+        inner.role == "prelude"
+    ):
         return False
-    if outer.role == "prelude" and inner.modules:  # it belongs on the line of what comes next
+    if (
+        outer.role in ("move", "prelude") and inner.modules
+    ):  # it belongs on the line of what comes next
         return False
     # A layer takes a reshaped or padded tensor in its stride, but not the end of another line.
-    if outer.role in ("layer", "block") and (inner.modules or inner.code.count("(") > 2):
+    if outer.role in ("layer", "block") and (
+        (inner.modules and inner.role != "prelude") or inner.code.count("(") > 2
+    ):
         return False
     return inner.role != "block" and len(tidy(VARIABLE.sub("x", code))) <= WIDTH
 
@@ -73,7 +79,7 @@ def write_body(
     last_use = {v: index for index, s in enumerate(everything) for v in VARIABLE.findall(s.code)}
 
     names, lines = dict(inputs), []
-    namespace = Namespace({*reserved, *inputs.values(), "x", "y"})
+    namespace = Namespace({*reserved, *inputs.values(), "x", "y", "z"})
     holder = {name: variable for variable, name in inputs.items()}
     for index, statement in enumerate(statements):
         code = substitute(statement.code, names)
@@ -82,10 +88,10 @@ def write_body(
             if variable not in last_use:
                 names[variable] = "_"
                 continue
-            candidates = ["x", "y"]
+            candidates = ["x", "y", "z"]
             candidates += [name for name in dying if name not in inputs.values()]
             free = (n for n in candidates if last_use.get(holder.get(n, ""), -1) <= index)
-            name = next(free, None) or namespace.claim(identifier(statement.hint, "z").lower())
+            name = next(free, None) or namespace.claim(identifier(statement.hint, "value").lower())
             names[variable], holder[name] = name, variable
         lines.append(tidy(f"{substitute(statement.targets, names)} = {code}"))
     return [*lines, tidy(f"return {substitute(final.code, names)}")]

@@ -35,7 +35,7 @@ FUNCTIONS = {
 }
 ALONG_AN_AXIS = {"softmax": "F.softmax", "log_softmax": "F.log_softmax"}
 NAMES = {*FUNCTIONS, *ALONG_AN_AXIS, "linear", "swish"}
-# Their gradients need only their outputs, so they can overwrite a large input that nothing else uses.
+# These may overwrite a large input that nothing else uses, not even the backward pass.
 IN_PLACE = ("relu", "relu6")
 FRESH_RESULTS = ("Conv", "BatchNorm")
 

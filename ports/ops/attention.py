@@ -104,8 +104,8 @@ class Attention(Attending):
             "Attention",
             {},
             {
-                "scale": self.scale and Tensor.of(self.scale),
-                "gain": self.gain and Tensor.of(self.gain),
+                "scale": Tensor.optional(self.scale),
+                "gain": Tensor.optional(self.gain),
             },
             additive=Unless(self.additive, False),
             scale_shape=Unless(self.scale and self.scale.array.shape, None),
@@ -128,7 +128,7 @@ def _is_plain(call: Call) -> bool:
     options = call.options
     unusual = options.get("use_gate") or options.get("sliding_window")
     flat = call.x.rank == 3 and call.arguments["value"].rank == 3
-    return flat and not unusual and np.size(options.get("output_shape")) == 1
+    return flat and not unusual and np.size(options.get("output_shape") or 0) == 1
 
 
 @reads(

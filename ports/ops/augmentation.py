@@ -81,4 +81,7 @@ def colour(
         down, up = (factor, factor) if isinstance(factor, int | float) else factor
         factor = 1 - down, 1 + up
     limits = Unless(tuple(map(float, value_range)), (0.0, 255.0))
-    return _augment(call, data_format, factor=_range(factor), value_range=limits)
+    per_image = Unless(call.kind != "RandomContrast" or call.keras_version == 3, True)
+    return _augment(
+        call, data_format, factor=_range(factor), value_range=limits, per_image=per_image
+    )

@@ -32,7 +32,7 @@ class Conv(Window):
         module = Member.module(
             f"nn.Conv{len(self.size)}d",
             {"in_channels": channels, "out_channels": len(kernel.array)},
-            {"weight": kernel, "bias": self.bias and Tensor.of(self.bias)},
+            {"weight": kernel, "bias": Tensor.optional(self.bias)},
             kernel_size=compact(self.size),
             stride=Unless(compact(self.strides), 1),
             padding=Unless(compact(padding), 0),
@@ -72,7 +72,7 @@ class ConvTranspose(Window):
             {"in_channels": inputs, "out_channels": outputs},
             {
                 "weight": Tensor.of(self.kernel, mapping.kernel(site.x.rank)),
-                "bias": self.bias and Tensor.of(self.bias),
+                "bias": Tensor.optional(self.bias),
             },
             kernel_size=compact(self.size),
             stride=Unless(compact(self.strides), 1),
@@ -114,7 +114,9 @@ class FunctionalConv(Window):
         site.give(code, self.order(4))
 
 
-def _window(kernel: Weight, strides: Any, padding: str, form: str, dilation: Any) -> Any:
+def _window(
+    kernel: Weight, strides: Any, padding: str, form: str, dilation: Any
+) -> tuple[bool, Any, Any, Any, str]:
     size = kernel.array.shape[:-2]
     return is_last(form), size, per_axis(strides, len(size)), per_axis(dilation, len(size)), padding
 

@@ -20,7 +20,8 @@ class Parameter(Op):
     def to_torch(self, site: Site) -> None:
         member, attribute = site.plan.owners.get(self.weight, (None, ""))
         if member is None:
-            shape = {"shape": self.weight.array.shape}
+            sizes = self.weight.array.shape
+            shape = {"features": sizes[0]} if len(sizes) == 1 else {"shape": sizes}
             member = Member.module(PARAMETER, shape, {"": Tensor.of(self.weight)})
             member = site.adopt(member, self.weight.name)
         # A weight that is tied to a stock layer's is read from that layer's module.

@@ -30,7 +30,7 @@ class Dense(Op):
         module = Member.module(
             "nn.Linear",
             {"in_features": inputs, "out_features": units},
-            {"weight": Tensor.of(self.kernel, way), "bias": self.bias and Tensor.of(self.bias)},
+            {"weight": Tensor.of(self.kernel, way), "bias": Tensor.optional(self.bias)},
             bias=Unless(self.bias is not None, True),
         )
         site.give(site.apply(module, site.get(site.x, order)), order)

@@ -118,13 +118,24 @@ def combine(call: Call, name: str, *inputs: Value) -> Value:
         chosen = operands[1 if operands[0].constant else 2]
         if chosen.shape == call.result.shape:
             return chosen
-        operands[0] = Value.of(np.reshape(operands[0].constant, 1))  # `where` wants a tensor
+        operands[0] = Value.of([bool(operands[0].constant)])  # `where` wants a tensor
     if name in NEUTRAL:
         for kept, other in (operands, operands[::-1])[: 2 if name in ("AddV2", "Mul") else 1]:
             neutral = other.constant is not None and np.all(other.constant == NEUTRAL[name])
             if neutral and kept.shape == call.result.shape:
                 return kept
+    if name == "Mul" and (divisor := _divisor(operands[1])):
+        return call.add(Elementwise("RealDiv"), operands[0], Value.of(divisor))
     return call.add(Elementwise(name), *operands)
+
+
+def _divisor(factor: Value) -> np.float32 | None:
+    """255 for 0.003921569, which is how its author wrote it."""
+    if factor.constant is None or factor.rank or not 0 < factor.constant < 1:
+        return None
+    divisor = round(1 / float(factor.constant), 1)
+    exact = np.float32(1 / divisor) == factor.constant and len(literal(factor.constant)) > 8
+    return np.float32(divisor) if exact else None
 
 
 @reads(*(f"tf.{name}" for name in CODE), "tf.Add", ignored=("incompatible_shape_error",))

@@ -1,6 +1,7 @@
 """Slices, new and dropped axes, flips, rolls and gathers."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ports.graph.core import Op, Size, Value
 from ports.graph.layout import Site, without
@@ -102,16 +103,13 @@ def strided_slice(
         elif shrink_axis_mask & bit:
             items.append(start)
         else:
-            ends = None if begin_mask & bit else start, None if end_mask & bit else stop
+            ends: Any = None if begin_mask & bit else start, None if end_mask & bit else stop
             if step < 0:  # PyTorch slices only forwards, so flip, and count from the other end
                 if any(isinstance(end, Value) for end in ends):
                     raise RefusedError("it slices backwards from an open size")
                 axis = len(items) - items.count(None)
                 x = call.add(Flip((axis,)), x, shape=x.shape)
-                ends = (
-                    (None if ends[0] is None else -1 - ends[0]),
-                    (None if ends[1] is None else -1 - ends[1]),
-                )  # type: ignore[operator]
+                ends = [None if end is None else -1 - end for end in ends]
             items.append(slice(ends[0] or None, ends[1], None if abs(step) == 1 else abs(step)))
     items += [ALL] * (0 if ellipsis_mask else unnamed)
     return x if all(item == ALL for item in items) else call.add(Index(tuple(items)), x)

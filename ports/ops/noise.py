@@ -31,7 +31,7 @@ class Noise(Op):
 def _noise(call: Call, module: str, amount: float, shared: tuple[int, ...] = ()) -> Value:
     if not (call.trains and amount):
         return call.x
-    return call.add(Noise(module, float(amount), shared), call.x)
+    return call.add(Noise(module, round(float(amount), 12), shared), call.x)
 
 
 @reads("Dropout", "AlphaDropout")

@@ -97,7 +97,9 @@ class GroupNorm(Norm):
         site.give(site.apply(module, site.get(site.x, order), role="norm"), order)
 
 
-def _common(call: Call, axis: Any, epsilon: float) -> Any:
+def _common(
+    call: Call, axis: Any, epsilon: float
+) -> tuple[tuple[int, ...], float, Weight | None, Weight | None]:
     axes = sorted(item % call.x.rank for item in ([axis] if isinstance(axis, int) else axis))
     if any(call.x.shape[axis] is None for axis in axes):
         raise RefusedError("it normalises an open axis")

@@ -1,11 +1,13 @@
 """Reshaping, transposing, joining, splitting, padding and repeating."""
 
+import dataclasses
 import itertools
 from dataclasses import dataclass
 
 from ports.graph.core import Op, Size, Value
 from ports.graph.layout import Site, channels_first, source_order, without
-from ports.graph.program import Code, Unless, invoke
+from ports.graph.program import Code, Member, Unless, invoke
+from ports.ops.reduce import Reduce
 from ports.ops.registry import Call, RefusedError, axes, numbers, reads, sizes
 from ports.ops.windows import Pads, flat_pads
 
@@ -22,7 +24,7 @@ class Reshape(Op):
         pooled = rank > 3 and {*self.shape[1:-1]} == {1}
         order = channels_first(rank) if pooled else source_order(rank)
         shape = [site.size(self.shape[axis]) for axis in order]
-        site.give(invoke(f"{x}.reshape", *shape or [()]), order)
+        site.give(invoke(f"{x}.reshape", *shape or ["()"]), order)
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,12 @@ class Pad(Op):
         else:  # PyTorch mirrors only the axes after the first two
             order = tuple(sorted(order, key=lambda axis: any(self.pads[axis])))
             pads = tuple(self.pads[axis] for axis in order[2:])
+        if site.origin.kind.startswith("ZeroPadding") and len(pads) <= site.x.rank - 2:
+            # A module, so that blocks that differ only in their padding still fold.
+            pads = tuple(self.pads[axis] for axis in order[2:])
+            module = Member.module(f"nn.ZeroPad{len(pads)}d", {"pads": flat_pads(pads)})
+            site.give(site.apply(module, site.get(site.x, order), role="prelude"), order)
+            return
         options = {"mode": Unless(self.mode, "constant"), "value": Unless(self.value, 0.0)}
         site.give(
             invoke("F.pad", site.get(site.x, order), flat_pads(pads), **options),
@@ -113,6 +121,10 @@ def reshape(call: Call) -> Value:
         return call.add(Reshape(tuple(asked if size is None else size for size, asked in pairs)), x)
     if x.shape == known:
         return x
+    if x.node and isinstance(reduction := x.node.op, Reduce):
+        (whole,) = x.node.inputs
+        if known == tuple(1 if a in reduction.axes else n for a, n in enumerate(whole.shape)):
+            return call.add(dataclasses.replace(reduction, keep=True), whole)
     return call.add(Reshape(tuple(-1 if size is None else size for size in known)), x)
 
 

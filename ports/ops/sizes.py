@@ -69,12 +69,19 @@ def packed(items: Any) -> Value:
 
 def arithmetic(call: Call, sign: str, a: Size, b: Size) -> Size:
     if not isinstance(a, Value) and not isinstance(b, Value):
-        return OPERATORS[sign](a, b)  # type: ignore[operator]
+        return OPERATORS[sign](a, b)
     if (sign, a) in (("+", 0), ("*", 1)):
         return b
     if (sign, b) in (("+", 0), ("-", 0), ("*", 1), ("//", 1)):
         return a
     return call.add(Arithmetic(sign, (a, b)), shape=(), dtype=SIZE)
+
+
+def _product(call: Call, factors: Any) -> Size:
+    total: Size = 1
+    for factor in factors:
+        total = arithmetic(call, "*", total, factor)
+    return total
 
 
 def on_sizes(call: Call) -> list[Value] | None:
@@ -89,8 +96,7 @@ def on_sizes(call: Call) -> list[Value] | None:
             packed(np.frompyfunc(functools.partial(arithmetic, call, SIGNS[name]), 2, 1)(*arrays))
         ]
     if name == "Prod" and call.x.rank == 1:
-        product = functools.reduce(functools.partial(arithmetic, call, "*"), arrays[0], 1)
-        return [packed(np.full(call.result.shape, product, object))]  # type: ignore[arg-type]
+        return [packed(np.full(call.result.shape, _product(call, arrays[0]), object))]
     moved = arrays if name in ("Pack", "ConcatV2") else arrays[:1]
     settings = (item for array in arrays[len(moved) :] for item in array.flat)
     if name not in MOVES.split() or any(isinstance(item, Value) for item in settings):
@@ -114,7 +120,7 @@ def shape(call: Call) -> Value:
         for axis, size in enumerate(call.x.shape)
     ]
     if call.kind == "tf.Size":
-        return packed(functools.reduce(functools.partial(arithmetic, call, "*"), lengths, 1))
+        return packed(_product(call, lengths))
     return packed(lengths)
 
 

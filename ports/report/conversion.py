@@ -13,9 +13,8 @@ def _shape(sizes: list[int | None] | list[int]) -> str:
 
 
 def show_conversion(report: Report, out: Path) -> None:
-    say(
-        f"Wrote {out / 'model.py'} and its weights: {report.trainable_parameters:,} trainable parameters."
-    )
+    count = f"{report.trainable_parameters:,}"
+    say(f"Wrote {out / 'model.py'} and its weights: {count} trainable parameters.")
     for word, ends in (("takes", report.inputs), ("gives", report.outputs)):
         for end in ends:
             moved = f", where Keras has {_shape(end.keras_shape)}" * (end.axes != sorted(end.axes))
@@ -25,9 +24,8 @@ def show_conversion(report: Report, out: Path) -> None:
     say(
         f"Verified against Keras on inputs of {shapes}, within {report.tolerance:.0e} of the scale:"
     )
-    say(
-        f"  outputs differ by {report.error:.1e}, and {len(inner)} layers by at most {max(inner, default=0):.1e}"
-    )
+    worst = max(inner, default=0)
+    say(f"  outputs differ by {report.error:.1e}, and {len(inner)} layers by at most {worst:.1e}")
     for line in report.not_compared:
         say(f"Not compared: {line}.")
 

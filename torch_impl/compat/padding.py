@@ -1,5 +1,7 @@
 """Keras's 'same' padding, where it is uneven or depends on the input's size."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
@@ -11,7 +13,7 @@ def pad_same(
     value: float = 0.0,
 ) -> torch.Tensor:
     """Pad for a window as Keras's 'same' does: an odd cell goes at the end."""
-    pads: list[int] = []
+    pads: list[Any] = []
     for axis in range(x.ndim - 2):
         window = size if isinstance(size, int) else size[axis]
         step = stride if isinstance(stride, int) else stride[axis]

@@ -88,25 +88,36 @@ class RandomTranslation(RandomWarp):
         theta[:, 0, 2], theta[:, 1, 2] = -2 * draw(x, self.width), -2 * draw(x, self.height)
 
 
-class RandomColour(nn.Module):
+class RandomContrast(nn.Module):
+    """Keras 3 draws a factor for each image, and Keras 2 one for the batch."""
+
+    def __init__(
+        self,
+        factor: tuple[float, float],
+        value_range: tuple[float, float] = (0.0, 255.0),
+        per_image: bool = True,
+    ) -> None:
+        super().__init__()
+        self.factor, self.value_range, self.per_image = factor, value_range, per_image
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.training:
+            return x
+        factor = draw(x if self.per_image else x[:1], self.factor).view(-1, 1, 1, 1)
+        mean = x.mean((2, 3), keepdim=True)
+        return ((x - mean) * factor + mean).clamp(*self.value_range)
+
+
+class RandomBrightness(nn.Module):
     def __init__(
         self, factor: tuple[float, float], value_range: tuple[float, float] = (0.0, 255.0)
     ) -> None:
         super().__init__()
         self.factor, self.value_range = factor, value_range
 
-
-class RandomContrast(RandomColour):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not self.training:
-            return x
-        mean, factor = x.mean((2, 3), keepdim=True), draw(x, self.factor).view(-1, 1, 1, 1)
-        return ((x - mean) * factor + mean).clamp(*self.value_range)
-
-
-class RandomBrightness(RandomColour):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not self.training:
             return x
         low, high = self.value_range
-        return (x + (high - low) * draw(x, self.factor).view(-1, 1, 1, 1)).clamp(low, high)
+        shift = (high - low) * draw(x, self.factor).view(-1, 1, 1, 1)
+        return (x + shift).clamp(low, high)

@@ -31,9 +31,13 @@ def is_layer(item: Any) -> bool:
     return hasattr(item, "weights")
 
 
+def stock_class(layer: Any) -> Any:
+    """The Keras class that a layer behaves as, or None for a custom layer."""
+    return _stock_base(layer.__class__)
+
+
 @functools.cache
-def stock_class(kind: type) -> type | None:
-    """The Keras class that a layer of this class behaves as, or None for a custom one."""
+def _stock_base(kind: type) -> type | None:
     for index, base in enumerate(kind.__mro__):
         if STOCK_MODULES.match(base.__module__):
             added = (item for own in kind.__mro__[:index] for item in vars(own).items())
@@ -63,14 +67,14 @@ def patched(patches: list[Patch]) -> Iterator[None]:
     before = [(item, name, vars(item).get(name, NOT_THERE)) for item, name, _ in patches]
     try:
         for item, name, value in patches:
-            vars(item)[name] = value
+            item.__dict__[name] = value
         yield
     finally:
         for item, name, value in reversed(before):
             if value is NOT_THERE:
-                vars(item).pop(name, None)
+                item.__dict__.pop(name, None)
             else:
-                vars(item)[name] = value
+                item.__dict__[name] = value
 
 
 def listening(layer: Any, listener: Callable[..., Any]) -> Patch:
@@ -99,23 +103,24 @@ def initializers(layer: Any) -> dict[str, Any]:
     names = [weight_name(variable) for variable in own_weights(layer)]
     if not names:
         return {}
-    if not stock_class(type(layer)) or type(layer).__name__.endswith("Attention"):
-        return _initializers_by_rebuilding(layer)
     found = {}
-    for name in names:
-        stems = name, name.removesuffix("_kernel"), "depthwise"
+    for name in names if stock_class(layer) else ():
+        stems = name, name.removesuffix("_kernel")
         if name == "kernel" and hasattr(layer, "depthwise_initializer"):
-            stems = ("depthwise",) * 3
+            stems = "depthwise", name
         candidates = (getattr(layer, f"{stem}_initializer", None) for stem in stems)
         found[name] = next(filter(None, candidates), None)
-    return found if any(found.values()) else _initializers_by_rebuilding(layer)
+    # EinsumDense adapts its initialiser to the equation as it builds.
+    if any(found.values()) and not hasattr(layer, "equation"):
+        return found
+    return _initializers_by_rebuilding(layer) or found
 
 
 def _initializers_by_rebuilding(layer: Any) -> dict[str, Any]:
     """Keras forgets how a weight began, so watch a copy of the layer make its own."""
     found = []
     try:
-        twin = type(layer).__new__(type(layer))
+        twin = layer.__class__.__new__(layer.__class__)
         add_weight = twin.add_weight
 
         def watch(*args: Any, **kwargs: Any) -> Any:
@@ -160,6 +165,8 @@ def describe_initializer(
             initializer.distribution, initializer.distribution
         )
         return Initializer("variance", (initializer.scale, initializer.mode, form, max(fan, 1)))
+    if "Orthogonal" in kinds:
+        return Initializer("orthogonal", (initializer.gain, max(np.prod(shape[:-1]), shape[-1])))
     if kinds & {"Zeros", "Ones", "Constant"}:
         value = np.asarray(getattr(initializer, "value", "Ones" in kinds), np.float32)
         return Initializer("constant", (float(str(value.flat[0])),)) if value.size == 1 else None
@@ -167,7 +174,6 @@ def describe_initializer(
         ("RandomUniform", "uniform", ("minval", "maxval")),
         ("RandomNormal", "normal", ("mean", "stddev")),
         ("TruncatedNormal", "truncated_normal", ("mean", "stddev")),
-        ("Orthogonal", "orthogonal", ("gain",)),
         ("Identity", "identity", ("gain",)),
     ):
         if kind in kinds:

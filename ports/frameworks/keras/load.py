@@ -69,7 +69,7 @@ def load_file(path: Path, weights: Path | None, custom_objects: Any, trust: bool
             saved.config
         ):
             raise PortsError(
-                f"{path} is from Keras {saved.major}, and the custom {name} is for the other version.",
+                f"{path} is from Keras {saved.major}, and the custom {name} is not.",
                 f"Derive it from {keras.__name__}.layers.Layer.",
             )
 
@@ -149,7 +149,7 @@ def _build(
 
 @contextmanager
 def _staged(path: Path, suffix: str, config: str | None = None) -> Iterator[Path]:
-    """The file under the suffix that Keras knows its form by, with another config if one is given."""
+    """The file under the suffix that Keras knows its form by, with `config` if one is given."""
     with tempfile.TemporaryDirectory(prefix="ports-") as folder:
         staged = Path(folder, f"model{suffix}")
         if config is None:

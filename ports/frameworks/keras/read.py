@@ -31,7 +31,7 @@ def read(source: Source) -> Graph:
         origin = tracer.open[-1].origin if tracer.open else Origin(source.model.name, "model", 0)
         raise PortsError(
             f"{origin.name} ({origin.kind}) cannot be traced: {reason(error)}",
-            "A layer that branches on a tensor's values, or leaves TensorFlow, needs ports.register.",
+            "A layer that branches on values, or leaves TensorFlow, needs ports.register.",
         ) from error
     try:
         training = tracer.trace(source.call, source.inputs, training=True)

@@ -27,10 +27,10 @@ class Source:
         self.keras = importlib.import_module("tf_keras" if self.version == 2 else "keras")
         if self.version == 3 and self.keras.backend.backend() != "tensorflow":
             raise PortsError(
-                f"Keras is running on {self.keras.backend.backend()}, and models are read on TensorFlow.",
+                f"Keras runs on {self.keras.backend.backend()} here, and is read on TensorFlow.",
                 "Save the model, and convert the file with the `ports convert` command.",
             )
-        generic = layers.stock_class(type(model)) is not None
+        generic = layers.stock_class(model) is not None
         self.name = model.name * layers.is_named(model) if generic else type(model).__name__
         self.structure, self.inputs = self._inputs(given, closes_axes)
 

@@ -67,7 +67,7 @@ def inspect_saved(path: Path) -> SavedModel:
 
 
 def refuse_outside_links(file: h5py.File, path: Path) -> None:
-    """HDF5 can take its data from any other file on the machine, and would copy it into the port."""
+    """HDF5 can take data from any other file on the machine, which would end up in the port."""
 
     def outside(name: str, link: Any) -> str | None:
         item = None if isinstance(link, h5py.ExternalLink | h5py.SoftLink) else file[name]

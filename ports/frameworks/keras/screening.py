@@ -1,4 +1,4 @@
-"""Going through a saved config before Keras sees it: for code, missing classes, and old meanings."""
+"""Checking a saved config before Keras sees it: for code, missing classes, and old meanings."""
 
 import builtins
 import copy
@@ -166,7 +166,7 @@ def _keep_meaning(entry: Entry, options: Entry, saved: SavedModel, result: Scree
             _replace(entry, tuple(options["size"]), result)
         elif CORNER_SAMPLING.fullmatch(saved.version):
             raise PortsError(
-                f"{options['name']}: Keras {saved.version}'s channels-first bilinear upsampling is not supported."
+                f"{options['name']}: this version's bilinear upsampling needs channels last."
             )
     elif "Conv" in kind and saved.backend == "theano":
         raise PortsError(

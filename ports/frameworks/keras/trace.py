@@ -64,7 +64,7 @@ class Tracer:
         self.attributes = {
             id(child): name
             for parent in self.operations
-            if not layers.stock_class(type(parent))
+            if not layers.stock_class(parent)
             for name, child in vars(parent).items()
             if id(child) in self.records and not name.startswith("_")
         }
@@ -78,11 +78,11 @@ class Tracer:
                 "port": registration.port,
                 "arguments": registration.arguments(layer),
             }
-        stock = layers.stock_class(type(layer))
+        stock = layers.stock_class(layer)
         if stock is None:
             return type(layer).__name__, None
         kind = stock.__name__ if layers.is_layer(layer) else f"ops.{stock.__name__}"
-        return kind, stock.get_config(layer) if kind in READERS else None  # type: ignore[attr-defined]
+        return kind, stock.get_config(layer) if kind in READERS else None
 
     def trace(self, call_model: Callable[..., Any], specs: list[Value], training: bool) -> Trace:
         self.result, self.open = Trace(tf.__internal__.FuncGraph("model")), []
@@ -138,7 +138,7 @@ class Tracer:
         elif around.kind == "TimeDistributed" and (around.named or not named):
             name, named, attribute = around.name, around.named, around.attribute
         origin = Origin(name, kind, id(layer), around.scopes, named, attribute)
-        composite = hasattr(layer, "layers") or not layers.stock_class(type(layer))
+        composite = hasattr(layer, "layers") or not layers.stock_class(layer)
         if composite and self.records[id(layer)][0] != "registered":
             return dataclasses.replace(origin, scopes=(*around.scopes, origin))
         return origin

@@ -24,6 +24,8 @@ class Weights:
                 initializer = layers.describe_initializer(
                     keras, initializers.get(name), array.shape
                 )
+                if not layers.stock_class(layer):  # whose code calls it by its attribute
+                    name = next((k for k, v in vars(layer).items() if v is variable), name)
                 weight = Weight(name, array, id(variable) in trainable, initializer)
                 self.by_variable[id(variable)] = self.by_handle[id(variable.handle)] = weight
                 self.layer_names[weight] = layer.name
@@ -47,7 +49,7 @@ class Weights:
             self._note(layer, "constraint", "Its weights have a constraint.", fix)
         if weight.initializer is None:
             message = "Its initialiser is custom, so without weights the port starts otherwise."
-            self._note(layer, "initializer", message, "Add it to reset_parameters.")
+            self._note(layer, "initializer", message, "Add it to `initialize` in model.py.")
 
     def _note(self, layer: Any, cause: str, message: str, fix: str) -> None:
         self.notes.append(Note(cause, layer.name, message, fix))

@@ -13,15 +13,16 @@ from ports.graph.statements import Statement, write_body
 
 # What a module has already, and what generated classes add.
 MODULE_ATTRIBUTES = """
-    T_destination add_module apply bfloat16 buffers call_super_init children compile cpu cuda double
-    dump_patches eval extra_repr float forward get_buffer get_extra_state get_parameter get_submodule
-    half ipu load_state_dict logits modules mtia named_buffers named_children named_modules
-    named_parameters parameters register_backward_hook register_buffer register_forward_hook
-    register_forward_pre_hook register_full_backward_hook register_full_backward_pre_hook
-    register_load_state_dict_post_hook register_load_state_dict_pre_hook register_module
-    register_parameter register_state_dict_post_hook register_state_dict_pre_hook requires_grad_
-    reset_parameters set_extra_state set_submodule share_memory state_dict to to_empty train training
-    type xpu zero_grad
+    T_destination add_module apply bfloat16 buffers call_super_init children compile cpu cuda
+    double dump_patches eval extra_repr float forward get_buffer get_extra_state get_parameter
+    get_submodule half ipu load_state_dict logits modules mtia named_buffers named_children
+    named_modules named_parameters parameters register_backward_hook register_buffer
+    register_forward_hook register_forward_pre_hook register_full_backward_hook
+    register_full_backward_pre_hook register_load_state_dict_post_hook
+    register_load_state_dict_pre_hook register_module register_parameter
+    register_state_dict_post_hook register_state_dict_pre_hook requires_grad_ initialize
+    set_extra_state set_submodule share_memory state_dict to to_empty train training type xpu
+    zero_grad
 """
 MAX_WRITTEN_CONSTANT = 16
 
@@ -140,10 +141,7 @@ class ClassWriter:
             else:
                 line = f"self.{name} = {_construct(member, arguments)}"
             self.constructor.append(line)
-            self.constructor += [
-                f"self.{name}.{part}.requires_grad_(False)  # Keras's layer has none"
-                for part in member.fixed
-            ]
+            self.constructor += [line.format(f"self.{name}") for line in member.epilogue]
         if member:
             code, hint = (
                 code.replace(MEMBER, f"self.{self._attributes[member]}"),

@@ -33,7 +33,11 @@ def _variance(shape: tuple[int, ...], scale: float, mode: str, form: str, fan: f
             if fans[name] == fan:
                 distribution = Unless(form, "truncated_normal")
                 return invoke(
-                    "variance_scaling_", "{0}", scale=scale, mode=name, distribution=distribution
+                    "variance_scaling_",
+                    "{0}",
+                    scale=round(scale, 7),
+                    mode=name,
+                    distribution=distribution,
                 )
     std = math.sqrt(scale / fan)
     if form == "uniform":
@@ -54,7 +58,9 @@ def _code(initializer: Initializer, shape: tuple[int, ...]) -> str:
         case "truncated_normal", [mean, std]:
             ends = (float(f"{mean + side * std:.6g}") for side in (-2, 2))
             return invoke("nn.init.trunc_normal_", "{0}", mean, std, *ends)
-        case "orthogonal", [gain]:
+        case "orthogonal", [gain, longer_side]:
+            # Where PyTorch sees another matrix in the tensor, this keeps the variance.
+            gain = round(gain * math.sqrt(max(shape[0], math.prod(shape[1:])) / longer_side), 5)
             return invoke("nn.init.orthogonal_", "{0}", gain=Unless(gain, 1.0))
         case "identity", [gain]:
             return "nn.init.eye_({0})" + f".data.mul_({gain})" * (gain != 1)
@@ -77,6 +83,16 @@ def _statements(member: Member, name: str, tensor: Tensor) -> tuple[str, ...]:
     return tuple(_code(initializer, tensor.array.shape) for initializer in tensor.initializers)
 
 
+def epilogue(member: Member) -> Statements:
+    """A bare parameter starts where it is made, and one that Keras lacks is frozen there."""
+    if member.kind == PARAMETER:
+        return _statements(member, "", member.tensors[""])
+    lacking = (name for name, tensor in member.tensors.items() if not tensor.sources)
+    return tuple(
+        f"{{0}}.{name}.requires_grad_(False)  # Keras's layer has none" for name in lacking
+    )
+
+
 def _is_grouped(member: Member) -> bool:
     return any(a.name == "groups" and a.default and a.written() for a in member.arguments)
 
@@ -87,14 +103,16 @@ def _rule(modules: list[Starts]) -> Rule:
     for name in dict.fromkeys(name for starts in modules for name in starts):
         counts = Counter(starts[name] for starts in modules if name in starts)
         optional = counts.total() < len(modules)  # a module without a bias has it as None
-        if name and () not in counts and (name == "bias" or not optional):
+        if () not in counts and (name == "bias" or not optional):
             rule.append((name, counts.most_common(1)[0][0], optional))
     return tuple(rule)
 
 
-def reset_parameters(model: Member) -> list[str]:
+def initialize(model: Member) -> list[str]:
     """A loop for what most modules of a kind share, then the exceptions."""
-    members = {path: member for path, member in model.walk() if member.tensors}
+    members = {
+        path: member for path, member in model.walk() if member.tensors and member.kind != PARAMETER
+    }
     starts = {
         path: {name: _statements(member, name, tensor) for name, tensor in member.tensors.items()}
         for path, member in members.items()
@@ -114,7 +132,9 @@ def reset_parameters(model: Member) -> list[str]:
         for group, condition in groups if len(weights) > 1 else [(paths, "")]:
             if rule := _rule([starts[path] for path in group]):
                 tests.setdefault((rule, condition), []).append(kind)
-                applied |= dict.fromkeys(group, {name: statements for name, statements, _ in rule})
+                applied |= {
+                    path: {name: statements for name, statements, _ in rule} for path in group
+                }
 
     lines = ["for module in self.modules():"] if tests else []
     for (rule, condition), kinds in tests.items():

@@ -71,6 +71,7 @@ def write(graph: Graph, folder: Path, keep_layout: bool) -> Port:
         if member.kind == BUFFER:
             code = constants.code(member.name, member.tensors.pop("").array)
             member.arguments = [Argument(member.arguments[0].name, code, True, kind="torch.Tensor")]
+        member.epilogue = initializers.epilogue(member)
     codes = [[held.code for held in side] for side in (inputs, outputs)]
     model = fold(graph.name, plan.steps, *codes)
     port = Port(
@@ -171,7 +172,7 @@ def _module(graph: Graph, port: Port) -> str:
 
 def _root_class(writer: ClassWriter, graph: Graph, port: Port) -> list[str]:
     block = writer.block
-    namespace = Namespace({*writer.reserved, "y"})
+    namespace = Namespace({*writer.reserved, "y", "z"})
     names = [namespace.claim(identifier(value.name, "x")) for value in graph.inputs]
     names = ["x"] if len(names) == 1 else names
     parameters = [f"{name}: torch.Tensor" for name in names]
@@ -180,14 +181,12 @@ def _root_class(writer: ClassWriter, graph: Graph, port: Port) -> list[str]:
     summary = ", ".join(f"{name} {_shape(value, order)}" for name, value, order in takes)
     summary += f" -> {', '.join(_shape(value, order) for value, order in gives)}"
 
-    initialise = initializers.reset_parameters(port.model)
-    start = ["self.reset_parameters()"] * bool(initialise) + initializers.freezing(port.model)
+    initialise = initializers.initialize(port.model)
+    start = ["self.initialize()"] * bool(initialise) + initializers.freezing(port.model)
     lines = [f"class {block.name}(nn.Module):", f'    """{summary}"""']
     lines += method("__init__", [], "None", ["super().__init__()", *writer.constructor, *start])
     if initialise:
-        lines += method(
-            "reset_parameters", [], "None", ['"""Keras\'s initial weights."""', *initialise]
-        )
+        lines += method("initialize", [], "None", ['"""Keras\'s initial weights."""', *initialise])
 
     keys = graph.output_keys
     returns = "dict[str, torch.Tensor]" if keys else annotation(len(graph.outputs))
