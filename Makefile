@@ -19,6 +19,7 @@ demo: install
 	$(BIN)/python -m ports.train --framework torch --out $(DEMO)/torch
 	$(BIN)/python -m ports.train --framework keras --out $(DEMO)/keras
 	$(BIN)/ports evaluate $(DEMO)/torch $(DEMO)/keras
+	$(BIN)/ports convert $(DEMO)/keras --to torch --out $(DEMO)/keras-as-torch
 
 test: install
 	$(BIN)/pytest

@@ -12,7 +12,7 @@ from ports.report.terminal import complain
 
 
 def main() -> None:
-    _run("ports", runs.train, runs.evaluate, runs.predict, runs.export, models.convert)
+    _run("ports", *runs.COMMANDS, *models.COMMANDS)
 
 
 def train_main() -> None:

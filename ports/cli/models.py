@@ -44,3 +44,20 @@ def convert(
     if not isinstance(options["args"], dict):
         raise PortsError("""--args must be a JSON object, such as '{"classes": 4}'.""")
     show_conversion(conversion.convert(**options), out)
+
+
+def export(
+    run: Path,
+    out: Annotated[Path, Option(help="The .onnx file to write.")],
+    opset: Annotated[int | None, Option(min=1, help="Default: 18.")] = None,
+    force: bool = False,
+) -> None:
+    """Export a run to ONNX, and check the file."""
+    from ports.report.terminal import say
+    from ports.runs.export import export_run
+
+    error = export_run(run, out, opset, force)
+    say(f"Wrote {out}; in onnxruntime it matches the model within {error:.1e}.")
+
+
+COMMANDS = (convert, export)

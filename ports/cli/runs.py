@@ -86,14 +86,4 @@ def predict(
     show_predictions(result)
 
 
-def export(
-    run: Run,
-    out: Annotated[Path, Option(help="The .onnx file to write.")],
-    opset: Annotated[int | None, Option(min=1, help="Default: 18.")] = None,
-    force: Force = False,
-) -> None:
-    """Export a run to ONNX, and check the file."""
-    from ports.runs.export import export_run
-
-    error = export_run(run, out, opset, force)
-    say(f"Wrote {out}; in onnxruntime it matches the model within {error:.1e}.")
+COMMANDS = (train, evaluate, predict)
