@@ -15,11 +15,20 @@ AUGMENTED_PIXELS = 2e-5
 PAIR_OUTPUTS = 1e-5
 # A model of any size against its export or port: wider sums and more layers round more.
 OUTPUTS = 1e-4
+# Some models, such as deep untrained ones, amplify rounding past that. Theirs is a few times what
+# rounding is measured to do to the source itself, and never more than this.
+UNSTEADY_OUTPUTS = 1e-3
+NOISE_MARGIN = 4
 # Gradients sum over the batch and every position as well. An update is the difference of two
 # weights far larger than itself, so it keeps fewer digits.
 GRADIENTS = UPDATES = 1e-4
 # Whole epochs run freely, and rounding compounds from step to step.
 EPOCH_LOSS = 1e-3
+
+
+def given_noise(noise: float) -> float:
+    """The bound for a tensor that rounding alone changes by `noise`."""
+    return min(max(OUTPUTS, NOISE_MARGIN * noise), UNSTEADY_OUTPUTS)
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike, scale: float | None = None) -> float:

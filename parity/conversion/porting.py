@@ -1,6 +1,7 @@
 """Converting in this process, and checking the port against Keras without the converter's help."""
 
 import contextlib
+import importlib
 import runpy
 import subprocess
 import sys
@@ -18,23 +19,25 @@ import torch
 import ports
 from parity.pairs import assert_close
 from ports import tolerances
-from ports.frameworks.torch import run
+from ports.frameworks import fresh
 
 VERSIONS = {"keras3": keras, "keras2": tf_keras}
 
 
 @contextlib.contextmanager
-def this_process():
-    """Stands in for `fresh_process`, which would import PyTorch again for every model."""
+def this_process(framework):
+    """Stands in for `fresh.process`, which would import the framework again for every model."""
     requests, ports_run = [], []
 
     def receive():
         if not ports_run:
-            ports_run.append(run.run_port(requests[0]))
+            ports_run.append(
+                importlib.import_module(f"ports.frameworks.{framework}.port").run_port(requests[0])
+            )
             next(ports_run[0])
         return ports_run[0].send(requests[-1])
 
-    yield run.Runner(requests.append, receive)
+    yield fresh.Runner(requests.append, receive)
 
 
 @dataclass
@@ -71,7 +74,7 @@ SCRATCH = tempfile.TemporaryDirectory()
 
 def convert(model, **options):
     folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
-    with mock.patch.object(run, "fresh_process", this_process):
+    with mock.patch.object(fresh, "process", this_process):
         report = ports.convert(model, to="torch", out=folder, **options)
     port = runpy.run_path(folder / "model.py")["load"]()
     return Ported(report, (folder / "model.py").read_text(), port, folder)

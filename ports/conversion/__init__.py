@@ -9,8 +9,8 @@ from ports.conversion import inputs, sources
 from ports.conversion.verify import verify
 from ports.errors import PortsError
 from ports.files import PARTIAL
+from ports.frameworks import fresh
 from ports.frameworks.keras.load import deep_recursion
-from ports.frameworks.torch import run
 from ports.frameworks.torch.write import write
 from ports.report.result import Report
 
@@ -51,7 +51,7 @@ def convert(
         )
     given = inputs.Given(input_shape, example)
 
-    with run.fresh_process() as runner, deep_recursion():
+    with fresh.process(to) as runner, deep_recursion():
         source, graph, not_compared = sources.read_keras(
             model, given, Path(weights) if weights else None, args or {}, custom_objects, trust
         )
@@ -61,7 +61,7 @@ def convert(
             draft.mkdir()
             port = write(graph, draft, keep_layout)
             runner.send(draft)
-            report = verify(source, graph, port, given, runner)
+            report = verify(source, port, given, runner)
             report.not_compared += not_compared
             (draft / "report.json").write_text(report.to_json(), encoding="utf-8")
             _publish(draft, folder)

@@ -98,7 +98,7 @@ def candidates(
     graph: Graph, examples: list[np.ndarray] | None, hints: list[tuple[int | None, ...]], case: int
 ) -> Iterator[list[np.ndarray]]:
     """Inputs for one case, best first. The caller goes on to the next where the source fails."""
-    is_open = any(None in value.shape[1:] for value in graph.inputs)
+    is_open = graph.has_open_axes
     if examples and (case == 0 or not is_open):
         rows = np.arange(BATCH_SIZES[1] if case else min(len(examples[0]), 2)) + case
         yield [

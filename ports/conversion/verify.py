@@ -1,186 +1,108 @@
 """Checking the written files against the source, at the outputs and after every layer."""
 
+import functools
+import itertools
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ports import tolerances
 from ports.conversion import inputs
-from ports.errors import MismatchError, PortsError, reason
-from ports.frameworks.process import silenced
-from ports.frameworks.torch.run import Runner, Sample, sample_places
-from ports.frameworks.torch.write import Port
-from ports.graph.core import Graph, Value
+from ports.conversion.cases import Case, Probe, Source, inner_shapes, next_case, observe
+from ports.errors import MismatchError
+from ports.frameworks.fresh import Result, Runner, Sample
+from ports.frameworks.writing import Port
+from ports.graph.core import Value
 from ports.graph.layout import Order
 from ports.report.result import Endpoint, Finding, Layer, Report
 
-if TYPE_CHECKING:
-    from ports.frameworks.keras.run import Source
+NEXT_FLOAT = 1 + np.finfo(np.float32).eps
 
 
-@dataclass
-class Probe:
-    """What a source layer gave, arranged and sampled as the port should have it."""
-
-    layer: str
-    sample: Sample
-    scale: float
-
-    def error(self, values: np.ndarray) -> float:
-        expected = self.sample[1]
-        # Masking leaves infinities, and those must only be in the same places.
-        same = ~np.isfinite(expected) & (values == expected)
-        return tolerances.relative_error(
-            np.where(same, 0, values), np.where(same, 0, expected), self.scale
-        )
-
-
-@dataclass
-class Case:
-    arrays: list[np.ndarray]
-    outputs: list[np.ndarray]
-    probes: list[Probe]
-
-
-def verify(
-    source: "Source", graph: Graph, port: Port, given: inputs.Given, runner: Runner
-) -> Report:
+def verify(source: Source, port: Port, given: inputs.Given, runner: Runner) -> Report:
     """The report of a port that agrees. One that does not raises `MismatchError`."""
-    modules = {member.source: path for path, member in reversed([*port.model.walk()]) if path}
-    names = graph.output_keys or [
-        value.node.origin.name if value.node else "output" for value in graph.outputs
-    ]
-    report = Report(
-        ok=True,
-        error=0.0,
-        tolerance=tolerances.OUTPUTS,
-        inputs=[
-            _endpoint(v.name or "input", v, o)
-            for v, o in zip(graph.inputs, port.input_orders, strict=True)
-        ],
-        outputs=[
-            _endpoint(*row) for row in zip(names, graph.outputs, port.output_orders, strict=True)
-        ],
-        trainable_parameters=port.trainable_parameters,
-    )
+    graph, run = port.plan.graph, functools.partial(observe, source, port.plan)
+    report = _outline(source, port)
     errors: dict[str, float] = {}
     cases: list[Case] = []
     for _ in inputs.BATCH_SIZES:
-        cases.append(case := _run_source(source, graph, port, given, cases, report))
-        runner.send(
-            [x.transpose(order) for x, order in zip(case.arrays, port.input_orders, strict=True)]
-        )
+        cases.append(case := next_case(source, graph, given, cases, run))
+        pairs = zip(case.arrays, port.input_orders, strict=True)
+        runner.send([array.transpose(order) for array, order in pairs])
         result = runner.receive()
-        for probe, error in _matched(case.probes, result.tensors):
-            errors[probe.layer] = max(errors.get(probe.layer, 0), error)
-            _require(error, f"The first layer that differs is {probe.layer}:")
-        if len(result.outputs) != len(case.outputs):
-            raise MismatchError(
-                f"The port gives {len(result.outputs)} outputs for {len(case.outputs)}."
+        _check_counts(port, case, result)
+        inner = list(_layer_errors(case.probes, result.tensors))
+        outer = [
+            tolerances.relative_error(ours, _arranged(theirs, ours, order))
+            for ours, theirs, order in zip(
+                result.outputs, case.outputs, port.output_orders, strict=True
             )
-        for name, ours, theirs, order in zip(
-            names, result.outputs, case.outputs, port.output_orders, strict=True
-        ):
-            error = tolerances.relative_error(ours, theirs.transpose(order))
-            _require(error, f"The output {name} differs:")
-            report.error = max(report.error or 0, error)
-        if result.trainable_parameters != port.trainable_parameters:
-            raise MismatchError(
-                f"The port has {result.trainable_parameters:,} trainable parameters, and the "
-                f"source {port.trainable_parameters:,}. Nothing was written."
-            )
+        ]
+        layers = [probe.origin.name for probe in case.probes]
+        places = [f"The first layer that differs is {name}:" for name in layers]
+        places += [f"The output {end.name} differs:" for end in report.outputs]
+        limits = _limits(case, run, needed=max(inner + outer) > tolerances.OUTPUTS)
+        for place, error, limit in zip(places, inner + outer, limits, strict=False):
+            _require(place, error, limit)
+            if error > tolerances.OUTPUTS:
+                report.tolerance = max(report.tolerance or 0, limit)
+        for name, error in zip(layers, inner, strict=True):
+            errors[name] = max(errors.get(name, 0), error)
+        report.error = max(report.error or 0, *outer)
         report.checked_shapes.append([list(array.shape) for array in case.arrays])
 
-    report.layers = [Layer(name, modules.get(name), error) for name, error in errors.items()]
-    places = {node.origin.name: place for place, node in reversed([*enumerate(graph.nodes)])}
-    for note in sorted(dict.fromkeys(graph.notes), key=lambda note: places.get(note.layer, 0)):
-        finding = Finding(
-            "training", note.cause, note.layer, modules.get(note.layer), note.message, note.fix
+    if report.tolerance != tolerances.OUTPUTS:
+        report.not_compared.append(
+            f"differences under {report.tolerance:.0e}: rounding alone moves the source nearly as "
+            "far from itself"
         )
-        report.findings.append(finding)
+    if graph.has_open_axes and inner_shapes(cases[0].arrays) == inner_shapes(cases[1].arrays):
+        report.not_compared.append(
+            "a second size of the open axes: the source accepts none that was tried"
+        )
+    _add_layers(report, port, errors)
     return report
 
 
-def _require(error: float, where: str) -> None:
-    if error > tolerances.OUTPUTS:
-        size = (
-            f"by {error:.1e} of its scale"
-            if np.isfinite(error)
-            else "in shape, or by values that are not finite"
-        )
-        raise MismatchError(
-            "Verification failed, and nothing was written.",
-            f"{where} {size}, and the limit is {tolerances.OUTPUTS:.0e}.",
-        )
+def _arranged(theirs: np.ndarray, ours: np.ndarray, order: Order) -> np.ndarray:
+    squeezed = theirs.ndim == len(order) - 1 and len(ours) == 1  # `squeeze()` on a batch of one
+    return (theirs[None] if squeezed else theirs).transpose(order)
 
 
-def _endpoint(name: str, value: Value, order: Order) -> Endpoint:
-    return Endpoint(name, list(value.shape), [value.shape[axis] for axis in order], list(order))
+def _limits(case: Case, run: Callable[[list[np.ndarray]], Case], needed: bool) -> list[float]:
+    """The bound for each probe and output. It is wider only where the source itself is unsteady.
+
+    That is measured by moving every input to the next float32, which makes each layer round anew.
+    """
+    noise = [0.0] * (len(case.probes) + len(case.outputs))
+    if needed:
+        again = run([x * NEXT_FLOAT if x.dtype.kind == "f" else x for x in case.arrays])
+        noise = [a.error(b.sample[1]) for a, b in zip(case.probes, again.probes, strict=True)]
+        noise += map(tolerances.relative_error, again.outputs, case.outputs)
+    return [tolerances.given_noise(worst) for worst in itertools.accumulate(noise, max)]
 
 
-def _run_source(
-    source: "Source",
-    graph: Graph,
-    port: Port,
-    given: inputs.Given,
-    before: list[Case],
-    report: Report,
-) -> Case:
-    """The source's answers on the first inputs that it accepts, at sizes that are new if it can."""
-    live = {value for node in graph.nodes for value in node.outputs} & port.plan.held.keys()
-    probes: list[Probe] = []
-
-    def on_layer(key: Any, results: list[Any]) -> None:
-        origin, values = graph.layer_outputs.get(key, (None, ()))
-        for value, result in zip(values, results, strict=False):
-            if origin and isinstance(value, Value) and value in unseen and value.dtype != "size":
-                unseen.remove(value)
-                array = port.plan.held[value].arrange(np.asarray(result))
-                sample = array.flat[sample_places(array.size)]
-                scale = float(max(array.max(), -float(array.min())))
-                scale = (
-                    scale
-                    if np.isfinite(scale)
-                    else float(np.abs(sample[np.isfinite(sample)]).max(initial=0))
-                )
-                probes.append(Probe(origin.name, (array.shape, sample), scale))
-
-    examples = source.in_order(given.arrays) if given.arrays else None
-    is_open = any(None in value.shape[1:] for value in graph.inputs)
-    used = [[array.shape[1:] for array in case.arrays] for case in before if is_open]
-    failure = ""
-    for arrays in inputs.candidates(graph, examples, given.hints, len(before)):
-        if [array.shape[1:] for array in arrays] in used:
-            continue
-        unseen = set(live)
-        probes.clear()
-        try:
-            with silenced():
-                outputs = source.run(arrays, on_layer)
-        except Exception as error:  # the source rejects this size, in any way that it likes
-            failure = failure or reason(error)
-            continue
-        if all(output.size and np.isfinite(output).all() for output in outputs):
-            return Case(arrays, outputs, list(probes))
-        failure = "its outputs are empty or not finite"
-    if not used:
-        raise PortsError(
-            f"Keras cannot run the model, so no port can be checked: {failure}",
-            "Pass real inputs with --example.",
-        )
-    report.not_compared.append(
-        "a second size of the open axes: the source accepts none that was tried"
-    )
-    unseen = set(live)
-    probes.clear()
-    arrays = [np.concatenate([array] * 3) for array in before[0].arrays]
-    return Case(arrays, source.run(arrays, on_layer), probes)
+def _require(place: str, error: float, limit: float) -> None:
+    if error > limit:
+        size = f"by {error:.1e} of its scale, and the limit is {limit:.0e}"
+        size = size if np.isfinite(error) else "in shape, or by values that are not finite"
+        raise MismatchError("Verification failed, and nothing was written.", f"{place} {size}.")
 
 
-def _matched(probes: list[Probe], tensors: list[Sample]) -> list[tuple[Probe, float]]:
-    """Each probe with its distance to the closest tensor that the port computed, up to a miss.
+def _check_counts(port: Port, case: Case, result: Result) -> None:
+    for what, ours, theirs in (
+        ("outputs", len(result.outputs), len(case.outputs)),
+        ("trainable parameters", result.trainable_parameters, port.trainable_parameters),
+    ):
+        if ours != theirs:
+            raise MismatchError(
+                f"The port has {ours:,} {what}, and the source {theirs:,}. Nothing was written."
+            )
+
+
+def _layer_errors(probes: list[Probe], tensors: list[Sample]) -> Iterator[float]:
+    """Each probe's distance to the closest tensor that the port computed, up to a clear miss.
 
     Matching by value needs nothing from the written code, however that was folded and nested.
     """
@@ -188,19 +110,51 @@ def _matched(probes: list[Probe], tensors: list[Sample]) -> list[tuple[Probe, fl
     for shape, values in tensors:
         by_shape[shape].append(values)
     cursors: dict[tuple[int, ...], int] = defaultdict(int)
-    found = []
     for probe in probes:
         shape, best = probe.sample[0], float("inf")
         options, start = by_shape[shape], cursors[shape]
         # Outwards from the last match, since both sides compute in nearly the same order.
         for distance in range(2 * len(options)):
             place = start + (distance + 1) // 2 * (1 if distance % 2 else -1)
-            if 0 <= place < len(options):
-                best = min(best, probe.error(options[place]))
+            if 0 <= place < len(options) and (error := probe.error(options[place])) < best:
+                best, cursors[shape] = error, place
                 if best <= tolerances.OUTPUTS:
-                    cursors[shape] = place
                     break
-        found.append((probe, best))
-        if best > tolerances.OUTPUTS:
-            break
-    return found
+        yield best
+        if best > tolerances.UNSTEADY_OUTPUTS:
+            return
+
+
+def _outline(source: Source, port: Port) -> Report:
+    graph = port.plan.graph
+    names = graph.output_keys or [v.node.origin.name if v.node else "output" for v in graph.outputs]
+
+    def endpoint(name: str, value: Value, order: Order) -> Endpoint:
+        ported = [value.shape[axis] for axis in order]
+        if source.framework == "Keras":
+            return Endpoint(name, list(value.shape), ported, list(order))
+        return Endpoint(name, ported, list(value.shape), np.argsort(order).tolist())
+
+    takes = zip(graph.inputs, port.input_orders, strict=True)
+    return Report(
+        ok=True,
+        source=source.framework,
+        tolerance=tolerances.OUTPUTS,
+        inputs=[endpoint(value.name or "input", value, order) for value, order in takes],
+        outputs=list(map(endpoint, names, graph.outputs, port.output_orders)),
+        trainable_parameters=port.trainable_parameters,
+    )
+
+
+def _add_layers(report: Report, port: Port, errors: dict[str, float]) -> None:
+    graph = port.plan.graph
+
+    def sides(name: str) -> tuple[str | None, str | None]:
+        pair = name, port.layer_names.get(name)
+        return pair if report.source == "Keras" else (pair[1], pair[0])
+
+    report.layers = [Layer(*sides(name), error) for name, error in errors.items()]
+    places = {node.origin.name: place for place, node in reversed([*enumerate(graph.nodes)])}
+    for note in sorted(dict.fromkeys(graph.notes), key=lambda note: places.get(note.layer, 0)):
+        finding = Finding("training", note.cause, *sides(note.layer), note.message, note.fix)
+        report.findings.append(finding)

@@ -1,6 +1,7 @@
 """The neutral graph. Shapes and axes are always the source's; `layout` decides the target's."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -128,6 +129,10 @@ class Graph:
     layer_outputs: dict[Any, tuple[Origin, list[Value]]] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
 
+    @property
+    def has_open_axes(self) -> bool:
+        return any(None in value.shape[1:] for value in self.inputs)
+
     def prune(self) -> None:
         """Drop the nodes that no output depends on."""
         needed, kept = set(self.outputs), []
@@ -146,13 +151,19 @@ class Graph:
 
     def straighten(self) -> None:
         """Finish each branch before starting the next, where the source went level by level."""
-        consumers, order = self.consumers(), dict[Node, None]()
+        depths: dict[Node | None, int] = {}
         for node in self.nodes:
-            while node not in order:
-                order[node] = None
-                following = consumers.get(node.outputs[0], [])
-                if len(following) == 1 and following[0].origin.scopes == node.origin.scopes:
-                    producers = (value.node for value in following[0].uses if value.node)
-                    if all(producer in order for producer in producers):
-                        node = following[0]
-        self.nodes = list(order)
+            depths[node] = 1 + max((depths.get(value.node, 0) for value in node.uses), default=0)
+        order: list[Node] = []
+        for _, group in itertools.groupby(self.nodes, lambda node: node.origin.scopes):
+            waiting = dict.fromkeys(group)
+            used = {value.node for node in waiting for value in node.uses}
+            stack = [node for node in reversed(waiting) if node not in used]
+            while stack:
+                needs = [v.node for v in stack[-1].uses if v.node and v.node in waiting]
+                if needs:  # the longest branch first, since it holds all that came before
+                    stack.append(max(needs, key=depths.__getitem__))
+                else:
+                    del waiting[stack[-1]]
+                    order.append(stack.pop())
+        self.nodes = order

@@ -1,5 +1,6 @@
 """Repeated structure becomes one class, with the numbers that differ as its parameters."""
 
+import bisect
 import dataclasses
 import itertools
 import re
@@ -14,6 +15,9 @@ from ports.graph.program import MEMBER, VARIABLE, Argument, Block, Member, Step,
 
 CLASS_LINES = 8  # what a class costs beside its members and steps
 MIN_CHAINS = 12  # fewer read better flat, under their own names
+# These parameters come first, and are passed by position.
+SIZE_NAME = re.compile(r"^(?!kernel|pool).*(channels|features|filters|units|size|dim|shape)")
+RESERVED = ("self", "name", "x", "y", "z")
 
 
 @dataclass
@@ -49,7 +53,7 @@ class Cut:
 def fold(name: str, steps: list[Step], inputs: list[str], outputs: list[str]) -> Member:
     """The whole model, as the only instance of its class."""
     for depth in range(max((len(step.origin.scopes) for step in steps), default=0), -1, -1):
-        for finder in ("prefixes", "chains", "diamonds"):
+        for finder in ("parts", "prefixes", "chains", "diamonds", "ladders"):
             while folded := _fold_once(steps, outputs, depth, finder):
                 steps = folded
         if depth:
@@ -85,6 +89,8 @@ def _fold_once(steps: list[Step], outputs: list[str], depth: int, finder: str) -
     found = {
         "scopes": spans.scopes(steps, depth),
         "prefixes": spans.prefixes(steps),
+        "parts": spans.parts(steps),
+        "ladders": spans.diamonds(steps, last_use, rungs=True),
         "chains": spans.chains(steps),
         "diamonds": spans.diamonds(steps, last_use),
     }[finder]
@@ -103,12 +109,19 @@ def _fold_once(steps: list[Step], outputs: list[str], depth: int, finder: str) -
 
     uses = Counter(step.member for step in steps)
     taken, calls = set[int](), dict[int, Step]()
-    for group in sorted(groups.values(), key=_saving, reverse=True):
+    waiting = sorted(groups.values(), key=_saving)
+    while waiting:
+        group = waiting.pop()
         free = [cut for cut in group if taken.isdisjoint(range(cut.span.start, cut.span.stop))]
+        if len(free) < len(group):  # it saves less now, so it takes its turn anew
+            bisect.insort(waiting, free, key=_saving)
+            continue
         cuts = [cut for cut in _self_contained(free, uses) if cut.outputs]
         # What the source's author made a unit stays one, unless it is trivial.
         unit = finder == "scopes" and cuts and cuts[0].members and len(cuts[0].steps) > 1
-        if unit or (_saving(cuts) > 0 and (finder != "chains" or len(cuts) >= MIN_CHAINS)):
+        if unit or (
+            _saving(cuts) > 0 and (finder not in ("parts", "chains") or len(cuts) >= MIN_CHAINS)
+        ):
             for cut, instance in zip(cuts, _instances(cuts), strict=True):
                 taken.update(range(cut.span.start, cut.span.stop))
                 calls[cut.span.start] = _call(cut, instance, depth - (finder == "scopes"))
@@ -151,36 +164,48 @@ def _instances(cuts: list[Cut]) -> list[Member]:
     for place in range(len(first.members)):
         names = [_relative(cut.members[place], cut.span.prefix, len(alike)) for cut in alike]
         block.attributes.append(names[0] if len(set(names)) == 1 else unnumbered(names[0]))
-
-    # Arguments that change together, from instance to instance, are one parameter.
-    parameters: dict[tuple[str, ...], str] = {}
-    kinds: dict[str, str] = {}
-    namespace = Namespace(("self",))
-    for place, member in enumerate(first.members):
-        block.arguments.append([])
-        for index, argument in enumerate(member.arguments):
-            codes = tuple(cut.members[place].arguments[index].code for cut in cuts)
-            if len(set(codes)) > 1:
-                if codes not in parameters:
-                    parameters[codes] = namespace.claim(identifier(unnumbered(argument.name), "n"))
-                options = (cut.members[place].arguments[index].kind.split(" | ") for cut in cuts)
-                kind = kinds[parameters[codes]] = " | ".join(sorted({*itertools.chain(*options)}))
-                argument = dataclasses.replace(argument, code=parameters[codes], kind=kind)
-            block.arguments[-1].append(argument)
-    block.parameters = list(parameters.values())
+    parameters = _parameters(cuts, block)
 
     made: dict[object, Member] = {}
     for number, cut in enumerate(cuts):
-        arguments, positional = [], True
-        for codes, name in parameters.items():
-            positional = positional and bool(re.search("channels|features|size|dim|shape", name))
-            positional = positional and "kernel" not in name
-            arguments.append(Argument(name, codes[number], positional, kind=kinds[name]))
+        arguments = [dataclasses.replace(p, code=codes[number]) for codes, p in parameters.items()]
         span = cut.span
         instance = Member(block, arguments, {}, cut.members, name=span.name, named=span.named)
         instance.source = span.prefix
         made.setdefault(tuple(cut.members) or span.start, instance)
     return [made[tuple(cut.members) or cut.span.start] for cut in cuts]
+
+
+def _parameters(cuts: list[Cut], block: Block) -> dict[tuple[str, ...], Argument]:
+    """Arguments that change together, from instance to instance, are one parameter of `block`."""
+    rows = [
+        list(zip(*(cut.members[place].arguments for cut in cuts), strict=True))
+        for place in range(len(block.members))
+    ]
+    varying: dict[tuple[str, ...], list[Argument]] = {}
+    for column in itertools.chain(*rows):
+        if len({argument.code for argument in column}) > 1:
+            varying.setdefault(tuple(a.code for a in column), []).extend(column)
+    names = {codes: identifier(unnumbered(uses[0].name), "n") for codes, uses in varying.items()}
+    for codes in [codes for codes, name in names.items() if name.startswith("out_")][:-1]:
+        names[codes] = names[codes].replace("out_", "mid_", 1)
+
+    parameters, namespace = {}, Namespace(RESERVED)
+    for codes in sorted(names, key=lambda codes: not SIZE_NAME.search(names[codes])):
+        kinds = sorted({kind for argument in varying[codes] for kind in argument.kind.split(" | ")})
+        is_size = bool(SIZE_NAME.search(names[codes]))
+        parameters[codes] = Argument(
+            namespace.claim(names[codes]), "", is_size, kind=" | ".join(kinds)
+        )
+    for row in rows:
+        block.arguments.append([])
+        for column in row:
+            argument = column[0]
+            if parameter := parameters.get(tuple(a.code for a in column)):
+                argument = dataclasses.replace(argument, code=parameter.name, kind=parameter.kind)
+            block.arguments[-1].append(argument)
+    block.parameters = [parameter.name for parameter in parameters.values()]
+    return parameters
 
 
 def _relative(member: Member, prefix: str, instances: int) -> str:

@@ -16,7 +16,8 @@ def identifier(name: str, fallback: str) -> str:
 
 
 def class_name(name: str, fallback: str) -> str:
-    return "".join(word[0].upper() + word[1:] for word in identifier(name, fallback).split("_"))
+    words = re.sub(r"(?<=\d)(_\d+)+$", "", identifier(name, fallback)).split("_")  # v2_1_00_224
+    return "".join(word[0].upper() + word[1:] for word in words)
 
 
 def unnumbered(name: str) -> str:

@@ -40,6 +40,14 @@ def scopes(steps: list[Step], depth: int) -> Iterator[Span]:
             yield Span(indices[0], indices[-1] + 1, name, title, origin.name, named)
 
 
+def parts(steps: list[Step]) -> Iterator[Span]:
+    """The modules that one layer became: the two halves of a separable convolution."""
+    for index, (first, second) in enumerate(itertools.pairwise(steps)):
+        origin = first.origin
+        if origin is second.origin and first.role == second.role == "layer" and not origin.is_scope:
+            yield Span(index, index + 2, origin.name, origin.kind, origin.name, origin.named)
+
+
 def _is_named(step: Step) -> bool:
     return step.origin.named and not step.origin.is_scope
 
@@ -55,7 +63,8 @@ def prefixes(steps: list[Step]) -> Iterator[Span]:
     named_before = [0, *itertools.accumulate(map(_is_named, steps))]
     for (_, prefix), indices in found.items():
         start, stop = indices[0], indices[-1] + 1
-        if named_before[stop] - named_before[start] == len(indices) > 1:
+        several = steps[start].origin.name != steps[stop - 1].origin.name
+        if several and named_before[stop] - named_before[start] == len(indices):
             start += steps[start].role == "move"  # which only the first of a row of blocks has
             stop = _with_unnamed_tail(steps, start, stop)
             title = re.sub(r"(?<![a-z])\d+[a-z]?\b|\d+[a-z]?(?=_|$)", "", prefix)
@@ -93,18 +102,22 @@ def chains(steps: list[Step]) -> Iterator[Span]:
                 yield Span(start, stop, step.member.name, title, named=False)
 
 
-def diamonds(steps: list[Step], last_use: dict[str, int]) -> Iterator[Span]:
-    """Branches that part from one tensor and meet again: residual and inception blocks."""
+def diamonds(steps: list[Step], last_use: dict[str, int], rungs: bool = False) -> Iterator[Span]:
+    """Branches that part from one tensor and meet again: residual and inception blocks.
+
+    With `rungs`, each block's input is also handed on to the next, as in NASNet.
+    """
     live: set[str] = set()
     start = 0
     for index, step in enumerate(steps):
         live.update(step.inputs, step.outputs)
         live.difference_update(v for v in step.inputs + step.outputs if last_use.get(v, 0) <= index)
-        if len(live) > 1 or not live <= {*step.outputs}:
+        handed_on = steps[start - 1].outputs if rungs and len({*step.inputs}) > 2 else []
+        if len(live) > 1 + len(handed_on) or not live <= {*step.outputs, *handed_on}:
             continue
         stop = index + 1
         if 2 < stop - start <= MAX_DIAMOND_STEPS and len({*step.inputs}) > 1:
-            stop += stop < len(steps) and steps[stop].role == "activation"
+            stop += not handed_on and stop < len(steps) and steps[stop].role == "activation"
             members = [s.member for s in steps[start:stop] if s.member]
             names = [member.name for member in members if member.named]
             prefix = _common_words(names) if len(names) > 1 else ""

@@ -53,7 +53,9 @@ def _reads_well(inner: Statement, outer: Statement, code: str) -> bool:
         return False
     # A layer takes a reshaped or padded tensor in its stride, but not the end of another line.
     if outer.role in ("layer", "block") and (
-        (inner.modules and inner.role != "prelude") or inner.code.count("(") > 2
+        (inner.modules and inner.role != "prelude")
+        or inner.role == "activation"
+        or inner.code.count("(") > 2
     ):
         return False
     return inner.role != "block" and len(tidy(VARIABLE.sub("x", code))) <= WIDTH

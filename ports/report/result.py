@@ -19,8 +19,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Layer:
-    keras: str
-    torch: str | None  # its module, if it has one
+    keras: str | None  # None where that side has no layer of its own for it
+    torch: str | None
     error: float | None  # as a share of the tensor's scale; None where it is not finite
 
 
@@ -40,6 +40,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
+    source: str | None = None  # in a conversion: Keras or PyTorch
     error: float | None = None  # the largest at an output
     tolerance: float | None = None
     checked_shapes: list[list[list[int]]] = field(default_factory=list)

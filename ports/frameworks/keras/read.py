@@ -14,8 +14,10 @@ from ports.errors import PortsError, listed, reason
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.trace import Key, LayerCall, Trace, Tracer, spec_of
 from ports.frameworks.keras.weights import Weights
+from ports.frameworks.structures import flatten, output_keys
 from ports.graph.core import Graph, Note, Origin, Unsupported, Value
 from ports.ops import sizes
+from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
 from ports.ops.registry import READERS, Call, RefusedError
 
@@ -123,15 +125,17 @@ class Reader:
                 self._read_layer(call, call.whole)
 
         graph, outputs = self.graph, self.trace.outputs
-        if isinstance(outputs, dict) and not any(map(tf.nest.is_nested, outputs.values())):
-            graph.output_keys = [str(key) for key in outputs]
-        graph.outputs = [self._value(tensor) for tensor in Source.flatten(outputs)]
+        graph.output_keys = output_keys(outputs)
+        graph.outputs = [self._value(tensor) for tensor in flatten(outputs)]
         if not graph.outputs or not all(isinstance(value, Value) for value in graph.outputs):
             raise PortsError("The model must give tensors, and nothing else.")
         for call in self.trace.calls:
             if not call.whole and call.origin.layer and not call.key[2]:
-                results = map(self._value, Source.flatten(call.outputs))
-                graph.layer_outputs[call.key[:2]] = call.origin, list(results)
+                results = [self._value(item) for item in flatten(call.outputs)]
+                graph.layer_outputs[call.key[:2]] = call.origin, results
+                last = getattr(results[0], "node", None) if results else None
+                if last and isinstance(last.op, Activation):
+                    graph.layer_outputs[call.key[:2], "logits"] = call.origin, [*last.inputs]
         graph.prune()
         graph.straighten()
         return graph

@@ -12,12 +12,15 @@ import tensorflow as tf
 from ports.errors import PortsError, explained
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.load import keras_version
+from ports.frameworks.structures import flatten, in_order
 from ports.graph.core import Value
 
-OnLayer = Callable[[tuple[int, int], list[Any]], None]  # ((layer, which call), its results)
+OnLayer = Callable[[Any, list[Any]], None]  # ((layer, which call), its results)
 
 
 class Source:
+    framework = "Keras"
+
     def __init__(self, model: Any, given: Any, closes_axes: bool) -> None:
         """`given` is the inputs as Values, in a list or a dict; None takes the model's own.
 
@@ -43,13 +46,13 @@ class Source:
                 f"{self.model.name} does not say what it takes. Pass --input-shape or --example."
             )
         if declared is None:
-            only = self.flatten(given)
+            only = flatten(given)
             structure = only[0] if len(only) == 1 else given
-            return structure, self.flatten(structure)
-        own = self.inputs = self.flatten(declared)
+            return structure, flatten(structure)
+        own = flatten(declared)
         if given is None:
             return declared, own
-        given = self.in_order(given)
+        given = in_order(given, own)
         for value, other in zip(own, given, strict=True):
             pairs = zip(value.shape, other.shape, strict=False)
             if value.rank != other.rank or any(a and b and a != b for a, b in pairs):
@@ -73,23 +76,6 @@ class Source:
         shape = (self.model.get_build_config() or {}).get("input_shape")
         flat = shape and all(size is None or isinstance(size, int) for size in shape)
         return Value((None, *shape[1:])) if shape and flat else None
-
-    def in_order(self, given: Any) -> list[Any]:
-        """One item for each input: by name where a dict has the inputs' names, else by position."""
-        if isinstance(given, dict):
-            names = [value.name for value in self.inputs]
-            given = [given[name] for name in names] if {*names} == {*given} else [*given.values()]
-        if len(given) != len(self.inputs):
-            raise PortsError(f"The model has {len(self.inputs)} input(s), and got {len(given)}.")
-        return given
-
-    @staticmethod
-    def flatten(structure: Any) -> list[Any]:
-        """As `tf.nest.flatten`, but a dict keeps its own order."""
-        if isinstance(structure, dict | list | tuple):
-            items = structure.values() if isinstance(structure, dict) else structure
-            return [leaf for item in items for leaf in Source.flatten(item)]
-        return [structure]
 
     def call(self, tensors: list[Any], training: bool = False) -> Any:
         by_input = dict(zip(self.inputs, tensors, strict=True))
@@ -131,13 +117,15 @@ class Source:
             finally:
                 distributed -= wrapper
             if counted and tf.executing_eagerly():
-                on_layer(key, self.flatten(results))
+                if hasattr(results, "_keras_logits"):  # which a saturated softmax would hide
+                    on_layer((key, "logits"), [results._keras_logits])
+                on_layer(key, flatten(results))
             return results
 
         patches = [layers.listening(item, listen) for item in layers.operations(self.model)]
         with layers.patched(patches), tf.device("CPU"):
             outputs = self.call([tf.constant(array) for array in arrays])
-        return [np.asarray(output) for output in self.flatten(outputs)]
+        return [np.asarray(output) for output in flatten(outputs)]
 
 
 def _needs_xla(layer: Any) -> bool:

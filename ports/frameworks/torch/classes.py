@@ -3,12 +3,9 @@
 import itertools
 import re
 from collections import Counter
-from dataclasses import dataclass, field
-
-import numpy as np
 
 from ports.graph.names import Namespace, identifier
-from ports.graph.program import BUFFER, MEMBER, PARAMETER, Argument, Block, Member, Step, literal
+from ports.graph.program import BUFFER, MEMBER, PARAMETER, Argument, Block, Member, Step
 from ports.graph.statements import Statement, write_body
 
 # What a module has already, and what generated classes add.
@@ -24,27 +21,6 @@ MODULE_ATTRIBUTES = """
     set_extra_state set_submodule share_memory state_dict to to_empty train training type xpu
     zero_grad
 """
-MAX_WRITTEN_CONSTANT = 16
-
-
-@dataclass
-class Constants:
-    """Constants are written out if they are small, and else kept in a file beside the code."""
-
-    stored: dict[str, np.ndarray] = field(default_factory=dict)
-    names: Namespace = field(default_factory=Namespace)
-
-    def code(self, name: str, array: np.ndarray) -> str:
-        if array.size > MAX_WRITTEN_CONSTANT:
-            key = self.names.claim(identifier(name, "constant"))
-            self.stored[key] = array
-            return f"load_file(HERE / 'constants.safetensors')[{key!r}]"
-        flat = array.reshape(-1) if array.ndim > 1 and array.size == max(array.shape) else array
-        usual = array.dtype.name in ("float32", "int32", "int64", "bool")
-        code = (
-            f"torch.tensor({literal(flat)}{'' if usual else f', dtype=torch.{array.dtype.name}'})"
-        )
-        return code if flat is array else f"{code}.view{array.shape}"
 
 
 def annotation(count: int) -> str:

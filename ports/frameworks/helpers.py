@@ -1,4 +1,4 @@
-"""The imports and helper source that generated code needs. PyTorch is not imported to find them."""
+"""The imports and helper source that generated code needs. No framework is imported for them."""
 
 import ast
 import functools
@@ -10,17 +10,6 @@ from importlib.resources import files
 from typing import Any
 
 from ports.errors import explained
-
-IMPORTS = {
-    "math": "import math",
-    "Callable": "from collections.abc import Callable",
-    "Path": "from pathlib import Path",
-    "Any": "from typing import Any",
-    "torch": "import torch",
-    "F": "import torch.nn.functional as F",
-    "load_file": "from safetensors.torch import load_file",
-    "nn": "from torch import nn",
-}
 
 
 @dataclass(frozen=True)
@@ -56,18 +45,16 @@ def _top_level(source: str) -> dict[str, Definition]:
 
 
 @functools.cache
-def compat() -> dict[str, Definition]:
-    """What `torch_impl/compat` defines."""
-    sources = (
-        file for file in (files("torch_impl") / "compat").iterdir() if file.name.endswith(".py")
-    )
+def compat(package: str) -> dict[str, Definition]:
+    """What the `compat` folder of `torch_impl` or `keras_ref` defines."""
+    sources = (file for file in (files(package) / "compat").iterdir() if file.name.endswith(".py"))
     found = (item for file in sources for item in _top_level(file.read_text("utf-8")).items())
     return {name: definition for name, definition in found if not definition.is_import}
 
 
-def available(ports: list[Any]) -> dict[str, Definition]:
+def available(package: str, imports: dict[str, str], ports: list[Any]) -> dict[str, Definition]:
     """Everything that generated code may name, with the user's registered ports and their files."""
-    found = dict(compat())
+    found = dict(compat(package))
     for port in ports:
         with explained(f"The source of {port.__name__} cannot be read", "Define it in a file."):
             own = _top_level(textwrap.dedent(inspect.getsource(port)))
@@ -79,7 +66,7 @@ def available(ports: list[Any]) -> dict[str, Definition]:
                 own[name] = around[name]
                 pending += around[name].uses
         found |= own
-    return {name: Definition(line, True) for name, line in IMPORTS.items()} | found
+    return {name: Definition(line, True) for name, line in imports.items()} | found
 
 
 def preamble(code: str, definitions: dict[str, Definition]) -> tuple[list[str], list[str]]:
