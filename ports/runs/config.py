@@ -1,7 +1,7 @@
 """A run's settings: flags over a config file over the model's recipe."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -100,6 +100,12 @@ class Destination(BaseModel, extra="forbid"):
     out: Path | None = None
     resume: bool = False
     force: bool = False
+    track: list[Literal["wandb", "tensorboard"]] = []
+
+    @field_validator("track", mode="before")
+    @classmethod
+    def _one_or_many(cls, track: object) -> object:
+        return [track] if isinstance(track, str) else track
 
 
 class Record(BaseModel, extra="forbid"):
@@ -136,13 +142,13 @@ def refuse_unknown_keys(values: Mapping[str, Any]) -> None:
     known = [*RunConfig.model_fields, *Destination.model_fields]
     # A run's own config.yaml may be given again, to repeat it.
     allowed = [*known, *Record.model_fields] if "format" in values else known
-    problems = []
-    for key in values:
-        if key not in allowed:
-            close = ["lr"] if key == "learning_rate" else difflib.get_close_matches(key, known, 1)
-            problems.append(f"{key} (did you mean {close[0]}?)" if close else key)
-    if problems:
+    if problems := [with_suggestion(key, known) for key in values if key not in allowed]:
         raise PortsError("Unknown settings:", *listed(problems), f"Known: {', '.join(known)}.")
+
+
+def with_suggestion(key: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches("lr" if key == "learning_rate" else key, known, 1)
+    return f"{key} (did you mean {close[0]}?)" if close else key
 
 
 def resolve(values: Mapping[str, Any]) -> RunConfig:

@@ -6,7 +6,7 @@ import re
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -24,6 +24,7 @@ from ports.runs.yaml_file import read_mapping
 RUNS = Path("runs")
 LOCK = ".lock"
 CHECKPOINT = re.compile(r"epoch-(\d+)\.(pt|keras)")
+METRICS = ("train_loss", "train_accuracy", "val_loss", "val_accuracy", "train_seconds")
 
 Metrics = dict[str, float]
 
@@ -63,16 +64,12 @@ class RunFolder:
     def model_file(self) -> Path:
         return self.path / MODEL_FILE
 
-    def is_empty(self) -> bool:
-        names = (entry.name for entry in self.path.iterdir()) if self.path.exists() else ()
-        return all(name == LOCK or name.startswith(PARTIAL) for name in names)
-
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, wait: bool = False) -> Iterator[None]:
         """Keep other processes from training into this folder."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            held = filelock.FileLock(self.path / LOCK).acquire(blocking=False)
+            held = filelock.FileLock(self.path / LOCK).acquire(blocking=wait)
         except filelock.Timeout:
             raise PortsError(f"Another process is training into {self.path}.") from None
         with held:
@@ -92,12 +89,13 @@ class RunFolder:
         values = {"format": FORMAT, **config.model_dump(mode="json"), **record.model_dump()}
         write_text(self.config_file, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
-    def read_metrics(self, epochs: int) -> list[Metrics]:
-        """The lines of the first `epochs` epochs."""
-        lines = self.metrics_file.read_bytes().splitlines()[:epochs] if epochs else []
+    def read_metrics(self, epochs: int | None = None) -> list[Metrics]:
+        """The lines of the first `epochs` epochs; by default, all that there are."""
+        lines = self.metrics_file.read_bytes().strip().splitlines() if epochs != 0 else []
+        epochs = len(lines) if epochs is None else epochs
         try:
-            return [json.loads(lines[index]) for index in range(epochs)]
-        except (ValueError, IndexError) as error:
+            return [_epoch_line(lines[index]) for index in range(epochs)]
+        except (ValueError, LookupError, TypeError) as error:
             raise PortsError(f"{self.metrics_file} lacks some of epochs 1 to {epochs}.") from error
 
     def write_metrics(self, history: list[Metrics]) -> None:
@@ -124,6 +122,17 @@ class RunFolder:
         for draft in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"checkpoints/{PARTIAL}*")]:
             shutil.rmtree(draft)
 
+    def remove(self) -> None:
+        """Remove the run's files, and its folders if that leaves them empty."""
+        with self.locked():
+            self.rewind(0)
+            self.metrics_file.unlink()
+            self.config_file.unlink()
+        (self.path / LOCK).unlink(missing_ok=True)
+        for folder in (self.path / "checkpoints", self.path):
+            with suppress(OSError):
+                folder.rmdir()
+
     def restore(self, trainer: Trainer, epoch: int, framework: str) -> None:
         path = self.checkpoint(epoch, framework)
         with explained(f"{path} is not a checkpoint of this run's model"):
@@ -145,6 +154,17 @@ class RunFolder:
         trainer = make_trainer(config.framework, setup)
         self.restore(trainer, epoch, config.framework)
         return trainer
+
+
+def is_empty(folder: Path) -> bool:
+    """Whether it holds nothing but what a killed process leaves."""
+    names = (entry.name for entry in folder.iterdir()) if folder.exists() else ()
+    return all(name == LOCK or name.startswith(PARTIAL) for name in names)
+
+
+def _epoch_line(line: bytes) -> Metrics:
+    values = json.loads(line)
+    return values | {"epoch": int(values["epoch"])} | {key: float(values[key]) for key in METRICS}
 
 
 def _is_whole(checkpoint: Path) -> bool:

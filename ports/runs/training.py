@@ -4,7 +4,7 @@ import math
 import platform
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from importlib.metadata import version
 from pathlib import Path
@@ -27,7 +27,8 @@ from ports.runs.data import load_data
 from ports.runs.data.dataset import DataSet
 from ports.runs.export import write_onnx
 from ports.runs.feed import Feed, open_feed
-from ports.runs.folder import Metrics, RunFolder
+from ports.runs.folder import Metrics, RunFolder, is_empty
+from ports.runs.tracking import Trackers
 from ports.runs.yaml_file import read_mapping
 
 # The settings that leave the training itself as it was. Data may move: its fingerprint is checked.
@@ -41,6 +42,10 @@ CHANGEABLE_ON_RESUME = {
     "log_interval",
 }
 LIBRARIES = ("numpy", "pillow", "onnx", "onnxruntime")
+EPOCH_LINE = (
+    "{}  loss {train_loss:.4f}  accuracy {train_accuracy:.2%}  "
+    "held-out loss {val_loss:.4f}  accuracy {val_accuracy:.2%}  {train_seconds:.1f} s"
+)
 
 
 class Progress(Protocol):
@@ -56,7 +61,9 @@ def train(flags: Mapping[str, Any], config_file: Path | None, progress: Progress
     values = read_mapping(config_file) if config_file else {}
     values |= {key: value for key, value in flags.items() if value is not None}
     refuse_unknown_keys(values)
-    folder, resuming = _choose_folder(validated(Destination, values), values)
+    to = validated(Destination, values)
+    trackers = Trackers(to.track, progress.say)
+    folder, resuming = _choose_folder(to, values)
     config, stored = _resumed(folder, values) if folder and resuming else (resolve(values), None)
 
     data = load_data(config.data, config.data_dir, config.seed, progress.say)
@@ -66,16 +73,13 @@ def train(flags: Mapping[str, Any], config_file: Path | None, progress: Progress
         trainer = make_trainer(config.framework, config.setup(len(data.class_names)))
         folder = folder or RunFolder.timestamped(config)
         with folder.locked():
-            history = _begin(folder, config, data, trainer, resuming)
             progress.say(
                 f"{config.model} in {config.framework} on {trainer.device}: "
                 f"{len(data.train.labels):,} training and {len(data.held_out.labels):,} held-out "
                 f"images, {len(data.class_names)} classes. Run folder: {folder.path}"
             )
-            if resuming:
-                progress.say(f"Resuming after epoch {len(history)}.")
             try:
-                _fit(folder, trainer, feed, len(data.train.labels), history, progress)
+                fit(folder, trainer, data, feed, resuming, trackers, progress)
                 out = folder.model_file
                 error = write_onnx(trainer, data.class_names, config.preprocessing, out)
             except KeyboardInterrupt:
@@ -86,6 +90,41 @@ def train(flags: Mapping[str, Any], config_file: Path | None, progress: Progress
     return folder
 
 
+def fit(
+    folder: RunFolder,
+    trainer: Trainer,
+    data: DataSet,
+    feed: Feed,
+    resuming: bool,
+    trackers: Trackers,
+    progress: Progress,
+    stop_after: Callable[[list[Metrics]], bool] = lambda history: False,
+) -> list[Metrics]:
+    """Train into a locked folder, up to the last epoch or until `stop_after` says so."""
+    config = feed.config
+    history = _begin(folder, config, data, trainer, resuming)
+    if resuming:
+        progress.say(f"Resuming after epoch {len(history)}.")
+    first, batches = len(history) + 1, math.ceil(len(data.train.labels) / config.batch_size)
+    with trackers.following(folder, trainer, feed.held_out, history) as track:
+        for epoch in range(first, config.epochs + 1):
+            title = f"epoch {epoch}/{config.epochs}"
+            with progress.epoch(title, batches, config.log_interval) as on_batch:
+                line = _train_epoch(trainer, feed, epoch, on_batch)
+            line["train_seconds"] += feed.decode_seconds if epoch == first else 0
+            history.append(line)
+            folder.write_metrics(history)  # first, so that every checkpoint has its line
+            last = epoch == config.epochs or stop_after(history)
+            if last or epoch % config.checkpoint_interval == 0:
+                with atomic(folder.checkpoint(epoch, config.framework)) as draft:
+                    trainer.save(draft)
+            progress.say(EPOCH_LINE.format(title, **line))
+            track(line)
+            if last:
+                break
+    return history
+
+
 def _choose_folder(to: Destination, values: Mapping[str, Any]) -> tuple[RunFolder | None, bool]:
     """The folder, unless a new one is wanted, and whether it holds a run to go on with."""
     if to.out is None:
@@ -93,7 +132,7 @@ def _choose_folder(to: Destination, values: Mapping[str, Any]) -> tuple[RunFolde
             return RunFolder.newest(values.get("framework"), values.get("model")), True
         return None, False
     folder = RunFolder(to.out.expanduser())
-    if folder.is_empty():  # also a run that was killed before it wrote anything
+    if is_empty(folder.path):  # also a run that was killed before it wrote anything
         return folder, False
     if not (to.resume or to.force):
         raise PortsError(
@@ -140,41 +179,19 @@ def _begin(
     return folder.read_metrics(done)
 
 
-def _fit(
-    folder: RunFolder,
-    trainer: Trainer,
-    feed: Feed,
-    images: int,
-    history: list[Metrics],
-    progress: Progress,
-) -> None:
-    config, first = feed.config, len(history) + 1
-    for epoch in range(first, config.epochs + 1):
-        title = f"epoch {epoch}/{config.epochs}"
-        batches = math.ceil(images / config.batch_size)
-        with progress.epoch(title, batches, config.log_interval) as on_batch:
-            start = time.perf_counter()
-            trainer.reseed(randomness.framework_seed(config.seed, epoch))
-            loss, accuracy = trainer.train_epoch(feed.training_batches(trainer, epoch), on_batch)
-            seconds = time.perf_counter() - start + (feed.decode_seconds if epoch == first else 0)
-        val_loss, val_accuracy = trainer.evaluate(feed.held_out_batches(trainer))
-        if not math.isfinite(loss + val_loss):
-            raise PortsError(f"Training diverged in epoch {epoch}: try an lr below {config.lr}.")
-        history.append(
-            {
-                "epoch": epoch,
-                "train_loss": loss,
-                "train_accuracy": accuracy,
-                "val_loss": val_loss,
-                "val_accuracy": val_accuracy,
-                "train_seconds": seconds,
-            }
-        )
-        folder.write_metrics(history)  # first, so that every checkpoint has its line
-        if epoch % config.checkpoint_interval == 0 or epoch == config.epochs:
-            with atomic(folder.checkpoint(epoch, config.framework)) as draft:
-                trainer.save(draft)
-        progress.say(
-            f"{title}  loss {loss:.4f}  accuracy {accuracy:.2%}  "
-            f"held-out loss {val_loss:.4f}  accuracy {val_accuracy:.2%}  {seconds:.1f} s"
-        )
+def _train_epoch(trainer: Trainer, feed: Feed, epoch: int, on_batch: OnBatch) -> Metrics:
+    start = time.perf_counter()
+    trainer.reseed(randomness.framework_seed(feed.config.seed, epoch))
+    loss, accuracy = trainer.train_epoch(feed.training_batches(trainer, epoch), on_batch)
+    seconds = time.perf_counter() - start
+    val_loss, val_accuracy = trainer.evaluate(feed.held_out_batches(trainer))
+    if not math.isfinite(loss + val_loss):
+        raise PortsError(f"Training diverged in epoch {epoch}: try an lr below {feed.config.lr}.")
+    return {
+        "epoch": epoch,
+        "train_loss": loss,
+        "train_accuracy": accuracy,
+        "val_loss": val_loss,
+        "val_accuracy": val_accuracy,
+        "train_seconds": seconds,
+    }
