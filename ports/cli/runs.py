@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from ports.files import refuse_overwrite
 from ports.frameworks.process import use_onednn
-from ports.report.runs import show_evaluations, show_predictions
+from ports.report.runs import show_evaluations, show_predictions, show_sweep
 from ports.report.terminal import TrainingProgress, say
 from ports.runs.recipes import DEFAULT_MODEL, RECIPES
 
@@ -20,6 +20,8 @@ DataDir = Annotated[
     Path | None, Option(help="Read mnist or cifar10 from this folder, and download nothing.")
 ]
 Force = Annotated[bool, Option("--force", help="Replace what exists.")]
+Device = Annotated[str | None, Option(help="auto (a GPU if there is one), cpu or cuda.")]
+Track = Annotated[list[str] | None, Option(help="Also log to wandb or tensorboard. Repeatable.")]
 ByModel = Annotated[int | None, Option(help="Default: the model's own.")]
 
 
@@ -34,13 +36,14 @@ def train(
     batch_size: ByModel = None,
     lr: Annotated[float | None, Option(help="Learning rate. Default: the model's own.")] = None,
     seed: Annotated[int | None, Option(help="Default: 0.")] = None,
-    device: Annotated[str | None, Option(help="auto (a GPU if there is one), cpu or cuda.")] = None,
+    device: Device = None,
     loader: Annotated[str | None, Option(help="cached (the default) or stock.")] = None,
     config: Annotated[Path | None, Option(help="A YAML file of settings; flags win.")] = None,
     out: Annotated[Path | None, Option(help="The run folder. Default: a new one in runs/.")] = None,
     resume: Annotated[
         bool, Option("--resume", help="Go on with the run in --out, or the newest in runs/.")
     ] = False,
+    track: Track = None,
     force: Force = False,
 ) -> None:
     """Train a reference model, then export it to ONNX."""
@@ -86,4 +89,40 @@ def predict(
     show_predictions(result)
 
 
-COMMANDS = (train, evaluate, predict)
+def sweep(
+    file: Annotated[Path, Argument(metavar="SWEEP.yaml", help="A sweep file in W&B's format.")],
+    out: Annotated[Path, Option(help="The sweep's folder. A sweep that is in it goes on.")],
+    storage: Annotated[
+        str | None,
+        Option(metavar="URL", help="A database that workers share. Default: SQLite in --out."),
+    ] = None,
+    data: Data = None,
+    data_dir: DataDir = None,
+    device: Device = None,
+    track: Track = None,
+    force: Force = False,
+) -> None:
+    """Search over run settings, in either framework or both."""
+    from ports.report.training_page import write_report
+    from ports.runs.sweeps.worker import run_sweep
+
+    use_onednn(True)
+    flags = {"data": data, "data_dir": data_dir, "device": device, "track": track}
+    folder = run_sweep(file, out, storage, force, flags, TrainingProgress())
+    show_sweep(folder.read())
+    write_report([folder.path], folder.report_file, say)
+
+
+def report(
+    folders: Annotated[list[Path], Argument(metavar="RUN_OR_SWEEP...", help="Their folders.")],
+    out: Annotated[Path, Option(help="The .html file to write.")],
+    force: Force = False,
+) -> None:
+    """Lay runs over each other, or show a sweep, on one HTML page."""
+    refuse_overwrite(out, force)
+    from ports.report.training_page import write_report
+
+    write_report(folders, out, say)
+
+
+COMMANDS = (train, evaluate, predict, sweep, report)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from ports.errors import PortsError
 from ports.frameworks.process import silenced
 
 if TYPE_CHECKING:
@@ -17,6 +18,10 @@ CHECKPOINT_SUFFIX = {"torch": ".pt", "keras": ".keras"}
 
 Weights = dict[str, np.ndarray]  # under PyTorch's names and in its layouts, on both sides
 OnBatch = Callable[[int, float], None]  # (batches done, mean loss so far)
+
+
+class DeviceError(PortsError):
+    """This machine lacks the device. Another could run the same settings."""
 
 
 @dataclass(frozen=True)

@@ -35,15 +35,16 @@ def write_page(path: Path, template: str, **context: object) -> None:
     write_text(path, environment.get_template(template).render(version=__version__, **context))
 
 
-def new_axes(width: float = 5.4, height: float = 3.4) -> Axes:
-    """Axes in the pages' style, on a figure of their own. Sizes are in inches."""
-    axes = Figure((width, height), layout="constrained").add_subplot()
+def new_plot(width: float = 5.4, height: float = 3.4) -> tuple[Figure, Axes]:
+    """A figure with one set of axes, in the pages' style. Sizes are in inches."""
+    figure = Figure((width, height), layout="constrained")
+    axes = figure.add_subplot()
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[:].set_color(RULE)
     axes.tick_params(color=RULE, labelcolor=INK, labelsize=9)
     axes.grid(color=RULE, linewidth=0.6)
     axes.set_axisbelow(True)
-    return axes
+    return figure, axes
 
 
 def inline_figure(figure: Figure, description: str) -> Markup:

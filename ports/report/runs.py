@@ -1,15 +1,18 @@
-"""Predictions and evaluations, in the terminal."""
+"""Predictions, evaluations and sweeps, in the terminal."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ports.report.terminal import say, table
+from ports.runs.wording import brief
 
 if TYPE_CHECKING:
     from ports.runs.evaluation import Evaluation
     from ports.runs.prediction import Predictions
+    from ports.runs.sweeps.folder import Results
 
 MAX_CLASS_ROWS = 20
+BEST_TRIALS = 5
 
 
 def show_predictions(result: "Predictions") -> None:
@@ -51,6 +54,15 @@ def show_evaluations(results: Sequence["Evaluation"]) -> None:
             say(
                 f"{first.run} and {other.run} predict the same class for {share:.2%} of the images."
             )
+
+
+def show_sweep(results: "Results") -> None:
+    say(f"{results.tally}. The best:")
+    rows = [
+        [str(trial.number), *map(brief, [trial.value, *trial.settings.values()])]
+        for trial in results.ranked[:BEST_TRIALS]
+    ]
+    table([["trial", results.metric, *results.swept], *rows])
 
 
 def _share(value: float | None) -> str:

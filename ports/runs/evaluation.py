@@ -14,6 +14,17 @@ from ports.runs.data.dataset import DataSet, Split
 from ports.runs.data.decoding import decode
 from ports.runs.folder import RunFolder
 
+MISTAKES = 12
+
+
+@dataclass(frozen=True)
+class Mistake:
+    source: str  # the file's name, or the image's position
+    pixels: np.ndarray  # as the model gets them, before scaling
+    label: str
+    prediction: str
+    probability: float  # of the prediction
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -26,6 +37,7 @@ class Evaluation:
     labels: np.ndarray
     predictions: np.ndarray
     loss: float
+    worst: list[Mistake]  # those with the highest loss
 
     def accuracy(self, class_name: str | None = None) -> float | None:
         right = self.predictions == self.labels
@@ -62,6 +74,18 @@ def evaluate(
     pixels = decode(split.images, config.preprocessing)
     model = Classifier(folder.model_file) if use_export else folder.load_trainer(epoch)
     scores = log_probabilities(model.logits, pixels, config.preprocessing)
+    predictions, losses = scores.argmax(1), -scores[np.arange(len(labels)), labels]
+    wrong = np.flatnonzero(predictions != labels)
+    worst = [
+        Mistake(
+            source=split.images[i].name if isinstance(split.images, list) else f"image {i}",
+            pixels=pixels[i].copy(),
+            label=record.class_names[labels[i]],
+            prediction=record.class_names[predictions[i]],
+            probability=float(np.exp(scores[i].max())),
+        )
+        for i in wrong[np.argsort(-losses[wrong])[:MISTAKES]]
+    ]
     return Evaluation(
         run=run,
         config=config,
@@ -70,8 +94,9 @@ def evaluate(
         class_names=record.class_names,
         data_fingerprint=f"{dataset.fingerprint} {len(labels)}",
         labels=labels,
-        predictions=scores.argmax(1),
-        loss=float(-scores[np.arange(len(labels)), labels].mean()),
+        predictions=predictions,
+        loss=float(losses.mean()),
+        worst=worst,
     )
 
 

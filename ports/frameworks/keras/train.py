@@ -13,9 +13,11 @@ import tensorflow as tf
 
 from keras_ref import data, export, train
 from keras_ref.models import MODELS
-from ports.errors import PortsError
-from ports.frameworks.trainer import Images, OnBatch, Setup, Weights
+from ports.frameworks.trainer import DeviceError, Images, OnBatch, Setup, Weights
 from ports.graph import mapping
+
+# A sweep traces a new model for each trial, which TensorFlow takes for a mistake.
+tf.get_logger().addFilter(lambda record: "tf.function retracing" not in record.getMessage())
 
 
 def choose_device(wanted: str) -> str:
@@ -24,7 +26,7 @@ def choose_device(wanted: str) -> str:
         tf.config.experimental.enable_tensor_float_32_execution(False)
         return "cuda"
     if wanted == "cuda":
-        raise PortsError("--device cuda: TensorFlow finds no GPU. Use --device cpu or auto.")
+        raise DeviceError("--device cuda: TensorFlow finds no GPU. Use --device cpu or auto.")
     if tf.config.get_visible_devices("GPU"):
         tf.config.set_visible_devices([], "GPU")
     return "cpu"

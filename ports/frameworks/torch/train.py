@@ -8,8 +8,7 @@ import numpy as np
 import onnx
 import torch
 
-from ports.errors import PortsError
-from ports.frameworks.trainer import Images, OnBatch, Setup, Weights
+from ports.frameworks.trainer import DeviceError, Images, OnBatch, Setup, Weights
 from torch_impl import data, export, train
 from torch_impl.models import MODELS
 
@@ -19,7 +18,7 @@ def choose_device(wanted: str) -> str:
         torch.backends.cudnn.allow_tf32 = False  # TF32 keeps 3 digits, and the twins would part
         return "cuda"
     if wanted == "cuda":
-        raise PortsError("--device cuda: PyTorch finds no GPU. Use --device cpu or auto.")
+        raise DeviceError("--device cuda: PyTorch finds no GPU. Use --device cpu or auto.")
     return "cpu"
 
 

@@ -1,0 +1,1 @@
+"""Hyperparameter sweeps: W&B's file format, run on Optuna."""

@@ -1,0 +1,136 @@
+"""A plan's Optuna study, which any number of workers share.
+
+Optuna's trials are attempts: when a worker dies, its trial fails and a copy is queued. Ours are
+numbered by first attempt. The database gives out that order, so no two workers get one number, and
+the number alone decides a grid's point or a random draw.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import optuna
+from optuna.storages import RetryHeartbeatStaleTrialCallback as Retry
+from optuna.trial import FrozenTrial, TrialState
+
+from ports.errors import PortsError, listed
+from ports.runs.sweeps.folder import Settings, State, TrialResult
+from ports.runs.sweeps.plan import Plan
+from ports.runs.sweeps.storage import Storage
+
+STATES: dict[TrialState, State] = {
+    TrialState.COMPLETE: "complete",
+    TrialState.PRUNED: "pruned",
+    TrialState.FAIL: "failed",
+    TrialState.RUNNING: "running",
+    TrialState.WAITING: "waiting",
+}
+
+
+class Study:
+    def __init__(self, storage: Storage, name: str, plan: Plan) -> None:
+        self.plan, self._storage = plan, storage
+        halving = plan.file.early_terminate
+        self.optuna = optuna.create_study(
+            storage=storage,
+            study_name=name,
+            direction=plan.file.metric.direction,
+            # W&B's `hyperband` is one bracket of it, which is what Optuna calls this.
+            pruner=optuna.pruners.SuccessiveHalvingPruner(halving.first_epoch, halving.eta)
+            if halving
+            else optuna.pruners.NopPruner(),
+            load_if_exists=True,
+        )
+
+    @property
+    def began(self) -> str | None:
+        attempts = self._attempts()
+        return str(attempts[0].datetime_start) if attempts else None
+
+    def join(self, definition: Mapping[str, Any], advice: str) -> None:
+        """Become a worker, if the study is of the same sweep."""
+        ours = json.loads(json.dumps(definition))
+        if "definition" not in self.optuna.user_attrs and not self._attempts():
+            self.optuna.set_user_attr("definition", ours)
+        theirs = self.optuna.user_attrs.get("definition", {})
+        if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+            raise PortsError(
+                "The study began as another sweep. These differ:", *listed(changed), advice
+            )
+        self.requeue_lost()
+        # Optuna never gives up on a trial whose worker died before the first beat.
+        for attempt in self.optuna.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+            self._storage.record_heartbeat(attempt._trial_id)
+
+    def requeue_lost(self) -> None:
+        optuna.storages.fail_stale_trials(self.optuna)
+        for number, attempt in self._latest().items():
+            if _is_surplus(attempt) and number <= self.plan.trials:  # run_cap has been raised
+                Retry()(self.optuna, attempt)
+
+    def requeue(self, attempt: optuna.Trial) -> None:
+        Retry()(self.optuna, self.optuna.trials[attempt.number])
+
+    def claim(self, attempt: optuna.Trial) -> tuple[int, bool]:
+        """The trial's number, and whether it has been attempted before."""
+        attempts = self._attempts()
+        number = _numbers(attempts)[attempt.number]
+        again = Retry.retried_trial_number(attempts[attempt.number]) is not None
+        if number > self.plan.trials and not again:  # another worker has just taken the last one
+            attempt.set_user_attr("surplus", attempt.number)
+            raise optuna.TrialPruned
+        return number, again
+
+    def suggest(self, attempt: optuna.Trial, number: int) -> Settings:
+        samplers = optuna.samplers
+        if self.plan.file.method == "bayes":
+            self.optuna.sampler = samplers.TPESampler(seed=number)
+        else:
+            point = self.plan.grid_point(number - 1) if self.plan.file.method == "grid" else {}
+            self.optuna.sampler = samplers.PartialFixedSampler(
+                point, samplers.RandomSampler(number)
+            )
+        settings = {name: space.suggest(attempt, name) for name, space in self.plan.swept.items()}
+        attempt.set_user_attr("settings", settings)
+        return settings
+
+    def trials(self) -> list[TrialResult]:
+        latest = self._latest().items()
+        return [_result(number, attempt) for number, attempt in latest if not _is_surplus(attempt)]
+
+    def _latest(self) -> dict[int, FrozenTrial]:
+        attempts = self._attempts()
+        return dict(zip(_numbers(attempts), attempts, strict=True))
+
+    def _attempts(self) -> list[FrozenTrial]:
+        return self.optuna.get_trials(deepcopy=False)
+
+
+def _numbers(attempts: list[FrozenTrial]) -> list[int]:
+    """Our number for each attempt."""
+    numbers: list[int] = []
+    count = 0
+    for attempt in attempts:
+        first = Retry.retried_trial_number(attempt)
+        count += first is None
+        numbers.append(count if first is None else numbers[first])
+    return numbers
+
+
+def _is_surplus(attempt: FrozenTrial) -> bool:
+    return attempt.user_attrs.get("surplus") == attempt.number  # a copy inherits the attribute
+
+
+def _result(number: int, attempt: FrozenTrial) -> TrialResult:
+    error = attempt.user_attrs.get("error")
+    state = "failed" if error else STATES[attempt.state]
+    return TrialResult(
+        number=number,
+        state=state,
+        settings=attempt.user_attrs.get("settings", {}),
+        value=None if error else attempt.value,
+        curve=[value for _, value in sorted(attempt.intermediate_values.items())],
+        seconds=attempt.duration.total_seconds() if attempt.duration else None,
+        attempts=len(Retry.retry_history(attempt)) + 1,
+        error=error or ("Its worker died on every attempt." if state == "failed" else None),
+    )

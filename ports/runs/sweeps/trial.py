@@ -1,0 +1,99 @@
+"""One trial: a run, without the export."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import optuna
+from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
+
+from ports.errors import PortsError, reason
+from ports.frameworks.trainer import DeviceError, make_trainer
+from ports.runs.config import resolve
+from ports.runs.folder import Metrics
+from ports.runs.sweeps.feeds import Feeds
+from ports.runs.sweeps.folder import SweepFolder
+from ports.runs.sweeps.study import Study
+from ports.runs.tracking import Trackers
+from ports.runs.training import Progress, fit
+from ports.runs.wording import brief
+
+# These say nothing of a trial's settings, and would fail every later trial too.
+WORKER_FAULTS = (OSError, DeviceError, StorageInternalError, UpdateFinishedTrialError)
+
+
+class TrialFailed(Exception):
+    """The settings do not work. The sweep goes on."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    study: Study
+    folder: SweepFolder
+    feeds: Feeds
+    trackers: Trackers
+    progress: Progress
+
+    def __call__(self, attempt: optuna.Trial) -> float:
+        try:
+            return self._run(attempt)
+        except TrialFailed as failure:
+            self.progress.say(f"Failed: {failure}")
+            attempt.set_user_attr("error", str(failure))
+            if self.study.plan.file.method == "bayes":
+                # The sampler overlooks failed trials, and would keep coming back to these settings.
+                raise optuna.TrialPruned from failure
+            raise
+        except (optuna.TrialPruned, UpdateFinishedTrialError):
+            raise
+        except BaseException:
+            self.study.requeue(attempt)
+            raise
+
+    def _run(self, attempt: optuna.Trial) -> float:
+        plan = self.study.plan
+        number, again = self.study.claim(attempt)
+        settings = self.study.suggest(attempt, number)
+        shown = ", ".join(f"{name} {brief(value)}" for name, value in settings.items())
+        self.progress.say(f"Trial {number}/{plan.trials}: {shown}")
+        with _blaming_the_settings():
+            config = resolve(plan.fixed | settings)
+        data = self.feeds.data(config.data, config.data_dir, config.seed)
+        feed = self.feeds.feed(config, data)
+        metric, reported = plan.file.metric.name, 0
+
+        def report(history: list[Metrics]) -> None:
+            nonlocal reported
+            for line in history[reported:]:  # after a resume, the earlier epochs too
+                attempt.report(line[metric], int(line["epoch"]))
+            reported = len(history)
+
+        def hopeless(history: list[Metrics]) -> bool:
+            report(history)
+            return attempt.should_prune()
+
+        folder = self.folder.trial(number)
+        # A worker that was given up on, but lives, lets go at the end of its epoch.
+        with _blaming_the_settings(), folder.locked(wait=True):
+            trainer = make_trainer(config.framework, config.setup(len(data.class_names)))
+            resuming = again and folder.config_file.exists()
+            history = fit(
+                folder, trainer, data, feed, resuming, self.trackers, self.progress, hopeless
+            )
+        report(history)
+        if len(history) < config.epochs:
+            self.progress.say(f"Pruned after epoch {len(history)}.")
+            raise optuna.TrialPruned
+        return history[-1][metric]
+
+
+@contextmanager
+def _blaming_the_settings() -> Iterator[None]:
+    try:
+        yield
+    except WORKER_FAULTS:
+        raise
+    except PortsError as error:
+        raise TrialFailed(" ".join(line.strip() for line in error.args)) from error
+    except Exception as error:  # each framework has its own errors, as for a lack of memory
+        raise TrialFailed(reason(error)) from error
