@@ -18,6 +18,19 @@ def refuse_overwrite(path: Path, force: bool) -> None:
         raise PortsError(f"{path} exists. Choose another name, or pass --force to replace it.")
 
 
+def leading_bytes(path: Path) -> bytes:
+    """The start of a model file, by which its form is known."""
+    if not path.exists():
+        raise PortsError(f"{path} does not exist.")
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise PortsError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if not start:
+        raise PortsError(f"{path} is empty.")
+    return start
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A place to write, which becomes `path` only if the block succeeds."""

@@ -132,7 +132,7 @@ def test_a_python_file_with_weights(convert, tmp_path):
 
 def test_a_run_folder(convert, finished_runs):
     assert convert(finished_runs / "keras").status == 0
-    assert "PyTorch run already" in convert(finished_runs / "torch", "--force").err
+    assert "PyTorch model already" in convert(finished_runs / "torch", "--force").err
 
 
 @pytest.mark.parametrize("suffix", ["keras", "h5"])

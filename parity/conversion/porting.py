@@ -44,7 +44,7 @@ def this_process(framework):
 class Ported:
     report: ports.Report
     code: str
-    model: torch.nn.Module
+    model: torch.nn.Module | keras.Model
     folder: Path
 
     def fresh(self):
@@ -73,9 +73,11 @@ SCRATCH = tempfile.TemporaryDirectory()
 
 
 def convert(model, **options):
-    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    folder, to = Path(tempfile.mkdtemp(dir=SCRATCH.name)), "torch"
+    if isinstance(model, torch.nn.Module):
+        to = "keras"
     with mock.patch.object(fresh, "process", this_process):
-        report = ports.convert(model, to="torch", out=folder, **options)
+        report = ports.convert(model, to=to, out=folder, **options)
     port = runpy.run_path(folder / "model.py")["load"]()
     return Ported(report, (folder / "model.py").read_text(), port, folder)
 

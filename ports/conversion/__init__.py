@@ -10,12 +10,21 @@ from ports.conversion.verify import verify
 from ports.errors import PortsError
 from ports.files import PARTIAL
 from ports.frameworks import fresh
+from ports.frameworks.keras import write as keras_writer
 from ports.frameworks.keras.load import deep_recursion
-from ports.frameworks.torch.write import write
+from ports.frameworks.torch import write as torch_writer
 from ports.report.result import Report
 
 # The report comes last, and says that the rest is whole.
-FILES = ("weights.safetensors", "constants.safetensors", "model.py", "report.json")
+FILES = (
+    "weights.safetensors",
+    "constants.safetensors",
+    "model.keras",
+    "constants.npz",
+    "model.py",
+    "report.json",
+)
+WRITERS = {"keras": keras_writer.write, "torch": torch_writer.write}
 
 PathLike = str | os.PathLike[str]
 
@@ -34,14 +43,12 @@ def convert(
     trust: bool = False,
     force: bool = False,
 ) -> Report:
-    """Write a Keras model as PyTorch source with its weights, and prove that the two agree.
+    """Write a model as source of the other framework, and prove that the two agree.
 
     Raises `PortsError` for what cannot be ported, and `MismatchError` if the check fails.
     """
-    if to != "torch":
-        raise PortsError(
-            f"Cannot convert to {to}: only Keras to PyTorch (--to torch) is supported."
-        )
+    if to not in WRITERS:
+        raise PortsError(f"Cannot convert to {to}: choose torch or keras.")
     folder = Path(out).absolute()
     if folder.exists() and not folder.is_dir():
         raise PortsError(f"{out} is a file; name a folder to write.")
@@ -52,17 +59,19 @@ def convert(
     given = inputs.Given(input_shape, example)
 
     with fresh.process(to) as runner, deep_recursion():
-        source, graph, not_compared = sources.read_keras(
-            model, given, Path(weights) if weights else None, args or {}, custom_objects, trust
-        )
+        opened = sources.open_model(model, sources.Options(weights, args, custom_objects, trust))
+        if opened.framework == to:
+            raise PortsError(f"That is a {sources.TITLES[to]} model already.")
+        source = sources.source_of(opened, given)
+        graph = sources.graph_of(source, given)
         nearest = next(place for place in (folder, *folder.parents) if place.exists())
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=nearest) as scratch:
             draft = Path(scratch, "port")
             draft.mkdir()
-            port = write(graph, draft, keep_layout)
+            port = WRITERS[to](graph, draft, keep_layout)
             runner.send(draft)
             report = verify(source, port, given, runner)
-            report.not_compared += not_compared
+            report.not_compared += opened.not_compared
             (draft / "report.json").write_text(report.to_json(), encoding="utf-8")
             _publish(draft, folder)
     return report

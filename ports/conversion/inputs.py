@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ports.errors import PortsError, explained
+from ports.frameworks.structures import flatten
 from ports.graph.core import Graph, Node, Value
 from ports.ops.dense import Embedding
 from ports.ops.elementwise import Elementwise
@@ -121,14 +122,49 @@ def candidates(
         ]
         choices = [hinted[0], *choices] if case == 0 else [*choices, hinted[1]]
     for shapes in choices:
-        if sum(np.prod(shape, dtype=float) for shape in shapes) > MAX_INPUT_VALUES:
-            raise PortsError(
-                f"Inputs of {shapes} hold over {MAX_INPUT_VALUES:,} values, the limit."
-            )
+        _refuse_large(shapes)
         yield [
             _generate(v, shape, consumers, random)
             for v, shape in zip(graph.inputs, shapes, strict=True)
         ]
+
+
+def for_tracing(values: list[Value], given: Given) -> list[Iterator[list[np.ndarray]]]:
+    """Two series of inputs, best first, the second far larger along every open axis.
+
+    A stride must not make the two alike. Their values do not matter.
+    """
+    hints = given.hints or [array.shape for array in flatten(given.arrays or [])]
+    images = any(value.rank > 3 for value in values)
+
+    def shapes(hinted: bool, pair: tuple[int, int]) -> list[tuple[int, ...]]:
+        rows = zip(values, hints if hinted else [()] * len(values), strict=True)
+        return [_filled(value, 0, hint, pair)[1:] for value, hint in rows]
+
+    pairs = (SIDES if images else LENGTHS)[
+        : None if any(None in v.shape[1:] for v in values) else 1
+    ]
+    first = [shapes(True, pairs[0])] * bool(hints) + [shapes(False, pair) for pair in pairs]
+
+    def enlarged(row: list[tuple[int, ...]], times: int) -> list[tuple[int, ...]]:
+        sizes = (zip(v.shape[1:], shape, strict=True) for v, shape in zip(values, row, strict=True))
+        return [
+            tuple(fixed or n * (times if n * times <= 512 else 2) for fixed, n in each)
+            for each in sizes
+        ]
+
+    def series(rows: list[Any], batch: int) -> Iterator[list[np.ndarray]]:
+        for row in dict.fromkeys(map(tuple, rows)):
+            _refuse_large(row)
+            yield [np.ones((batch, *shape), v.dtype) for v, shape in zip(values, row, strict=True)]
+
+    second = [enlarged(row, times) for row in first for times in (8, 4, 2)]
+    return [series(first, 2), series(second + first, 3)]
+
+
+def _refuse_large(shapes: Any) -> None:
+    if sum(np.prod(shape, dtype=float) for shape in shapes) > MAX_INPUT_VALUES:
+        raise PortsError(f"Inputs of {shapes} hold over {MAX_INPUT_VALUES:,} values, the limit.")
 
 
 def _filled(value: Value, case: int, hint: Any, pair: tuple[int, int]) -> tuple[int, ...]:
@@ -173,7 +209,9 @@ def _generate(
                 op.name in ("RealDiv", "Sub") and 50 < largest < 256
             )
             positive |= op.name in ("Log", "Log1p", "Sqrt", "Rsqrt", "Pow")
-            masked = constants[0].flat[0] if op.name == "NotEqual" and constants else masked
+            masked = (
+                constants[0].flat[0] if op.name in ("NotEqual", "Equal") and constants else masked
+            )
     array: np.ndarray
     if limits or (not value.dtype.startswith("float") and not pixels):
         array = random.integers(0, min(limits, default=2), shape)

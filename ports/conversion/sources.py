@@ -1,57 +1,118 @@
 """From what the user names as a model to a live one and its graph."""
 
+import copy
+import json
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ports.conversion.inputs import Given
-from ports.errors import PortsError
-from ports.frameworks import user_code
+from ports.conversion import inputs
+from ports.errors import PortsError, explained
+from ports.frameworks import fresh, user_code
 from ports.frameworks.keras import load
 from ports.frameworks.process import silenced
 from ports.graph.core import Graph
 
-if TYPE_CHECKING:
-    from ports.frameworks.keras.run import Source
+TORCH_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".pkl")
+TITLES = {"keras": "Keras", "torch": "PyTorch"}
 
 
-def read_keras(
-    model: Any,
-    given: Given,
-    weights: Path | None,
-    arguments: dict[str, Any],
-    custom_objects: Any,
-    trust: bool,
-) -> tuple["Source", Graph, list[str]]:
-    """The model, its graph, and what a comparison with it leaves out."""
+@dataclass(frozen=True)
+class Options:
+    """What goes with a model that is named, and not live."""
+
+    weights: str | os.PathLike[str] | None = None
+    args: dict[str, Any] | None = None
+    custom_objects: Any = None
+    trust: bool = False
+
+
+@dataclass
+class Opened:
+    model: Any
+    pending_weights: Path | None = None
+    not_compared: list[str] = field(default_factory=list)
+    input_shapes: list[str] | None = None  # what a run or a converted folder takes
+    trained: bool = True  # false where code built it, and no weights were given
+
+    @property
+    def framework(self) -> str:
+        if load.keras_version(self.model):
+            return "keras"
+        if any(base.__module__ == "torch.nn.modules.module" for base in type(self.model).__mro__):
+            return "torch"
+        raise PortsError(
+            f"Expected a Keras or PyTorch model, and got a {type(self.model).__name__}."
+        )
+
+
+def open_model(model: Any, options: Options) -> Opened:
+    weights = Path(options.weights) if options.weights else None
     named = isinstance(model, str | os.PathLike)
     if named and (Path(model).exists() or not user_code.REFERENCE.fullmatch(str(model))):
-        loaded = _open(Path(model), weights, custom_objects, trust)
+        opened = _open_path(Path(model), weights, options)
     else:
-        load.read_custom_objects(custom_objects)  # for its `ports.register` calls
+        load.read_custom_objects(options.custom_objects)  # for its `ports.register` calls
         with silenced():
-            live = user_code.build(str(model), arguments) if named else model
-        loaded = load.Loaded(live, weights)
-    if load.keras_version(loaded.model) is None:
-        raise PortsError(f"Expected a Keras model, and got a {type(loaded.model).__name__}.")
+            live = user_code.build(str(model), options.args or {}) if named else model
+        opened = Opened(live, weights, trained=bool(weights) or not named)
+    if opened.framework == "torch":
+        from ports.frameworks.torch import load as torch_load
 
+        opened.model = torch_load.unwrapped(opened.model)
+        if weights:
+            opened.model = opened.model if named else copy.deepcopy(opened.model)
+            torch_load.load_weights(opened.model, weights, options.trust)
+    return opened
+
+
+def _open_path(path: Path, weights: Path | None, options: Options) -> Opened:
+    if (path / "config.yaml").is_file():
+        from ports.runs.folder import RunFolder
+
+        folder = RunFolder(path)
+        height, width, channels = folder.read_config()[0].preprocessing.shape
+        model = folder.load_trainer(folder.saved_epoch(None)).model
+        return Opened(model, weights, input_shapes=[f"{channels},{height},{width}"])
+    if (path / "model.py").is_file() and (path / "report.json").is_file():
+        with explained(f"The port in {path} does not load"), silenced():
+            takes = json.loads((path / "report.json").read_bytes())["inputs"]
+            sizes = (",".join(str(n or "?") for n in end["torch_shape"][1:]) for end in takes)
+            shapes = [f"{size}:{end['dtype']}" for size, end in zip(sizes, takes, strict=True)]
+            return Opened(fresh.execute(path / "model.py").load(), weights, input_shapes=shapes)
+    if path.suffix.lower() in TORCH_SUFFIXES:
+        from ports.frameworks.torch.load import load_module
+
+        return Opened(load_module(path, options.trust), weights)
+    loaded = load.load_file(path, weights, options.custom_objects, options.trust)
+    return Opened(loaded.model, loaded.pending_weights, loaded.not_compared)
+
+
+def source_of(opened: Opened, given: inputs.Given) -> Any:
+    """The model, ready to be called on arrays."""
     with silenced():
-        from ports.frameworks.keras.read import read
+        if opened.framework == "torch":
+            from ports.frameworks.torch.run import Source as TorchSource
+
+            return TorchSource(
+                opened.model, given.specs or inputs.Given(opened.input_shapes, None).specs
+            )
         from ports.frameworks.keras.run import Source
 
-        source = Source(loaded.model, given.specs, closes_axes=bool(given.hints))
+        source = Source(opened.model, given.specs, closes_axes=bool(given.hints))
         source.build()
-        if loaded.pending_weights:
-            load.load_weights(loaded.model, loaded.pending_weights)
-        return source, read(source), loaded.not_compared
+        if opened.pending_weights:
+            load.load_weights(opened.model, opened.pending_weights)
+        return source
 
 
-def _open(path: Path, weights: Path | None, custom_objects: Any, trust: bool) -> load.Loaded:
-    if not (path / "config.yaml").is_file():
-        return load.load_file(path, weights, custom_objects, trust)
-    from ports.runs.folder import RunFolder
+def graph_of(source: Any, given: inputs.Given) -> Graph:
+    with silenced():
+        if source.framework == "Keras":
+            from ports.frameworks.keras.read import read
 
-    folder = RunFolder(path)
-    if folder.read_config()[0].framework != "keras":
-        raise PortsError(f"{path} is a PyTorch run already.")
-    return load.Loaded(folder.load_trainer(folder.saved_epoch(None)).model, weights)
+            return read(source)
+        from ports.frameworks.torch.read import read as read_torch
+
+        return read_torch(source, inputs.for_tracing(source.inputs, given))

@@ -11,7 +11,7 @@ from ports import tolerances
 from ports.conversion import inputs
 from ports.conversion.cases import Case, Probe, Source, inner_shapes, next_case, observe
 from ports.errors import MismatchError
-from ports.frameworks.fresh import Result, Runner, Sample
+from ports.frameworks.fresh import Result, Runner, Sample, sample
 from ports.frameworks.writing import Port
 from ports.graph.core import Value
 from ports.graph.layout import Order
@@ -29,10 +29,10 @@ def verify(source: Source, port: Port, given: inputs.Given, runner: Runner) -> R
     for _ in inputs.BATCH_SIZES:
         cases.append(case := next_case(source, graph, given, cases, run))
         pairs = zip(case.arrays, port.input_orders, strict=True)
-        runner.send([array.transpose(order) for array, order in pairs])
+        runner.send(sent := [array.transpose(order) for array, order in pairs])
         result = runner.receive()
         _check_counts(port, case, result)
-        inner = list(_layer_errors(case.probes, result.tensors))
+        inner = list(_layer_errors(case.probes, [*map(sample, sent), *result.tensors]))
         outer = [
             tolerances.relative_error(ours, _arranged(theirs, ours, order))
             for ours, theirs, order in zip(
@@ -127,13 +127,16 @@ def _layer_errors(probes: list[Probe], tensors: list[Sample]) -> Iterator[float]
 
 def _outline(source: Source, port: Port) -> Report:
     graph = port.plan.graph
-    names = graph.output_keys or [v.node.origin.name if v.node else "output" for v in graph.outputs]
+    names = graph.output_keys or [
+        value.node.origin.name if value.node and value.node.origin.layer else f"output_{place}"
+        for place, value in enumerate(graph.outputs)
+    ]
 
     def endpoint(name: str, value: Value, order: Order) -> Endpoint:
         ported = [value.shape[axis] for axis in order]
         if source.framework == "Keras":
-            return Endpoint(name, list(value.shape), ported, list(order))
-        return Endpoint(name, ported, list(value.shape), np.argsort(order).tolist())
+            return Endpoint(name, value.dtype, list(value.shape), ported, list(order))
+        return Endpoint(name, value.dtype, ported, list(value.shape), np.argsort(order).tolist())
 
     takes = zip(graph.inputs, port.input_orders, strict=True)
     return Report(

@@ -18,8 +18,6 @@ from ports.ops.dense import Dense
 from ports.ops.shape import Reshape, Transpose
 from ports.ops.windows import ChannelOp
 
-MAX_WRITTEN_CONSTANT = 16
-
 Lowered = tuple[Plan, list[Held], list[Held]]  # with its inputs and its outputs
 
 

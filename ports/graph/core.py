@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ports.graph.mapping import Home
+
 if TYPE_CHECKING:
+    from ports.graph.keras_site import KerasSite
     from ports.graph.layout import Site
 
 Shape = tuple[int | None, ...]  # None is an open axis
@@ -23,10 +26,13 @@ class Initializer:
 
 @dataclass(eq=False)
 class Weight:
+    """Whichever the source is, a layer's weights are in Keras's layout."""
+
     name: str
     array: np.ndarray
     trainable: bool
     initializer: Initializer | None  # None where it cannot be ported
+    homes: tuple[Home, ...] = ()  # where a PyTorch source keeps it
 
 
 @dataclass(eq=False)
@@ -37,6 +43,7 @@ class Value:
     # Known before the model runs. An array of objects holds integers and values of dtype SIZE.
     constant: np.ndarray | None = None
     node: "Node | None" = field(default=None, repr=False)
+    examples: tuple[tuple[int, ...], ...] = ()  # its shape at each size that it was traced at
 
     @property
     def rank(self) -> int:
@@ -61,6 +68,7 @@ class Origin:
     scopes: tuple["Origin", ...] = ()  # the nested models and custom layers around it
     named: bool = True  # by a person, and not `conv2d_7` by the framework
     attribute: str = ""  # what the layer around it calls it
+    place: str = ""  # file:line, in a PyTorch source
 
     @property
     def is_scope(self) -> bool:
@@ -73,6 +81,9 @@ class Op:
     """An operation's attributes. Each subclass stands in its family's file in `ports/ops`."""
 
     def to_torch(self, site: "Site") -> None:
+        raise TypeError(f"{type(self).__name__} has no writer")
+
+    def to_keras(self, site: "KerasSite") -> None:
         raise TypeError(f"{type(self).__name__} has no writer")
 
     def parts(self) -> Iterator[Any]:
@@ -132,6 +143,10 @@ class Graph:
     @property
     def has_open_axes(self) -> bool:
         return any(None in value.shape[1:] for value in self.inputs)
+
+    def weights(self) -> list[Weight]:
+        parts = (part for node in self.nodes for part in node.op.parts())
+        return list(dict.fromkeys(part for part in parts if isinstance(part, Weight)))
 
     def prune(self) -> None:
         """Drop the nodes that no output depends on."""

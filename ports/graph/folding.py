@@ -50,40 +50,48 @@ class Cut:
         return len(self.members) + len(self.steps) / 2
 
 
-def fold(name: str, steps: list[Step], inputs: list[str], outputs: list[str]) -> Member:
-    """The whole model, as the only instance of its class."""
+def fold(
+    name: str, steps: list[Step], inputs: list[str], outputs: list[str], reusable: bool = True
+) -> Member:
+    """The whole model, as the only instance of its class.
+
+    A class's instance is `reusable`; a function makes new layers each time that it is called.
+    """
     for depth in range(max((len(step.origin.scopes) for step in steps), default=0), -1, -1):
         for finder in ("parts", "prefixes", "chains", "diamonds", "ladders"):
-            while folded := _fold_once(steps, outputs, depth, finder):
+            while folded := _fold_once(steps, outputs, depth, finder, reusable):
                 steps = folded
         if depth:
-            steps = _fold_once(steps, outputs, depth, "scopes") or steps
-            steps = [_lifted(step, depth - 1) for step in steps]
+            steps = _fold_once(steps, outputs, depth, "scopes", reusable) or steps
+            steps = _lifted(steps, depth - 1)
     whole = Cut(spans.Span(0, len(steps), name, name), steps, inputs, outputs, _members(steps))
     return _instances([whole])[0]
 
 
-def _lifted(step: Step, depth: int) -> Step:
-    """A step of a scope that did not become a class joins the scope around it."""
-    if len(step.origin.scopes) <= depth:
-        return step
-    scope = step.origin.scopes[depth]
-    if (
-        step.member
-        and step.origin.layer == scope.layer
-        and not step.member.name.startswith(scope.name)
-    ):
-        step.member.name = f"{scope.name}_{step.member.name}"
-    return dataclasses.replace(
-        step, origin=dataclasses.replace(step.origin, scopes=scope.scopes[:depth])
-    )
+def _lifted(steps: list[Step], depth: int) -> list[Step]:
+    """The steps of scopes that did not become classes join the scope around them."""
+    lifted, renamed = [], set()
+    for step in steps:
+        if len(step.origin.scopes) > depth:
+            scope, member = step.origin.scopes[depth], step.member
+            prefix = scope.name if scope.named or not scope.attribute else scope.attribute
+            local = step.origin.layer == scope.layer or (scope.attribute and not scope.named)
+            if member and local and member not in renamed and not member.name.startswith(prefix):
+                member.name = f"{prefix}_{member.name}"
+                renamed.add(member)
+            origin = dataclasses.replace(step.origin, scopes=scope.scopes[:depth])
+            step = dataclasses.replace(step, origin=origin)
+        lifted.append(step)
+    return lifted
 
 
 def _members(steps: Iterable[Step]) -> list[Member]:
     return list(dict.fromkeys(step.member for step in steps if step.member))
 
 
-def _fold_once(steps: list[Step], outputs: list[str], depth: int, finder: str) -> list[Step] | None:
+def _fold_once(
+    steps: list[Step], outputs: list[str], depth: int, finder: str, reusable: bool
+) -> list[Step] | None:
     last_use = {variable: index for index, step in enumerate(steps) for variable in step.inputs}
     last_use.update(dict.fromkeys(outputs, len(steps)))
     found = {
@@ -98,7 +106,9 @@ def _fold_once(steps: list[Step], outputs: list[str], depth: int, finder: str) -
     for span in found:
         inside = steps[span.start : span.stop]
         scopes = {step.origin.scopes for step in inside}
-        if len(scopes) == 1 and len(scopes.pop()) == depth:
+        if len(scopes) == 1 and len(around := scopes.pop()) == depth:
+            if finder != "scopes" and depth and around[-1].kind not in spans.GENERIC:
+                continue  # its author has cut it already
             made = [variable for step in inside for variable in step.outputs]
             used = dict.fromkeys(variable for step in inside for variable in step.inputs)
             entering = list(itertools.filterfalse(set(made).__contains__, used))
@@ -116,7 +126,7 @@ def _fold_once(steps: list[Step], outputs: list[str], depth: int, finder: str) -
         if len(free) < len(group):  # it saves less now, so it takes its turn anew
             bisect.insort(waiting, free, key=_saving)
             continue
-        cuts = [cut for cut in _self_contained(free, uses) if cut.outputs]
+        cuts = [cut for cut in _self_contained(free, uses, reusable) if cut.outputs]
         # What the source's author made a unit stays one, unless it is trivial.
         unit = finder == "scopes" and cuts and cuts[0].members and len(cuts[0].steps) > 1
         if unit or (
@@ -137,11 +147,9 @@ def _saving(cuts: list[Cut]) -> float:
     return (len(cuts) - 1) * cuts[0].lines - 1.5 * len(cuts) - CLASS_LINES
 
 
-def _self_contained(cuts: list[Cut], uses: Counter[Member | None]) -> list[Cut]:
+def _self_contained(cuts: list[Cut], uses: Counter[Member | None], reusable: bool) -> list[Cut]:
     """The cuts whose members are used nowhere but in them, or in other calls of the same ones."""
-    inside = Counter(
-        (tuple(cut.members), s.member) for cut in cuts for s in cut.steps if len(cuts) > 1
-    )
+    inside = Counter((tuple(cut.members), s.member) for cut in cuts for s in cut.steps if reusable)
     kept = []
     for cut in cuts:
         key, own = tuple(cut.members), Counter(step.member for step in cut.steps)
@@ -215,6 +223,6 @@ def _relative(member: Member, prefix: str, instances: int) -> str:
         return name[len(prefix) + 1 :]
     if instances > 1 and (name == prefix or not member.named):
         kind = member.kind.name if isinstance(member.kind, Block) else member.kind
-        kind = re.sub(r"nn\.|Frozen|\dd$|(Batch|Layer|Group|RMS)(?=Norm)", "", kind)
+        kind = re.sub(r"nn\.|layers\.|Frozen|\dd$|(Batch|Layer|Group|RMS)(?=Norm)", "", kind)
         return member.part or re.sub("(?<=[a-z])(?=[A-Z])", "_", kind).lower()
     return name

@@ -39,6 +39,10 @@ def channels_first(rank: int, channels: int = -1) -> Order:
     return (0, channels, *(axis for axis in range(1, rank) if axis != channels))
 
 
+def channels_last(rank: int, channels: int = 1) -> Order:
+    return (*(axis for axis in range(rank) if axis != channels), channels)
+
+
 def without(order: Order, axes: list[int] | tuple[int, ...]) -> Order:
     """The order that is left when these source axes are gone."""
     kept = [axis for axis in order if axis not in axes]
@@ -82,7 +86,10 @@ class Plan:
 
 
 class Site:
-    """What an op's writer works with: its node's inputs, and a place for its code."""
+    """What an op's writer works with: its node's inputs, and a place for its code.
+
+    It spells moves and constants as PyTorch does, and `KerasSite` as Keras does.
+    """
 
     def __init__(self, plan: Plan, origin: Origin, node: Node | None = None) -> None:
         self.plan, self.origin = plan, origin
@@ -109,12 +116,17 @@ class Site:
             return held.code
         if (value, order) not in self.plan.moved:
             moves = tuple(held.order.index(axis) for axis in order)
-            swapped = [place for place, axis in enumerate(moves) if place != axis]
-            method, axes = ("transpose", swapped) if len(swapped) == 2 else ("permute", moves)
-            self.plan.moved[value, order] = self.step(
-                invoke(f"{held.code}.{method}", *axes), role="move"
-            )
+            self.plan.moved[value, order] = self.step(self.move(held.code, moves), role="move")
         return self.plan.moved[value, order]
+
+    def move(self, code: str, axes: Order) -> str:
+        swapped = [place for place, axis in enumerate(axes) if place != axis]
+        method, given = ("transpose", swapped) if len(swapped) == 2 else ("permute", [*axes])
+        return invoke(f"{code}.{method}", *given)
+
+    def image_order(self, rank: int) -> Order:
+        """How the target holds an image that is in the source's usual layout."""
+        return channels_first(rank)
 
     def size(self, size: Size) -> str:
         return self.plan.held[size].code if isinstance(size, Value) else str(size)
@@ -127,8 +139,8 @@ class Site:
             return source_order(rank)
         largest = max(sum(size != 1 for size in value.shape) for value in full)
         full = [value for value in full if sum(size != 1 for size in value.shape) == largest]
-        # Residual branches meet channels first where they can, so that every block is alike.
-        usual = channels_first(rank) if rank > 3 else None
+        # Residual branches meet in one layout where they can, so that every block is alike.
+        usual = self.image_order(rank) if rank > 3 else None
         if len(full) > 1 and any(
             usual == self.order(v) or (v, usual) in self.plan.moved for v in full
         ):
@@ -144,7 +156,7 @@ class Site:
             array = value.constant[(None,) * missing].transpose(order)
             if missing:
                 array = array.reshape([*itertools.dropwhile((1).__eq__, array.shape)] or [1])
-            return self.buffer(array, value.name)
+            return self.small_buffer(array, value.name)
         if not missing or value.dtype == SIZE or not value.rank:
             return self.get(value, order if not missing else ())
         code = self.get(value, tuple(axis - missing for axis in order if axis >= missing))
@@ -155,6 +167,13 @@ class Site:
     def is_private(self, value: Value) -> bool:
         """Whether one node uses it, and nothing else."""
         return len(self.plan.consumers.get(value, ())) == 1 and value not in self.plan.graph.outputs
+
+    def is_used(self, value: Value) -> bool:
+        return value in self.plan.consumers or value in self.plan.graph.outputs
+
+    def small_buffer(self, array: np.ndarray, name: str) -> str:
+        """For a constant in arithmetic."""
+        return self.buffer(array, name)
 
     def buffer(self, array: np.ndarray, name: str = "") -> str:
         array = np.array(array, order="C")
@@ -167,8 +186,11 @@ class Site:
         weights = [weight for tensor in member.tensors.values() for weight in tensor.sources]
         key = key or (weights[0] if weights else (self.origin.layer, member.kind, suffix))
         if known := self.plan.members.get(key):
-            mappings = ([t.mapping for t in m.tensors.values()] for m in (known, member))
-            if (known.kind, next(mappings)) != (member.kind, next(mappings)):
+            ours, theirs = (
+                (m.kind, m.arguments * bool(weights), [t.mapping for t in m.tensors.values()])
+                for m in (known, member)
+            )
+            if ours != theirs:
                 raise LayoutConflictError(self.origin.name)
             return known
         if any(weight in self.plan.owners for weight in weights):

@@ -5,6 +5,7 @@ One definition serves both directions, and gradients and optimizer state as well
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +62,34 @@ class Mapping:
         return array
 
 
+UNCHANGED = Mapping()
+
+
+@dataclass(frozen=True)
+class Home:
+    """A PyTorch tensor that holds a weight, or a share of it. Two whole homes add up."""
+
+    name: str
+    mapping: Mapping = UNCHANGED
+    rows: tuple[int, int] | None = None  # where the tensor stacks several weights
+    column: int | None = None  # where the weight, once mapped, has a column for each home
+
+
+def gather(homes: tuple[Home, ...], tensors: dict[str, Any]) -> np.ndarray:
+    """A weight, from PyTorch's tensors by name."""
+    parts = [tensors[h.name][slice(*h.rows)] if h.rows else tensors[h.name] for h in homes]
+    stacked = homes[0].column is not None
+    return homes[0].mapping.to_keras(np.stack(parts, 1) if stacked else sum(parts[1:], parts[0]))
+
+
+def scatter(homes: tuple[Home, ...], array: np.ndarray, tensors: dict[str, np.ndarray]) -> None:
+    """Write a weight into PyTorch's tensors. Of two homes that add up, the second gets zeros."""
+    array = homes[0].mapping.to_torch(array)
+    for place, home in enumerate(homes):
+        part = array * (place == 0) if home.column is None else array[:, home.column]
+        tensors[home.name][slice(*home.rows) if home.rows else ...] = part
+
+
 def kernel(rank: int) -> Mapping:
     """A conv or dense kernel: (*window, in, out) to (out, in, *window)."""
     return Mapping((Permute((rank - 1, rank - 2, *range(rank - 2))),))
@@ -91,6 +120,11 @@ def kernel_after_flatten(
             Reshape((units, *(features[axis] for axis in order)), (units, size)),
         )
     )
+
+
+def reordered_rows(features: tuple[int, ...], units: int, order: tuple[int, ...]) -> Mapping:
+    """The same, for a kernel that stays (in, out)."""
+    return Mapping((*kernel_after_flatten(features, units, order).steps, Permute((1, 0))))
 
 
 def matrix(shape: tuple[int, ...], input_axes: int) -> Mapping:

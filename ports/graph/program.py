@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from ports.graph.core import Initializer, Origin, Weight
-from ports.graph.mapping import Mapping
+from ports.graph.mapping import UNCHANGED, Mapping
 
 VARIABLE = re.compile(r"\$\d+")
 MEMBER = "@@"
+MAX_WRITTEN_CONSTANT = 16  # larger ones go in a file beside the code
 PARAMETER, BUFFER = "parameter", "buffer"  # the kinds of member that are bare tensors
-UNCHANGED = Mapping()
 
 
 class Code(str):

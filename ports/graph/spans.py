@@ -9,6 +9,7 @@ from ports.graph.names import unnumbered
 from ports.graph.program import Step
 
 MAX_DIAMOND_STEPS = 200
+GENERIC = ("Functional", "Sequential", "Model")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def scopes(steps: list[Step], depth: int) -> Iterator[Span]:
         if scope:
             indices = list(run)
             origin = steps[indices[0]].origin.scopes[-1]
-            generic = origin.kind in ("Functional", "Sequential", "Model")
+            generic = origin.kind in GENERIC
             name = origin.name if origin.named or not origin.attribute else origin.attribute
             title = (name if origin.named or origin.attribute else "") if generic else origin.kind
             named = origin.named or bool(origin.attribute)
@@ -44,7 +45,8 @@ def parts(steps: list[Step]) -> Iterator[Span]:
     """The modules that one layer became: the two halves of a separable convolution."""
     for index, (first, second) in enumerate(itertools.pairwise(steps)):
         origin = first.origin
-        if origin is second.origin and first.role == second.role == "layer" and not origin.is_scope:
+        halves = all(step.member and step.member.part for step in (first, second))
+        if origin is second.origin and halves and first.role == "layer" and not origin.is_scope:
             yield Span(index, index + 2, origin.name, origin.kind, origin.name, origin.named)
 
 

@@ -18,6 +18,7 @@ class Statement:
     hint: str  # a name for its result
     has_layer: bool = False
     modules: int = 0
+    loop: str = ""  # a `for` header; each turn takes the result of the one before
 
 
 def nest(statements: list[Statement], outputs: list[str]) -> list[Statement]:
@@ -30,7 +31,7 @@ def nest(statements: list[Statement], outputs: list[str]) -> list[Statement]:
         statement.has_layer = statement.role in ("layer", "block")
         for variable in dict.fromkeys(VARIABLE.findall(statement.code)):
             inner = waiting.get(variable)
-            if inner and (inner.role == "cheap" or uses[variable] == 1):
+            if inner and not statement.loop and (inner.role == "cheap" or uses[variable] == 1):
                 code = substitute(statement.code, {variable: f"({inner.code})"})
                 if inner.role == "cheap" or _reads_well(inner, statement, code):
                     statement.code = code
@@ -75,7 +76,7 @@ def write_body(
 ) -> list[str]:
     """The lines of a function with these input names, which returns the code `result`."""
     *statements, final = nest([*statements, Statement("", result, "", "")], [])
-    if statements and statements[-1].targets == final.code:
+    if statements and statements[-1].targets == final.code and not statements[-1].loop:
         final = statements.pop()
     everything = [*statements, final]
     last_use = {v: index for index, s in enumerate(everything) for v in VARIABLE.findall(s.code)}
@@ -95,5 +96,10 @@ def write_body(
             free = (n for n in candidates if last_use.get(holder.get(n, ""), -1) <= index)
             name = next(free, None) or namespace.claim(identifier(statement.hint, "value").lower())
             names[variable], holder[name] = name, variable
-        lines.append(tidy(f"{substitute(statement.targets, names)} = {code}"))
+        targets = substitute(statement.targets, names)
+        if statement.loop:
+            (start,) = VARIABLE.findall(statement.code)
+            lines += [f"{targets} = {names[start]}"] * (targets != names[start]) + [statement.loop]
+            code = substitute(statement.code, {start: targets})
+        lines.append("    " * bool(statement.loop) + tidy(f"{targets} = {code}"))
     return [*lines, tidy(f"return {substitute(final.code, names)}")]

@@ -2,6 +2,7 @@
 
 from ports.ops import (
     activation,
+    arithmetic,
     attention,
     augmentation,
     conv,
@@ -11,7 +12,9 @@ from ports.ops import (
     indexing,
     noise,
     norm,
+    pad,
     pool,
+    rearrange,
     recurrent,
     reduce,
     resize,
@@ -21,5 +24,5 @@ from ports.ops import (
 
 FAMILIES = (
     *(conv, pool, dense, norm, activation, noise, recurrent, attention, resize, augmentation),
-    *(elementwise, reduce, shape, indexing, sizes, custom),
+    *(elementwise, arithmetic, reduce, shape, rearrange, pad, indexing, sizes, custom),
 )

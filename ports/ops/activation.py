@@ -5,9 +5,11 @@ from typing import Any
 
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
-from ports.graph.layout import Site, channels_first
+from ports.graph.keras_site import KerasSite
+from ports.graph.layout import Site, channels_first, source_order
 from ports.graph.program import Member, Tensor, Unless, invoke
-from ports.ops.registry import Call, reads
+from ports.ops.registry import Call, RefusedError, reads, reads_torch
+from ports.ops.torch_call import TorchCall
 
 FUNCTIONS = {
     "celu": "F.celu",
@@ -60,6 +62,20 @@ class Activation(Op):
         in_place = self.name in IN_PLACE and site.x.rank > 3 and fresh and site.is_private(site.x)
         site.give(self.code(x, order, in_place), order, role="activation")
 
+    def as_argument(self, order: tuple[int, ...]) -> str | None:
+        """Its name as a Keras layer's `activation`, where that is the same."""
+        return self.name if not self.options and self.axis in (None, order[-1]) else None
+
+    def to_keras(self, site: KerasSite) -> None:
+        x, order = site.as_held(site.x)
+        options = {key.replace("lambd", "threshold"): value for key, value in self.options}
+        if self.name == "gelu":
+            options = {"approximate": bool(options)}
+        if self.axis is not None:
+            options = {"axis": Unless(order.index(self.axis), len(order) - 1)}
+        function = "layers.Activation('mish')" if self.name == "mish" else f"ops.{self.name}"
+        site.give(invoke(function, x, **options), order, role="activation")
+
 
 @dataclass(frozen=True)
 class PReLU(Op):
@@ -71,6 +87,17 @@ class PReLU(Op):
         slopes = Tensor.of(self.slopes, mapping.vector(self.slopes.array.shape))
         module = Member.module("nn.PReLU", {"channels": slopes.array.size}, {"weight": slopes})
         site.give(site.apply(module, site.get(site.x, order), role="activation"), order)
+
+    def to_keras(self, site: KerasSite) -> None:
+        x, order = site.as_held(site.x)
+        if order[0]:
+            x, order = site.get(site.x), source_order(site.x.rank)
+        shared = [place for place, axis in enumerate(order) if place and axis != self.axis]
+        size = self.slopes.array.size
+        shape = tuple(size if axis == self.axis else 1 for axis in order[1:])
+        slopes = Tensor.of(self.slopes, mapping.Mapping((mapping.Reshape((size,), shape),)))
+        layer = site.module("layers.PReLU", {}, {"alpha": slopes}, shared_axes=Unless(shared, []))
+        site.give(site.apply(layer, x), order)
 
 
 def canonical(name: str, keras_version: int) -> str:
@@ -153,3 +180,49 @@ def _varying_axes(call: Call) -> list[int]:
 @reads("PReLU", ignored=("shared_axes",), when=lambda call: len(_varying_axes(call)) < 2)
 def prelu(call: Call) -> Value:
     return call.add(PReLU(call.weights[0], next(iter(_varying_axes(call)), None)), call.x)
+
+
+SAME_IN_TORCH = ("relu", "relu6", "selu", "sigmoid", "silu", "mish", "tanh", "softsign")
+TORCH_NAMES = {name: name for name in SAME_IN_TORCH}
+TORCH_NAMES |= {"hardsigmoid": "hard_sigmoid", "hardswish": "hard_silu"}
+TORCH_NAMES |= {"log_sigmoid": "log_sigmoid", "tanhshrink": "tanh_shrink"}
+
+
+@reads_torch(*TORCH_NAMES)
+def torch_named(call: TorchCall, x: Value) -> Value:
+    return call.add(Activation(TORCH_NAMES[call.kind[6:]]), x)
+
+
+@reads_torch("gelu")
+def torch_gelu(call: TorchCall, x: Value, approximate: str = "none") -> Value:
+    return call.add(Activation("gelu", (("approximate", "tanh"),) * (approximate == "tanh")), x)
+
+
+@reads_torch("leaky_relu")
+def torch_leaky_relu(call: TorchCall, x: Value, negative_slope: float = 0.01) -> Value:
+    return call.add(Activation("leaky_relu", (("negative_slope", negative_slope),)), x)
+
+
+@reads_torch("elu", "celu")
+def torch_elu(call: TorchCall, x: Value, alpha: float = 1.0) -> Value:
+    return call.add(Activation(call.kind[6:], (("alpha", alpha),) * (alpha != 1)), x)
+
+
+@reads_torch("hardshrink", "softshrink")
+def shrink(call: TorchCall, x: Value, lambd: float = 0.5) -> Value:
+    return call.add(Activation(f"{call.kind[6:10]}_shrink", (("lambd", lambd),)), x)
+
+
+@reads_torch("softmax", "log_softmax")
+def torch_softmax(
+    call: TorchCall, x: Value, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0
+) -> Value:
+    implied = int(x.rank not in (0, 1, 3))
+    return call.add(Activation(call.kind[6:], axis=implied if dim is None else dim % x.rank), x)
+
+
+@reads_torch("prelu")
+def torch_prelu(call: TorchCall, x: Value, weight: Value) -> Value:
+    if not call.owns(weight):
+        raise RefusedError("its PReLU slopes are computed, or shared with another layer")
+    return call.add(PReLU(call.take(weight), None if weight.shape == (1,) else 1), x)

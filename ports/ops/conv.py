@@ -1,16 +1,22 @@
 """Convolutions: plain, grouped, depthwise, separable and transposed."""
 
 import dataclasses
+import operator
 from dataclasses import dataclass
 from typing import Any
 
 from ports.graph import mapping
 from ports.graph.core import Value, Weight
+from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site
 from ports.graph.program import Member, Tensor, Unless, compact, invoke
-from ports.ops.registry import Call, RefusedError, is_last, ranks, reads
-from ports.ops.shape import Pad
-from ports.ops.windows import Window, per_axis
+from ports.ops.elementwise import compute
+from ports.ops.indexing import ALL, indexed
+from ports.ops.pad import absorbing_pad
+from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch
+from ports.ops.shape import transposed
+from ports.ops.torch_call import TorchCall, unless_idle
+from ports.ops.windows import Window, keras_pads, per_axis
 
 # Each of these shows in the shapes of the weights.
 IN_THE_WEIGHTS = ("filters", "kernel_size", "use_bias", "groups", "depth_multiplier")
@@ -42,6 +48,27 @@ class Conv(Window):
         )
         site.give(site.apply(module, x, suffix=self.part), self.order(site.x.rank))
 
+    def to_keras(self, site: KerasSite) -> None:
+        order, (x, padding) = self.keras_order(site.x.rank), self.keras_padded(site)
+        *_, inputs, outputs = self.kernel.array.shape
+        if self.depthwise:
+            sizes, options = {}, {"depth_multiplier": Unless(outputs, 1)}
+        else:
+            groups = (self.channels(site.x) or inputs) // inputs
+            sizes, options = {"filters": outputs}, {"groups": Unless(groups, 1)}
+        layer = site.module(
+            f"layers.{'Depthwise' * self.depthwise}Conv{len(self.size)}D",
+            {**sizes, "kernel_size": compact(self.size)},
+            {"kernel": Tensor.of(self.kernel), "bias": Tensor.optional(self.bias)},
+            strides=Unless(compact(self.strides), 1),
+            padding=padding,
+            dilation_rate=Unless(compact(self.dilation), 1),
+            **options,
+            activation=site.fuse_activation(order),
+            use_bias=Unless(self.bias is not None, True),
+        )
+        site.give(site.apply(layer, x), order)
+
 
 @dataclass(frozen=True)
 class ConvTranspose(Window):
@@ -50,7 +77,9 @@ class ConvTranspose(Window):
     output_padding: tuple[int | None, ...]
 
     def crops(self) -> list[tuple[int, int]]:
-        """What Keras takes from each end of the full result. A negative amount is added."""
+        """What is taken from each end of the full result. A negative amount is added."""
+        if not isinstance(self.padding, str):
+            return list(self.padding)
         crops = []
         for extent, stride, extra in zip(
             self.extents, self.strides, self.output_padding, strict=True
@@ -86,6 +115,32 @@ class ConvTranspose(Window):
             y += f"[..., {', '.join(f':{b - a}' if a > b else ':' for b, a in crops)}]"
         site.give(y, order)
 
+    def to_keras(self, site: KerasSite) -> None:
+        order, crops, rank = self.keras_order(site.x.rank), self.crops(), len(self.size)
+        x = site.get(site.x, order)
+        extra = tuple(max(-after, 0) for _, after in crops)
+        unasked = dataclasses.replace(self, output_padding=(None,) * rank)
+        names = (
+            n for n in ("valid", "same") if dataclasses.replace(unasked, padding=n).crops() == crops
+        )
+        name = next(names, None)
+        cuts = tuple((before, max(after, 0)) for before, after in crops if not name)
+        usual = name or (not any(extra) and all(map(operator.ge, self.extents, self.strides)))
+        layer = site.module(
+            f"layers.Conv{rank}DTranspose",
+            {"filters": self.kernel.array.shape[-2], "kernel_size": compact(self.size)},
+            {"kernel": Tensor.of(self.kernel), "bias": Tensor.optional(self.bias)},
+            strides=Unless(compact(self.strides), 1),
+            padding=Unless(name or "valid", "valid"),
+            output_padding=Unless(None if usual else compact(extra), None),
+            dilation_rate=Unless(compact(self.dilation), 1),
+            use_bias=Unless(self.bias is not None, True),
+        )
+        y = site.apply(layer, x)
+        if any(map(any, cuts)):
+            y = site.layer(f"layers.Cropping{rank}D", y, {"cropping": keras_pads(cuts)})
+        site.give(y, order)
+
 
 @dataclass(frozen=True)
 class FunctionalConv(Window):
@@ -113,22 +168,24 @@ class FunctionalConv(Window):
         )
         site.give(code, self.order(4))
 
+    def to_keras(self, site: KerasSite) -> None:
+        x, padding = self.keras_padded(site)
+        code = invoke(
+            "ops.depthwise_conv" if self.depthwise else "ops.conv",
+            x,
+            site.get(site.inputs[1]),
+            strides=Unless(compact(self.strides), 1),
+            padding=padding,
+            dilation_rate=Unless(compact(self.dilation), 1),
+        )
+        site.give(code, self.keras_order(site.x.rank))
+
 
 def _window(
     kernel: Weight, strides: Any, padding: str, form: str, dilation: Any
 ) -> tuple[bool, Any, Any, Any, str]:
     size = kernel.array.shape[:-2]
     return is_last(form), size, per_axis(strides, len(size)), per_axis(dilation, len(size)), padding
-
-
-def _absorbing_pad(op: Conv, x: Value) -> tuple[Conv, Value]:
-    """Even zero padding before a convolution is the convolution's own."""
-    pad = x.node and x.node.op
-    if x.node and isinstance(pad, Pad) and pad.is_zeros and op.padding == "valid":
-        pads = [pad.pads[axis] for axis in op.order(x.rank)]
-        if pads[:2] == [(0, 0)] * 2 and all(before == after for before, after in pads):
-            return dataclasses.replace(op, padding=tuple(pads[2:])), x.node.inputs[0]
-    return op, x
 
 
 @reads(
@@ -144,10 +201,10 @@ def conv(call: Call, *, strides: Any, padding: str, data_format: str, dilation_r
     )
     if pointwise is None:
         op = Conv(*window, kernel, bias, call.kind.startswith("Depthwise"))
-        return call.add(*_absorbing_pad(op, call.x))
+        return call.add(*absorbing_pad(op, call.x))
     shape = list(call.result.shape)
     shape[-1 if is_last(data_format) else 1] = pointwise.array.shape[-2]
-    depthwise = _absorbing_pad(Conv(*window, kernel, None, True, "depthwise"), call.x)
+    depthwise = absorbing_pad(Conv(*window, kernel, None, True, "depthwise"), call.x)
     window = _window(pointwise, 1, "valid", data_format, 1)
     middle = call.add(*depthwise, shape=tuple(shape))
     return call.add(Conv(*window, pointwise, bias, part="pointwise"), middle)
@@ -181,3 +238,87 @@ def functional_conv(
     return call.add(
         FunctionalConv(is_last(data_format), *window, call.kind != "tf.Conv2D"), x, kernel
     )
+
+
+def _torch_window(x: Value, weight: Value, stride: Any, padding: Any, dilation: Any) -> Window:
+    size = tuple(length or 0 for length in weight.shape[2:])
+    if x.rank != weight.rank or not all(size):
+        raise RefusedError(
+            "it convolves an input without a batch axis, or with a kernel of open size"
+        )
+    if not isinstance(padding, str):
+        padding = tuple((amount, amount) for amount in per_axis(padding, len(size)))
+    return Window(False, size, per_axis(stride, len(size)), per_axis(dilation, len(size)), padding)
+
+
+def _with_bias(call: TorchCall, y: Value, bias: Value | None) -> Value:
+    return (
+        compute(call, "AddV2", y, indexed(call, bias, [ALL, *[None] * (y.rank - 2)])) if bias else y
+    )
+
+
+@reads_torch(*ranks("conv{}d"))
+def torch_conv(
+    call: TorchCall,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    window, x = absorbing_pad(_torch_window(x, weight, stride, padding, dilation), x, uneven=True)
+    strides, shape, bias = window.strides, call.result.shape, unless_idle(bias, 0)
+    # Keras cannot stride a dilated window, so that takes every place and then skips.
+    skips = max(strides) > 1 and max(window.dilation) > 1
+    if skips:
+        window = dataclasses.replace(window, strides=(1,) * len(strides))
+        sides = zip(x.shape[2:], window.pads(x) or (), window.extents, strict=True)
+        shape = (*shape[:2], *(n and n + sum(pads) - extent + 1 for n, pads, extent in sides))
+    fields = window.channels_last, window.size, window.strides, window.dilation, window.padding
+    depthwise = 1 < groups == x.shape[1] and x.rank < 5 and len({*window.strides}) == 1
+    own_bias = bias if call.owns(weight, bias) else None
+    if call.owns(weight):
+        kept = (*window.size, groups, (weight.shape[0] or 0) // groups)
+        kernel = call.take(
+            weight, mapping.depthwise_kernel(kept) if depthwise else mapping.kernel(x.rank)
+        )
+        y = call.add(Conv(*fields, kernel, call.take_any(own_bias), depthwise), x, shape=shape)
+    else:
+        depthwise = depthwise and weight.shape[0] == groups
+        moved = transposed(call, weight, (*range(2, x.rank), *((0, 1) if depthwise else (1, 0))))
+        y = call.add(FunctionalConv(*fields, depthwise), x, moved, shape=shape)
+    if skips:
+        y = indexed(call, y, [ALL, ALL, *(slice(None, None, step) for step in strides)])
+    return _with_bias(call, y, None if own_bias else bias)
+
+
+@reads_torch(*ranks("conv_transpose{}d"))
+def torch_conv_transpose(
+    call: TorchCall,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Value:
+    window, bias = _torch_window(x, weight, stride, padding, dilation), unless_idle(bias, 0)
+    if groups > 1 or not call.owns(weight) or min(max(window.strides), max(window.dilation)) > 1:
+        raise RefusedError(
+            "Keras's transposed convolution has no groups, computed kernels, or dilated strides"
+        )
+    extras = per_axis(output_padding, x.rank - 2)
+    crops = tuple(
+        (p, p - extra) for (p, _), extra in zip(window.pads(x) or (), extras, strict=True)
+    )
+    own_bias, kernel = (
+        bias if call.owns(weight, bias) else None,
+        call.take(weight, mapping.kernel(x.rank)),
+    )
+    fields = False, window.size, window.strides, window.dilation, crops
+    y = call.add(ConvTranspose(*fields, kernel, call.take_any(own_bias), extras), x)
+    return _with_bias(call, y, None if own_bias else bias)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ports.graph.core import Op, Value, Weight
+from ports.graph.keras_site import KerasSite
 from ports.graph.layout import LayoutConflictError, Site
 from ports.graph.mapping import Permute
 from ports.graph.program import MEMBER, PARAMETER, Member, Tensor, invoke
@@ -33,6 +34,9 @@ class Parameter(Op):
             raise LayoutConflictError(site.origin.name)
         variable = site.step(f"{MEMBER}.{attribute}" if attribute else MEMBER, member, "cheap")
         site.give(variable, steps[0].axes if steps and isinstance(steps[0], Permute) else None)
+
+    def to_keras(self, site: KerasSite) -> None:
+        """Its first user makes it, in the order of axes that it wants."""
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,23 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
-from ports.graph.layout import Site, channels_first, source_order
+from ports.graph.keras_site import KerasSite
+from ports.graph.layout import Site, channels_last, source_order
 from ports.graph.program import Member, Tensor, Unless, invoke, literal
 from ports.ops.activation import Activation
+from ports.ops.elementwise import compute
+from ports.ops.indexing import Gather
 from ports.ops.noise import Noise
-from ports.ops.registry import Call, RefusedError, is_last, reads
-from ports.ops.shape import Transpose
+from ports.ops.registry import Call, RefusedError, is_last, reads, reads_torch
+from ports.ops.shape import swapped, transposed
+from ports.ops.sizes import spread
+from ports.ops.torch_call import TorchCall, parameter, unless_idle
 
 
 @dataclass(frozen=True)
@@ -36,20 +43,42 @@ class Dense(Op):
         site.give(site.apply(module, site.get(site.x, order)), order)
         site.hold_features(None)
 
+    def to_keras(self, site: KerasSite) -> None:
+        order, units = site.order(site.x), self.kernel.array.shape[1]
+        order = order if order[-1] == site.x.rank - 1 else source_order(site.x.rank)
+        x, way = site.get(site.x, order), mapping.UNCHANGED
+        if features := site.plan.held[site.x].features if site.x in site.plan.held else None:
+            way = mapping.reordered_rows(features[0], units, features[1])
+        layer = site.module(
+            "layers.Dense",
+            {"units": units},
+            {"kernel": Tensor.of(self.kernel, way), "bias": Tensor.optional(self.bias)},
+            activation=site.fuse_activation(order),
+            use_bias=Unless(self.bias is not None, True),
+        )
+        site.give(site.apply(layer, x), order)
+        site.hold_features(None)
+
 
 @dataclass(frozen=True)
 class Flatten(Op):
     def to_torch(self, site: Site) -> None:
+        self._write(site, lambda x: site.step(f"{x}.flatten(1)", role="prelude"))
+
+    def to_keras(self, site: KerasSite) -> None:
+        self._write(site, lambda x: site.layer("layers.Flatten", x))
+
+    def _write(self, site: Site, flatten: Callable[[str], str]) -> None:
         x, order = site.x, site.order(site.x)
         moved = [axis for axis in order if x.shape[axis] != 1]
         if order[0] == 0 and moved == sorted(moved):
-            site.give(f"{site.get(x, order)}.flatten(1)", role="prelude")
+            site.give(flatten(site.get(x, order)))
         elif order[0] == 0 and None not in x.shape[1:] and _feeds_only_dense(site):
-            site.give(f"{site.get(x, order)}.flatten(1)", role="prelude")
+            site.give(flatten(site.get(x, order)))
             features = tuple(size for size in x.shape[1:] if size)
             site.hold_features((features, tuple(axis - 1 for axis in order[1:])))
         else:
-            site.give(f"{site.get(x)}.flatten(1)", role="prelude")
+            site.give(flatten(site.get(x)))
 
 
 def _feeds_only_dense(site: Site) -> bool:
@@ -80,11 +109,19 @@ class Embedding(Op):
         cast = "" if site.x.dtype in ("int32", "int64") else ".long()"
         site.give(site.apply(module, site.get(site.x) + cast))
 
+    def to_keras(self, site: KerasSite) -> None:
+        sizes = dict(zip(("input_dim", "output_dim"), self.table.array.shape, strict=True))
+        layer = site.module("layers.Embedding", sizes, {"embeddings": Tensor.of(self.table)})
+        site.give(site.apply(layer, site.get(site.x)))
+
 
 @dataclass(frozen=True)
 class MatMul(Op):
     def to_torch(self, site: Site) -> None:
         site.give(" @ ".join(site.get(value) for value in site.inputs))
+
+    def to_keras(self, site: KerasSite) -> None:
+        site.give(invoke("ops.matmul", *map(site.get, site.inputs)))
 
 
 @dataclass(frozen=True)
@@ -93,6 +130,9 @@ class Einsum(Op):
 
     def to_torch(self, site: Site) -> None:
         site.give(invoke("torch.einsum", literal(self.equation), *map(site.get, site.inputs)))
+
+    def to_keras(self, site: KerasSite) -> None:
+        site.give(invoke("ops.einsum", literal(self.equation), *map(site.get, site.inputs)))
 
 
 @reads("Dense", ignored=("units", "use_bias"))
@@ -106,8 +146,7 @@ def flatten(call: Call, *, data_format: str = "channels_last") -> Value:
     if x.rank == 2:
         return x
     if not is_last(data_format):  # Keras moves the channels last first
-        back = tuple(channels_first(x.rank).index(axis) for axis in range(x.rank))
-        x = call.add(Transpose(back), x, shape=tuple(x.shape[axis] for axis in back))
+        x = transposed(call, x, channels_last(x.rank))
     size = None if None in x.shape[1:] else math.prod(x.shape[1:])
     return call.add(Flatten(), x, shape=(x.shape[0], size))
 
@@ -130,13 +169,8 @@ def matmul(
     adj_x: bool = False,
     adj_y: bool = False,
 ) -> Value:
-    operands = []
-    for x, swap in zip(call.inputs, (transpose_a or adj_x, transpose_b or adj_y), strict=True):
-        if swap:
-            order = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
-            x = call.add(Transpose(order), x, shape=tuple(x.shape[axis] for axis in order))
-        operands.append(x)
-    return call.add(MatMul(), *operands)
+    pairs = zip(call.inputs, (transpose_a or adj_x, transpose_b or adj_y), strict=True)
+    return call.add(MatMul(), *(swapped(call, x, -1, -2) if swap else x for x, swap in pairs))
 
 
 @reads("tf.Einsum", ignored=("N",))
@@ -144,3 +178,74 @@ def einsum(call: Call, *, equation: str) -> Value:
     if not re.fullmatch(r"[A-Za-z.,>-]+", equation):
         raise RefusedError("its einsum equation has axes that are not letters")
     return call.add(Einsum(equation), *call.inputs)
+
+
+@reads_torch("linear")
+def linear(call: TorchCall, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    bias = unless_idle(bias, 0)
+    own_bias = bias if call.owns(weight, bias) else None
+    if call.owns(weight) and weight.rank == 2 and x.rank > 1:
+        y = call.add(Dense(call.take(weight, mapping.kernel(2)), call.take_any(own_bias)), x)
+    else:
+        y, own_bias = (
+            call.add(MatMul(), x, transposed(call, weight, range(weight.rank)[::-1])),
+            None,
+        )
+    return compute(call, "AddV2", y, bias) if bias and not own_bias else y
+
+
+@reads_torch("embedding")
+def torch_embedding(
+    call: TorchCall,
+    x: Value,
+    weight: Value,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Value:
+    if max_norm is not None or scale_grad_by_freq:
+        raise RefusedError("its embedding has max_norm or scale_grad_by_freq")
+    if padding_idx is not None and getattr(parameter(weight), "trainable", False):
+        message = f"PyTorch never updates row {padding_idx}, its padding_idx, and Keras does."
+        call.note("padding_row", message, "None is needed where padded steps are masked.")
+    return (
+        call.add(Embedding(call.take(weight)), x)
+        if call.owns(weight)
+        else call.add(Gather(0), weight, x)
+    )
+
+
+@reads_torch("matmul", "mm", "bmm")
+def torch_matmul(call: TorchCall, x: Value, other: Value) -> Value:
+    return call.add(MatMul(), x, other)
+
+
+@reads_torch("addmm", "baddbmm")
+def add_product(
+    call: TorchCall, x: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1
+) -> Value:
+    product = compute(call, "Mul", call.add(MatMul(), a, b), alpha)
+    return compute(call, "AddV2", product, compute(call, "Mul", x, beta)) if beta else product
+
+
+@reads_torch("bilinear")
+def bilinear(
+    call: TorchCall, x1: Value, x2: Value, weight: Value, bias: Value | None = None
+) -> Value:
+    y = call.add(Einsum("...i,oij,...j->...o"), x1, weight, x2)
+    return compute(call, "AddV2", y, bias) if bias else y
+
+
+@reads_torch("einsum")
+def torch_einsum(call: TorchCall, equation: Any, *operands: Any) -> Value:
+    equation = re.sub(r"\s", "", str(equation))
+    if not re.fullmatch(r"[A-Za-z.,>-]+", equation):
+        raise RefusedError("its einsum equation has axes that are not letters")
+    if "->" not in equation:
+        once = sorted(
+            letter for letter in equation if letter.isalpha() and equation.count(letter) == 1
+        )
+        equation += "->" + "..." * ("..." in equation) + "".join(once)
+    return call.add(Einsum(equation), *spread(operands))

@@ -1,13 +1,18 @@
 """Arithmetic, comparisons and casts: ops that follow their inputs' layout."""
 
+import dataclasses
 import functools
+import itertools
+import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ports.graph.core import SIZE, Op, Value
+from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site
-from ports.graph.program import literal
+from ports.graph.program import invoke, literal
 from ports.ops.activation import Activation
 from ports.ops.registry import Call, RefusedError, is_last, reads
 
@@ -47,6 +52,17 @@ CODE = {
     "SelectV2": "torch.where({0}, {1}, {2})",
     "ClipByValue": "torch.clamp({0}, {1}, {2})",
 }
+KERAS_NAMES = {"Neg": "negative", "StopGradient": "stop_gradient", "SelectV2": "where"}
+KERAS_NAMES |= {"NotEqual": "not_equal", "LessEqual": "less_equal", "GreaterEqual": "greater_equal"}
+KERAS_NAMES |= {
+    name: f"arc{name[1:]}" for name in CODE if name.startswith(("Acos", "Asin", "Atan"))
+}
+KERAS_NAMES |= {"ClipByValue": "clip", "OnesLike": "ones_like", "LogicalNot": "logical_not"}
+KERAS_NAMES |= {"AddV2": "add", "Sub": "subtract", "Mul": "multiply", "RealDiv": "divide"}
+KERAS_NAMES |= {"FloorDiv": "floor_divide", "FloorMod": "mod", "Pow": "power"}
+KERAS_NAMES |= {"LogicalAnd": "logical_and", "LogicalOr": "logical_or"}
+COMPARISONS = {"eq": "Equal", "ne": "NotEqual", "lt": "Less", "le": "LessEqual"}
+COMPARISONS |= {"gt": "Greater", "ge": "GreaterEqual"}
 CLAMPS = {"Maximum": "min", "Minimum": "max"}
 NEUTRAL = {"AddV2": 0, "Sub": 0, "Mul": 1, "RealDiv": 1, "Pow": 1}  # as the second operand
 CONSTANT_NAMES = {"AddV2": "offset", "Sub": "mean", "Mul": "scale", "RealDiv": "std"}
@@ -79,6 +95,22 @@ class Elementwise(Op):
             code = CODE[self.name].format(*operands)
         site.give(code, order)
 
+    def to_keras(self, site: KerasSite) -> None:
+        order = site.leading_order(site.inputs)
+        operands = [
+            f"ops.cast({site.size(value)}, {site.outputs[0].dtype.replace('bool', 'int32')!r})"
+            if value.dtype == SIZE
+            else site.operand(value, order)
+            for value in site.inputs
+        ]
+        is_operator = re.fullmatch(r"\{0\} (\W|\*\*|//) \{1\}", CODE[self.name])
+        if is_operator and not operands[0].startswith("np."):  # NumPy would take the operator over
+            site.give(CODE[self.name].format(*operands), order)
+        else:
+            site.give(
+                invoke(f"ops.{KERAS_NAMES.get(self.name, self.name.lower())}", *operands), order
+            )
+
 
 @dataclass(frozen=True)
 class Cast(Op):
@@ -89,15 +121,29 @@ class Cast(Op):
         x = f"torch.scalar_tensor({x})" if site.x.dtype == SIZE else x
         site.give(f"{x}.{CASTS[self.dtype]}()", order)
 
+    def to_keras(self, site: KerasSite) -> None:
+        x, order = site.as_held(site.x)
+        site.give(invoke("ops.cast", x, literal(self.dtype)), order)
+
 
 @dataclass(frozen=True)
 class Triangle(Op):
-    lower: int  # how many diagonals are kept on each side; negative for all
-    upper: int
+    lower: int | None  # how many diagonals are kept on each side; None for all
+    upper: int | None
 
     def to_torch(self, site: Site) -> None:
-        lower = f".triu({literal(-self.lower)})" if self.lower >= 0 else ""
-        site.give(site.get(site.x) + lower + (f".tril({self.upper})" if self.upper >= 0 else ""))
+        lower = f".triu({literal(-self.lower)})" if self.lower is not None else ""
+        site.give(
+            site.get(site.x) + lower + (f".tril({self.upper})" if self.upper is not None else "")
+        )
+
+    def to_keras(self, site: KerasSite) -> None:
+        x = (
+            invoke("ops.triu", site.get(site.x), -self.lower)
+            if self.lower is not None
+            else site.get(site.x)
+        )
+        site.give(x if self.upper is None else invoke("ops.tril", x, self.upper))
 
 
 def _simplest(value: Value, name: str, rank: int) -> Value:
@@ -127,6 +173,36 @@ def combine(call: Call, name: str, *inputs: Value) -> Value:
     if name == "Mul" and (divisor := _divisor(operands[1])):
         return call.add(Elementwise("RealDiv"), operands[0], Value.of(divisor))
     return call.add(Elementwise(name), *operands)
+
+
+def compute(call: Call, name: str, *given: Any, dtype: str = "") -> Value:
+    """Add an op on values and plain numbers. Those that are not a condition are cast to `dtype`."""
+    dtype = dtype or call.result.dtype
+    operands = [
+        converted(call, item, "bool" if (name, place) == ("SelectV2", 0) else dtype)
+        for place, item in enumerate(given)
+    ]
+    axes = itertools.zip_longest(*(value.shape[::-1] for value in operands), fillvalue=1)
+    sizes = [
+        max((n for n in axis if n), default=1)
+        if {*axis} - {1, None}
+        else None
+        if None in axis
+        else 1
+        for axis in axes
+    ]
+    like = Value(tuple(sizes[::-1]), "bool" if name in COMPARISONS.values() else dtype)
+    return combine(dataclasses.replace(call, results=[like]), name, *operands)
+
+
+def converted(call: Call, item: Any, dtype: str) -> Value:
+    if not isinstance(item, Value):
+        return Value.of(np.asarray(item).astype(dtype))
+    if item.dtype in (dtype, SIZE):
+        return item
+    if item.constant is not None:
+        return Value.of(item.constant.astype(dtype))
+    return call.add(Cast(dtype), item, shape=item.shape, dtype=dtype)
 
 
 def _divisor(factor: Value) -> np.float32 | None:
@@ -171,7 +247,8 @@ def band(call: Call) -> Value:
     x, lower, upper = call.inputs
     if lower.constant is None or upper.constant is None:
         raise RefusedError("the width of its band depends on a tensor")
-    return call.add(Triangle(int(lower.constant), int(upper.constant)), x)
+    widths = int(lower.constant), int(upper.constant)
+    return call.add(Triangle(*(width if width >= 0 else None for width in widths)), x)
 
 
 @reads(

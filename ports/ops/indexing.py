@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ports.graph.core import Op, Size, Value
+from ports.graph.core import SIZE, Op, Size, Value
+from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site, without
-from ports.graph.program import invoke
-from ports.ops.registry import Call, RefusedError, axes, numbers, reads, sizes
-from ports.ops.sizes import arithmetic
+from ports.graph.program import compact, invoke
+from ports.ops.registry import Call, RefusedError, axes, numbers, reads, reads_torch, sizes
+from ports.ops.sizes import arithmetic, spread
+from ports.ops.torch_call import TorchCall
 
 ALL = slice(None)
 Item = Size | slice | None
@@ -24,7 +26,7 @@ class Index(Op):
             x, order = site.as_held(site.x)
             items = [self.items[axis] for axis in order]
             order = without(order, [a for a in order if not isinstance(self.items[a], slice)])
-        while items and items[-1] == ALL:
+        while items and items[-1] == ALL and items != [None, ALL]:  # Keras takes no `x[None]`
             items.pop()
 
         def written(item: Item) -> str:
@@ -37,6 +39,8 @@ class Index(Op):
 
         site.give(f"{x}[{', '.join(map(written, items))}]" if items else x, order)
 
+    to_keras = to_torch
+
 
 @dataclass(frozen=True)
 class Flip(Op):
@@ -45,6 +49,10 @@ class Flip(Op):
     def to_torch(self, site: Site) -> None:
         x, order = site.as_held(site.x)
         site.give(invoke(f"{x}.flip", *map(order.index, self.axes)), order)
+
+    def to_keras(self, site: KerasSite) -> None:
+        x, order = site.as_held(site.x)
+        site.give(invoke("ops.flip", x, compact(tuple(map(order.index, self.axes)))), order)
 
 
 @dataclass(frozen=True)
@@ -56,14 +64,23 @@ class Roll(Op):
         x, order = site.as_held(site.x)
         site.give(invoke(f"{x}.roll", self.shifts, tuple(map(order.index, self.axes))), order)
 
+    def to_keras(self, site: KerasSite) -> None:
+        x, order = site.as_held(site.x)
+        site.give(invoke("ops.roll", x, self.shifts, tuple(map(order.index, self.axes))), order)
+
 
 @dataclass(frozen=True)
 class Gather(Op):
     axis: int
+    pointwise: bool = False  # with an index for each value of the result
 
     def to_torch(self, site: Site) -> None:
         x, indices = map(site.get, site.inputs)
         site.give(f"{x}[{':, ' * self.axis}{indices}]")
+
+    def to_keras(self, site: KerasSite) -> None:
+        function = "ops.take_along_axis" if self.pointwise else "ops.take"
+        site.give(invoke(function, *map(site.get, site.inputs), axis=self.axis))
 
 
 @dataclass(frozen=True)
@@ -74,10 +91,34 @@ class OneHot(Op):
         x = site.get(site.x)  # `F.one_hot` would raise where TensorFlow gives a row of zeros
         site.give(f"({x}[..., None] == torch.arange({self.depth}, device={x}.device)).float()")
 
+    def to_keras(self, site: KerasSite) -> None:
+        site.give(invoke("ops.one_hot", site.get(site.x), self.depth, dtype="int32"))
+
+
+def indexed(call: Call, x: Value, items: list[Item]) -> Value:
+    """`x[items]`, which need not reach the last axis."""
+    items = [*items, *[ALL] * (x.rank + items.count(None) - len(items))]
+    lengths, shape = iter(x.shape), list[int | None]()
+    for item in items:
+        length = 1 if item is None else next(lengths)
+        if isinstance(item, slice):
+            is_open = length is None or any(
+                isinstance(end, Value) for end in (item.start, item.stop)
+            )
+            shape.append(None if is_open else len(range(length or 0)[item]))
+        elif item is None:
+            shape.append(1)
+    if all(item == ALL for item in items):
+        return x
+    return call.add(Index(tuple(items)), x, shape=tuple(shape), dtype=x.dtype)
+
+
+def along(call: Call, x: Value, axis: int, item: Item) -> Value:
+    return indexed(call, x, [*[ALL] * axis, item])
+
 
 def with_new_axis(call: Call, x: Value, axis: int) -> Value:
-    items = (*[ALL] * axis, None, *[ALL] * (x.rank - axis))
-    return call.add(Index(items), x, shape=(*x.shape[:axis], 1, *x.shape[axis:]), dtype=x.dtype)
+    return along(call, x, axis, None)
 
 
 @reads("tf.StridedSlice")
@@ -166,3 +207,75 @@ def one_hot(call: Call, *, axis: int) -> Value:
     if axis not in (-1, x.rank) or (on, off, call.result.dtype) != (1, 0, "float32"):
         raise RefusedError("only one-hot rows of float zeros and ones are supported")
     return call.add(OneHot(depth), x)
+
+
+def spelled_out(x: Value, index: Any) -> list[Any]:
+    """A PyTorch index, with an item for each axis in place of `...`."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    items = [Value.of(item) if isinstance(item, list) else item for item in items]
+    if any(isinstance(item, bool) or getattr(item, "dtype", "") == "bool" for item in items):
+        raise RefusedError("it indexes with a mask, so a shape depends on the values in a tensor")
+    place = items.index(...) if ... in items else len(items)
+    items[place : place + 1] = []
+    items[place:place] = [ALL] * (x.rank + items.count(None) - len(items))
+    return [
+        int(item.constant)
+        if isinstance(item, Value) and item.constant is not None and not item.rank
+        else item
+        for item in items
+    ]
+
+
+def is_tensor(item: Any) -> bool:
+    return isinstance(item, Value) and item.dtype != SIZE
+
+
+@reads_torch("unsqueeze")
+def unsqueeze(call: TorchCall, x: Value, dim: int) -> Value:
+    return with_new_axis(call, x, dim % call.result.rank)
+
+
+@reads_torch("squeeze")
+def torch_squeeze(call: TorchCall, x: Value, *dims: Any, dim: Any = None) -> Value:
+    asked = [axis % x.rank for axis in spread(dims if dim is None else (dim,))] or range(x.rank)
+    return indexed(call, x, [0 if n == 1 and a in asked else ALL for a, n in enumerate(x.shape)])
+
+
+@reads_torch("select")
+def select(call: TorchCall, x: Value, dim: int, index: Size) -> Value:
+    return along(call, x, dim % x.rank, index)
+
+
+@reads_torch("narrow")
+def narrow(call: TorchCall, x: Value, dim: int, start: Size, length: Size) -> Value:
+    return along(call, x, dim % x.rank, slice(start, arithmetic(call, "+", start, length) or None))
+
+
+@reads_torch("flip")
+def torch_flip(call: TorchCall, x: Value, *axes: Any, dims: Any = ()) -> Value:
+    return call.add(Flip(tuple(axis % x.rank for axis in spread(axes or (dims,)))), x)
+
+
+@reads_torch("roll")
+def torch_roll(call: TorchCall, x: Value, shifts: Any, dims: Any) -> Value:
+    return call.add(
+        Roll(tuple(spread((shifts,))), tuple(axis % x.rank for axis in spread((dims,)))), x
+    )
+
+
+@reads_torch("index_select", "gather")
+def torch_gather(call: TorchCall, x: Value, dim: int, index: Value) -> Value:
+    axis, pointwise = dim % x.rank, call.kind == "torch.gather"
+    if pointwise:  # the index may be shorter than `x` along any axis
+        cuts = (
+            ALL if a == axis or n == x.shape[a] else slice(n) for a, n in enumerate(index.shape)
+        )
+        x = indexed(call, x, [*cuts])
+    return call.add(Gather(axis, pointwise), x, index)
+
+
+@reads_torch("one_hot")
+def torch_one_hot(call: TorchCall, x: Value, num_classes: int = -1) -> Value:
+    if num_classes < 0:
+        raise RefusedError("its one_hot has no num_classes, so a shape depends on values")
+    return call.add(OneHot(num_classes), x)

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ports.graph.core import Op, Value
+from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site, channels_first
-from ports.graph.program import Member
-from ports.ops.registry import Call, RefusedError, is_last, ranks, reads
+from ports.graph.program import Member, Unless
+from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch
+from ports.ops.torch_call import TorchCall
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,21 @@ class Noise(Op):
             shared = tuple(sorted(order.index(axis) for axis in self.shared_axes))
             module = Member.module("SharedDropout", {"rate": self.amount}, shared_dims=shared)
         site.give(site.apply(module, site.get(site.x, order), role="noise"), order)
+
+    def to_keras(self, site: KerasSite) -> None:
+        order, rank = site.order(site.x), site.x.rank
+        shape = tuple(1 if axis in self.shared_axes else None for axis in order)
+        kind, shared = self.module.replace("nn.", "layers."), shape if self.shared_axes else None
+        if rank in (3, 4, 5) and shape == (None, *[1] * (rank - 2), None):
+            kind, shared = f"layers.SpatialDropout{rank - 2}D", None
+        x = site.get(site.x, order)
+        site.give(
+            site.layer(kind, x, {"rate": self.amount}, noise_shape=Unless(shared, None)), order
+        )
+
+
+def dropped(call: Call, x: Value, rate: float, shared: tuple[int, ...] = ()) -> Value:
+    return call.add(Noise("nn.Dropout", rate, shared), x, shape=x.shape) if rate else x
 
 
 def _noise(call: Call, module: str, amount: float, shared: tuple[int, ...] = ()) -> Value:
@@ -52,3 +69,31 @@ def spatial_dropout(call: Call, *, rate: float, data_format: str = "channels_las
 @reads("GaussianNoise", "GaussianDropout")
 def gaussian(call: Call, *, stddev: float = 0.0, rate: float = 0.0) -> Value:
     return _noise(call, call.kind, stddev or rate)
+
+
+@reads_torch("dropout", "alpha_dropout", *ranks("dropout{}d"))
+def torch_dropout(
+    call: TorchCall, x: Value, p: float = 0.5, training: bool = True, train: bool = True
+) -> Value:
+    args, kwargs = call.inference
+    if p and kwargs.get("training", kwargs.get("train", args[2:] == () or args[2])):
+        raise RefusedError("it drops values under .eval() too; pass training=self.training")
+    if not (p and training and train):
+        return x
+    if p == 1:
+        raise RefusedError("it drops every value, which Keras does not allow")
+    if call.kind == "torch.alpha_dropout":
+        return call.add(Noise("nn.AlphaDropout", p), x)
+    # Whole channels go. An input without a batch axis has them first.
+    unbatched = (
+        call.kind in ("torch.dropout1d", "torch.dropout3d") and x.rank != int(call.kind[-2]) + 2
+    )
+    return dropped(
+        call, x, p, () if call.kind == "torch.dropout" else tuple(range(2 - unbatched, x.rank))
+    )
+
+
+@reads_torch("dropping")
+def stochastic_depth(call: TorchCall, x: Value, rate: float = 0.0, shared_axes: Any = ()) -> Value:
+    """A module that gives back its input in inference, and what it was seen to do in training."""
+    return dropped(call, x, rate, shared_axes)

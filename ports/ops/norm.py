@@ -1,13 +1,22 @@
 """Batch, layer, RMS and group normalisation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
-from ports.graph.layout import Site, channels_first
+from ports.graph.keras_site import KerasSite
+from ports.graph.layout import Order, Site, channels_first, channels_last
 from ports.graph.program import Member, Tensor, Unless, compact
-from ports.ops.registry import Call, RefusedError, reads
+from ports.ops.elementwise import compute
+from ports.ops.indexing import ALL, indexed
+from ports.ops.reduce import reduced
+from ports.ops.registry import Call, RefusedError, reads, reads_torch
+from ports.ops.torch_call import TorchCall, parameter, unless_idle
+from ports.ops.windows import per_axis
 
 IN_THE_WEIGHTS = ("center", "scale")
 
@@ -22,6 +31,18 @@ class Norm(Op):
     @property
     def affine(self) -> Unless:
         return Unless(bool(self.gamma or self.beta), True)
+
+    def write_keras(
+        self, site: KerasSite, kind: str, order: Order, more: Any = None, **options: Any
+    ) -> None:
+        tensors = {"gamma": Tensor.optional(self.gamma), "beta": Tensor.optional(self.beta)}
+        if kind != "RMSNormalization":
+            options |= {
+                "center": Unless(bool(self.beta), True),
+                "scale": Unless(bool(self.gamma), True),
+            }
+        layer = site.module(f"layers.{kind}", {}, tensors | (more or {}), **options)
+        site.give(site.apply(layer, site.get(site.x, order)), order)
 
     def sizes(self, x: Value) -> tuple[int, ...]:
         return tuple(x.shape[axis] or 0 for axis in self.axes)
@@ -47,29 +68,47 @@ class BatchNorm(Norm):
     variance: Weight
     trains: bool
 
-    def to_torch(self, site: Site) -> None:
-        order = channels_first(site.x.rank, self.axes[0])
-        statistics = {
+    def statistics(self) -> dict[str, Tensor | None]:
+        return {
             "running_mean": Tensor.of(self.mean, statistic=True),
             "running_var": Tensor.of(self.variance, statistic=True),
         }
+
+    def to_torch(self, site: Site) -> None:
+        order = channels_first(site.x.rank, self.axes[0])
         module = Member.module(
             f"{'nn.' if self.trains else 'Frozen'}BatchNorm{max(site.x.rank - 2, 1)}d",
             {"channels": self.sizes(site.x)[0]},
-            self.tensors(site.x) | statistics,
+            self.tensors(site.x) | self.statistics(),
             eps=Unless(self.epsilon, 1e-5),
             momentum=Unless(round(1 - self.momentum, 12) if self.trains else 0.1, 0.1),
             affine=self.affine,
         )
         site.give(site.apply(module, site.get(site.x, order), role="norm"), order)
 
+    def to_keras(self, site: KerasSite) -> None:
+        order = site.order(site.x)
+        self.write_keras(
+            site,
+            "BatchNormalization",
+            order,
+            self.statistics(),
+            axis=Unless(order.index(self.axes[0]), len(order) - 1),
+            momentum=Unless(self.momentum if self.trains else 0.99, 0.99),
+            epsilon=Unless(self.epsilon, 1e-3),
+            trainable=self.trains,
+        )
+
 
 @dataclass(frozen=True)
 class LayerNorm(Norm):
     centred: bool  # false in RMS normalisation
 
+    def last(self, site: Site) -> Order:
+        return (*(axis for axis in site.order(site.x) if axis not in self.axes), *self.axes)
+
     def to_torch(self, site: Site) -> None:
-        order = (*(axis for axis in site.order(site.x) if axis not in self.axes), *self.axes)
+        order = self.last(site)
         sizes, tensors = self.sizes(site.x), self.tensors(site.x)
         module = Member.module(
             "nn.LayerNorm" if self.centred else "nn.RMSNorm",
@@ -79,6 +118,13 @@ class LayerNorm(Norm):
             elementwise_affine=self.affine,
         )
         site.give(site.apply(module, site.get(site.x, order), role="norm"), order)
+
+    def to_keras(self, site: KerasSite) -> None:
+        kind, usual = ("LayerNormalization", 1e-3) if self.centred else ("RMSNormalization", 1e-6)
+        axis = Unless(list(range(-len(self.axes), 0)), [-1])
+        self.write_keras(
+            site, kind, self.last(site), axis=axis, epsilon=Unless(self.epsilon, usual)
+        )
 
 
 @dataclass(frozen=True)
@@ -95,6 +141,19 @@ class GroupNorm(Norm):
             affine=self.affine,
         )
         site.give(site.apply(module, site.get(site.x, order), role="norm"), order)
+
+    def to_keras(self, site: KerasSite) -> None:
+        order, epsilon = channels_last(site.x.rank, self.axes[0]), Unless(self.epsilon, 1e-3)
+        self.write_keras(site, "GroupNormalization", order, groups=self.groups, epsilon=epsilon)
+
+
+def _note_variance(call: Call) -> None:
+    call.note(
+        "running_variance",
+        "In training, PyTorch's running variance takes n/(n-1) times the batch variance "
+        "that Keras's takes, for n values per channel in a batch.",
+        "None is needed unless n is small.",
+    )
 
 
 def _common(
@@ -123,12 +182,7 @@ def batch_norm(
     if call.trains:
         # Keras 2's fused kernel, which takes images and volumes, has PyTorch's rule.
         if call.keras_version == 3 or call.x.rank < 4:
-            call.note(
-                "running_variance",
-                "In training, PyTorch's running variance takes n/(n-1) times the batch variance "
-                "that Keras's takes, for n values per channel in a batch.",
-                "None is needed unless n is small.",
-            )
+            _note_variance(call)
         if call.arguments.get("mask") is not None:
             message = "In training, Keras leaves masked steps out of the batch statistics."
             call.note("masked_statistics", message, "Normalise only the unmasked steps.")
@@ -157,3 +211,127 @@ def layer_norm(call: Call, *, axis: Any, epsilon: float) -> Value:
 def group_norm(call: Call, *, axis: int, epsilon: float, groups: int) -> Value:
     groups = call.x.shape[axis] if groups == -1 else groups
     return call.add(GroupNorm(*_common(call, axis, epsilon), groups), call.x)
+
+
+def _affine(call: TorchCall, y: Value, weight: Any, bias: Any, per_channel: bool) -> Value:
+    for name, value in (("Mul", weight), ("AddV2", bias)):
+        if value:
+            spread: list[Any] = [ALL, *[None] * (y.rank - 2)] * per_channel
+            y = compute(call, name, y, indexed(call, value, spread))
+    return y
+
+
+def _normalised(
+    call: TorchCall,
+    x: Value,
+    make: Callable[[Any, Any], Norm],
+    weight: Any,
+    bias: Any,
+    per_channel: bool = True,
+) -> Value:
+    """The layer holds the scale and the shift if it can, and else they follow it."""
+    weight, bias = unless_idle(weight, 1), unless_idle(bias, 0)
+    if call.owns(weight, bias):
+        return call.add(make(call.take_any(weight), call.take_any(bias)), x)
+    return _affine(call, call.add(make(None, None), x), weight, bias, per_channel)
+
+
+@reads_torch("batch_norm")
+def torch_batch_norm(
+    call: TorchCall,
+    x: Value,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    if running_mean is None:
+        axes = [axis for axis in range(x.rank) if axis != 1]
+        mean, variance = (reduced(call, method, x, axes, True) for method in ("mean", "var"))
+        scale = compute(call, "Rsqrt", compute(call, "AddV2", variance, eps))
+        return _affine(
+            call, compute(call, "Mul", compute(call, "Sub", x, mean), scale), weight, bias, True
+        )
+    if call.inference[1].get("training") or not (running_mean.name and running_var.name):
+        raise RefusedError("its statistics are computed, or it uses the batch's under .eval() too")
+    weight, bias = unless_idle(weight, 1), unless_idle(bias, 0)
+    learns = {getattr(parameter(value), "trainable", False) for value in (weight, bias) if value}
+    if training and learns == {False}:
+        message = "Its weights are frozen and its statistics are not. Keras freezes both."
+        call.note("frozen_statistics", message, "None is needed if it was meant to be frozen.")
+        training = False
+    if training:
+        _note_variance(call)
+    statistics = round(1 - momentum, 12), call.take(running_mean), call.take(running_var), training
+    if not training and True in learns:  # a frozen Keras layer learns nothing
+        return _affine(
+            call, call.add(BatchNorm((1,), eps, None, None, *statistics), x), weight, bias, True
+        )
+    return _normalised(call, x, lambda *own: BatchNorm((1,), eps, *own, *statistics), weight, bias)  # type: ignore[call-arg]
+
+
+@reads_torch("layer_norm")
+def torch_layer_norm(
+    call: TorchCall,
+    x: Value,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Value:
+    axes = tuple(range(x.rank - len(per_axis(normalized_shape, 1)), x.rank))
+    return _normalised(call, x, lambda g, b: LayerNorm(axes, eps, g, b, True), weight, bias, False)
+
+
+@reads_torch("rms_norm")
+def rms_norm(
+    call: TorchCall, x: Value, normalized_shape: Any, weight: Any = None, eps: float | None = None
+) -> Value:
+    axes = tuple(range(x.rank - len(normalized_shape), x.rank))
+    eps = float(np.finfo(np.float32).eps) if eps is None else eps
+    if weight and call.owns(weight):
+        return call.add(LayerNorm(axes, eps, call.take(weight), None, False), x)
+    power = reduced(call, "mean", compute(call, "Square", x), axes, True)
+    y = compute(call, "Mul", x, compute(call, "Rsqrt", compute(call, "AddV2", power, eps)))
+    return _affine(call, y, weight, None, False)
+
+
+@reads_torch("group_norm")
+def torch_group_norm(
+    call: TorchCall,
+    x: Value,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Value:
+    return _normalised(call, x, lambda g, b: GroupNorm((1,), eps, g, b, num_groups), weight, bias)
+
+
+@reads_torch("instance_norm")
+def instance_norm(
+    call: TorchCall,
+    x: Value,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    if call.inference[1]["use_input_stats"]:
+        return torch_group_norm(call, x, x.shape[1] or 0, weight, bias, eps)
+    message = "In training it uses each sample's statistics, and the port the stored ones."
+    call.note("training_branch", message, "Add that to the port by hand.")
+    return torch_batch_norm(call, x, running_mean, running_var, weight, bias, eps=eps)
+
+
+@reads_torch("_weight_norm")
+def weight_norm(call: TorchCall, v: Value, g: Value, dim: int = 0) -> Value:
+    others = [axis for axis in range(v.rank) if axis != dim]
+    length = compute(call, "Sqrt", reduced(call, "sum", compute(call, "Square", v), others, True))
+    return compute(call, "Mul", v, compute(call, "RealDiv", g, length))

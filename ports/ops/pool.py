@@ -1,14 +1,27 @@
 """Pooling. The global pools are traced through to `reduce`."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from ports.graph.core import Value
+from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site
 from ports.graph.program import Unless, compact, invoke
-from ports.ops.registry import Call, RefusedError, is_last, ranks, reads
-from ports.ops.windows import ChannelOp, Window, per_axis
+from ports.ops.activation import Activation
+from ports.ops.indexing import along, with_new_axis
+from ports.ops.pad import absorbing_pad, padded
+from ports.ops.reduce import reduced
+from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch
+from ports.ops.resize import torch_resample
+from ports.ops.sizes import Length
+from ports.ops.torch_call import TorchCall
+from ports.ops.windows import ChannelOp, Window, keras_pad, per_axis
+
+KERAS_NAMES = {"max": "Max", "avg": "Average"}
+METHODS = {"max": "amax", "avg": "mean"}
+UNPADDED = Unless("valid", "valid")
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,23 @@ class Pool(Window):
         )
         site.give(code, order)
 
+    def to_keras(self, site: KerasSite) -> None:
+        """Padding never counts: it does not win a maximum, and is no part of an average."""
+        order, size = self.keras_order(site.x.rank), compact(self.size)
+        kind = f"layers.{KERAS_NAMES[self.reduction]}Pooling{len(self.size)}D"
+
+        def pool(x: str, padding: Any = UNPADDED) -> str:
+            strides = Unless(compact(self.strides), size)
+            return site.layer(kind, x, {"pool_size": size}, strides=strides, padding=padding)
+
+        before = site.x.node and site.x.node.op
+        harmless = self.reduction == "avg" or before in (Activation("relu"), Activation("relu6"))
+        y = pool(*self.keras_padded(site, 0.0 if harmless else -math.inf))
+        if self.reduction == "avg" and not self.keras_padding(site):
+            ones = site.step(f"ops.ones_like({site.get(site.x, order)}[..., :1])")
+            y += f" / {pool(keras_pad(site, ones, self.pads(site.x) or (), 0))}"
+        site.give(y, order)
+
 
 @dataclass(frozen=True)
 class AdaptivePool(ChannelOp):
@@ -43,9 +73,16 @@ class AdaptivePool(ChannelOp):
         function = f"F.adaptive_{self.reduction}_pool{len(self.size)}d"
         site.give(invoke(function, site.get(site.x, order), compact(self.size)), order)
 
+    def to_keras(self, site: KerasSite) -> None:
+        order = self.keras_order(site.x.rank)
+        kind = f"layers.Adaptive{KERAS_NAMES[self.reduction]}Pooling{len(self.size)}D"
+        site.give(
+            site.layer(kind, site.get(site.x, order), {"output_size": compact(self.size)}), order
+        )
+
 
 def _reduction(call: Call) -> str:
-    return "max" if "Max" in call.kind else "avg"
+    return "max" if "max" in call.kind.lower() else "avg"
 
 
 @reads(*ranks("MaxPooling{}D", "AveragePooling{}D"))
@@ -73,3 +110,106 @@ def functional_pool(
     return pool(
         call, pool_size=size, strides=steps, padding=padding.lower(), data_format=data_format
     )
+
+
+def _is_whole(size: Any, x: Value, axis: int) -> bool:
+    """Whether a window's size is the length of this axis, as in `F.avg_pool2d(x, x.size(2))`."""
+    node = getattr(size, "node", None)
+    if not (node and isinstance(node.op, Length) and node.inputs[0].examples):
+        return size == x.shape[axis]
+    return [s[node.op.axis] for s in node.inputs[0].examples] == [s[axis] for s in x.examples]
+
+
+def _torch_pool(
+    call: TorchCall,
+    x: Value,
+    size: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    counted: bool = False,
+) -> Value:
+    """`counted` padding is zeros that an average includes. What `ceil_mode` adds never is."""
+    rank = int(call.kind[-2])
+    size, strides, amounts = (per_axis(item, rank) for item in (size, stride or size, padding))
+    if any(isinstance(item, Value) for item in (*size, *strides)):
+        if call.result.shape[2:] == (1,) * rank and all(
+            _is_whole(k, x, a) for a, k in enumerate(size, 2)
+        ):
+            return reduced(call, METHODS[_reduction(call)], x, range(x.rank - rank, x.rank), True)
+        raise RefusedError("its window depends on an open size")
+    if x.rank == rank + 1:
+        inner = dataclasses.replace(call, results=[Value((1, *call.result.shape))])
+        y = _torch_pool(
+            inner, with_new_axis(call, x, 0), size, strides, amounts, ceil_mode, counted
+        )
+        return along(call, y, 0, 0)
+    # A last window may overhang, but must start inside the input.
+    pads = [
+        (p, min(p + s - 1, k - 1) if ceil_mode else p)
+        for k, s, p in zip(size, strides, amounts, strict=True)
+    ]
+    if not call.graph.has_open_axes:  # only as much as the windows reach
+        sides = zip(pads, x.shape[2:], call.result.shape[2:], size, strides, strict=True)
+        pads = [
+            (p, max((m - 1) * s + k - n - p, p) if m and n else q) for (p, q), n, m, k, s in sides
+        ]
+    if counted:
+        x = padded(call, x, [(0, 0), (0, 0), *((p, p) for p in amounts)])
+        pads = [(0, after - before) for before, after in pads]
+    op = Pool(False, size, strides, (1,) * rank, tuple(pads), _reduction(call))
+    return call.add(*absorbing_pad(op, x, -math.inf, uneven=True))
+
+
+@reads_torch(*ranks("max_pool{}d"))
+def max_pool(
+    call: TorchCall,
+    x: Value,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Value:
+    if return_indices or max(per_axis(dilation, 1)) > 1:
+        raise RefusedError("Keras's max pool has no dilation, and gives no indices")
+    return _torch_pool(call, x, kernel_size, stride, padding, ceil_mode)
+
+
+@reads_torch(*ranks("avg_pool{}d"))
+def avg_pool(
+    call: TorchCall,
+    x: Value,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    if divisor_override:
+        raise RefusedError("its average pool has a divisor_override")
+    return _torch_pool(call, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
+
+
+@reads_torch(*ranks("adaptive_avg_pool{}d", "adaptive_max_pool{}d"))
+def torch_adaptive_pool(
+    call: TorchCall, x: Value, output_size: Any, return_indices: bool = False
+) -> Value:
+    rank, reduction = int(call.kind[-2]), _reduction(call)
+    sides = list(zip(x.shape[-rank:], call.result.shape[-rank:], strict=True))
+    asked = per_axis(output_size, rank)
+    if all(size in (1, None) for size in asked):
+        axes = [x.rank - rank + axis for axis, size in enumerate(asked) if size]
+        return reduced(call, METHODS[reduction], x, axes, True) if axes else x
+    if not all(n and m for n, m in sides):
+        raise RefusedError(
+            "Keras pools adaptively only at fixed sizes; fix them with --input-shape"
+        )
+    size = tuple((n or 0) // (m or 1) for n, m in sides)
+    if all((n or 0) % (m or 1) == 0 for n, m in sides):
+        return x if max(size) == 1 else _torch_pool(call, x, size, size, 0, False)
+    if reduction == "avg" and not all(size):  # it enlarges, which Keras's layer does not
+        return torch_resample(call, x, rank)
+    return call.add(AdaptivePool(False, reduction, tuple(m or 0 for _, m in sides)), x)

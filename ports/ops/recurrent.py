@@ -5,13 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ports.graph.core import Initializer, Op, Value, Weight
+from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site
-from ports.graph.mapping import Mapping, Permute, Reorder
+from ports.graph.mapping import Home, Mapping, Permute, Reorder
 from ports.graph.program import MEMBER, Code, Member, Tensor, Unless, invoke
 from ports.ops.activation import FUNCTIONS, canonical
-from ports.ops.indexing import ALL, Flip, Index
-from ports.ops.noise import Noise
-from ports.ops.registry import Call, RefusedError, reads
+from ports.ops.indexing import ALL, Flip, Index, along, with_new_axis
+from ports.ops.noise import Noise, dropped
+from ports.ops.registry import Call, RefusedError, reads, reads_torch
+from ports.ops.shape import joined, swapped
+from ports.ops.sizes import is_zeros
+from ports.ops.torch_call import TorchCall, unless_idle
 
 STOCK = {"SimpleRNN": "nn.RNN", "LSTM": "nn.LSTM", "GRU": "nn.GRU"}
 GATES = {"SimpleRNN": (0,), "LSTM": (0, 1, 2, 3), "GRU": (1, 0, 2)}  # Keras's z, r, h to r, z, n
@@ -19,7 +23,10 @@ GATES = {"SimpleRNN": (0,), "LSTM": (0, 1, 2, 3), "GRU": (1, 0, 2)}  # Keras's z
 
 @dataclass(frozen=True)
 class Recurrent(Op):
-    """Takes a sequence, then any initial states. Gives the outputs, then the final states."""
+    """Takes a sequence, then any initial states. Gives the outputs, then the final states.
+
+    The states are those of the first direction, then those of any second.
+    """
 
     kind: str
     directions: tuple[tuple[Weight, ...], ...]  # for each: kernel, recurrent kernel, any bias
@@ -41,9 +48,8 @@ class Recurrent(Op):
         )
 
     def tensors(self, weights: tuple[Weight, ...]) -> dict[str, Tensor]:
-        gates = Reorder(GATES[self.kind])
         kernel, recurrent, *biases = weights
-        way = Mapping((Permute((1, 0)), gates))
+        way, bias_way = _mappings(self.kind)
         found = {"weight_ih": Tensor.of(kernel, way), "weight_hh": Tensor.of(recurrent, way)}
         for bias in biases:
             if bias.array.ndim == 2:  # a GRU that resets after has PyTorch's two biases
@@ -51,7 +57,7 @@ class Recurrent(Op):
                 for name, column in zip(("bias_ih", "bias_hh"), both.array.T, strict=True):
                     found[name] = dataclasses.replace(both, array=column)
                 continue
-            tensor = Tensor.of(bias, Mapping((gates,)))
+            tensor = Tensor.of(bias, bias_way)
             if self.forget_bias:
                 ones = Initializer("forget_gate")
                 tensor = dataclasses.replace(tensor, initializers=(*tensor.initializers, ones))
@@ -103,14 +109,45 @@ class Recurrent(Op):
             bidirectional=Unless(two_way, False),
         )
         initial = [f"({', '.join(f'{state}[None]' for state in states)})"] if states else []
-        used = [v in site.plan.consumers or v in site.plan.graph.outputs for v in site.outputs[1:]]
+        used = [*map(site.is_used, site.outputs[1:])]
         pattern = "{}, ({}, {})" if self.kind == "LSTM" and any(used) else "{}, {}"
         sequence, *finals = site.unpack(invoke(MEMBER, x, *initial), pattern, module)
         site.give(sequence)
-        for index, final in enumerate(finals):
-            if used[index]:
-                code = f"torch.cat([{final}[0], {final}[1]], dim=1)" if two_way else f"{final}[0]"
-                site.give(code, index=index + 1)
+        for index in (index for index, is_used in enumerate(used) if is_used):
+            direction, state = divmod(index, len(finals))
+            site.give(f"{finals[state]}[{direction}]", index=index + 1)
+
+    def to_keras(self, site: KerasSite) -> None:
+        x, *states = map(site.get, site.inputs)
+        used, first = [*map(site.is_used, site.outputs)], self.directions[0]
+        only_last = len(self.directions) == 1 and not any(used[:1] + used[2:])
+        with_states = any(used[1:]) and not only_last
+        options = {
+            "activation": Unless(self.activation, "tanh"),
+            "use_bias": Unless(len(first) == 3, True),
+            "return_sequences": Unless(not only_last, False),
+            "return_state": Unless(with_states, False),
+        }
+        weights = (weight for direction in self.directions for weight in direction)
+        tensors = {str(place): Tensor.of(weight) for place, weight in enumerate(weights)}
+        kind, units = f"layers.{self.kind}", len(first[1].array)
+        if len(self.directions) == 1:
+            layer = site.module(kind, {"units": units}, tensors, **options)
+        else:
+            inner = Code(invoke(kind, units, **options))
+            layer = site.module("layers.Bidirectional", {"layer": inner}, tensors)
+        code = invoke(MEMBER, x, initial_state=Unless([*map(Code, states)], []))
+        count = len(site.outputs) if with_states else 1
+        for index, result in enumerate(
+            site.unpack(code, ", ".join(["{}"] * count), layer), only_last
+        ):
+            site.give(result, index=index)
+
+
+def _mappings(kind: str) -> tuple[Mapping, Mapping]:
+    """For a matrix, and for a vector."""
+    gates = Reorder(GATES[kind])
+    return Mapping((Permute((1, 0)), gates)), Mapping((gates,))
 
 
 def _function(name: str) -> Code:
@@ -136,9 +173,9 @@ def _describe(call: Call, kind: str, options: dict[str, Any], weights: list[Weig
 
 
 def _results(op: Recurrent, x: Value) -> list[Value]:
-    width = len(op.directions[0][1].array) * len(op.directions)
-    states = [Value((x.shape[0], width))] * (2 if op.kind == "LSTM" else 1)
-    return [Value((*x.shape[:2], width)), *states]
+    units, ways = len(op.directions[0][1].array), len(op.directions)
+    states = [Value((x.shape[0], units))] * (2 if op.kind == "LSTM" else 1) * ways
+    return [Value((*x.shape[:2], units * ways)), *states]
 
 
 @reads(
@@ -210,5 +247,84 @@ def bidirectional(call: Call, *, layer: dict[str, Any]) -> Value:
     op = dataclasses.replace(
         op, directions=(tuple(call.weights[:half]), tuple(call.weights[half:]))
     )
-    sequence, final, *_ = call.add_many(op, [call.x], _results(op, call.x))
-    return sequence if layer["config"]["return_sequences"] else final
+    sequence, *finals = call.add_many(op, [call.x], _results(op, call.x))
+    if layer["config"]["return_sequences"]:
+        return sequence
+    return joined(call, finals[:: len(finals) // 2], 1)
+
+
+TORCH_KINDS = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "SimpleRNN", "rnn_relu": "SimpleRNN"}
+
+
+def _torch_layer(
+    call: TorchCall, x: Value, states: list[Value], directions: list[Any]
+) -> list[Value]:
+    """One layer of a stack, batch first. Each direction has two or four tensors."""
+    name = call.kind[6:].removesuffix("_cell")
+    kind, found = TORCH_KINDS[name], []
+    way, bias_way = _mappings(kind)
+    for kernel, recurrent, *biases in directions:
+        live = [bias for bias in biases if unless_idle(bias, 0)]
+        if not call.owns(kernel, recurrent, *live):
+            raise RefusedError(
+                "its weights are computed, shared with another layer, or partly frozen"
+            )
+        weights = [call.take(kernel, way), call.take(recurrent, way)]
+        if biases and kind == "GRU":
+            weights.append(
+                call.held(*((b, Home(b.name, way, column=c)) for c, b in enumerate(biases)))
+            )
+        elif biases:
+            weights.append(call.held(*((bias, Home(bias.name, bias_way)) for bias in biases)))
+            if len(live) == 2 and weights[-1].trainable:
+                message = (
+                    "Its two biases become one, which each update moves half as far as their sum."
+                )
+                call.note("merged_biases", message, "None is needed for inference.")
+        found.append(tuple(weights))
+    op = Recurrent(kind, tuple(found), "relu" if name == "rnn_relu" else "tanh")
+    return call.add_many(op, [x, *states * (not all(map(is_zeros, states)))], _results(op, x))
+
+
+@reads_torch(*TORCH_KINDS)
+def torch_recurrent(
+    call: TorchCall,
+    x: Value,
+    hx: Any,
+    params: Any,
+    has_biases: Any,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Value]:
+    ways, each = 1 + bool(bidirectional), 4 if has_biases else 2
+    if not isinstance(has_biases, bool) or len(params) != num_layers * ways * each:
+        raise RefusedError("it takes a packed sequence, or has a proj_size")
+    x, starts, finals = x if batch_first else swapped(call, x, 0, 1), _as_list(hx), list[Value]()
+    for layer in range(num_layers):
+        rows = range(layer * ways, (layer + 1) * ways)
+        states = [along(call, start, 0, row) for row in rows for start in starts]
+        x = dropped(call, x, dropout * train * bool(layer))
+        x, *ends = _torch_layer(call, x, states, [params[r * each : (r + 1) * each] for r in rows])
+        finals += ends
+    stacked = (joined(call, finals[i :: len(starts)], 0, stack=True) for i in range(len(starts)))
+    return [x if batch_first else swapped(call, x, 0, 1), *stacked]
+
+
+@reads_torch(*(f"{name}_cell" for name in TORCH_KINDS))
+def cell(call: TorchCall, x: Value, hx: Any, *weights: Any) -> list[Value]:
+    tensors = [weight for weight in weights if weight]
+    return _torch_layer(call, with_new_axis(call, x, 1), _as_list(hx), [tensors])[1:]
+
+
+def final_state(x: Value, items: list[Any]) -> Value | None:
+    """The state that `x[items]` is, if that is the last step of a one-way layer's outputs."""
+    node = x.node
+    one_way = node and isinstance(node.op, Recurrent) and len(node.op.directions) == 1
+    return (
+        node.outputs[1]
+        if node and one_way and x is node.outputs[0] and items == [ALL, -1, ALL]
+        else None
+    )

@@ -1,11 +1,17 @@
 """Reductions and running sums: ops that remap their axes."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 from ports.graph.core import Op, Value
+from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site, without
-from ports.graph.program import Unless, invoke
-from ports.ops.registry import Call, axes, reads
+from ports.graph.program import Unless, compact, invoke
+from ports.ops.elementwise import compute, converted
+from ports.ops.registry import Call, RefusedError, axes, reads, reads_torch
+from ports.ops.sizes import arithmetic, lengths_of, product
+from ports.ops.torch_call import TorchCall
 
 METHODS = {"Sum": "sum", "Mean": "mean", "Max": "amax", "Min": "amin", "Any": "any", "All": "all"}
 METHODS |= {"Prod": "prod", "ArgMax": "argmax", "ArgMin": "argmin"}
@@ -25,6 +31,20 @@ class Reduce(Op):
             code = invoke(f"{code}.{self.method}", dim=dim, keepdim=Unless(self.keep, False))
         site.give(code, order if self.keep else without(order, self.axes))
 
+    def to_keras(self, site: KerasSite) -> None:
+        x, order = site.as_held(site.x)
+        axes, keep = (
+            tuple(sorted(order.index(axis) for axis in self.axes)),
+            Unless(self.keep, False),
+        )
+        spatial = axes == tuple(range(1, len(order) - 1)) and len(order) in (3, 4, 5)
+        if spatial and self.method in ("mean", "amax") and site.x.dtype == "float32":
+            kind = "Average" if self.method == "mean" else "Max"
+            code = site.layer(f"layers.Global{kind}Pooling{len(axes)}D", x, keepdims=keep)
+        else:
+            code = invoke(f"ops.{self.method}", x, axis=compact(axes), keepdims=keep)
+        site.give(code, order if self.keep else without(order, self.axes))
+
 
 @dataclass(frozen=True)
 class Cumsum(Op):
@@ -37,6 +57,10 @@ class Cumsum(Op):
         dim = order.index(self.axis)
         flip = f".flip({dim})" * self.reverse
         site.give(f"{x}{flip}.cumsum({dim}){flip}" + f" - {x}" * self.exclusive, order)
+
+    def to_keras(self, site: KerasSite) -> None:
+        x, order = site.as_held(site.x)
+        site.give(invoke("ops.cumsum", x, axis=order.index(self.axis)), order)
 
 
 @reads(*(f"tf.{name}" for name in METHODS))
@@ -55,3 +79,96 @@ def extreme(call: Call, *, axis: int, keepdims: bool = False) -> Value:
 def cumsum(call: Call, *, exclusive: bool, reverse: bool) -> Value:
     x, axis = call.inputs
     return call.add(Cumsum(axes(axis, x.rank)[0], exclusive, reverse), x)
+
+
+def _along(x: Value, dim: Any) -> tuple[int, ...]:
+    dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return tuple(sorted(axis % x.rank for axis in dims))
+
+
+def reduced(call: Call, method: str, x: Value, dim: Any, keep: bool, dtype: str = "") -> Value:
+    along = _along(x, dim)
+    shape = (1 if a in along else n for a, n in enumerate(x.shape) if keep or a not in along)
+    return call.add(Reduce(method, along, keep), x, shape=tuple(shape), dtype=dtype or x.dtype)
+
+
+@reads_torch(*METHODS.values(), "logsumexp")
+def torch_reduce(
+    call: TorchCall, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    method = call.kind[6:]
+    if method.startswith("arg") and dim is None:
+        raise RefusedError(f"it takes {method} across the batch")
+    x = x if method.startswith("arg") else converted(call, x, call.result.dtype)
+    return reduced(call, method, x, dim, keepdim, call.result.dtype)
+
+
+@reads_torch("max", "min")
+def torch_extreme(call: TorchCall, x: Value, dim: Any = None, keepdim: bool = False) -> list[Value]:
+    name = call.kind[6:]
+    if isinstance(dim, Value):
+        return [compute(call, f"{name.title()}imum", x, dim)]
+    values = reduced(call, f"a{name}", x, dim, keepdim)
+    return (
+        [values] if dim is None else [values, reduced(call, f"arg{name}", x, dim, keepdim, "int64")]
+    )
+
+
+@reads_torch("var", "std", "var_mean", "std_mean")
+def variance(
+    call: TorchCall,
+    x: Value,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: Any = None,
+) -> list[Value]:
+    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    spread = reduced(call, "var", x, dim, keepdim)
+    if lost := int(unbiased) if correction is None else correction:
+        lengths = lengths_of(call, x)
+        count = product(call, (lengths[axis] for axis in _along(x, dim)))
+        if isinstance(count, int):
+            spread = compute(call, "Mul", spread, count / (count - lost))
+        else:
+            spread = compute(call, "Mul", spread, count)
+            spread = compute(call, "RealDiv", spread, arithmetic(call, "-", count, lost))
+    spread = compute(call, "Sqrt", spread) if "std" in call.kind else spread
+    return [spread, reduced(call, "mean", x, dim, keepdim)][: len(call.results)]
+
+
+@reads_torch("norm", "linalg_vector_norm", "linalg_norm")
+def vector_norm(
+    call: TorchCall,
+    x: Value,
+    p: Any = None,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    ord: Any = None,
+    dtype: Any = None,
+) -> Value:
+    p = 2 if (p := ord if p is None else p) in (None, "fro") else p
+    of_a_matrix = call.kind == "torch.linalg_norm" and len(_along(x, dim)) > 1
+    if p not in (1, 2, math.inf) or of_a_matrix:
+        raise RefusedError("only the 1, 2 and infinity norms of vectors are supported")
+    if p == 2:
+        return compute(call, "Sqrt", reduced(call, "sum", compute(call, "Square", x), dim, keepdim))
+    return reduced(call, "sum" if p == 1 else "amax", compute(call, "Abs", x), dim, keepdim)
+
+
+@reads_torch("cosine_similarity")
+def cosine(call: TorchCall, x1: Value, x2: Value, dim: int = 1, eps: float = 1e-8) -> Value:
+    units = (
+        compute(
+            call, "RealDiv", x, compute(call, "Maximum", vector_norm(call, x, 2, dim, True), eps)
+        )
+        for x in (x1, x2)
+    )
+    return reduced(call, "sum", compute(call, "Mul", *units), dim, False)
+
+
+@reads_torch("cumsum")
+def torch_cumsum(call: TorchCall, x: Value, dim: int, dtype: Any = None) -> Value:
+    return call.add(Cumsum(dim % x.rank, False, False), converted(call, x, call.result.dtype))

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ports.graph.core import Graph, Node, Note, Op, Origin, Shape, Size, Value, Weight
+from ports.errors import PortsError, listed
+from ports.graph.core import Graph, Node, Note, Op, Origin, Shape, Size, Unsupported, Value, Weight
 
 # These say nothing about the function, or reach the graph another way: with the weights.
 IGNORED = frozenset(
@@ -27,6 +28,9 @@ IGNORED = frozenset(
     }
 )
 IGNORED_ENDINGS = ("_initializer", "_regularizer", "_constraint")
+# In PyTorch's calls.
+ABOUT_MEMORY = ("inplace", "device", "memory_format", "non_blocking", "pin_memory", "layout")
+SYNONYMS = {"input": "x", "axis": "dim", "keepdims": "keepdim"}
 
 
 class RefusedError(Exception):
@@ -68,7 +72,7 @@ class Call:
         for value in inputs:
             if value.constant is not None and value.constant.dtype == object:
                 raise RefusedError("it computes with a list of open sizes as with a tensor")
-        outputs = [Value(value.shape, value.dtype) for value in like]
+        outputs = [Value(v.shape, v.dtype, examples=v.examples) for v in like]
         node = Node(op, tuple(inputs), tuple(outputs), self.origin)
         for output in outputs:
             output.node = node
@@ -78,6 +82,7 @@ class Call:
     def add(self, op: Op, *inputs: Value, shape: Shape | None = None, dtype: str = "") -> Value:
         """Add a node. Its output is like the call's own, unless told otherwise."""
         like = Value(self.result.shape if shape is None else shape, dtype or self.result.dtype)
+        like.examples = self.result.examples if shape is None else ()
         return self.add_many(op, list(inputs), [like])[0]
 
     def note(self, cause: str, message: str, fix: str) -> None:
@@ -146,6 +151,47 @@ def reads(
         return function
 
     return register
+
+
+TORCH_READERS: dict[str, Callable[..., list[Value]]] = {}
+
+
+def reads_torch(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register the reader of PyTorch functions and tensor methods. It has their parameters."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        def read(*args: Any, **kwargs: Any) -> list[Value]:
+            kwargs = {SYNONYMS.get(name, name): item for name, item in kwargs.items()}
+            kwargs = {
+                k: v for k, v in kwargs.items() if k not in ABOUT_MEMORY and (k, v) != ("out", None)
+            }
+            try:
+                signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise RefusedError(
+                    f"its call of {args[0].kind} is not supported: {error}"
+                ) from None
+            result = function(*args, **kwargs)
+            return result if isinstance(result, list) else [result]
+
+        signature = inspect.signature(function)
+        if taken := TORCH_READERS.keys() & names:
+            raise ValueError(f"{taken} has two readers")
+        TORCH_READERS.update(dict.fromkeys(names, read))
+        return function
+
+    return register
+
+
+def refuse_unsupported(graph: Graph, way_out: str) -> None:
+    problems: dict[tuple[str, str], None] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Unsupported):
+            name, kind, place = node.origin.name, node.origin.kind, node.origin.place
+            problems[f"{name} ({', '.join(filter(None, (kind, place)))})", node.op.reason] = None
+    if problems:
+        lines = [f"{layer}: {why}" for layer, why in problems]
+        raise PortsError("These layers cannot be ported exactly:", *listed(lines, 100), way_out)
 
 
 def ranks(*names: str, among: str = "123") -> list[str]:

@@ -6,10 +6,22 @@ from typing import Any
 import numpy as np
 
 from ports.graph.core import Size, Value
+from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site
-from ports.graph.program import Code, Unless, compact, invoke
+from ports.graph.program import Code, Unless, compact, invoke, literal
 from ports.ops.indexing import Index
-from ports.ops.registry import Call, RefusedError, is_last, numbers, ranks, reads, sizes
+from ports.ops.registry import (
+    Call,
+    RefusedError,
+    is_last,
+    numbers,
+    ranks,
+    reads,
+    reads_torch,
+    sizes,
+)
+from ports.ops.sizes import arithmetic, lengths_of
+from ports.ops.torch_call import TorchCall
 from ports.ops.windows import ChannelOp, per_axis
 
 
@@ -30,16 +42,43 @@ class Resize(ChannelOp):
         options["align_corners"] = Unless(self.align_corners, False)
         site.give(invoke("F.interpolate", site.get(site.x, order), **amount, **options), order)
 
+    def to_keras(self, site: KerasSite) -> None:
+        order, linear = self.keras_order(site.x.rank), "linear" in self.mode
+        x, rank = site.get(site.x, order), site.x.rank - 2
+        stock = not self.align_corners and (self.mode == "bilinear" or not linear)
+        if stock and self.factors:
+            interpolation = Unless(self.mode if linear else "nearest", "nearest")
+            factors = {"size": compact(self.factors)}
+            code = site.layer(f"layers.UpSampling{rank}D", x, factors, interpolation=interpolation)
+        else:
+            size = tuple(Code(site.size(length)) for length in self.size or ())
+            if stock and linear:
+                code = invoke("ops.image.resize", x, size)
+            else:
+                mode = literal("linear" if linear else self.mode)
+                aligned = Unless(self.align_corners, False)
+                code = invoke("interpolate", x, size, mode, align_corners=aligned)
+                code = site.in_a_layer(code, site.outputs[0], order)
+        site.give(code, order)
+
 
 @dataclass(frozen=True)
 class Resample(ChannelOp):
-    """A resize that PyTorch lacks, as one matrix for the rows and one for the columns."""
+    """A resize that the target lacks, as one matrix for the rows and one for the columns."""
 
     def to_torch(self, site: Site) -> None:
         x, rows, columns = site.inputs
         site.give(
             f"{site.get(rows)} @ {site.get(x, self.order(4))} @ {site.get(columns)}", self.order(4)
         )
+
+    def to_keras(self, site: KerasSite) -> None:
+        x, rows, columns = site.inputs
+        y = invoke(
+            "ops.einsum", "'bhwc,ih->biwc'", site.get(x, self.keras_order(4)), site.get(rows)
+        )
+        y = invoke("ops.einsum", "'bhwc,wj->bhjc'", site.step(y), site.get(columns))
+        site.give(y, self.keras_order(4))
 
 
 @dataclass(frozen=True)
@@ -127,3 +166,49 @@ def patches(
     ):
         raise RefusedError("only square patches that tile the image are supported")
     return call.add(MoveBlocks(True, "space_to_depth", ksizes[1]), call.x)
+
+
+def torch_resample(call: TorchCall, x: Value, rank: int) -> Value:
+    """As `resample`, with the channels first."""
+    if rank != 2 or x.rank != 4 or None in (*x.shape[2:], *call.result.shape[2:]):
+        raise RefusedError(
+            "Keras lacks this kind of resize, which can be ported for images of fixed size"
+        )
+    assert call.evaluate
+    height, width = (length or 0 for length in x.shape[2:])
+    rows = np.eye(height, dtype=np.float32)[None, :, :, None].repeat(width, 3)
+    columns = np.eye(width, dtype=np.float32)[None, :, None].repeat(height, 2)
+    (rows,), (columns,) = call.evaluate(rows), call.evaluate(columns)
+    matrices = Value.of(rows[0, :, :, 0].T), Value.of(columns[0, :, 0])
+    matrices[0].name, matrices[1].name = "rows", "columns"
+    return call.add(Resample(False), x, *matrices)
+
+
+@reads_torch("interpolate")
+def torch_interpolate(
+    call: TorchCall,
+    x: Value,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Value:
+    rank, lengths, aligned = x.rank - 2, lengths_of(call, x)[2:], bool(align_corners)
+    factors = per_axis(scale_factor or 0, rank)
+    if size is None and all(factor % 1 == 0 for factor in factors):
+        size = [arithmetic(call, "*", n, int(f)) for n, f in zip(lengths, factors, strict=True)]
+    elif size is None:  # then PyTorch samples by the factor, and not by the ratio of the sizes
+        pairs = list(zip(x.shape[2:], call.result.shape[2:], factors, strict=True))
+        exact = aligned or recompute_scale_factor or all(n and n * f == m for n, m, f in pairs)
+        size = call.result.shape[2:] if exact and all(m for _, m, _ in pairs) else None
+    if size is None or antialias or mode in ("bicubic", "area"):
+        return torch_resample(call, x, rank)
+    size = per_axis(size, rank)
+    if scale_factor is None and all(isinstance(n, int) for n in (*size, *lengths)):
+        factors = tuple(m / n for m, n in zip(size, lengths, strict=True))
+    whole = tuple(int(factor) for factor in factors if factor and factor % 1 == 0)
+    if whole == (1,) * rank:
+        return x
+    return call.add(Resize(False, mode, size, whole * (len(whole) == rank), aligned), x)

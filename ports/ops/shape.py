@@ -1,30 +1,90 @@
-"""Reshaping, transposing, joining, splitting, padding and repeating."""
+"""Reshaping, transposing, joining, splitting and repeating."""
 
 import dataclasses
 import itertools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from ports.graph.core import Op, Size, Value
-from ports.graph.layout import Site, channels_first, source_order, without
-from ports.graph.program import Code, Member, Unless, invoke
+from ports.graph.keras_site import KerasSite
+from ports.graph.layout import Order, Site, source_order, without
+from ports.graph.program import Code, invoke
 from ports.ops.reduce import Reduce
-from ports.ops.registry import Call, RefusedError, axes, numbers, reads, sizes
-from ports.ops.windows import Pads, flat_pads
+from ports.ops.registry import Call, RefusedError, axes, reads, sizes
+from ports.ops.sizes import known
 
 
 @dataclass(frozen=True)
 class Reshape(Op):
     shape: tuple[Size, ...]
 
+    def lowered(self, site: Site) -> tuple[str, Order, list[str]]:
+        """The input, the order in which the result is held, and its sizes in that order."""
+        before, after = _orders(site, site.x, site.outputs[0])
+        return site.get(site.x, before), after, [site.size(self.shape[axis]) for axis in after]
+
     def to_torch(self, site: Site) -> None:
-        # Axes of length 1 can stand anywhere, which spares squeeze-and-excite blocks any moves.
-        order, rank = site.order(site.x), len(self.shape)
-        long = [axis for axis in order if site.x.shape[axis] != 1]
-        x = site.get(site.x, order if long == sorted(long) else None)
-        pooled = rank > 3 and {*self.shape[1:-1]} == {1}
-        order = channels_first(rank) if pooled else source_order(rank)
-        shape = [site.size(self.shape[axis]) for axis in order]
+        x, order, shape = self.lowered(site)
         site.give(invoke(f"{x}.reshape", *shape or ["()"]), order)
+
+    def to_keras(self, site: KerasSite) -> None:
+        x, order, shape = self.lowered(site)
+        before, after = _orders(site, site.x, site.outputs[0])[0], site.outputs[0]
+        rest = [after.shape[axis] or -1 for axis in order[1:]]
+        lengths = _lengths(site.x, after)
+        batched = rest and before and lengths and lengths[0][before[0]] == lengths[1][order[0]]
+        if batched and rest.count(-1) <= 1:
+            site.give(site.layer("layers.Reshape", x, {"shape": tuple(rest)}), order)
+        else:
+            site.give(invoke("ops.reshape", x, tuple(map(Code, shape))), order)
+
+
+def _lengths(*values: Value) -> list[list[tuple[int, ...]]] | None:
+    """Each axis's length in each trace, by which the axes of two values can be matched."""
+    if all(value.examples for value in values):
+        return [list(zip(*value.examples, strict=True)) for value in values]
+    rest = {(value.shape[:1], math.prod(size or 0 for size in value.shape[1:])) for value in values}
+    if len(rest) == 1 and rest.pop()[1]:  # only the batch is open, and it stays
+        return [[(size or 2,) for size in value.shape] for value in values]
+    return None
+
+
+def _groups(x: Value, y: Value) -> list[tuple[list[int], list[int]]]:
+    """The runs of axes that a reshape turns into each other. Axes of length 1 are left out."""
+    long = [[axis for axis, size in enumerate(value.shape) if size != 1] for value in (x, y)]
+    if not (lengths := _lengths(x, y)):
+        return [(long[0], long[1])]
+    totals = [
+        {tuple(np.prod([sizes[a] for a in axes[:n]], axis=0)): n for n in range(1, len(axes) + 1)}
+        for sizes, axes in zip(lengths, long, strict=True)
+    ]
+    cuts = [
+        (0, 0),
+        *((n, totals[1][total]) for total, n in totals[0].items() if total in totals[1]),
+    ]
+    return [(long[0][a:b], long[1][c:d]) for (a, c), (b, d) in itertools.pairwise(cuts)]
+
+
+def _orders(site: Site, x: Value, y: Value) -> tuple[Order, Order]:
+    """How to hold a reshape's input and result, so that few axes move: whole groups need not."""
+    held = site.order(x)
+    groups = sorted(
+        _groups(x, y), key=lambda g: -1 if 0 in g[0] else max(map(held.index, g[0]), default=0)
+    )
+
+    def first_fitting(side: int, value: Value, *orders: Order) -> Order:
+        wanted = [axis for group in groups for axis in group[side]]
+        fitting = (order for order in orders if [a for a in order if a in wanted] == wanted)
+        return next(fitting, (*wanted, *(a for a in range(value.rank) if a not in wanted)))
+
+    usual = [site.image_order(y.rank)] if y.rank > 3 else []
+    return first_fitting(0, x, held, source_order(x.rank)), first_fitting(
+        1, y, *usual, source_order(y.rank)
+    )
 
 
 @dataclass(frozen=True)
@@ -37,17 +97,26 @@ class Transpose(Op):
         x, order = site.as_held(site.x)
         site.give(x, tuple(self.axes.index(axis) for axis in order))
 
+    to_keras = to_torch
+
 
 @dataclass(frozen=True)
 class Join(Op):
     axis: int
     stack: bool = False
 
-    def to_torch(self, site: Site) -> None:
+    def lowered(self, site: Site) -> tuple[list[Code], int, Order | None]:
         order = None if self.stack else site.leading_order(site.inputs)
         parts = [Code(site.get(value, order)) for value in site.inputs]
-        dim = self.axis if order is None else order.index(self.axis)
+        return parts, self.axis if order is None else order.index(self.axis), order
+
+    def to_torch(self, site: Site) -> None:
+        parts, dim, order = self.lowered(site)
         site.give(invoke("torch.stack" if self.stack else "torch.cat", parts, dim=dim), order)
+
+    def to_keras(self, site: KerasSite) -> None:
+        parts, axis, order = self.lowered(site)
+        site.give(invoke("ops.stack" if self.stack else "ops.concatenate", parts, axis=axis), order)
 
 
 @dataclass(frozen=True)
@@ -68,36 +137,16 @@ class Split(Op):
         for index, part in enumerate(site.unpack(code, "{}, " * count)):
             site.give(part, order, index)
 
-
-@dataclass(frozen=True)
-class Pad(Op):
-    pads: Pads
-    mode: str = "constant"
-    value: float = 0.0
-
-    @property
-    def is_zeros(self) -> bool:
-        return (self.mode, self.value) == ("constant", 0)
-
-    def to_torch(self, site: Site) -> None:
-        order = site.order(site.x)
-        if self.mode == "constant":
-            pads = tuple(itertools.dropwhile((0, 0).__eq__, (self.pads[axis] for axis in order)))
-        else:  # PyTorch mirrors only the axes after the first two
-            order = tuple(sorted(order, key=lambda axis: any(self.pads[axis])))
-            pads = tuple(self.pads[axis] for axis in order[2:])
-        if site.origin.kind.startswith("ZeroPadding") and len(pads) <= site.x.rank - 2:
-            # A module, so that blocks that differ only in their padding still fold.
-            pads = tuple(self.pads[axis] for axis in order[2:])
-            module = Member.module(f"nn.ZeroPad{len(pads)}d", {"pads": flat_pads(pads)})
-            site.give(site.apply(module, site.get(site.x, order), role="prelude"), order)
-            return
-        options = {"mode": Unless(self.mode, "constant"), "value": Unless(self.value, 0.0)}
-        site.give(
-            invoke("F.pad", site.get(site.x, order), flat_pads(pads), **options),
-            order,
-            role="prelude",
-        )
+    def to_keras(self, site: KerasSite) -> None:
+        x, order = site.as_held(site.x)
+        axis, count = order.index(self.axis), len(site.outputs)
+        if self.unstack:
+            code, order = invoke("ops.unstack", x, axis=axis), without(order, [self.axis])
+        else:
+            cuts = list(itertools.accumulate(self.lengths[:-1])) if self.lengths else count
+            code = invoke("ops.split", x, cuts, axis=axis)
+        for index, part in enumerate(site.unpack(code, "{}, " * count)):
+            site.give(part, order, index)
 
 
 @dataclass(frozen=True)
@@ -112,25 +161,74 @@ class Repeat(Op):
         x = site.get(site.x, order if same_rank else None)
         site.give(invoke(f"{x}.{self.method}", *amounts), order)
 
+    def to_keras(self, site: KerasSite) -> None:
+        x, order = site.as_held(site.x)
+        amounts = tuple(Code(site.size(self.amounts[axis])) for axis in order)
+        site.give(invoke("ops.tile", x, amounts), order)
+
 
 @reads("tf.Reshape")
 def reshape(call: Call) -> Value:
-    x, known = call.x, call.result.shape
-    if known.count(None) > 1:
-        pairs = zip(known, sizes(call.inputs[1]), strict=True)
+    return reshape_to_result(call, call.x, lambda: sizes(call.inputs[1]))
+
+
+def reshape_to_result(call: Call, x: Value, asked_for: Callable[[], list[Size]]) -> Value:
+    shape = call.result.shape
+    if shape.count(None) > 1:
+        pairs = zip(shape, asked_for(), strict=True)
         return call.add(Reshape(tuple(asked if size is None else size for size, asked in pairs)), x)
-    if x.shape == known:
+    if x.shape == shape:
         return x
     if x.node and isinstance(reduction := x.node.op, Reduce):
         (whole,) = x.node.inputs
-        if known == tuple(1 if a in reduction.axes else n for a, n in enumerate(whole.shape)):
-            return call.add(dataclasses.replace(reduction, keep=True), whole)
-    return call.add(Reshape(tuple(-1 if size is None else size for size in known)), x)
+        for keep in (True, False):
+            axes = enumerate(whole.shape)
+            if shape == tuple(
+                1 if a in reduction.axes else n for a, n in axes if keep or a not in reduction.axes
+            ):
+                return call.add(dataclasses.replace(reduction, keep=keep), whole)
+    return call.add(Reshape(tuple(-1 if size is None else size for size in shape)), x)
+
+
+def reshaped(call: Call, x: Value, lengths: list[Size]) -> Value:
+    if sum(isinstance(length, Value) for length in lengths) == 1:
+        return call.add(
+            Reshape(tuple(n or -1 for n in known(lengths))), x, shape=known(lengths), dtype=x.dtype
+        )
+    return call.add(Reshape(tuple(lengths)), x, shape=known(lengths), dtype=x.dtype)
+
+
+def transposed(call: Call, x: Value, axes: Any) -> Value:
+    if x.node and isinstance(before := x.node.op, Transpose):
+        x, axes = x.node.inputs[0], [before.axes[axis] for axis in axes]
+    if tuple(axes) == source_order(x.rank):
+        return x
+    moved = call.add(
+        Transpose(tuple(axes)), x, shape=tuple(x.shape[a] for a in axes), dtype=x.dtype
+    )
+    moved.examples = tuple(tuple(shape[axis] for axis in axes) for shape in x.examples)
+    return moved
+
+
+def swapped(call: Call, x: Value, a: int, b: int) -> Value:
+    axes = list(range(x.rank))
+    axes[a], axes[b] = axes[b], axes[a]
+    return transposed(call, x, axes)
+
+
+def joined(call: Call, parts: list[Value], axis: int, stack: bool = False) -> Value:
+    shape = list(parts[0].shape)
+    if stack:
+        shape.insert(axis, len(parts))
+    else:
+        lengths = [part.shape[axis] or 0 for part in parts]
+        shape[axis] = sum(lengths) if all(lengths) else None
+    return call.add(Join(axis, stack), *parts, shape=tuple(shape), dtype=parts[0].dtype)
 
 
 @reads("tf.Transpose")
 def transpose(call: Call) -> Value:
-    return call.add(Transpose(axes(call.inputs[1], call.x.rank)), call.x)
+    return transposed(call, call.x, axes(call.inputs[1], call.x.rank))
 
 
 @reads("tf.ConcatV2", ignored=("N",))
@@ -162,20 +260,6 @@ def split(call: Call) -> list[Value]:
     if 0 in lengths:
         raise RefusedError("it splits off a part that is empty, or of open length")
     return call.add_many(Split(axis, lengths), [call.x], call.results)
-
-
-@reads("tf.Pad", "tf.PadV2", "tf.MirrorPad")
-def pad(call: Call, *, mode: str = "CONSTANT") -> Value:
-    x, amounts, *fill = call.inputs
-    flat = numbers(amounts)
-    pads = tuple(zip(flat[::2], flat[1::2], strict=True))
-    if not any(flat):
-        return x
-    if mode == "CONSTANT":
-        return call.add(Pad(pads, value=float(numbers(fill[0])[0]) if fill else 0.0), x)
-    if pads.count((0, 0)) < 2 or x.rank > 5 or (mode == "SYMMETRIC" and max(flat) > 1):
-        raise RefusedError("PyTorch mirrors only spatial axes, and repeats at most one edge cell")
-    return call.add(Pad(pads, "reflect" if mode == "REFLECT" else "replicate"), x)
 
 
 @reads("tf.Tile", "tf.BroadcastTo")

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ports.graph.core import SIZE, Op, Size, Value
+from ports.graph.core import SIZE, Op, Shape, Size, Value
+from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site
 from ports.graph.program import Code, invoke, literal
-from ports.ops.registry import Call, numbers, reads, sizes
+from ports.ops.registry import Call, RefusedError, numbers, reads, reads_torch, sizes
+from ports.ops.torch_call import TorchCall
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv}
 OPERATORS |= {"%": operator.mod, "max": max, "min": min}
@@ -29,6 +31,10 @@ class Length(Op):
         x, order = site.as_held(site.x)
         site.give(f"{x}.shape[{order.index(self.axis)}]", role="cheap")
 
+    def to_keras(self, site: KerasSite) -> None:
+        x, order = site.as_held(site.x)
+        site.give(f"ops.shape({x})[{order.index(self.axis)}]")
+
 
 @dataclass(frozen=True)
 class Arithmetic(Op):
@@ -42,12 +48,14 @@ class Arithmetic(Op):
             role="cheap",
         )
 
+    to_keras = to_torch
+
 
 @dataclass(frozen=True)
 class Create(Op):
     """A tensor of open size, on the device of the node's input."""
 
-    function: str
+    function: str  # arange or full
     sizes: tuple[Size, ...]
     fill: Any = None
 
@@ -56,7 +64,14 @@ class Create(Op):
         if self.fill is not None:
             arguments = [tuple(arguments), literal(self.fill)]
         device = Code(f"{site.as_held(site.x)[0]}.device")
-        site.give(invoke(self.function, *arguments, device=device))
+        site.give(invoke(f"torch.{self.function}", *arguments, device=device))
+
+    def to_keras(self, site: KerasSite) -> None:
+        arguments: list[Any] = [Code(site.size(size)) for size in self.sizes]
+        if self.fill is not None:
+            arguments = [tuple(arguments), literal(self.fill)]
+        dtype = site.outputs[0].dtype.replace("64", "32")
+        site.give(invoke(f"ops.{self.function}", *arguments, dtype=dtype))
 
 
 def packed(items: Any) -> Value:
@@ -77,7 +92,23 @@ def arithmetic(call: Call, sign: str, a: Size, b: Size) -> Size:
     return call.add(Arithmetic(sign, (a, b)), shape=(), dtype=SIZE)
 
 
-def _product(call: Call, factors: Any) -> Size:
+def lengths_of(call: Call, x: Value) -> list[Size]:
+    return [
+        call.add(Length(axis), x, shape=(), dtype=SIZE) if size is None else size
+        for axis, size in enumerate(x.shape)
+    ]
+
+
+def known(lengths: Any) -> Shape:
+    return tuple(None if isinstance(length, Value) else length for length in lengths)
+
+
+def spread(arguments: tuple[Any, ...]) -> list[Any]:
+    """PyTorch takes sizes and axes one by one, or in a list."""
+    return [*(arguments[0] if arguments and isinstance(arguments[0], list | tuple) else arguments)]
+
+
+def product(call: Call, factors: Any) -> Size:
     total: Size = 1
     for factor in factors:
         total = arithmetic(call, "*", total, factor)
@@ -87,8 +118,8 @@ def _product(call: Call, factors: Any) -> Size:
 def on_sizes(call: Call) -> list[Value] | None:
     """The results of an integer op whose inputs are all constants and open sizes, if it is one."""
     name = call.kind.removeprefix("tf.")
-    known = all(value.dtype == SIZE or value.constant is not None for value in call.inputs)
-    if not (known and call.results and call.result.dtype in ("int32", "int64")):
+    is_known = all(value.dtype == SIZE or value.constant is not None for value in call.inputs)
+    if not (is_known and call.results and call.result.dtype in ("int32", "int64")):
         return None
     arrays = [np.array(sizes(value), dtype=object).reshape(value.shape) for value in call.inputs]
     if name in SIGNS:
@@ -96,7 +127,7 @@ def on_sizes(call: Call) -> list[Value] | None:
             packed(np.frompyfunc(functools.partial(arithmetic, call, SIGNS[name]), 2, 1)(*arrays))
         ]
     if name == "Prod" and call.x.rank == 1:
-        return [packed(np.full(call.result.shape, _product(call, arrays[0]), object))]
+        return [packed(np.full(call.result.shape, product(call, arrays[0]), object))]
     moved = arrays if name in ("Pack", "ConcatV2") else arrays[:1]
     settings = (item for array in arrays[len(moved) :] for item in array.flat)
     if name not in MOVES.split() or any(isinstance(item, Value) for item in settings):
@@ -115,12 +146,9 @@ def on_sizes(call: Call) -> list[Value] | None:
 
 @reads("tf.Shape", "tf.Size")
 def shape(call: Call) -> Value:
-    lengths = [
-        call.add(Length(axis), call.x, shape=(), dtype=SIZE) if size is None else size
-        for axis, size in enumerate(call.x.shape)
-    ]
+    lengths = lengths_of(call, call.x)
     if call.kind == "tf.Size":
-        return packed(_product(call, lengths))
+        return packed(product(call, lengths))
     return packed(lengths)
 
 
@@ -129,10 +157,23 @@ def rank(call: Call) -> Value:
     return packed(call.x.rank)
 
 
+def is_zeros(value: Value) -> bool:
+    op = value.node and value.node.op
+    if value.node and type(op).__name__ in ("Index", "Repeat", "Cast", "Reshape"):
+        return is_zeros(value.node.inputs[0])
+    return (
+        op.fill == 0
+        if isinstance(op, Create)
+        else value.constant is not None and not value.constant.any()
+    )
+
+
 def _measured(lengths: list[Size]) -> Value:
     """A tensor whose length one of these is."""
-    value = next(length for length in lengths if isinstance(length, Value))
-    while value.dtype == SIZE and value.node:
+    value = next((length for length in lengths if isinstance(length, Value)), None)
+    if value is None:
+        raise RefusedError("it makes a tensor whose values change from call to call")
+    while value.dtype == SIZE and value.node and value.node.uses:
         value = value.node.uses[0]
     return value
 
@@ -141,10 +182,40 @@ def _measured(lengths: list[Size]) -> Value:
 def arange(call: Call) -> Value:
     start, stop, step = (sizes(value)[0] for value in call.inputs)
     bounds = (stop,) if (start, step) == (0, 1) else (start, stop, step)
-    return call.add(Create("torch.arange", bounds), _measured(list(bounds)))
+    return call.add(Create("arange", bounds), _measured(list(bounds)))
 
 
 @reads("tf.Fill")
 def fill(call: Call) -> Value:
     lengths, (value,) = sizes(call.x), numbers(call.inputs[1])
-    return call.add(Create("torch.full", tuple(lengths), value), _measured(lengths))
+    return call.add(Create("full", tuple(lengths), value), _measured(lengths))
+
+
+@reads_torch("arange")
+def torch_arange(call: TorchCall, *bounds: Any, dtype: Any = None, **named: Any) -> Value:
+    if named.keys() - {"start", "end", "step"}:
+        raise RefusedError(f"its arange has the options {', '.join(named)}")
+    given = (*bounds, *(named[key] for key in ("start", "end", "step") if key in named))
+    return call.add(Create("arange", given), _measured(list(given)))
+
+
+def filled(call: TorchCall, lengths: list[Size], value: Any) -> Value:
+    if isinstance(value, Value):
+        raise RefusedError("it fills a tensor with another's value")
+    return call.add(Create("full", tuple(lengths), value), _measured(lengths))
+
+
+@reads_torch("zeros", "ones", "new_zeros", "new_ones", "zeros_like", "ones_like")
+def blank(call: TorchCall, *given: Any, size: Any = (), dtype: Any = None) -> Value:
+    lengths = spread(given["new" in call.kind :]) or [*size]
+    return filled(
+        call,
+        lengths_of(call, given[0]) if "like" in call.kind else lengths,
+        int("ones" in call.kind),
+    )
+
+
+@reads_torch("full", "new_full", "full_like", "fill")
+def full(call: TorchCall, *given: Any, fill_value: Any = None, dtype: Any = None) -> Value:
+    *_, like, value = given if fill_value is None else (*given, fill_value)
+    return filled(call, lengths_of(call, like) if isinstance(like, Value) else [*like], value)

@@ -1,9 +1,11 @@
 """What convolutions and pools share: a sliding window, and its padding."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from ports.graph.core import Op, Value
-from ports.graph.layout import Order, Site, channels_first, source_order
+from ports.graph.keras_site import KerasSite
+from ports.graph.layout import Order, Site, channels_first, channels_last, source_order
 from ports.graph.program import Unless, compact, invoke
 
 Pads = tuple[tuple[int, int], ...]  # before and after, for each axis
@@ -11,12 +13,15 @@ Pads = tuple[tuple[int, int], ...]  # before and after, for each axis
 
 @dataclass(frozen=True)
 class ChannelOp(Op):
-    """An op that PyTorch runs with the channels second."""
+    """An op that PyTorch runs with the channels second, and Keras with them last."""
 
     channels_last: bool
 
     def order(self, rank: int) -> Order:
         return channels_first(rank) if self.channels_last else source_order(rank)
+
+    def keras_order(self, rank: int) -> Order:
+        return source_order(rank) if self.channels_last else channels_last(rank)
 
     def channels(self, value: Value) -> int | None:
         return value.shape[-1 if self.channels_last else 1]
@@ -65,6 +70,47 @@ class Window(ChannelOp):
             code = invoke("F.pad", x, flat_pads(pads), value=value)
         return site.step(code, role="prelude"), (0,) * len(self.size)
 
+    def keras_padding(self, site: KerasSite) -> str | None:
+        """Keras's name for this padding, if it has one."""
+        pads = self.pads(site.x) or ()
+        if not any(map(any, pads)):
+            return "valid"
+        # An open axis may seem fixed after many strides, so only a model without any is trusted.
+        x = Value((None,) * site.x.rank) if site.plan.graph.has_open_axes else site.x
+        same = dataclasses.replace(self, padding="same").pads(x)
+        if same and all(
+            ours[0] == theirs[0] and (ours == theirs or (length and -(-length // stride) == result))
+            for ours, theirs, length, stride, result in zip(
+                pads,
+                same,
+                self.spatial(x),
+                self.strides,
+                self.spatial(site.outputs[0]),
+                strict=True,
+            )
+        ):
+            return "same"
+        return None
+
+    def keras_padded(self, site: KerasSite, fill: float = 0.0) -> tuple[str, Unless]:
+        """The input, padded unless Keras has a name for that, and the layer's `padding`."""
+        x, name = site.get(site.x, self.keras_order(site.x.rank)), self.keras_padding(site)
+        x = x if name else keras_pad(site, x, self.pads(site.x) or (), fill)
+        return x, Unless(name or "valid", "valid")
+
+
+def keras_pad(site: KerasSite, x: str, pads: Pads, fill: float) -> str:
+    """Pad the spatial axes of a channels-last tensor."""
+    if fill:
+        return site.step(invoke("ops.pad", x, ((0, 0), *pads, (0, 0)), constant_values=fill))
+    return site.layer(f"layers.ZeroPadding{len(pads)}D", x, {"pads": keras_pads(pads)})
+
+
+def keras_pads(pads: Pads) -> int | tuple[int, int] | Pads:
+    """As the padding and cropping layers take them."""
+    amounts = {amount for pair in pads for amount in pair}
+    return amounts.pop() if len(amounts) == 1 else pads if len(pads) > 1 else pads[0]
+
 
 def flat_pads(pads: Pads) -> tuple[int, ...]:
     """As `F.pad` takes them: from the last axis backwards."""
@@ -72,5 +118,5 @@ def flat_pads(pads: Pads) -> tuple[int, ...]:
 
 
 def per_axis(value: int | list[int] | tuple[int, ...], rank: int) -> tuple[int, ...]:
-    values = (value,) if isinstance(value, int) else tuple(value)
+    values = tuple(value) if isinstance(value, list | tuple) else (value,)
     return values * rank if len(values) == 1 else values

@@ -17,12 +17,15 @@ def show_conversion(report: Report, out: Path) -> None:
     say(f"Wrote {out / 'model.py'} and its weights: {count} trainable parameters.")
     for word, ends in (("takes", report.inputs), ("gives", report.outputs)):
         for end in ends:
-            moved = f", where Keras has {_shape(end.keras_shape)}" * (end.axes != sorted(end.axes))
-            say(f"  {word} {end.name} {_shape(end.torch_shape)}{moved}")
+            shapes = [_shape(end.keras_shape), _shape(end.torch_shape)]
+            theirs, ours = shapes if report.source == "Keras" else shapes[::-1]
+            moved = f", where {report.source} has {theirs}" * (end.axes != sorted(end.axes))
+            say(f"  {word} {end.name} {ours}{moved}")
     inner = [layer.error for layer in report.layers if layer.error is not None]
-    shapes = " and ".join(", ".join(map(_shape, case)) for case in report.checked_shapes)
+    checked = " and ".join(", ".join(map(_shape, case)) for case in report.checked_shapes)
     say(
-        f"Verified against Keras on inputs of {shapes}, within {report.tolerance:.0e} of the scale:"
+        f"Verified against {report.source} on inputs of {checked}, "
+        f"within {report.tolerance:.0e} of the scale:"
     )
     worst = max(inner, default=0)
     say(f"  outputs differ by {report.error:.1e}, and {len(inner)} layers by at most {worst:.1e}")
@@ -31,7 +34,8 @@ def show_conversion(report: Report, out: Path) -> None:
 
     alike: dict[tuple[str, str], list[str]] = {}
     for finding in report.findings:
-        alike.setdefault((finding.message, finding.fix), []).append(finding.keras or "")
+        name = finding.keras if report.source == "Keras" else finding.torch
+        alike.setdefault((finding.message, finding.fix), []).append(name or "")
     if alike:
         say("Not the same in training:")
     for (message, fix), names in alike.items():

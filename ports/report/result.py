@@ -29,6 +29,7 @@ class Endpoint:
     """An input or an output."""
 
     name: str
+    dtype: str
     keras_shape: list[int | None]
     torch_shape: list[int | None]
     axes: list[int]  # `keras_array.transpose(axes)` is the PyTorch one

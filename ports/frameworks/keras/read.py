@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ports.errors import PortsError, listed, reason
+from ports.errors import PortsError, reason
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.trace import Key, LayerCall, Trace, Tracer, spec_of
 from ports.frameworks.keras.weights import Weights
@@ -19,7 +19,7 @@ from ports.graph.core import Graph, Note, Origin, Unsupported, Value
 from ports.ops import sizes
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
-from ports.ops.registry import READERS, Call, RefusedError
+from ports.ops.registry import READERS, Call, RefusedError, refuse_unsupported
 
 WAY_OUT = "Give each a port with ports.register in a --custom-objects file, or change the model."
 TRAINING_ONLY = ("Dropout", "Gaussian", "Random")
@@ -47,7 +47,7 @@ def read(source: Source) -> Graph:
     reader.trains = {call.key for call in training.calls if call.training}
     reader.always_trains = {call.key for call in inference.calls if call.training}
     graph = reader.read()
-    _refuse_unsupported(graph)
+    refuse_unsupported(graph, WAY_OUT)
 
     fix = "Add that to the port by hand."
     for origin in differing:
@@ -55,7 +55,7 @@ def read(source: Source) -> Graph:
         graph.notes.append(Note("training_branch", origin.name, message, fix))
     for origin in training.adds_loss:
         graph.notes.append(Note("extra_loss", origin.name, "It adds a term to the loss.", fix))
-    used = {part for node in graph.nodes for part in node.op.parts() if part.__hash__}
+    used = set(graph.weights())
     for weight, name in weights.layer_names.items():
         if weight.trainable and weight not in used:
             message = "It has weights that no output depends on, which the port leaves out."
@@ -93,16 +93,6 @@ def _differing(inference: Trace, training: Trace) -> list[Origin]:
     return [
         origins[key] for key in dict.fromkeys(key for key, _ in (ours - theirs) + (theirs - ours))
     ]
-
-
-def _refuse_unsupported(graph: Graph) -> None:
-    reasons: dict[str, str] = {}
-    for node in graph.nodes:
-        if isinstance(node.op, Unsupported):
-            reasons.setdefault(f"{node.origin.name} ({node.origin.kind})", node.op.reason)
-    if reasons:
-        problems = [f"{layer}: {why}" for layer, why in reasons.items()]
-        raise PortsError("These layers cannot be ported exactly:", *listed(problems, 100), WAY_OUT)
 
 
 class Reader:

@@ -9,6 +9,7 @@ from typing import Any
 import h5py
 
 from ports.errors import PortsError, explained
+from ports.files import leading_bytes
 
 MAX_CONFIG_BYTES = 64 << 20
 MAX_UNPACKED_BYTES = 16 << 30
@@ -33,22 +34,15 @@ class SavedModel:
 
 def form_of(path: Path) -> str:
     """By content: TensorFlow up to 2.12 wrote HDF5 into files named `.keras`."""
-    if not path.exists():
-        raise PortsError(f"{path} does not exist.")
     if path.is_dir():
         return "folder"
-    with path.open("rb") as file:
-        start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
-        raise PortsError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    start = leading_bytes(path)
     if start.startswith(b"PK"):
         return "keras"
     if start.startswith(b"\x89HDF"):
         return "h5"
     if path.suffix.lower() == ".json":
         return "json"
-    if not start:
-        raise PortsError(f"{path} is empty.")
     raise PortsError(f"{path} is not a Keras file: .keras, .h5, .json, or a SavedModel folder.")
 
 

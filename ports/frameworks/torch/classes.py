@@ -2,8 +2,8 @@
 
 import itertools
 import re
-from collections import Counter
 
+from ports.graph import loops
 from ports.graph.names import Namespace, identifier
 from ports.graph.program import BUFFER, MEMBER, PARAMETER, Argument, Block, Member, Step
 from ports.graph.statements import Statement, write_body
@@ -38,52 +38,6 @@ def _construct(member: Member, arguments: list[Argument]) -> str:
     return f"nn.Parameter(torch.zeros({written}))" if kind == PARAMETER else f"{kind}({written})"
 
 
-def _runs(block: Block) -> list[list[int]]:
-    """Steps, with consecutive calls of one class together where a loop can make them."""
-    uses = Counter(variable for step in block.steps for variable in step.inputs)
-    uses.update(block.outputs)
-    calls = Counter(step.member for step in block.steps)
-    places = {member: place for place, member in enumerate(block.members)}
-
-    def arguments(index: int) -> list[Argument]:
-        return block.arguments[places[block.steps[index].member]]  # type: ignore[index]
-
-    def is_link(step: Step) -> bool:
-        return (
-            step.role == "block"
-            and len(step.inputs) == len(step.outputs) == calls[step.member] == 1
-        )
-
-    runs: list[list[int]] = []
-    for index, step in enumerate(block.steps):
-        before = block.steps[index - 1]
-        joins = index and is_link(step) and is_link(before) and step.inputs == before.outputs
-        if joins and uses[step.inputs[0]] == 1 and step.member.kind is before.member.kind:  # type: ignore[union-attr]
-            # A loop has either equal arguments, or one that counts up.
-            rows = [arguments(other) for other in (*runs[-1][:2], *runs[-1][-1:], index)]
-            first, second, last, new = (
-                rows if len(rows) == 4 else (rows[0], rows[2], rows[0], rows[2])
-            )
-            if _stride(first, second) is not None and _stride(first, second) == _stride(last, new):
-                runs[-1].append(index)
-                continue
-        runs.append([index])
-    return runs
-
-
-def _stride(a: list[Argument], b: list[Argument]) -> tuple[int, int] | None:
-    """Which argument grows from one call to the next, and by how much. (0, 0) if none does."""
-    differing = [
-        (place, x.code, y.code) for place, (x, y) in enumerate(zip(a, b, strict=True)) if x != y
-    ]
-    match differing:
-        case []:
-            return 0, 0
-        case [(place, x, y)] if x.isdigit() and y.isdigit():
-            return place, int(y) - int(x)
-    return None
-
-
 class ClassWriter:
     """Also settles `block.attributes`, which the weights' names follow."""
 
@@ -94,7 +48,7 @@ class ClassWriter:
         self._namespace = Namespace(MODULE_ATTRIBUTES.split())
         self._places = {member: place for place, member in enumerate(block.members)}
         self._attributes: dict[Member, str] = {}
-        for run in _runs(block):
+        for run in loops.runs(block):
             steps = [block.steps[index] for index in run]
             rows = [block.arguments[self._places[s.member]] for s in steps if s.member]
             if len(steps) > 2 or (len(steps) == 2 and rows[0] == rows[1]):
@@ -134,7 +88,7 @@ class ClassWriter:
         name = self._namespace.claim(name)
         self._attributes.update((member, f"{name}.{index}") for index, member in enumerate(members))
         arguments, loop = list(rows[0]), f"_ in range({len(rows)})"
-        place, stride = _stride(rows[0], rows[1]) or (0, 0)
+        place, stride = loops.stride(rows[0], rows[1]) or (0, 0)
         if stride:
             start = int(arguments[place].code)
             arguments[place] = Argument(arguments[place].name, "n", arguments[place].positional)

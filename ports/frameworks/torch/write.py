@@ -20,7 +20,7 @@ from ports.graph.layout import (
     source_order,
 )
 from ports.graph.names import Namespace, class_name, identifier
-from ports.graph.program import BUFFER, Argument, Member, joined, literal
+from ports.graph.program import BUFFER, MAX_WRITTEN_CONSTANT, Argument, Member, joined, literal
 from ports.graph.statements import tidy
 from ports.ops.activation import Activation
 from ports.ops.custom import Registered
@@ -53,7 +53,7 @@ def write(graph: Graph, folder: Path, keep_layout: bool) -> Port:
             member.arguments = [Argument(member.arguments[0].name, code, True, kind="torch.Tensor")]
         member.epilogue = initializers.epilogue(member)
     codes = [[held.code for held in side] for side in (inputs, outputs)]
-    model = fold(graph.name, plan.steps, *codes)
+    model = fold(graph.name, plan.steps, codes[0], codes[1])
     port = Port(plan, model, [held.order for held in inputs], [held.order for held in outputs])
     writing.write_source(folder / "model.py", _module(graph, port))
     port.layer_names = {member.source: path for path, member in reversed([*model.walk()]) if path}
@@ -64,7 +64,7 @@ def write(graph: Graph, folder: Path, keep_layout: bool) -> Port:
 
 
 def _constant(constants: writing.Constants, name: str, array: np.ndarray) -> str:
-    if array.size > writing.MAX_WRITTEN_CONSTANT:
+    if array.size > MAX_WRITTEN_CONSTANT:
         return f"load_file(HERE / 'constants.safetensors')[{constants.store(name, array)!r}]"
     flat = array.reshape(-1) if array.ndim > 1 and array.size == max(array.shape) else array
     usual = array.dtype.name in ("float32", "int32", "int64", "bool")

@@ -1,0 +1,78 @@
+"""What a PyTorch module can do anywhere, and a Functional model only inside a layer."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+
+class Parameter(layers.Layer):
+    """A bare weight, as `nn.Parameter` is. Its input only gives it a place in the model."""
+
+    def __init__(self, shape: tuple[int, ...], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.value = self.add_weight(tuple(shape), "zeros", name="value")
+
+    def call(self, x: Any) -> Any:
+        return ops.convert_to_tensor(self.value)
+
+    def compute_output_spec(self, x: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(self.value.shape)
+
+
+class Constant(layers.Layer):
+    """A fixed tensor, as a buffer is. Its input only gives it a place in the model."""
+
+    def __init__(self, value: np.ndarray, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        # 64-bit integers are not on every backend.
+        dtype = value.dtype.name.replace("64", "32")
+        self.value = self.add_weight(value.shape, "zeros", dtype, trainable=False, name="value")
+        self.value.assign(value.astype(dtype))
+
+    def call(self, x: Any) -> Any:
+        return ops.convert_to_tensor(self.value)
+
+    def compute_output_spec(self, x: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(self.value.shape, self.value.dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "shape": self.value.shape, "dtype": self.value.dtype}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Constant":
+        """The values come with the weights."""
+        return cls(np.zeros(config["shape"], config["dtype"]), name=config["name"])
+
+
+class Dynamic(layers.Layer):
+    """A step that needs the length of an open axis, which is known only inside `call`."""
+
+    def __init__(self, shape: tuple[int | None, ...], result_dtype: str = "float32", **kwargs: Any):
+        super().__init__(**kwargs)
+        self.result_shape, self.result_dtype = tuple(shape), result_dtype
+
+    def compute_output_spec(self, *inputs: Any) -> keras.KerasTensor:
+        return keras.KerasTensor(self.result_shape, self.result_dtype)
+
+
+def interpolate(x: Any, size: tuple[Any, ...], mode: str, align_corners: bool = False) -> Any:
+    """PyTorch's nearest and linear resizing. Keras has no aligned corners, and another nearest."""
+    for axis, new in enumerate(size, start=1):
+        old = ops.shape(x)[axis]
+        places = ops.cast(ops.arange(new), "float32")
+        before, after = ops.cast(old, "float32"), ops.cast(new, "float32")
+        if align_corners:
+            places = places * ((before - 1) / ops.maximum(after - 1, 1))
+        elif mode == "linear":
+            places = ops.maximum((places + 0.5) * (before / after) - 0.5, 0)
+        else:
+            places = (places + 0.5 * (mode == "nearest-exact")) * (before / after)
+        low = ops.minimum(ops.cast(places, "int32"), old - 1)
+        lower = ops.take(x, low, axis)
+        if mode == "linear":
+            share = ops.reshape(places - ops.floor(places), (-1, *[1] * (x.ndim - axis - 1)))
+            lower += share * (ops.take(x, ops.minimum(low + 1, old - 1), axis) - lower)
+        x = lower
+    return x

@@ -1,0 +1,144 @@
+"""PyTorch's arithmetic, read as the ops of `elementwise`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ports.graph.core import Value
+from ports.ops.activation import Activation
+from ports.ops.elementwise import (
+    CASTS,
+    CODE,
+    COMPARISONS,
+    Elementwise,
+    Triangle,
+    compute,
+    converted,
+)
+from ports.ops.registry import RefusedError, reads_torch
+from ports.ops.torch_call import TorchCall
+
+UNARY = {
+    name.lower(): name for name, code in CODE.items() if code == f"torch.{name.lower()}({{0}})"
+}
+UNARY |= {"neg": "Neg", "detach": "StopGradient", "data": "StopGradient"}
+BINARY = {"mul": "Mul", "multiply": "Mul", "remainder": "FloorMod", "mod": "FloorMod"}
+BINARY |= {"maximum": "Maximum", "minimum": "Minimum", "atan2": "Atan2", "floor_divide": "FloorDiv"}
+BINARY |= {"clamp_min": "Maximum", "clamp_max": "Minimum", "floordiv": "FloorDiv"}
+LOGICAL = {"and": "LogicalAnd", "or": "LogicalOr", "not": "LogicalNot", "invert": "LogicalNot"}
+
+
+@reads_torch(*UNARY)
+def unary(call: TorchCall, x: Value) -> Value:
+    name = UNARY[call.kind[6:]]
+    if name.startswith("Is"):
+        return call.add(Elementwise(name), x)
+    return compute(call, name, x)
+
+
+@reads_torch(*BINARY)
+def binary(call: TorchCall, x: Any, other: Any) -> Value:
+    return compute(call, BINARY[call.kind[6:]], x, other)
+
+
+@reads_torch("pow")
+def power(call: TorchCall, x: Any, exponent: Any) -> Value:
+    return compute(call, "Pow", x, exponent)
+
+
+@reads_torch("add", "sub", "rsub")
+def add(call: TorchCall, x: Any, other: Any, *, alpha: float = 1) -> Value:
+    x, other = (other, x) if call.kind == "torch.rsub" else (x, other)
+    other = other if alpha == 1 else compute(call, "Mul", other, alpha)
+    return compute(call, "AddV2" if call.kind == "torch.add" else "Sub", x, other)
+
+
+@reads_torch("div", "true_divide")
+def divide(call: TorchCall, x: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "trunc":
+        raise RefusedError("it divides with rounding towards zero")
+    return compute(call, "FloorDiv" if rounding_mode else "RealDiv", x, other)
+
+
+@reads_torch("addcmul")
+def add_product(call: TorchCall, x: Value, a: Value, b: Value, *, value: float = 1) -> Value:
+    return compute(call, "AddV2", x, compute(call, "Mul", compute(call, "Mul", a, b), value))
+
+
+@reads_torch(*COMPARISONS)
+def compare(call: TorchCall, x: Value, other: Any) -> Value:
+    floats = isinstance(other, float) or getattr(other, "dtype", "") == "float32"
+    return compute(
+        call, COMPARISONS[call.kind[6:]], x, other, dtype="float32" if floats else x.dtype
+    )
+
+
+@reads_torch(
+    *LOGICAL,
+    *(f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "not")),
+    "iand",
+    "ior",
+)
+def logical(call: TorchCall, *operands: Any) -> Value:
+    if call.result.dtype != "bool":
+        raise RefusedError("it computes with the bits of integers")
+    return compute(
+        call, next(op for name, op in LOGICAL.items() if call.kind.endswith(name)), *operands
+    )
+
+
+@reads_torch("where")
+def where(call: TorchCall, condition: Value, x: Any, other: Any) -> Value:
+    if condition.dtype != "bool":  # `x.where(condition, other)`
+        condition, x = x, condition
+    return compute(call, "SelectV2", condition, x, other)
+
+
+@reads_torch("masked_fill")
+def masked_fill(call: TorchCall, x: Value, mask: Value, value: Any) -> Value:
+    return compute(call, "SelectV2", mask, value, x)
+
+
+@reads_torch("clamp", "clip")
+def clamp(call: TorchCall, x: Value, min: Any = None, max: Any = None) -> Value:
+    if isinstance(min, int | float) and isinstance(max, int | float):
+        return compute(call, "ClipByValue", x, min, max)
+    x = x if min is None else compute(call, "Maximum", x, min)
+    return x if max is None else compute(call, "Minimum", x, max)
+
+
+@reads_torch("hardtanh")
+def hard_tanh(call: TorchCall, x: Value, min_val: float = -1, max_val: float = 1) -> Value:
+    if name := {(0, 6): "relu6", (-1, 1): "hard_tanh"}.get((min_val, max_val)):  # type: ignore[arg-type]
+        return call.add(Activation(name), x)
+    return clamp(call, x, min_val, max_val)
+
+
+@reads_torch("threshold", "_threshold")
+def threshold(call: TorchCall, x: Value, threshold: float, value: float) -> Value:
+    return compute(call, "SelectV2", compute(call, "Greater", x, threshold), x, value)
+
+
+@reads_torch("softplus")
+def softplus(call: TorchCall, x: Value, beta: float = 1, threshold: float = 20) -> Value:
+    scaled = compute(call, "Mul", x, beta)
+    curve = compute(call, "RealDiv", call.add(Activation("softplus"), scaled), beta)
+    if math.exp(-threshold) < np.finfo(np.float32).eps:  # the curve is the line by then
+        return curve
+    return compute(call, "SelectV2", compute(call, "Greater", scaled, threshold), x, curve)
+
+
+@reads_torch("to", "type", "type_as", "contiguous", "clone", "cpu", "as_tensor", *CASTS.values())
+def cast(call: TorchCall, x: Any, *how: Any, dtype: Any = None, copy: bool = False) -> Value:
+    if not isinstance(x, Value):
+        raise RefusedError("it makes a tensor of open sizes")
+    if call.result.dtype not in CASTS or call.result.dtype in ("float16", "float64"):
+        raise RefusedError(f"it computes in {call.result.dtype}, and only float32 is supported")
+    return converted(call, x, call.result.dtype)
+
+
+@reads_torch("triu", "tril")
+def triangle(call: TorchCall, x: Value, diagonal: int = 0) -> Value:
+    upper = call.kind == "torch.triu"
+    return call.add(Triangle(-diagonal, None) if upper else Triangle(None, diagonal), x)

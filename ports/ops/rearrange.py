@@ -1,0 +1,235 @@
+"""PyTorch's many ways to move values about, read as the ops of `shape`, `indexing` and `pad`."""
+
+from typing import Any
+
+import numpy as np
+
+from ports.graph.core import Size, Value
+from ports.graph.layout import channels_first, channels_last
+from ports.ops.activation import Activation
+from ports.ops.dense import Flatten
+from ports.ops.elementwise import compute, converted
+from ports.ops.indexing import ALL, Gather, indexed, is_tensor, spelled_out
+from ports.ops.pad import padded
+from ports.ops.recurrent import final_state
+from ports.ops.reduce import Reduce
+from ports.ops.registry import RefusedError, reads_torch
+from ports.ops.shape import (
+    Join,
+    Repeat,
+    Split,
+    joined,
+    reshape_to_result,
+    reshaped,
+    swapped,
+    transposed,
+)
+from ports.ops.sizes import arithmetic, lengths_of, product, spread
+from ports.ops.torch_call import TorchCall
+
+
+def _reshape(call: TorchCall, x: Value, lengths: list[Size]) -> Value:
+    result = call.result
+    keeps_batch = [shape[:1] for shape in x.examples] == [shape[:1] for shape in result.examples]
+    pooled = x.node and isinstance(x.node.op, Reduce)
+    if result.rank == 2 and x.rank > 2 and keeps_batch and not pooled:
+        return call.add(Flatten(), x)
+    return reshape_to_result(call, x, lambda: lengths)
+
+
+@reads_torch("view", "reshape")
+def view(call: TorchCall, x: Value, *lengths: Any, shape: Any = (), size: Any = ()) -> Value:
+    if x.dtype != call.result.dtype:
+        raise RefusedError("it reads the bits of one type as another")
+    return _reshape(call, x, spread(lengths or (shape or size,)))
+
+
+@reads_torch("view_as", "reshape_as")
+def view_as(call: TorchCall, x: Value, other: Value) -> Value:
+    return _reshape(call, x, lengths_of(call, other))
+
+
+@reads_torch("flatten")
+def flatten(call: TorchCall, x: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
+    lengths, start, stop = lengths_of(call, x), start_dim % x.rank, end_dim % x.rank + 1
+    return _reshape(call, x, [*lengths[:start], -1, *lengths[stop:]])
+
+
+@reads_torch("unflatten")
+def unflatten(call: TorchCall, x: Value, dim: int, sizes: Any) -> Value:
+    lengths, axis = lengths_of(call, x), dim % x.rank
+    return _reshape(call, x, [*lengths[:axis], *sizes, *lengths[axis + 1 :]])
+
+
+@reads_torch("permute")
+def permute(call: TorchCall, x: Value, *axes: Any, dims: Any = ()) -> Value:
+    return transposed(call, x, [axis % x.rank for axis in spread(axes or (dims,))])
+
+
+@reads_torch("transpose", "swapaxes", "swapdims", "mT")
+def transpose(call: TorchCall, x: Value, dim0: int = -1, dim1: int = -2) -> Value:
+    return swapped(call, x, dim0, dim1)
+
+
+@reads_torch("t", "T")
+def reverse_axes(call: TorchCall, x: Value) -> Value:
+    return transposed(call, x, range(x.rank)[::-1])
+
+
+@reads_torch("movedim", "moveaxis")
+def move_axes(call: TorchCall, x: Value, source: Any, destination: Any) -> Value:
+    return transposed(call, x, np.moveaxis(np.empty(range(x.rank)), source, destination).shape)
+
+
+@reads_torch("cat", "concat", "concatenate", "stack")
+def join(call: TorchCall, tensors: Any, dim: int = 0) -> Value:
+    parts = [converted(call, part, call.result.dtype) for part in tensors if 0 not in part.shape]
+    stack = call.kind == "torch.stack"
+    return joined(call, parts, dim % call.result.rank, stack) if stack or parts[1:] else parts[0]
+
+
+@reads_torch("chunk", "split", "split_with_sizes", "tensor_split")
+def split(call: TorchCall, x: Value, *how: Any, dim: int = 0, **named: Any) -> list[Value]:
+    """However it was asked for, the results show how long the parts are."""
+    axis = (how[1] if how[1:] else dim) % x.rank
+    lengths = tuple(result.shape[axis] or 0 for result in call.results)
+    if len(lengths) == 1 and all(lengths):
+        return [x]
+    even = len({result.examples for result in call.results}) == 1
+    if not (all(lengths) or (even and call.kind == "torch.chunk")):
+        raise RefusedError("it splits off a part that is empty, or of open length")
+    return call.add_many(Split(axis, None if even else lengths), [x], call.results)
+
+
+@reads_torch("unbind")
+def unbind(call: TorchCall, x: Value, dim: int = 0) -> list[Value]:
+    return call.add_many(Split(dim % x.rank, unstack=True), [x], call.results)
+
+
+@reads_torch("repeat", "tile")
+def repeat(call: TorchCall, x: Value, *counts: Any) -> Value:
+    rank, given = call.result.rank, spread(counts)
+    x, given = indexed(call, x, [None] * (rank - x.rank)), [1] * (rank - len(given)) + given
+    return x if all(count == 1 for count in given) else call.add(Repeat("repeat", tuple(given)), x)
+
+
+@reads_torch("expand", "broadcast_to", "expand_as")
+def expand(call: TorchCall, x: Value, *sizes: Any) -> Value:
+    lengths = lengths_of(call, sizes[0]) if is_tensor(sizes[0]) else spread(sizes)
+    have = (1,) * (len(lengths) - x.rank) + x.shape
+    pairs = zip(lengths, have, strict=True)
+    return repeat(call, x, [length if n == 1 and length != -1 else 1 for length, n in pairs])
+
+
+@reads_torch("repeat_interleave")
+def repeat_each(call: TorchCall, x: Value, repeats: Any, dim: int) -> Value:
+    if not isinstance(repeats, int):
+        raise RefusedError("the count of its repeats is a tensor")
+    axis, lengths = dim % x.rank, lengths_of(call, x)
+    lengths[axis] = arithmetic(call, "*", lengths[axis], repeats)
+    return reshaped(call, joined(call, [x] * repeats, axis + 1, stack=True), lengths)
+
+
+@reads_torch("pixel_shuffle", "pixel_unshuffle")
+def pixel_shuffle(call: TorchCall, x: Value, factor: int) -> Value:
+    if x.rank != 4:
+        raise RefusedError("it shuffles pixels of something other than a batch of images")
+    x = transposed(call, x, channels_last(4))
+    batch, rows, columns, channels = lengths_of(call, x)
+    if call.kind == "torch.pixel_shuffle":
+        channels = arithmetic(call, "//", channels, factor**2)
+        x = reshaped(call, x, [batch, rows, columns, channels, factor, factor])
+        x = transposed(call, x, (0, 1, 4, 2, 5, 3))
+        rows, columns = (arithmetic(call, "*", side, factor) for side in (rows, columns))
+    else:
+        rows, columns = (arithmetic(call, "//", side, factor) for side in (rows, columns))
+        x = reshaped(call, x, [batch, rows, factor, columns, factor, channels])
+        x, channels = transposed(call, x, (0, 1, 3, 5, 2, 4)), product(call, (channels, factor**2))
+    return transposed(call, reshaped(call, x, [batch, rows, columns, channels]), channels_first(4))
+
+
+@reads_torch("channel_shuffle")
+def channel_shuffle(call: TorchCall, x: Value, groups: int) -> Value:
+    x = transposed(call, x, channels_last(x.rank))
+    *rest, channels = lengths = lengths_of(call, x)
+    x = reshaped(call, x, [*rest, groups, arithmetic(call, "//", channels, groups)])
+    return transposed(
+        call, reshaped(call, swapped(call, x, -1, -2), lengths), channels_first(len(lengths))
+    )
+
+
+@reads_torch("getitem")
+def get_item(call: TorchCall, x: Value, index: Any) -> Value:
+    items = spelled_out(x, index)
+    places = [place for place, item in enumerate(items) if is_tensor(item)]
+    if not places:
+        if (
+            x.node
+            and isinstance(x.node.op, Join)
+            and x.node.op == Join(0, True)
+            and isinstance(items[0], int)
+        ):
+            return indexed(call, x.node.inputs[items[0]], items[1:])  # `h_n[-1]`
+        return final_state(x, items) or indexed(call, x, items)
+    single = [place for place, item in enumerate(items) if not isinstance(item, slice | None)]
+    if len(places) > 2 or single != [*range(single[0], single[-1] + 1)]:
+        raise RefusedError(
+            "it indexes with tensors along more than two axes, or two that are apart"
+        )
+    x, axis = indexed(call, x, [ALL if is_tensor(item) else item for item in items]), single[0]
+    indices = items[places[0]]
+    if len(places) == 2:  # as one index into both axes
+        lengths = lengths_of(call, x)
+        width = lengths[axis + 1]
+        x = reshaped(
+            call,
+            x,
+            [*lengths[:axis], product(call, lengths[axis : axis + 2]), *lengths[axis + 2 :]],
+        )
+        rows = compute(call, "Mul", indices, width, dtype="int64")
+        columns = compute(call, "FloorMod", items[places[1]], width, dtype="int64")
+        indices = compute(call, "AddV2", rows, columns, dtype="int64")
+    return call.add(Gather(axis), x, indices)
+
+
+@reads_torch("setitem")
+def set_item(call: TorchCall, x: Value, index: Any, value: Any) -> Value:
+    if is_tensor(index) and index.dtype == "bool" and not getattr(value, "rank", 0):
+        return compute(
+            call,
+            "SelectV2",
+            indexed(call, index, [*[ALL] * index.rank, *[None] * (x.rank - index.rank)]),
+            value,
+            x,
+        )
+    items, inside, pads = spelled_out(x, index), np.ones((1,) * x.rank, bool), []
+    for axis, (item, length) in enumerate(zip(items, x.shape, strict=False)):
+        ends = [item.start, item.stop] if isinstance(item, slice) else [item]
+        if item != ALL and (
+            not length
+            or item is None
+            or getattr(item, "step", None)
+            or any(isinstance(e, Value) for e in ends)
+        ):
+            raise RefusedError("it assigns to a part of a tensor that is not a fixed block")
+        chosen = np.atleast_1d(np.arange(length or 1)[item])
+        pads.append(
+            (0, 0) if item == ALL else (int(chosen[0]), (length or 1) - 1 - int(chosen[-1]))
+        )
+        if item != ALL:
+            inside = inside & np.isin(np.arange(length or 1), chosen).reshape(
+                -1, *[1] * (x.rank - axis - 1)
+            )
+    if getattr(value, "rank", 0):
+        block = indexed(call, x, items)
+        if value.shape != block.shape:
+            value = compute(call, "SelectV2", [True], value, block)
+        value = indexed(call, value, [ALL if isinstance(item, slice) else None for item in items])
+        value = padded(call, value, pads)
+    return compute(call, "SelectV2", Value.of(inside), value, x)
+
+
+@reads_torch("glu")
+def gated(call: TorchCall, x: Value, dim: int = -1) -> Value:
+    values, gates = call.add_many(Split(dim % x.rank), [x], [call.result] * 2)
+    return compute(call, "Mul", values, call.add(Activation("sigmoid"), gates))

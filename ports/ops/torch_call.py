@@ -1,0 +1,62 @@
+"""One call of a PyTorch function, and how its parameters become the weights of a layer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ports.graph import mapping
+from ports.graph.core import Value, Weight
+from ports.graph.mapping import UNCHANGED, Home, Mapping
+from ports.ops.registry import Call
+
+
+@dataclass
+class TorchCall(Call):
+    inference: Any = ((), {})  # its arguments under `.eval()`; the reader gets those of training
+    tied: set[str] = field(default_factory=set)  # parameters that other calls use in another way
+    weights_made: dict[Any, Weight] = field(default_factory=dict)  # by all calls
+
+    def whole(self, name: str, array: np.ndarray, trainable: bool) -> Weight:
+        """A parameter as PyTorch holds it."""
+        weight = Weight(name.rpartition(".")[2], array, trainable, None, (Home(name),))
+        return self.weights_made.setdefault(weight.homes, weight)
+
+    def owns(self, *values: Value | None) -> bool:
+        """Whether a stock layer can hold these: parameters of its own, all frozen or none."""
+        given = [value for value in values if value]
+        weights = [parameter(value) for value in given]
+        own = all(weights) and not any(value.name in self.tied for value in given)
+        return own and len({weight.trainable for weight in weights if weight}) <= 1
+
+    def held(self, *parts: tuple[Value, Home]) -> Weight:
+        """The weight, in Keras's layout, that PyTorch keeps in these parameters or buffers."""
+        homes = tuple(home for _, home in parts)
+        if homes not in self.weights_made:
+            weights = [parameter(value) for value, _ in parts]
+            arrays = {
+                value.name: weight.array if weight else value.constant
+                for (value, _), weight in zip(parts, weights, strict=True)
+            }
+            trainable = any(weight and weight.trainable for weight in weights)
+            name = homes[0].name.rpartition(".")[2]
+            array = mapping.gather(homes, arrays)
+            self.weights_made[homes] = Weight(name, array, trainable, None, homes)
+        return self.weights_made[homes]
+
+    def take(self, value: Value, way: Mapping = UNCHANGED) -> Weight:
+        return self.held((value, Home(value.name, way)))
+
+    def take_any(self, value: Value | None) -> Weight | None:
+        return self.take(value) if value else None
+
+
+def parameter(value: Value) -> Weight | None:
+    """The weight that a value is, if it is a bare parameter."""
+    return getattr(value.node.op, "weight", None) if value.node else None
+
+
+def unless_idle(value: Value | None, neutral: float) -> Value | None:
+    """None for a frozen bias of zeros or scale of ones, as ports from Keras have."""
+    weight = parameter(value) if value else None
+    return None if weight and not weight.trainable and np.all(weight.array == neutral) else value
