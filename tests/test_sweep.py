@@ -7,6 +7,7 @@ import time
 import weakref
 from pathlib import Path
 
+import optuna
 import pytest
 import torch
 
@@ -16,6 +17,8 @@ from ports.runs.sweeps import feeds, storage, trial, worker
 from ports.runs.sweeps.folder import SweepFolder
 from ports.runs.sweeps.plan import read_plan
 from ports.runs.sweeps.study import Study
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is experimental", "ignore:Heartbeat of storage")
 
 
 @pytest.fixture
@@ -111,6 +114,21 @@ def test_a_killed_workers_trial_goes_on_from_its_checkpoint(sweep, ports, monkey
     assert (second.state, second.attempts, len(second.curve)) == ("complete", 2, 6)
 
 
+def test_a_worker_that_was_given_up_goes_on(sweep, monkeypatch):
+    fit = trial.fit
+
+    def given_up_once(*arguments):
+        monkeypatch.setattr(trial, "fit", fit)
+        other = optuna.load_study(study_name="sweep", storage="sqlite:///s/study.db")
+        other.tell(0, state=optuna.trial.TrialState.FAIL)
+        optuna.storages.RetryHeartbeatStaleTrialCallback()(other, other.trials[0])
+        return fit(*arguments)
+
+    monkeypatch.setattr(trial, "fit", given_up_once)
+    assert "silent for too long" in sweep("seed: [1]").out
+    assert [(each.state, each.attempts) for each in trials()] == [("complete", 2)]
+
+
 def test_a_worker_without_the_device_leaves_the_trial_to_others(sweep, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "no GPU" in sweep("seed: [1]", "--device", "cuda").err
@@ -123,7 +141,8 @@ def test_a_race_for_the_last_trial_skips_no_grid_point(sweep):
     sweep("seed: [1, 2]", top=capped)
     with storage.open_storage(storage.parse_url(None, Path("s/study.db"))) as database:
         late = Study(database, "sweep", read_plan(Path("s.yaml"), {}, print))
-        late.optuna.optimize(late.claim, 1)
+        with late.attempt() as attempt:
+            assert late.claim(attempt) is None
         assert len(late.trials()) == 1
     sweep("seed: [1, 2]")
     assert [(each.settings["seed"], each.state) for each in trials()] == [

@@ -10,9 +10,15 @@ TOP_SHARE = 0.25  # Optuna's tenth is one or two trials of a small sweep
 
 
 def importance(results: Results) -> dict[str, float]:
-    """PED-ANOVA's shares, largest first; none if the complete trials are too few or all tie."""
-    trials = results.ranked
-    if len(trials) < MIN_TRIALS or trials[0].value == trials[-1].value:
+    """PED-ANOVA's shares, largest first; none if the trials are too few or all tie."""
+    trials = [trial for trial in results.trials if trial.state in ("complete", "pruned")]
+    sign = -1 if results.goal == "maximize" else 1
+    # Only the order counts. Pruned trials come last, and the sooner pruned the worse.
+    scores = [
+        (0 if t.state == "complete" else 1 / len(t.curve), sign * t.curve[-1]) for t in trials
+    ]
+    ranks = {score: rank for rank, score in enumerate(sorted(set(scores)))}
+    if len(trials) < MIN_TRIALS or len(ranks) == 1:
         return {}
     spaces: dict[str, BaseDistribution] = {}
     for name in results.swept:
@@ -22,10 +28,10 @@ def importance(results: Results) -> dict[str, float]:
         else:
             spaces[name] = FloatDistribution(seen[0], float(seen[-1]), name in results.log_scale)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = optuna.create_study(direction=results.goal)
+    study = optuna.create_study()
     study.add_trials(
-        optuna.create_trial(params=trial.settings, distributions=spaces, value=trial.value)
-        for trial in trials
+        optuna.create_trial(params=trial.settings, distributions=spaces, value=ranks[score])
+        for trial, score in zip(trials, scores, strict=True)
     )
     evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=TOP_SHARE)
     return optuna.importance.get_param_importances(study, evaluator=evaluator)

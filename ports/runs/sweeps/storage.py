@@ -1,12 +1,13 @@
 """The database that holds a study. No message and no file gets its password."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import optuna
 from optuna.exceptions import StorageInternalError
+from optuna.storages import RDBStorage, RetryHeartbeatStaleTrialCallback
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
@@ -20,10 +21,22 @@ CONNECTIONS = 3
 CONNECT_ARGUMENTS = {"sqlite": {"timeout": 60}, "postgresql": {"connect_timeout": 10}}
 
 
-class Storage(optuna.storages.RDBStorage):
-    def record_heartbeat(self, trial_id: int) -> None:
-        with suppress(StorageInternalError):  # one missed beat would end Optuna's thread
-            super().record_heartbeat(trial_id)
+@contextmanager
+def beating(storage: RDBStorage, trial_id: int) -> Iterator[None]:
+    """Tell the other workers that this trial's is alive."""
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(HEARTBEAT_SECONDS):
+            with suppress(StorageInternalError):  # the next beat may get through
+                storage.record_heartbeat(trial_id)
+
+    storage.record_heartbeat(trial_id)
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def parse_url(text: str | None, default: Path) -> URL:
@@ -45,7 +58,7 @@ def shown(url: URL) -> str:
 
 
 @contextmanager
-def open_storage(url: URL) -> Iterator[Storage]:
+def open_storage(url: URL) -> Iterator[RDBStorage]:
     with explained(f"Cannot open {shown(url)}"):
         storage = _connect(url)
     try:
@@ -59,11 +72,11 @@ def open_storage(url: URL) -> Iterator[Storage]:
         storage.engine.dispose()
 
 
-def _connect(url: URL, attempt: int = 1) -> Storage:
+def _connect(url: URL, attempt: int = 1) -> RDBStorage:
     backend = url.get_backend_name()
-    retry = optuna.storages.RetryHeartbeatStaleTrialCallback(max_retry=RETRIES)
+    retry = RetryHeartbeatStaleTrialCallback(max_retry=RETRIES)
     try:
-        return Storage(
+        return RDBStorage(
             url.render_as_string(hide_password=False),
             {"pool_pre_ping": True, "connect_args": CONNECT_ARGUMENTS.get(backend, {})},
             heartbeat_interval=HEARTBEAT_SECONDS,

@@ -6,17 +6,19 @@ the number alone decides a grid's point or a random draw.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import optuna
+from optuna.storages import RDBStorage
 from optuna.storages import RetryHeartbeatStaleTrialCallback as Retry
 from optuna.trial import FrozenTrial, TrialState
 
 from ports.errors import PortsError, listed
 from ports.runs.sweeps.folder import Settings, State, TrialResult
 from ports.runs.sweeps.plan import Plan
-from ports.runs.sweeps.storage import Storage
+from ports.runs.sweeps.storage import beating
 
 STATES: dict[TrialState, State] = {
     TrialState.COMPLETE: "complete",
@@ -28,7 +30,7 @@ STATES: dict[TrialState, State] = {
 
 
 class Study:
-    def __init__(self, storage: Storage, name: str, plan: Plan) -> None:
+    def __init__(self, storage: RDBStorage, name: str, plan: Plan) -> None:
         self.plan, self._storage = plan, storage
         halving = plan.file.early_terminate
         self.optuna = optuna.create_study(
@@ -68,18 +70,46 @@ class Study:
             if _is_surplus(attempt) and number <= self.plan.trials:  # run_cap has been raised
                 Retry()(self.optuna, attempt)
 
-    def requeue(self, attempt: optuna.Trial) -> None:
-        Retry()(self.optuna, self.optuna.trials[attempt.number])
+    @contextmanager
+    def attempt(self) -> Iterator[optuna.Trial]:
+        """The next attempt. If the block raises, the trial goes back in the queue.
 
-    def claim(self, attempt: optuna.Trial) -> tuple[int, bool]:
-        """The trial's number, and whether it has been attempted before."""
+        `Study.optimize` breaks with errors of its own when the database is lost, or when another
+        worker has given this one up.
+        """
+        attempt = self.optuna.ask()
+        try:
+            with beating(self._storage, attempt._trial_id):
+                yield attempt
+        except BaseException:
+            stored = self._attempts()[attempt.number]
+            if stored.state == TrialState.RUNNING:  # else whoever gave this worker up has queued it
+                Retry()(self.optuna, stored)
+                self.end(attempt, TrialState.FAIL)
+            raise
+
+    def claim(self, attempt: optuna.Trial) -> tuple[int, bool] | None:
+        """The trial's number, and whether it was attempted before. None if it is one too many."""
         attempts = self._attempts()
         number = _numbers(attempts)[attempt.number]
         again = Retry.retried_trial_number(attempts[attempt.number]) is not None
         if number > self.plan.trials and not again:  # another worker has just taken the last one
             attempt.set_user_attr("surplus", attempt.number)
-            raise optuna.TrialPruned
+            self.end(attempt, TrialState.FAIL)
+            return None
         return number, again
+
+    def end(self, attempt: optuna.Trial, state: TrialState, value: float | None = None) -> None:
+        self._storage.set_trial_state_values(
+            attempt._trial_id, state, None if value is None else [value]
+        )
+
+    def fail(self, attempt: optuna.Trial, error: str) -> None:
+        attempt.set_user_attr("error", error)
+        # The Bayesian sampler overlooks failed trials, and would come back to their settings.
+        self.end(
+            attempt, TrialState.PRUNED if self.plan.file.method == "bayes" else TrialState.FAIL
+        )
 
     def suggest(self, attempt: optuna.Trial, number: int) -> Settings:
         samplers = optuna.samplers

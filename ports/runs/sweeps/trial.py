@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import optuna
 from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
+from optuna.trial import TrialState
 
 from ports.errors import PortsError, reason
 from ports.frameworks.trainer import DeviceError, make_trainer
@@ -27,32 +28,24 @@ class TrialFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Objective:
+class TrialRunner:
     study: Study
     folder: SweepFolder
     feeds: Feeds
     trackers: Trackers
     progress: Progress
 
-    def __call__(self, attempt: optuna.Trial) -> float:
-        try:
-            return self._run(attempt)
-        except TrialFailed as failure:
-            self.progress.say(f"Failed: {failure}")
-            attempt.set_user_attr("error", str(failure))
-            if self.study.plan.file.method == "bayes":
-                # The sampler overlooks failed trials, and would keep coming back to these settings.
-                raise optuna.TrialPruned from failure
-            raise
-        except (optuna.TrialPruned, UpdateFinishedTrialError):
-            raise
-        except BaseException:
-            self.study.requeue(attempt)
-            raise
+    def run_next(self) -> None:
+        with self.study.attempt() as attempt:
+            try:
+                if claimed := self.study.claim(attempt):
+                    self._run(attempt, *claimed)
+            except TrialFailed as failure:
+                self.study.fail(attempt, str(failure))
+                self.progress.say(f"Failed: {failure}")
 
-    def _run(self, attempt: optuna.Trial) -> float:
+    def _run(self, attempt: optuna.Trial, number: int, again: bool) -> None:
         plan = self.study.plan
-        number, again = self.study.claim(attempt)
         settings = self.study.suggest(attempt, number)
         shown = ", ".join(f"{name} {brief(value)}" for name, value in settings.items())
         self.progress.say(f"Trial {number}/{plan.trials}: {shown}")
@@ -81,10 +74,10 @@ class Objective:
                 folder, trainer, data, feed, resuming, self.trackers, self.progress, hopeless
             )
         report(history)
-        if len(history) < config.epochs:
+        state = TrialState.PRUNED if len(history) < config.epochs else TrialState.COMPLETE
+        self.study.end(attempt, state, history[-1][metric])
+        if state == TrialState.PRUNED:
             self.progress.say(f"Pruned after epoch {len(history)}.")
-            raise optuna.TrialPruned
-        return history[-1][metric]
 
 
 @contextmanager

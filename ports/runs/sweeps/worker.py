@@ -1,14 +1,14 @@
 """One process's part in a sweep: take trials until none is left."""
 
+import gc
 import time
-import warnings
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.exceptions import ExperimentalWarning, UpdateFinishedTrialError
+from optuna.exceptions import UpdateFinishedTrialError
 
 from ports.errors import PortsError, listed
 from ports.runs.config import Destination, resolve, validated
@@ -20,7 +20,7 @@ from ports.runs.sweeps.parameters import Range
 from ports.runs.sweeps.plan import LOCAL, Plan, read_plan
 from ports.runs.sweeps.storage import open_storage, parse_url, shown
 from ports.runs.sweeps.study import Study
-from ports.runs.sweeps.trial import Objective, TrialFailed
+from ports.runs.sweeps.trial import TrialRunner
 from ports.runs.tracking import Trackers
 from ports.runs.training import Progress
 
@@ -43,7 +43,6 @@ def run_sweep(
     if not (force or is_empty(folder.path) or folder.results_file.exists()):
         raise PortsError(f"{folder.path} is not empty. Choose another --out, or pass --force.")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    warnings.simplefilter("ignore", ExperimentalWarning)
 
     with closing(Feeds(say)) as feeds:
         definition = plan.definition() | {"the images": _fingerprints(plan, feeds)}
@@ -66,7 +65,7 @@ def run_sweep(
                 f"{plan.name}: {plan.trials:,} trials by {results.method} search, "
                 f"to {results.goal} {results.metric}. Study: {results.storage}"
             )
-            _work(Objective(study, folder, feeds, trackers, progress), results)
+            _work(TrialRunner(study, folder, feeds, trackers, progress), results)
 
     if not results.ranked:
         errors = dict.fromkeys(trial.error for trial in results.trials if trial.error)
@@ -79,21 +78,22 @@ def run_sweep(
     return folder
 
 
-def _work(objective: Objective, results: Results) -> None:
+def _work(runner: TrialRunner, results: Results) -> None:
     """Run trials, then stay until other workers' have ended: one of those workers may die."""
-    study, say, plan = objective.study, objective.progress.say, objective.study.plan
+    study, say, plan = runner.study, runner.progress.say, runner.study.plan
     awaited: list[int] = []
     while True:
         study.requeue_lost()
         trials = study.trials()
         if trials != results.trials:
             results.trials, results.began = trials, study.began
-            objective.folder.write(results)
+            runner.folder.write(results)
         reached = any(plan.file.metric.reached(best.value or 0) for best in results.ranked[:1])
         wanted = len(trials) < plan.trials and not reached
         if wanted or any(trial.state == "waiting" for trial in trials):
             try:
-                study.optuna.optimize(objective, 1, catch=[TrialFailed], gc_after_trial=True)
+                runner.run_next()
+                gc.collect()  # a model is full of cycles
             except UpdateFinishedTrialError:
                 say("This worker was silent for too long, and its trial went to another.")
             except KeyboardInterrupt:
