@@ -30,7 +30,7 @@ def sweep(ports, small_npz, monkeypatch):
         Path("s.yaml").write_text(f"{top}\nparameters: {{{fixed}, {parameters}}}")
         with monkeypatch.context() as patch:
             if not export:
-                patch.setattr(worker, "export_run", lambda *_, force: None)
+                patch.setattr(worker, "export_run", lambda *_: None)
             return ports("sweep", "s.yaml", "--out", "s", *flags)
 
     return sweep

@@ -73,7 +73,7 @@ def run_sweep(
     best = folder.trial(results.ranked[0].number)
     # Its worker may have had another disk, or have died and left only the first epochs on this one.
     if best.last_epoch() == len(results.ranked[0].curve) and not best.model_file.exists():
-        export_run(best.path, best.model_file, force=True)
+        export_run(best.path, best.model_file)
         say(f"Wrote {best.model_file}, of the best trial.")
     return folder
 
