@@ -12,7 +12,7 @@ from optuna.exceptions import UpdateFinishedTrialError
 
 from ports.errors import PortsError, listed
 from ports.runs.config import Destination, resolve, validated
-from ports.runs.export import export_run
+from ports.runs.export import OPSET, export_run
 from ports.runs.folder import is_empty
 from ports.runs.sweeps.feeds import Feeds
 from ports.runs.sweeps.folder import Results, SweepFolder
@@ -73,7 +73,7 @@ def run_sweep(
     best = folder.trial(results.ranked[0].number)
     # Its worker may have had another disk, or have died and left only the first epochs on this one.
     if best.last_epoch() == len(results.ranked[0].curve) and not best.model_file.exists():
-        export_run(best.path, best.model_file)
+        export_run(best.path, best.model_file, OPSET)
         say(f"Wrote {best.model_file}, of the best trial.")
     return folder
 
