@@ -8,6 +8,7 @@ from ports.errors import MismatchError, PortsError
 
 if TYPE_CHECKING:
     from ports.conversion import convert
+    from ports.conversion.export import export_onnx
     from ports.ops.custom import register
     from ports.report.result import Report
 
@@ -15,10 +16,15 @@ if TYPE_CHECKING:
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
-__all__ = ["MismatchError", "PortsError", "Report", "convert", "register"]
+__all__ = ["MismatchError", "PortsError", "Report", "convert", "export_onnx", "register"]
 
 # Imported on first use, so that a command pays only for what it needs.
-_HOMES = {"Report": "report.result", "convert": "conversion", "register": "ops.custom"}
+_HOMES = {
+    "Report": "report.result",
+    "convert": "conversion",
+    "export_onnx": "conversion.export",
+    "register": "ops.custom",
+}
 
 
 def __getattr__(name: str) -> Any:

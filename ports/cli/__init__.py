@@ -1,5 +1,6 @@
 """The commands. Each imports its library code when it runs, which keeps `--help` quick."""
 
+import io
 import sys
 from collections.abc import Callable
 
@@ -30,6 +31,8 @@ def _run(name: str, *commands: Callable[..., None]) -> None:
     for command in commands:
         app.command()(command)
     prepare()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names outside the terminal's encoding
     try:
         app(prog_name=name)
     except PortsError as error:

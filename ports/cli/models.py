@@ -2,62 +2,86 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from ports.errors import PortsError, explained
 from ports.frameworks.process import use_onednn
 
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A Keras file, a SavedModel, a run or converted folder, or file.py:name.",
+    ),
+]
+Weights = Annotated[Path | None, Option(help="The model's weights.")]
+Args = Annotated[str | None, Option(help="For file.py:name, its arguments as JSON.")]
+InputShape = Annotated[
+    list[str] | None,
+    Option(help="Such as 3,224,224 or ?,16:int64, without the batch. One for each input."),
+]
+Example = Annotated[Path | None, Option(help="Real inputs to check on: .npy or .npz.")]
+CustomObjects = Annotated[
+    Path | None, Option(help="A .py file of custom Keras layers, Lambda replacements and ports.")
+]
+Trust = Annotated[bool, Option("--trust", help="Allow a file that carries code.")]
+Force = Annotated[bool, Option("--force", help="Replace what exists.")]
+
+
+def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    """A command's flags as the library takes them."""
+    use_onednn(False)
+    for name in (name for name in flags if name.endswith("args") and flags[name]):
+        with explained("--args is not JSON"):
+            flags[name] = json.loads(flags[name])
+        if not isinstance(flags[name], dict):
+            raise PortsError("""--args must be a JSON object, such as '{"classes": 4}'.""")
+    return flags
+
 
 def convert(
-    model: Annotated[
-        str,
-        Argument(help="A .keras, .h5 or .json file, a SavedModel, a run folder, or file.py:name."),
-    ],
-    to: Annotated[str, Option(help="torch.")],
+    model: Model,
+    to: Annotated[str, Option(help="torch or keras.")],
     out: Annotated[Path, Option(help="The folder to write.")],
-    weights: Annotated[Path | None, Option(help="The model's weights.")] = None,
-    args: Annotated[str | None, Option(help="For file.py:name, its arguments as JSON.")] = None,
-    input_shape: Annotated[
-        list[str] | None,
-        Option(help="Such as 224,224,3 or ?,16:int32, without the batch. One for each input."),
-    ] = None,
-    example: Annotated[Path | None, Option(help="Real inputs to verify on: .npy or .npz.")] = None,
-    custom_objects: Annotated[
-        Path | None, Option(help="A .py file of custom layers, Lambda replacements and ports.")
-    ] = None,
+    weights: Weights = None,
+    args: Args = None,
+    input_shape: InputShape = None,
+    example: Example = None,
+    custom_objects: CustomObjects = None,
     keep_layout: Annotated[
         bool, Option("--keep-layout", help="Take and give images as the source does.")
     ] = False,
-    trust: Annotated[bool, Option("--trust", help="Allow a file that carries code.")] = False,
-    force: Annotated[bool, Option("--force", help="Write into a folder that has files.")] = False,
+    trust: Trust = False,
+    force: Force = False,
 ) -> None:
-    """Write a Keras model as PyTorch source, and verify it."""
-    options = dict(locals())
+    """Write a model as source of the other framework, and verify it."""
+    options = _keywords(dict(locals()))
     from ports import conversion
     from ports.report.conversion import show_conversion
 
-    use_onednn(False)
-    with explained("--args is not JSON"):
-        options["args"] = json.loads(args or "{}")
-    if not isinstance(options["args"], dict):
-        raise PortsError("""--args must be a JSON object, such as '{"classes": 4}'.""")
     show_conversion(conversion.convert(**options), out)
 
 
 def export(
-    run: Path,
+    model: Model,
     out: Annotated[Path, Option(help="The .onnx file to write.")],
     opset: Annotated[int | None, Option(min=1, help="Default: 18.")] = None,
-    force: bool = False,
+    weights: Weights = None,
+    args: Args = None,
+    input_shape: InputShape = None,
+    example: Example = None,
+    custom_objects: CustomObjects = None,
+    trust: Trust = False,
+    force: Force = False,
 ) -> None:
-    """Export a run to ONNX, and check the file."""
-    from ports.report.terminal import say
-    from ports.runs.export import export_run
+    """Export a model or a run to ONNX, and check the file."""
+    options = _keywords(dict(locals()))
+    from ports.conversion.export import export_onnx
+    from ports.report.conversion import show_export
 
-    error = export_run(run, out, opset, force)
-    say(f"Wrote {out}; in onnxruntime it matches the model within {error:.1e}.")
+    show_export(export_onnx(**options), out)
 
 
 COMMANDS = (convert, export)

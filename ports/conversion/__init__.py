@@ -7,12 +7,13 @@ from typing import Any
 
 from ports.conversion import inputs, sources
 from ports.conversion.verify import verify
-from ports.errors import PortsError
+from ports.errors import PortsError, listed
 from ports.files import PARTIAL
 from ports.frameworks import fresh
 from ports.frameworks.keras import write as keras_writer
 from ports.frameworks.keras.load import deep_recursion
 from ports.frameworks.torch import write as torch_writer
+from ports.graph.core import Graph, Unsupported
 from ports.report.result import Report
 
 # The report comes last, and says that the rest is whole.
@@ -25,6 +26,10 @@ FILES = (
     "report.json",
 )
 WRITERS = {"keras": keras_writer.write, "torch": torch_writer.write}
+WAYS_OUT = {
+    "torch": "Port each with ports.register in a --custom-objects file, or change the model.",
+    "keras": "Write these with other functions: docs/support.md lists those that are read.",
+}
 
 PathLike = str | os.PathLike[str]
 
@@ -64,6 +69,7 @@ def convert(
             raise PortsError(f"That is a {sources.TITLES[to]} model already.")
         source = sources.source_of(opened, given)
         graph = sources.graph_of(source, given)
+        _refuse_unsupported(graph, WAYS_OUT[to])
         nearest = next(place for place in (folder, *folder.parents) if place.exists())
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=nearest) as scratch:
             draft = Path(scratch, "port")
@@ -75,6 +81,17 @@ def convert(
             (draft / "report.json").write_text(report.to_json(), encoding="utf-8")
             _publish(draft, folder)
     return report
+
+
+def _refuse_unsupported(graph: Graph, way_out: str) -> None:
+    problems: dict[tuple[str, str], None] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Unsupported):
+            name, kind, place = node.origin.name, node.origin.kind, node.origin.place
+            problems[f"{name} ({', '.join(filter(None, (kind, place)))})", node.op.reason] = None
+    if problems:
+        lines = [f"{layer}: {why}" for layer, why in problems]
+        raise PortsError("These layers cannot be ported exactly:", *listed(lines, 100), way_out)
 
 
 def _publish(draft: Path, folder: Path) -> None:

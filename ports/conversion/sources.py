@@ -15,6 +15,7 @@ from ports.frameworks.process import silenced
 from ports.graph.core import Graph
 
 TORCH_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".pkl")
+UNTRAINED = "weights from a file: none was given, so the model has those that its code made"
 TITLES = {"keras": "Keras", "torch": "PyTorch"}
 
 
@@ -47,6 +48,10 @@ class Opened:
         )
 
 
+def is_run(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model, "config.yaml").is_file()
+
+
 def open_model(model: Any, options: Options) -> Opened:
     weights = Path(options.weights) if options.weights else None
     named = isinstance(model, str | os.PathLike)
@@ -57,6 +62,8 @@ def open_model(model: Any, options: Options) -> Opened:
         with silenced():
             live = user_code.build(str(model), options.args or {}) if named else model
         opened = Opened(live, weights, trained=bool(weights) or not named)
+    if not opened.trained:
+        opened.not_compared.append(UNTRAINED)
     if opened.framework == "torch":
         from ports.frameworks.torch import load as torch_load
 
@@ -68,7 +75,7 @@ def open_model(model: Any, options: Options) -> Opened:
 
 
 def _open_path(path: Path, weights: Path | None, options: Options) -> Opened:
-    if (path / "config.yaml").is_file():
+    if is_run(path):
         from ports.runs.folder import RunFolder
 
         folder = RunFolder(path)
@@ -116,3 +123,11 @@ def graph_of(source: Any, given: inputs.Given) -> Graph:
         from ports.frameworks.torch.read import read as read_torch
 
         return read_torch(source, inputs.for_tracing(source.inputs, given))
+
+
+def outline_of(source: Any, given: inputs.Given) -> Graph:
+    """The graph, by which suitable inputs are chosen; where it cannot be read, only its inputs."""
+    try:
+        return graph_of(source, given)
+    except PortsError:
+        return Graph(source.name, source.inputs)

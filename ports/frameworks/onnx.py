@@ -1,10 +1,42 @@
-"""Running ONNX files."""
+"""Writing and running ONNX files."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnxruntime
 
-from ports.errors import explained
+from ports.errors import PortsError, explained
+from ports.frameworks.process import silenced
+
+if TYPE_CHECKING:
+    import onnx
+
+OPSET = 18  # the lowest that torch.onnx writes natively, and the highest that tf2onnx does
+MAX_FILE_BYTES = 2_100_000_000  # just under protobuf's 2 GiB
+
+Exporter = Callable[[], "onnx.ModelProto"]
+
+
+@dataclass(frozen=True)
+class Names:
+    inputs: list[str]
+    outputs: list[str]
+
+
+def exported(exporter: Exporter, opset: int) -> "onnx.ModelProto":
+    advice = [f"Opset {OPSET} suits both frameworks."] * (opset != OPSET)
+    with explained(f"The exporter failed at opset {opset}", *advice), silenced():
+        proto = exporter()
+    # torch.onnx keeps another opset, without failing, where it cannot convert to the one asked for.
+    written = next(entry.version for entry in proto.opset_import if not entry.domain)
+    if written != opset:
+        raise PortsError(f"The exporter cannot write this model in opset {opset}.", *advice)
+    # It also notes each node's stack trace, with the paths of this machine.
+    for node in proto.graph.node:
+        del node.metadata_props[:]
+    return proto
 
 
 def open_session(path: Path) -> onnxruntime.InferenceSession:

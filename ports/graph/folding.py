@@ -14,6 +14,7 @@ from ports.graph.names import Namespace, identifier, unnumbered
 from ports.graph.program import MEMBER, VARIABLE, Argument, Block, Member, Step, invoke
 
 CLASS_LINES = 8  # what a class costs beside its members and steps
+MAX_INLINED_STEPS = 4  # in place of a function that would be called once
 MIN_CHAINS = 12  # fewer read better flat, under their own names
 # These parameters come first, and are passed by position.
 SIZE_NAME = re.compile(r"^(?!kernel|pool).*(channels|features|filters|units|size|dim|shape)")
@@ -129,6 +130,7 @@ def _fold_once(
         cuts = [cut for cut in _self_contained(free, uses, reusable) if cut.outputs]
         # What the source's author made a unit stays one, unless it is trivial.
         unit = finder == "scopes" and cuts and cuts[0].members and len(cuts[0].steps) > 1
+        unit = unit and (reusable or len(cuts) > 1 or len(cuts[0].steps) > MAX_INLINED_STEPS)
         if unit or (
             _saving(cuts) > 0 and (finder not in ("parts", "chains") or len(cuts) >= MIN_CHAINS)
         ):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import string
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -248,4 +249,7 @@ def torch_einsum(call: TorchCall, equation: Any, *operands: Any) -> Value:
             letter for letter in equation if letter.isalpha() and equation.count(letter) == 1
         )
         equation += "->" + "..." * ("..." in equation) + "".join(once)
+    spare = (letter for letter in string.ascii_lowercase if letter not in equation)
+    capitals = dict.fromkeys(filter(str.isupper, equation))  # which Keras misreads
+    equation = equation.translate(str.maketrans(dict(zip(capitals, spare, strict=False))))
     return call.add(Einsum(equation), *spread(operands))

@@ -85,7 +85,13 @@ def move_axes(call: TorchCall, x: Value, source: Any, destination: Any) -> Value
 def join(call: TorchCall, tensors: Any, dim: int = 0) -> Value:
     parts = [converted(call, part, call.result.dtype) for part in tensors if 0 not in part.shape]
     stack = call.kind == "torch.stack"
-    return joined(call, parts, dim % call.result.rank, stack) if stack or parts[1:] else parts[0]
+    axis = dim % call.result.rank
+    if stack or not parts[1:]:
+        return joined(call, parts, axis, stack) if stack else parts[0]
+    # A list that grows, as in DenseNet, extends its last join, so that every step looks alike.
+    earlier = call.made.get((axis, *parts[:-1]))
+    call.made[axis, *parts] = joined(call, [earlier, parts[-1]] if earlier else parts, axis)
+    return call.made[axis, *parts]
 
 
 @reads_torch("chunk", "split", "split_with_sizes", "tensor_split")
@@ -202,6 +208,8 @@ def set_item(call: TorchCall, x: Value, index: Any, value: Any) -> Value:
             value,
             x,
         )
+    if call.made.get(x) == (index, value):
+        return x  # `x[i] += y` changes x, and then assigns the same again
     items, inside, pads = spelled_out(x, index), np.ones((1,) * x.rank, bool), []
     for axis, (item, length) in enumerate(zip(items, x.shape, strict=False)):
         ends = [item.start, item.stop] if isinstance(item, slice) else [item]
@@ -220,13 +228,16 @@ def set_item(call: TorchCall, x: Value, index: Any, value: Any) -> Value:
             inside = inside & np.isin(np.arange(length or 1), chosen).reshape(
                 -1, *[1] * (x.rank - axis - 1)
             )
+    assigned = index, value
     if getattr(value, "rank", 0):
         block = indexed(call, x, items)
         if value.shape != block.shape:
             value = compute(call, "SelectV2", [True], value, block)
         value = indexed(call, value, [ALL if isinstance(item, slice) else None for item in items])
         value = padded(call, value, pads)
-    return compute(call, "SelectV2", Value.of(inside), value, x)
+    result = compute(call, "SelectV2", Value.of(inside), value, x)
+    call.made[result] = assigned
+    return result
 
 
 @reads_torch("glu")

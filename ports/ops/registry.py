@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ports.errors import PortsError, listed
-from ports.graph.core import Graph, Node, Note, Op, Origin, Shape, Size, Unsupported, Value, Weight
+from ports.graph.core import Graph, Node, Note, Op, Origin, Shape, Size, Value, Weight
 
 # These say nothing about the function, or reach the graph another way: with the weights.
 IGNORED = frozenset(
@@ -181,17 +180,6 @@ def reads_torch(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any
         return function
 
     return register
-
-
-def refuse_unsupported(graph: Graph, way_out: str) -> None:
-    problems: dict[tuple[str, str], None] = {}
-    for node in graph.nodes:
-        if isinstance(node.op, Unsupported):
-            name, kind, place = node.origin.name, node.origin.kind, node.origin.place
-            problems[f"{name} ({', '.join(filter(None, (kind, place)))})", node.op.reason] = None
-    if problems:
-        lines = [f"{layer}: {why}" for layer, why in problems]
-        raise PortsError("These layers cannot be ported exactly:", *listed(lines, 100), way_out)
 
 
 def ranks(*names: str, among: str = "123") -> list[str]:

@@ -202,6 +202,8 @@ def torch_arange(call: TorchCall, *bounds: Any, dtype: Any = None, **named: Any)
 def filled(call: TorchCall, lengths: list[Size], value: Any) -> Value:
     if isinstance(value, Value):
         raise RefusedError("it fills a tensor with another's value")
+    if not any(isinstance(length, Value) for length in lengths):
+        return Value.of(np.full(known(lengths), value, call.result.dtype))  # type: ignore[arg-type]
     return call.add(Create("full", tuple(lengths), value), _measured(lengths))
 
 
@@ -213,6 +215,11 @@ def blank(call: TorchCall, *given: Any, size: Any = (), dtype: Any = None) -> Va
         lengths_of(call, given[0]) if "like" in call.kind else lengths,
         int("ones" in call.kind),
     )
+
+
+@reads_torch("zero")
+def zero(call: TorchCall, x: Value) -> Value:
+    return filled(call, lengths_of(call, x), 0)
 
 
 @reads_torch("full", "new_full", "full_like", "fill")

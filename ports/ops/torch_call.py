@@ -15,12 +15,12 @@ from ports.ops.registry import Call
 class TorchCall(Call):
     inference: Any = ((), {})  # its arguments under `.eval()`; the reader gets those of training
     tied: set[str] = field(default_factory=set)  # parameters that other calls use in another way
-    weights_made: dict[Any, Weight] = field(default_factory=dict)  # by all calls
+    made: dict[Any, Any] = field(default_factory=dict)  # weights and joins, by all calls
 
     def whole(self, name: str, array: np.ndarray, trainable: bool) -> Weight:
         """A parameter as PyTorch holds it."""
         weight = Weight(name.rpartition(".")[2], array, trainable, None, (Home(name),))
-        return self.weights_made.setdefault(weight.homes, weight)
+        return self.made.setdefault(weight.homes, weight)
 
     def owns(self, *values: Value | None) -> bool:
         """Whether a stock layer can hold these: parameters of its own, all frozen or none."""
@@ -32,7 +32,7 @@ class TorchCall(Call):
     def held(self, *parts: tuple[Value, Home]) -> Weight:
         """The weight, in Keras's layout, that PyTorch keeps in these parameters or buffers."""
         homes = tuple(home for _, home in parts)
-        if homes not in self.weights_made:
+        if homes not in self.made:
             weights = [parameter(value) for value, _ in parts]
             arrays = {
                 value.name: weight.array if weight else value.constant
@@ -41,8 +41,8 @@ class TorchCall(Call):
             trainable = any(weight and weight.trainable for weight in weights)
             name = homes[0].name.rpartition(".")[2]
             array = mapping.gather(homes, arrays)
-            self.weights_made[homes] = Weight(name, array, trainable, None, homes)
-        return self.weights_made[homes]
+            self.made[homes] = Weight(name, array, trainable, None, homes)
+        return self.made[homes]
 
     def take(self, value: Value, way: Mapping = UNCHANGED) -> Weight:
         return self.held((value, Home(value.name, way)))

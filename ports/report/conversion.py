@@ -41,3 +41,9 @@ def show_conversion(report: Report, out: Path) -> None:
     for (message, fix), names in alike.items():
         more = f" and {len(names) - MAX_NAMES} more" * (len(names) > MAX_NAMES)
         say(f"  {', '.join(names[:MAX_NAMES])}{more}: {message} {fix}")
+
+
+def show_export(report: Report, out: Path) -> None:
+    say(f"Wrote {out}; in onnxruntime it matches the model within {report.error:.1e}.")
+    for line in report.not_compared:
+        say(f"Not compared: {line}.")

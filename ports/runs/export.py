@@ -6,24 +6,22 @@ import numpy as np
 import onnx
 
 from ports import tolerances
-from ports.errors import MismatchError, PortsError, explained
+from ports.errors import MismatchError
 from ports.files import atomic, refuse_overwrite
-from ports.frameworks.process import silenced
+from ports.frameworks.onnx import OPSET, exported
 from ports.frameworks.trainer import Preprocessing, Trainer
 from ports.runs.classifier import Classifier, metadata
 from ports.runs.folder import RunFolder
 
-OPSET = 18  # the lowest that torch.onnx writes natively, and the highest that tf2onnx does
 CHECKED_BATCH_SIZES = (1, 3, 16)
 
 
-def export_run(run: Path, out: Path, opset: int | None = None, force: bool = False) -> float:
+def export_run(run: Path, out: Path, opset: int = OPSET, force: bool = False) -> float:
     """Export a run's last checkpoint, and give the measured error."""
     folder = RunFolder(run)
     config, record = folder.read_config()
     refuse_overwrite(out, force)
     trainer = folder.load_trainer(folder.saved_epoch(None))
-    opset = OPSET if opset is None else opset
     return write_onnx(trainer, record.class_names, config.preprocessing, out, opset)
 
 
@@ -34,7 +32,7 @@ def write_onnx(
     out: Path,
     opset: int = OPSET,
 ) -> float:
-    proto = _convert(trainer, opset)
+    proto = exported(lambda: trainer.to_onnx(opset), opset)
     onnx.helper.set_model_props(proto, metadata(class_names, preprocessing, trainer.channels_first))
     with atomic(out) as draft:
         draft.write_bytes(proto.SerializeToString())
@@ -47,23 +45,9 @@ def write_onnx(
     return error
 
 
-def _convert(trainer: Trainer, opset: int) -> onnx.ModelProto:
-    advice = f"Opset {OPSET} works in both frameworks."
-    with explained(f"The exporter failed at opset {opset}", advice), silenced():
-        proto = trainer.to_onnx(opset)
-    # torch.onnx keeps another opset, without failing, where it cannot convert to the one asked for.
-    written = next(entry.version for entry in proto.opset_import if not entry.domain)
-    if written != opset:
-        raise PortsError(f"The exporter cannot write this model in opset {opset}.", advice)
-    # It also notes each node's stack trace, with the paths of this machine.
-    for node in proto.graph.node:
-        del node.metadata_props[:]
-    return proto
-
-
-def _largest_error(exported: Classifier, trainer: Trainer) -> float:
-    steps, random = exported.preprocessing, np.random.default_rng(0)
+def _largest_error(file: Classifier, trainer: Trainer) -> float:
+    steps, random = file.preprocessing, np.random.default_rng(0)
     batches = (
         steps.scale(random.integers(0, 256, (size, *steps.shape))) for size in CHECKED_BATCH_SIZES
     )
-    return max(tolerances.relative_error(exported.logits(x), trainer.logits(x)) for x in batches)
+    return max(tolerances.relative_error(file.logits(x), trainer.logits(x)) for x in batches)

@@ -19,9 +19,8 @@ from ports.graph.core import Graph, Note, Origin, Unsupported, Value
 from ports.ops import sizes
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
-from ports.ops.registry import READERS, Call, RefusedError, refuse_unsupported
+from ports.ops.registry import READERS, Call, RefusedError
 
-WAY_OUT = "Give each a port with ports.register in a --custom-objects file, or change the model."
 TRAINING_ONLY = ("Dropout", "Gaussian", "Random")
 
 
@@ -47,7 +46,6 @@ def read(source: Source) -> Graph:
     reader.trains = {call.key for call in training.calls if call.training}
     reader.always_trains = {call.key for call in inference.calls if call.training}
     graph = reader.read()
-    refuse_unsupported(graph, WAY_OUT)
 
     fix = "Add that to the port by hand."
     for origin in differing:

@@ -99,4 +99,6 @@ def load_weights(model: nn.Module, path: Path, trust: bool) -> None:
             problems.append(f"{key} is {[*tensor.shape]} there, and {[*own[key].shape]} here")
     if problems:
         raise PortsError(f"The weights in {path} do not fit the model:", *listed(problems, 30))
-    model.load_state_dict(state, strict=False)
+    own.clear()  # but for the version numbers that some modules ask for
+    own.update(state)
+    model.load_state_dict(own, strict=False)

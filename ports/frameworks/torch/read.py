@@ -18,13 +18,12 @@ from ports.errors import PortsError, reason
 from ports.frameworks.structures import flatten, mapped, output_keys
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.trace import Event, Length, Ref, Trace, Tracer
-from ports.graph.core import SIZE, Graph, Note, Origin, Size, Unsupported, Value, Weight
+from ports.graph.core import SIZE, Graph, Note, Origin, Size, Unsupported, Value
 from ports.ops import sizes
 from ports.ops.custom import Parameter
-from ports.ops.registry import TORCH_READERS, RefusedError, refuse_unsupported
+from ports.ops.registry import TORCH_READERS, RefusedError
 from ports.ops.torch_call import TorchCall
 
-WAY_OUT = "Write these with other functions; docs/support.md lists those that are read."
 FIX_THE_SIZE = "If its size is fixed, give that in --input-shape."
 # Calls whose plain arguments follow the mode. Their readers get those of training.
 MODAL = re.compile(r"drop|_norm$|attention|^(lstm|gru|rnn_tanh|rnn_relu)$")
@@ -104,7 +103,7 @@ class Reader:
         self.in_training = {event.key: event for event in _walk(training.events)}
         self.values = dict(zip(trace.inputs, source.inputs, strict=True))
         self.twins: dict[Any, Any] = dict(zip(trace.inputs, other.inputs, strict=True))
-        self.weights: dict[Any, Weight] = {}
+        self.made: dict[Any, Any] = {}
         self._pair(trace.events, other.events)
         for ref, value in self.values.items():
             value.examples = ref.shape, self.twins[ref].shape
@@ -139,7 +138,6 @@ class Reader:
         graph.output_keys = output_keys(self.trace.outputs)
         self._check_comparisons()
         graph.prune()
-        refuse_unsupported(graph, WAY_OUT)
         self._note_weights()
         return graph
 
@@ -170,7 +168,7 @@ class Reader:
             return
         other, trained = self.twins[event], self.in_training.get(event.key, event)
         call = TorchCall(f"torch.{event.name}", {}, {}, event.origin, graph=self.graph)
-        call.results, call.weights_made = [*map(self._spec, event.results)], self.weights
+        call.results, call.made = [*map(self._spec, event.results)], self.made
         call.evaluate = lambda x: [_evaluate(event, x)]
         given = event.args, event.kwargs
         call.inference = mapped(

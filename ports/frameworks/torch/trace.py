@@ -146,6 +146,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self._counts: Counter[Any] = Counter()
         self._open = [Origin(type(model).__name__, type(model).__name__, 0, named=False)]
         self._drops: dict[str, Any] = {}
+        self._slices: dict[Ref, Any] = {}  # the tensor and the index that each was taken with
         self._inside: Any = None
         self._paused = False
 
@@ -245,8 +246,6 @@ class Tracer(torch.overrides.TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("shape", "size", "numel", "nelement", "len"):
             return self._measure(name, func(*args, **kwargs), *args, **kwargs)
-        if name == "setitem" and _is_own_slice(*args):  # `x[i] += y` has changed x already
-            self._known[id(args[0])] = *self._known[id(args[0])][:2], args[0]._version
 
         outer = self._events
         event = self._event(name, func, args, kwargs, counted=outer is self.trace.events)
@@ -269,10 +268,24 @@ class Tracer(torch.overrides.TorchFunctionMode):
         if data and not results and returned is not None:
             _refuse_branch(name, self._open[-1])
         event.results = [self._bind(tensor, data) for tensor in results]
-        if name.endswith("_norm"):  # in training these update their statistics
+        if name == "getitem":
+            self._slices[event.results[0]] = args
+        elif given and given[0] in self._slices and func.__name__ == f"{name}_":
+            self._write_back(*self._slices[given[0]], returned)
+        elif name.endswith("_norm"):  # in training these update their statistics
             for tensor in tensors_in((args[1:], kwargs)):
                 self._known[id(tensor)] = *self._known[id(tensor)][:2], tensor._version
         return returned
+
+    def _write_back(self, whole: torch.Tensor, index: Any, part: torch.Tensor) -> None:
+        """A change in place to `whole[index]` is an assignment to `whole`, if that is a view."""
+        alive, ref, version = self._known[id(whole)]
+        if whole._version == version + 1:
+            self._known[id(whole)] = alive, ref, whole._version
+            event = self._event("setitem", None, (whole, index, part), {}, counted=False)
+            data = ref.array is None or event.args[2].array is None
+            event.results = [self._bind(whole, data)]
+            self._slices[event.args[2]] = whole, index
 
     def _measure(self, name: str, result: Any, tensor: torch.Tensor, dim: Any = None) -> Any:
         ref = self._ref(tensor)
@@ -284,10 +297,6 @@ class Tracer(torch.overrides.TorchFunctionMode):
 
 def tensors_in(structure: Any) -> list[torch.Tensor]:
     return [item for item in flatten(structure) if isinstance(item, torch.Tensor)]
-
-
-def _is_own_slice(tensor: torch.Tensor, index: Any, value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_set_to(tensor[index])
 
 
 def _refuse_branch(name: str, origin: Origin) -> None:

@@ -47,9 +47,8 @@ def saved(name: str, folder: Path) -> Path:
     """The model's file, made in another process so that this one stays small."""
     path = folder / f"{name}.keras"
     if not path.exists():
-        python(
-            "-c", f"from benchmarks.zoo import calibrated; calibrated({name!r}).save({str(path)!r})"
-        )
+        here = "from benchmarks.keras_zoo import calibrated"
+        python("-c", f"{here}; calibrated({name!r}).save({str(path)!r})")
     return path
 
 

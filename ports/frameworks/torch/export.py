@@ -1,0 +1,59 @@
+"""Any PyTorch model as ONNX, through `torch.onnx`."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from ports.frameworks.onnx import Exporter, Names
+from ports.frameworks.torch.run import Source
+from ports.frameworks.torch.trace import LIBRARIES, copy_sharing_parameters, tensors_in
+
+
+class Flat(nn.Module):
+    """Tensors in, and a tuple of tensors out."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self.model, self.call = copy_sharing_parameters(source.model), source.call
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(tensors_in(self.call(self.model, list(tensors))))
+
+
+def exporters(
+    source: Source, names: Names, example: list[np.ndarray], opset: int
+) -> Iterator[Exporter]:
+    """The tracing exporter is far quicker, and keeps an RNN's length open. Dynamo reads more."""
+    model, tensors = Flat(source).eval(), tuple(map(torch.tensor, example))
+    axes = [
+        {axis: f"{name}_{axis}" if axis else "batch" for axis, n in enumerate(value.shape) if not n}
+        for name, value in zip(names.inputs, source.inputs, strict=True)
+    ]
+    options: dict[str, Any] = {"input_names": names.inputs, "output_names": names.outputs}
+    options |= {"opset_version": opset, "verbose": False}
+
+    def by_tracing() -> onnx.ModelProto:
+        file: Any = io.BytesIO()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            open_axes = dict(zip(names.inputs, axes, strict=True))
+            torch.onnx.export(model, tensors, file, dynamo=False, dynamic_axes=open_axes, **options)
+        for warning in caught:  # it took a tensor or a size for a constant
+            if warning.category is torch.jit.TracerWarning and not warning.filename.startswith(
+                LIBRARIES
+            ):
+                raise ValueError(f"{warning.filename}:{warning.lineno}: {warning.message}")
+        return onnx.load_from_string(file.getvalue())
+
+    def by_dynamo() -> onnx.ModelProto:
+        program = torch.onnx.export(model, tensors, dynamic_shapes=(tuple(axes),), **options)
+        assert program is not None
+        return program.model_proto
+
+    yield from (by_tracing, by_dynamo)
