@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from ports.errors import MismatchError, PortsError
 
 if TYPE_CHECKING:
+    from ports.comparison import assert_parity, compare
+    from ports.comparison.transfer import transfer_weights
     from ports.conversion import convert
     from ports.conversion.export import export_onnx
     from ports.ops.custom import register
@@ -16,14 +18,27 @@ if TYPE_CHECKING:
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __version__ = "0.1.0"
-__all__ = ["MismatchError", "PortsError", "Report", "convert", "export_onnx", "register"]
+__all__ = [
+    "MismatchError",
+    "PortsError",
+    "Report",
+    "assert_parity",
+    "compare",
+    "convert",
+    "export_onnx",
+    "register",
+    "transfer_weights",
+]
 
 # Imported on first use, so that a command pays only for what it needs.
 _HOMES = {
     "Report": "report.result",
+    "assert_parity": "comparison",
+    "compare": "comparison",
     "convert": "conversion",
     "export_onnx": "conversion.export",
     "register": "ops.custom",
+    "transfer_weights": "comparison.transfer",
 }
 
 

@@ -2,12 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from ports.errors import PortsError, explained
+from ports.files import refuse_overwrite, write_text
 from ports.frameworks.process import use_onednn
+from ports.report.terminal import say
+
+if TYPE_CHECKING:
+    from ports.report.result import Report
 
 Model = Annotated[
     str,
@@ -26,11 +31,15 @@ Example = Annotated[Path | None, Option(help="Real inputs to check on: .npy or .
 CustomObjects = Annotated[
     Path | None, Option(help="A .py file of custom Keras layers, Lambda replacements and ports.")
 ]
+Map = Annotated[Path | None, Option("--map", help='JSON like {"keras_layer": "torch.module"}.')]
+Logits = Annotated[
+    bool, Option("--logits", help="Compare before a final softmax or sigmoid that one model lacks.")
+]
 Trust = Annotated[bool, Option("--trust", help="Allow a file that carries code.")]
 Force = Annotated[bool, Option("--force", help="Replace what exists.")]
 
 
-def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
+def _keywords(flags: dict[str, Any], but: tuple[str, ...] = ()) -> dict[str, Any]:
     """A command's flags as the library takes them."""
     use_onednn(False)
     for name in (name for name in flags if name.endswith("args") and flags[name]):
@@ -38,7 +47,7 @@ def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
             flags[name] = json.loads(flags[name])
         if not isinstance(flags[name], dict):
             raise PortsError("""--args must be a JSON object, such as '{"classes": 4}'.""")
-    return flags
+    return {name: value for name, value in flags.items() if name not in but}
 
 
 def convert(
@@ -84,4 +93,73 @@ def export(
     show_export(export_onnx(**options), out)
 
 
-COMMANDS = (convert, export)
+def _conclude(report: "Report", json_file: Path | None = None, html: Path | None = None) -> None:
+    from ports.report.comparison import comparison_lines
+
+    if json_file:
+        write_text(json_file, report.to_json())
+    if html:
+        from ports.report.comparison_page import write_comparison
+
+        write_comparison(report, html)
+    print(*comparison_lines(report), sep="\n")
+    if not report.ok:
+        raise Exit(1)
+
+
+def compare(
+    a: Model,
+    b: Annotated[str, Argument(metavar="MODEL", help="Its port. Either may be an .onnx file.")],
+    keras_weights: Weights = None,
+    torch_weights: Weights = None,
+    keras_args: Args = None,
+    torch_args: Args = None,
+    input_shape: InputShape = None,
+    example: Example = None,
+    custom_objects: CustomObjects = None,
+    mapping: Map = None,
+    data: Annotated[Path | None, Option(help="Score both on an .npz of x and y.")] = None,
+    training: Annotated[
+        bool, Option("--training", help="Fail on what differs only in training, too.")
+    ] = False,
+    logits: Logits = False,
+    json_file: Annotated[Path | None, Option("--json", help="Write the report here.")] = None,
+    html: Annotated[Path | None, Option(help="Write the report as a page.")] = None,
+    trust: Trust = False,
+    force: Force = False,
+) -> None:
+    """Say where and why a hand-written port differs."""
+    options = _keywords(dict(locals()), but=("json_file", "html", "force"))
+    from ports import comparison
+
+    for path in filter(None, (json_file, html)):
+        refuse_overwrite(path, force)
+    _conclude(comparison.compare(**options), json_file, html)
+
+
+def transfer(
+    source: Model,
+    target: Annotated[str, Argument(metavar="MODEL", help="Its twin, whose weights to write.")],
+    out: Annotated[Path, Option(help=".safetensors or .pt; for Keras, .weights.h5 or .keras.")],
+    keras_weights: Weights = None,
+    torch_weights: Weights = None,
+    keras_args: Args = None,
+    torch_args: Args = None,
+    input_shape: InputShape = None,
+    example: Example = None,
+    custom_objects: CustomObjects = None,
+    mapping: Map = None,
+    logits: Logits = False,
+    trust: Trust = False,
+    force: Force = False,
+) -> None:
+    """Fill a hand-written model with its twin's weights, and compare the two."""
+    options = _keywords(dict(locals()))
+    from ports.comparison.transfer import transfer_weights
+
+    report = transfer_weights(**options)
+    say(f"Wrote the weights to {out}. With them:")
+    _conclude(report)
+
+
+COMMANDS = (convert, compare, transfer, export)

@@ -92,6 +92,10 @@ class Cases:
         self.run = functools.partial(observe, source, plan)
         self._found: list[Case] = []
 
+    def forget(self) -> None:
+        """For when the source's weights have changed."""
+        self._found = [self.run(case.arrays) for case in self._found]
+
     def __getitem__(self, index: int) -> Case:
         while len(self._found) <= index:
             self._found.append(self._next())

@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ports.errors import PortsError, explained
-from ports.frameworks.structures import flatten
+from ports.frameworks.structures import flatten, mapped
 from ports.graph.core import Graph, Node, Value
 from ports.ops.dense import Embedding
 from ports.ops.elementwise import Elementwise
@@ -60,6 +60,21 @@ class Given:
             self.specs = {name: _describe(array, name) for name, array in self.arrays.items()}
         elif self.arrays:
             self.specs = [_describe(array) for array in self.arrays]
+
+    def moved(self, order: Callable[[int], tuple[int, ...]]) -> "Given":
+        """The same in another layout, for those inputs that have a choice."""
+
+        def axes(rank: int) -> tuple[int, ...]:
+            return order(rank) if rank > 2 else tuple(range(rank))
+
+        def shape(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(sizes[axis] for axis in axes(len(sizes)))
+
+        other = Given(None, None)
+        other.arrays = self.arrays and mapped(lambda x: x.transpose(axes(x.ndim)), self.arrays)
+        other.specs = mapped(lambda v: Value(shape(v.shape), v.dtype, v.name), self.specs)
+        other.hints = [*map(shape, self.hints)]
+        return other
 
     def _parse(self, shape: Any) -> Value:
         text = shape if isinstance(shape, str) else ",".join(str(size or "?") for size in shape)
@@ -144,7 +159,7 @@ def for_tracing(values: list[Value], given: Given) -> list[Iterator[list[np.ndar
     pairs = (SIDES if images else LENGTHS)[
         : None if any(None in v.shape[1:] for v in values) else 1
     ]
-    first = [shapes(True, pairs[0])] * bool(hints) + [shapes(False, pair) for pair in pairs]
+    first = ([shapes(True, pairs[0])] if hints else []) + [shapes(False, pair) for pair in pairs]
 
     def enlarged(row: list[tuple[int, ...]], times: int) -> list[tuple[int, ...]]:
         sizes = (zip(v.shape[1:], shape, strict=True) for v, shape in zip(values, row, strict=True))

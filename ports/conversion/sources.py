@@ -1,6 +1,7 @@
 """From what the user names as a model to a live one and its graph."""
 
 import copy
+import dataclasses
 import json
 import os
 from dataclasses import dataclass, field
@@ -36,9 +37,12 @@ class Opened:
     not_compared: list[str] = field(default_factory=list)
     input_shapes: list[str] | None = None  # what a run or a converted folder takes
     trained: bool = True  # false where code built it, and no weights were given
+    live: bool = False
 
     @property
     def framework(self) -> str:
+        if isinstance(self.model, Path):
+            return "onnx"
         if load.keras_version(self.model):
             return "keras"
         if any(base.__module__ == "torch.nn.modules.module" for base in type(self.model).__mro__):
@@ -53,15 +57,45 @@ def is_run(model: Any) -> bool:
 
 
 def open_model(model: Any, options: Options) -> Opened:
-    weights = Path(options.weights) if options.weights else None
+    opened = _with_weights(_open(model, options), options)
+    if opened.framework == "onnx":
+        raise PortsError(
+            f"{model} is an ONNX file. Give the Keras or PyTorch model that it came from."
+        )
+    return opened
+
+
+def open_two(a: Any, b: Any, options: dict[str, Any]) -> list[Opened]:
+    """For two models, `weights` and `args` have a `keras_` or `torch_` prefix."""
+    own = {
+        side: Options(options.pop(f"{side}_weights", None), options.pop(f"{side}_args", None))
+        for side in TITLES
+    }
+    sides = {side: dataclasses.replace(own[side], **options) for side in own}
+    if is_run(a) and is_run(b):
+        a, b = Path(a, "model.onnx"), Path(b, "model.onnx")
+    found = []
+    for model in (a, b):
+        opened = _open(model, sides["keras"], lambda side: sides[side].args)
+        found.append(_with_weights(opened, sides.get(opened.framework, Options())))
+    return found
+
+
+def _open(model: Any, options: Options, arguments: Any = None) -> Opened:
     named = isinstance(model, str | os.PathLike)
     if named and (Path(model).exists() or not user_code.REFERENCE.fullmatch(str(model))):
-        opened = _open_path(Path(model), weights, options)
-    else:
-        load.read_custom_objects(options.custom_objects)  # for its `ports.register` calls
-        with silenced():
-            live = user_code.build(str(model), options.args or {}) if named else model
-        opened = Opened(live, weights, trained=bool(weights) or not named)
+        return _open_path(Path(model), Path(options.weights) if options.weights else None, options)
+    load.read_custom_objects(options.custom_objects)  # for its `ports.register` calls
+    if not named:
+        return Opened(model, live=True)
+    with silenced():
+        built = user_code.build(str(model), arguments or (lambda side: options.args))
+    return Opened(built, trained=False)
+
+
+def _with_weights(opened: Opened, options: Options) -> Opened:
+    weights = Path(options.weights) if options.weights else None
+    opened.trained |= bool(weights)
     if not opened.trained:
         opened.not_compared.append(UNTRAINED)
     if opened.framework == "torch":
@@ -69,8 +103,10 @@ def open_model(model: Any, options: Options) -> Opened:
 
         opened.model = torch_load.unwrapped(opened.model)
         if weights:
-            opened.model = opened.model if named else copy.deepcopy(opened.model)
+            opened.model = copy.deepcopy(opened.model) if opened.live else opened.model
             torch_load.load_weights(opened.model, weights, options.trust)
+    elif weights:
+        opened.pending_weights = weights
     return opened
 
 
@@ -88,6 +124,8 @@ def _open_path(path: Path, weights: Path | None, options: Options) -> Opened:
             sizes = (",".join(str(n or "?") for n in end["torch_shape"][1:]) for end in takes)
             shapes = [f"{size}:{end['dtype']}" for size, end in zip(sizes, takes, strict=True)]
             return Opened(fresh.execute(path / "model.py").load(), weights, input_shapes=shapes)
+    if path.suffix.lower() == ".onnx":
+        return Opened(path)
     if path.suffix.lower() in TORCH_SUFFIXES:
         from ports.frameworks.torch.load import load_module
 
@@ -99,6 +137,10 @@ def _open_path(path: Path, weights: Path | None, options: Options) -> Opened:
 def source_of(opened: Opened, given: inputs.Given) -> Any:
     """The model, ready to be called on arrays."""
     with silenced():
+        if opened.framework == "onnx":
+            from ports.frameworks.onnx import Source as OnnxSource
+
+            return OnnxSource(opened.model)
         if opened.framework == "torch":
             from ports.frameworks.torch.run import Source as TorchSource
 
@@ -127,6 +169,8 @@ def graph_of(source: Any, given: inputs.Given) -> Graph:
 
 def outline_of(source: Any, given: inputs.Given) -> Graph:
     """The graph, by which suitable inputs are chosen; where it cannot be read, only its inputs."""
+    if source.framework == "onnxruntime":
+        return Graph("", source.inputs)
     try:
         return graph_of(source, given)
     except PortsError:

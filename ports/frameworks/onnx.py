@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import onnxruntime
 
 from ports.errors import PortsError, explained
+from ports.files import leading_bytes
 from ports.frameworks.process import silenced
+from ports.graph.core import Value
 
 if TYPE_CHECKING:
     import onnx
@@ -44,3 +47,24 @@ def open_session(path: Path) -> onnxruntime.InferenceSession:
     options.log_severity_level = 4  # failures arrive as exceptions
     with explained(f"onnxruntime cannot load {path.name}"):
         return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+class Source:
+    """An ONNX file, called as the live models are."""
+
+    framework, name = "onnxruntime", ""
+
+    def __init__(self, path: Path) -> None:
+        leading_bytes(path)
+        self.session = open_session(path)
+        self.inputs = [
+            Value(
+                (None, *(size if isinstance(size, int) else None for size in entry.shape[1:])),
+                entry.type.removeprefix("tensor(")[:-1].replace("float", "float32"),
+                entry.name,
+            )
+            for entry in self.session.get_inputs()
+        ]
+
+    def run(self, arrays: list[np.ndarray], on_layer: object) -> list[np.ndarray]:
+        return self.session.run(None, {v.name: x for v, x in zip(self.inputs, arrays, strict=True)})

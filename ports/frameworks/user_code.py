@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +13,7 @@ from typing import Any
 
 from ports.errors import PortsError, explained
 
+SIDES = {"torch": "torch", "keras": "keras", "tf_keras": "keras", "tensorflow": "keras"}
 REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 
 
@@ -42,8 +43,11 @@ def definitions(path: Path) -> dict[str, Any]:
     return {name: item for name, item in found if callable(item) and not name.startswith("__")}
 
 
-def build(reference: str, arguments: dict[str, Any]) -> Any:
-    """What `reference` names; if that is a class or a function, what it gives when called."""
+def build(reference: str, arguments: Callable[[str], dict[str, Any] | None]) -> Any:
+    """What `reference` names; if that is a class or a function, what it gives when called.
+
+    `arguments` gives those for "keras" or "torch", whichever the code seems written in.
+    """
     place, _, name = reference.rpartition(":")
     if place.endswith(".py"):
         module = run_file(Path(place))
@@ -53,5 +57,15 @@ def build(reference: str, arguments: dict[str, Any]) -> Any:
     if not hasattr(module, name):
         raise PortsError(f"{place} has no {name}.")
     item = getattr(module, name)
+    names = [base.__module__ for base in getattr(item, "__mro__", ())]
+    names += (
+        getattr(used, "__name__", "") for used in vars(module).values() if inspect.ismodule(used)
+    )
+    packages = (name.partition(".")[0] for name in names)
+    side = next((SIDES[package] for package in packages if package in SIDES), "torch")
     with explained(f"{reference} failed to build a model", "Pass its arguments with --args."):
-        return item(**arguments) if inspect.isclass(item) or inspect.isroutine(item) else item
+        return (
+            item(**arguments(side) or {})
+            if inspect.isclass(item) or inspect.isroutine(item)
+            else item
+        )

@@ -33,6 +33,24 @@ class Weight:
     trainable: bool
     initializer: Initializer | None  # None where it cannot be ported
     homes: tuple[Home, ...] = ()  # where a PyTorch source keeps it
+    variable: Any = None  # and a Keras source
+    # For a part of another weight: that, and where in it.
+    whole: tuple["Weight", Any] | None = None
+
+    def part(self, index: Any = ..., shape: tuple[int, ...] | None = None) -> "Weight":
+        array = self.array[index]
+        array = array.reshape(shape or array.shape)
+        return Weight(self.name, array, self.trainable, None, whole=(self, index))
+
+    def fill(self, array: np.ndarray) -> "Weight":
+        """Take new values, leaving the source's memory alone. Gives the weight that it knows."""
+        self.array = array
+        if self.whole is None:
+            return self
+        whole, index = self.whole
+        values = whole.array.copy()
+        values[index] = array.reshape(values[index].shape)
+        return whole.fill(values)
 
 
 @dataclass(eq=False)

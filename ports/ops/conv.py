@@ -150,15 +150,17 @@ class FunctionalConv(Window):
 
     def to_torch(self, site: Site) -> None:
         kernel, channels = site.inputs[1], self.channels(site.x)
-        inputs = 1 if self.depthwise else kernel.shape[2]
+        inputs, rank = 1 if self.depthwise else kernel.shape[-2], len(self.size)
         assert channels and inputs
         if self.depthwise:
-            weight = f"{site.get(kernel, (2, 3, 0, 1))}.flatten(0, 1).unsqueeze(1)"
+            weight = (
+                f"{site.get(kernel, (rank, rank + 1, *range(rank)))}.flatten(0, 1).unsqueeze(1)"
+            )
         else:
-            weight = site.get(kernel, (3, 2, 0, 1))
+            weight = site.get(kernel, (rank + 1, rank, *range(rank)))
         x, padding = self.padded(site)
         code = invoke(
-            "F.conv2d",
+            f"F.conv{rank}d",
             x,
             weight,
             stride=Unless(compact(self.strides), 1),
@@ -166,7 +168,7 @@ class FunctionalConv(Window):
             dilation=Unless(compact(self.dilation), 1),
             groups=Unless(channels // inputs, 1),
         )
-        site.give(code, self.order(4))
+        site.give(code, self.order(rank + 2))
 
     def to_keras(self, site: KerasSite) -> None:
         x, padding = self.keras_padded(site)

@@ -7,6 +7,7 @@ from ports.graph.core import SIZE, Op, Size, Value
 from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site, without
 from ports.graph.program import compact, invoke
+from ports.ops.elementwise import CASTS
 from ports.ops.registry import Call, RefusedError, axes, numbers, reads, reads_torch, sizes
 from ports.ops.sizes import arithmetic, spread
 from ports.ops.torch_call import TorchCall
@@ -76,7 +77,8 @@ class Gather(Op):
 
     def to_torch(self, site: Site) -> None:
         x, indices = map(site.get, site.inputs)
-        site.give(f"{x}[{':, ' * self.axis}{indices}]")
+        along = f"{x}.gather({self.axis}, {indices}.long())"
+        site.give(along if self.pointwise else f"{x}[{':, ' * self.axis}{indices}]")
 
     def to_keras(self, site: KerasSite) -> None:
         function = "ops.take_along_axis" if self.pointwise else "ops.take"
@@ -89,7 +91,8 @@ class OneHot(Op):
 
     def to_torch(self, site: Site) -> None:
         x = site.get(site.x)  # `F.one_hot` would raise where TensorFlow gives a row of zeros
-        site.give(f"({x}[..., None] == torch.arange({self.depth}, device={x}.device)).float()")
+        cast = CASTS[site.outputs[0].dtype]
+        site.give(f"({x}[..., None] == torch.arange({self.depth}, device={x}.device)).{cast}()")
 
     def to_keras(self, site: KerasSite) -> None:
         site.give(invoke("ops.one_hot", site.get(site.x), self.depth, dtype="int32"))

@@ -10,6 +10,8 @@ from ports.graph.program import Member, Unless
 from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch
 from ports.ops.torch_call import TorchCall
 
+ALWAYS_DROPS = "it drops values under .eval() too; pass training=self.training"
+
 
 @dataclass(frozen=True)
 class Noise(Op):
@@ -77,7 +79,7 @@ def torch_dropout(
 ) -> Value:
     args, kwargs = call.inference
     if p and kwargs.get("training", kwargs.get("train", args[2:] == () or args[2])):
-        raise RefusedError("it drops values under .eval() too; pass training=self.training")
+        raise RefusedError(ALWAYS_DROPS)
     if not (p and training and train):
         return x
     if p == 1:

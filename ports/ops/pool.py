@@ -17,7 +17,7 @@ from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_
 from ports.ops.resize import torch_resample
 from ports.ops.sizes import Length
 from ports.ops.torch_call import TorchCall
-from ports.ops.windows import ChannelOp, Window, keras_pad, per_axis
+from ports.ops.windows import ChannelOp, Window, flat_pads, keras_pad, per_axis
 
 KERAS_NAMES = {"max": "Max", "avg": "Average"}
 METHODS = {"max": "amax", "avg": "mean"}
@@ -32,7 +32,20 @@ class Pool(Window):
         order, pads = self.order(site.x.rank), self.pads(site.x)
         size, strides = compact(self.size), compact(self.strides)
         if self.reduction == "avg" and (pads is None or any(a != b for a, b in pads)):
-            site.give(invoke("avg_pool_same", site.get(site.x, order), size, strides), order)
+            x = site.get(site.x, order)
+            if isinstance(self.padding, str):
+                site.give(invoke("avg_pool_same", x, size, strides), order)
+                return
+            sums = (
+                invoke(
+                    f"F.avg_pool{len(self.size)}d",
+                    invoke("F.pad", y, flat_pads(self.padding)),
+                    size,
+                    strides,
+                )
+                for y in (x, f"torch.ones_like({x})")
+            )
+            site.give(" / ".join(sums), order)
             return
         x, padding = self.padded(site, -math.inf)
         code = invoke(

@@ -108,7 +108,12 @@ class Recurrent(Op):
             batch_first=True,
             bidirectional=Unless(two_way, False),
         )
-        initial = [f"({', '.join(f'{state}[None]' for state in states)})"] if states else []
+        each = 2 if self.kind == "LSTM" else 1
+        rows = (states[place::each] for place in range(each))
+        starts = (
+            f"torch.stack([{', '.join(row)}])" if two_way else f"{row[0]}[None]" for row in rows
+        )
+        initial = [f"({', '.join(starts)})"] if states else []
         used = [*map(site.is_used, site.outputs[1:])]
         pattern = "{}, ({}, {})" if self.kind == "LSTM" and any(used) else "{}, {}"
         sequence, *finals = site.unpack(invoke(MEMBER, x, *initial), pattern, module)
@@ -172,7 +177,7 @@ def _describe(call: Call, kind: str, options: dict[str, Any], weights: list[Weig
     )
 
 
-def _results(op: Recurrent, x: Value) -> list[Value]:
+def results_of(op: Recurrent, x: Value) -> list[Value]:
     units, ways = len(op.directions[0][1].array), len(op.directions)
     states = [Value((x.shape[0], units))] * (2 if op.kind == "LSTM" else 1) * ways
     return [Value((*x.shape[:2], units * ways)), *states]
@@ -213,7 +218,7 @@ def recurrent(
         mask = mask and call.add(Flip((1,)), mask, shape=mask.shape, dtype=mask.dtype)
     op = _describe(call, call.kind, call.options, call.weights)
     op = dataclasses.replace(op, dropout=dropout, mask=mask, zero_masked=zero_output_for_mask)
-    sequence, *finals = call.add_many(op, [x, *states], _results(op, x))
+    sequence, *finals = call.add_many(op, [x, *states], results_of(op, x))
     output = sequence if return_sequences else call.add(Index((ALL, -1, ALL)), sequence)
     return [output, *finals] if return_state else [output]
 
@@ -247,7 +252,7 @@ def bidirectional(call: Call, *, layer: dict[str, Any]) -> Value:
     op = dataclasses.replace(
         op, directions=(tuple(call.weights[:half]), tuple(call.weights[half:]))
     )
-    sequence, *finals = call.add_many(op, [call.x], _results(op, call.x))
+    sequence, *finals = call.add_many(op, [call.x], results_of(op, call.x))
     if layer["config"]["return_sequences"]:
         return sequence
     return joined(call, finals[:: len(finals) // 2], 1)
@@ -283,7 +288,7 @@ def _torch_layer(
                 call.note("merged_biases", message, "None is needed for inference.")
         found.append(tuple(weights))
     op = Recurrent(kind, tuple(found), "relu" if name == "rnn_relu" else "tanh")
-    return call.add_many(op, [x, *states * (not all(map(is_zeros, states)))], _results(op, x))
+    return call.add_many(op, [x, *states * (not all(map(is_zeros, states)))], results_of(op, x))
 
 
 @reads_torch(*TORCH_KINDS)

@@ -28,7 +28,10 @@ class Reduce(Op):
         dims = tuple(sorted(order.index(axis) for axis in self.axes))
         # `prod` takes one axis at a time.
         for dim in dims[::-1] if self.method == "prod" or len(dims) == 1 else [dims]:
-            code = invoke(f"{code}.{self.method}", dim=dim, keepdim=Unless(self.keep, False))
+            biased = {"correction": 0} if self.method == "var" else {}
+            code = invoke(
+                f"{code}.{self.method}", dim=dim, keepdim=Unless(self.keep, False), **biased
+            )
         site.give(code, order if self.keep else without(order, self.axes))
 
     def to_keras(self, site: KerasSite) -> None:

@@ -64,7 +64,11 @@ class Create(Op):
         if self.fill is not None:
             arguments = [tuple(arguments), literal(self.fill)]
         device = Code(f"{site.as_held(site.x)[0]}.device")
-        site.give(invoke(f"torch.{self.function}", *arguments, device=device))
+        dtype = site.outputs[0].dtype
+        cast = ".float()" * (
+            dtype == "float32" and not isinstance(self.fill, float)
+        ) + ".bool()" * (dtype == "bool")
+        site.give(invoke(f"torch.{self.function}", *arguments, device=device) + cast)
 
     def to_keras(self, site: KerasSite) -> None:
         arguments: list[Any] = [Code(site.size(size)) for size in self.sizes]
@@ -203,7 +207,7 @@ def filled(call: TorchCall, lengths: list[Size], value: Any) -> Value:
     if isinstance(value, Value):
         raise RefusedError("it fills a tensor with another's value")
     if not any(isinstance(length, Value) for length in lengths):
-        return Value.of(np.full(known(lengths), value, call.result.dtype))  # type: ignore[arg-type]
+        return Value.of(np.full(known(lengths), value, call.result.dtype))
     return call.add(Create("full", tuple(lengths), value), _measured(lengths))
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from dataclasses import dataclass, field
+from typing import Any
 
 FORMAT = 1
 
@@ -15,6 +16,14 @@ class Finding:
     torch: str | None
     message: str
     fix: str
+    line: str | None = None  # file:line in the PyTorch model's code
+    error: float | None = None  # as a share of the tensor's scale, where that was measured
+    error_map: Any = field(default=None, compare=False, repr=False)  # by pixel; not in the JSON
+    layer: tuple[str | None, str | None] | None = None  # the aligned layers that it is at, or after
+
+    @property
+    def guide(self) -> str:
+        return f"docs/guide/causes.md#{self.cause}"
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class Layer:
     keras: str | None  # None where that side has no layer of its own for it
     torch: str | None
     error: float | None  # as a share of the tensor's scale; None where it is not finite
+    kind: str | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,15 @@ class Endpoint:
     keras_shape: list[int | None]
     torch_shape: list[int | None]
     axes: list[int]  # `keras_array.transpose(axes)` is the PyTorch one
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Of two models, on the user's labelled data."""
+
+    samples: int
+    accuracies: dict[str, float]
+    agreement: float
 
 
 @dataclass
@@ -48,6 +67,14 @@ class Report:
     inputs: list[Endpoint] = field(default_factory=list)
     outputs: list[Endpoint] = field(default_factory=list)
     trainable_parameters: int | None = None
+    models: list[str] = field(default_factory=list)  # in a comparison
+    carried: str | None = None  # which model was lent the other's weights
+    accuracy: Accuracy | None = None
+    losses: dict[str, list[float]] = field(default_factory=dict)  # by framework, in training
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=2) + "\n"
+        content = dataclasses.asdict(self)
+        for entry, finding in zip(content["findings"], self.findings, strict=True):
+            del entry["error_map"], entry["layer"]
+            entry["guide"] = finding.guide
+        return json.dumps({"format": FORMAT, **content}, indent=2) + "\n"

@@ -25,12 +25,16 @@ def complain(first: str, *more: str) -> None:
 
 
 def table(rows: Sequence[Sequence[str]]) -> None:
+    print(*aligned(rows), sep="\n")
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     """Aligned columns that never wrap or cut a name, so that they can be searched and piped."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True))
-        print("  ".join(padded).rstrip())
+        yield "  ".join(padded).rstrip()
 
 
 class TrainingProgress:

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ports.errors import PortsError, reason
+from ports.errors import PortsError, explained, reason
+from ports.frameworks.keras import layers
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.trace import Key, LayerCall, Trace, Tracer, spec_of
 from ports.frameworks.keras.weights import Weights
 from ports.frameworks.structures import flatten, output_keys
-from ports.graph.core import Graph, Note, Origin, Unsupported, Value
+from ports.graph.core import Graph, Node, Note, Origin, Unsupported, Value
 from ports.ops import sizes
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
@@ -61,6 +62,28 @@ def read(source: Source) -> Graph:
                 Note("unused_weights", name, message, "None is needed for inference.")
             )
     graph.notes += weights.notes
+    return graph
+
+
+def read_layers(source: Source) -> Graph:
+    """For a model that cannot be traced: its stock layers with weights, as they run."""
+    graph, calls = Graph(source.name, source.inputs), dict[int, None]()
+    ones = [np.ones([2, *(size or 32 for size in v.shape[1:])], v.dtype) for v in source.inputs]
+    with explained("Keras cannot run the model"):
+        source.run(ones, lambda key, results: calls.setdefault(key[0]))
+    by_id, last = {id(layer): layer for layer in layers.operations(source.model)}, source.inputs
+    for layer in filter(None, map(by_id.get, calls)):
+        stock = layers.is_layer(layer) and layers.stock_class(layer) and layers.own_weights(layer)
+        if stock and (shape := (layer.get_build_config() or {}).get("input_shape")):
+            alone = Source(source.keras.Sequential([layer]), [Value((None, *shape[1:]))], False)
+            alone.build()
+            part = read(alone)
+            (x,) = part.inputs
+            x.node = Node(
+                Unsupported("it cannot be traced"), tuple(last), (x,), part.nodes[0].origin
+            )
+            graph.nodes += [x.node, *part.nodes]
+            last = graph.outputs = part.outputs
     return graph
 
 

@@ -4,6 +4,7 @@ import importlib
 import inspect
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ports.errors import PortsError, explained
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.load import keras_version
 from ports.frameworks.structures import flatten, in_order
-from ports.graph.core import Value
+from ports.graph.core import Value, Weight
 
 OnLayer = Callable[[Any, list[Any]], None]  # ((layer, which call), its results)
 
@@ -96,6 +97,25 @@ class Source:
         zeros = [tf.zeros([size or 32 for size in v.shape[1:]], v.dtype)[None] for v in self.inputs]
         with explained(f"{self.model.name} cannot be called on inputs of that shape"):
             self.call(zeros)
+
+    def assign(self, weights: list[Weight], for_good: bool = False) -> Callable[[], Any]:
+        """Put these into the live model, and give a function that puts back what was there."""
+        before = [(weight.variable, np.array(weight.variable.numpy())) for weight in weights]
+        for weight in weights:
+            weight.variable.assign(weight.array)
+        return lambda: [variable.assign(array) for variable, array in before]
+
+    def unfilled(self, weights: list[Weight]) -> list[str]:
+        filled = {id(weight.variable) for weight in weights}
+        return [
+            f"{layer.name}/{layers.weight_name(variable)}"
+            for layer in filter(layers.is_layer, layers.operations(self.model))
+            for variable in layers.own_weights(layer)
+            if id(variable) not in filled and "float" in str(variable.dtype)
+        ]
+
+    def save_weights(self, path: Path) -> None:
+        (self.model.save if path.suffix == ".keras" else self.model.save_weights)(str(path))
 
     def run(self, arrays: list[np.ndarray], on_layer: OnLayer) -> list[np.ndarray]:
         """The outputs, from Keras itself on the CPU. Layers are listened to, and not changed."""

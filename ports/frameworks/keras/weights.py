@@ -26,7 +26,9 @@ class Weights:
                 )
                 if not layers.stock_class(layer):  # whose code calls it by its attribute
                     name = next((k for k, v in vars(layer).items() if v is variable), name)
-                weight = Weight(name, array, id(variable) in trainable, initializer)
+                weight = Weight(
+                    name, array, id(variable) in trainable, initializer, variable=variable
+                )
                 self.by_variable[id(variable)] = self.by_handle[id(variable.handle)] = weight
                 self.layer_names[weight] = layer.name
                 if weight.trainable:

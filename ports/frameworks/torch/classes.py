@@ -32,7 +32,7 @@ def method(name: str, parameters: list[str], returns: str, body: list[str]) -> l
     return ["", *(f"    {line}" for line in (head, *(f"    {line}" for line in body)))]
 
 
-def _construct(member: Member, arguments: list[Argument]) -> str:
+def construct(member: Member, arguments: list[Argument]) -> str:
     kind = member.kind.name if isinstance(member.kind, Block) else member.kind
     written = ", ".join(filter(None, (argument.written() for argument in arguments)))
     return f"nn.Parameter(torch.zeros({written}))" if kind == PARAMETER else f"{kind}({written})"
@@ -69,7 +69,7 @@ class ClassWriter:
             if member.kind == BUFFER:
                 line = f"self.register_buffer({name!r}, {arguments[0].code}, persistent=False)"
             else:
-                line = f"self.{name} = {_construct(member, arguments)}"
+                line = f"self.{name} = {construct(member, arguments)}"
             self.constructor.append(line)
             self.constructor += [line.format(f"self.{name}") for line in member.epilogue]
         if member:
@@ -94,7 +94,7 @@ class ClassWriter:
             arguments[place] = Argument(arguments[place].name, "n", arguments[place].positional)
             loop = f"n in range({start}, {start + stride * len(rows)}, {stride})"
         self.constructor.append(
-            f"self.{name} = nn.Sequential(*({_construct(members[0], arguments)} for {loop}))"
+            f"self.{name} = nn.Sequential(*({construct(members[0], arguments)} for {loop}))"
         )
         call = f"self.{name}({steps[0].inputs[0]})"
         self.statements.append(Statement(steps[-1].targets, call, "block", name, modules=1))

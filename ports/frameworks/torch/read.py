@@ -41,6 +41,17 @@ def read(source: Source, series: list[Iterator[list[np.ndarray]]]) -> Graph:
     return Reader(source, trace, other, training).read()
 
 
+def read_one_path(source: Source, arrays: list[np.ndarray]) -> Graph:
+    """For a model that cannot be read: the layers that it runs on these inputs. Its other steps
+    may be wrong."""
+    traces = [
+        Tracer(source.model, mode, set(), follows_values=True).run(arrays, source.call)
+        for mode in (False, True)
+    ]
+    traces[0].comparisons.clear()
+    return Reader(source, traces[0], traces[0], traces[1]).read()
+
+
 def _first_accepted(
     source: Source, series: Iterator[list[np.ndarray]], passing: set[str], unlike: Any
 ) -> tuple[Trace, list[np.ndarray]]:

@@ -3,16 +3,19 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import nn
 
 from ports.errors import PortsError, explained
 from ports.frameworks.structures import flatten
 from ports.frameworks.torch.trace import call_name, copy_sharing_parameters, tensors_in
-from ports.graph.core import Value
+from ports.graph import mapping
+from ports.graph.core import Value, Weight
 
 OnLayer = Callable[[Any, list[Any]], None]  # ((function, which call), its results)
 
@@ -43,7 +46,7 @@ class Source:
             raise PortsError(
                 "A PyTorch model does not say what it takes. Pass --input-shape or --example."
             )
-        self.model = _on_the_cpu(model)
+        self.original, self.model = model, _on_the_cpu(model)
         parameters = inspect.signature(model.forward).parameters.values()
         names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         self.by_name = isinstance(given, dict) and {*given} <= {*names}
@@ -56,6 +59,36 @@ class Source:
         if self.by_name:
             return model(**{v.name: t for v, t in zip(self.inputs, tensors, strict=True)})
         return model(*tensors)
+
+    def assign(self, weights: list[Weight], for_good: bool = False) -> Callable[[], Any]:
+        """Put these into our copy, and `for_good` into the caller's model too."""
+        state = self.model.state_dict(keep_vars=True)
+        names = {home.name for weight in weights for home in weight.homes}
+        arrays = {name: state[name].detach().numpy().copy() for name in names}
+        for weight in weights:
+            mapping.scatter(weight.homes, weight.array, arrays)
+        for name, array in arrays.items():
+            state[name].data = torch.from_numpy(array)
+        if for_good:
+            self.original.load_state_dict(self.model.state_dict())
+        return lambda: None
+
+    def unfilled(self, weights: list[Weight]) -> list[str]:
+        """Parameters and statistics. Other buffers, and frozen zeros and ones, are the code's."""
+        filled = {home.name for weight in weights for home in weight.homes}
+        parameters = self.model.named_parameters()
+        names = [
+            n for n, p in parameters if p.requires_grad or not bool(((p == 0) | (p == 1)).all())
+        ]
+        names += [name for name, _ in self.model.named_buffers() if ".running_" in f".{name}"]
+        return [name for name in names if name not in filled]
+
+    def save_weights(self, path: Path) -> None:
+        state = {
+            name: tensor.clone(memory_format=torch.contiguous_format)
+            for name, tensor in self.model.state_dict().items()
+        }
+        (safetensors.torch.save_file if path.suffix == ".safetensors" else torch.save)(state, path)
 
     def run(self, arrays: list[np.ndarray], on_layer: OnLayer) -> list[np.ndarray]:
         model, tensors = copy_sharing_parameters(self.model), [*map(torch.tensor, arrays)]

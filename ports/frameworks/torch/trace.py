@@ -136,11 +136,13 @@ def copy_sharing_parameters(model: nn.Module) -> nn.Module:
 
 
 class Tracer(torch.overrides.TorchFunctionMode):
-    def __init__(self, model: nn.Module, training: bool, passing: set[str]) -> None:
+    def __init__(
+        self, model: nn.Module, training: bool, passing: set[str], follows_values: bool = False
+    ) -> None:
         """`passing` collects, in inference, the modules that give back their input untouched."""
         super().__init__()
         self.model, self.training, self.passing = copy_sharing_parameters(model), training, passing
-        self.trace = Trace()
+        self.trace, self.follows_values = Trace(), follows_values
         self._events = self.trace.events
         self._known: dict[int, tuple[Any, Ref, int]] = {}
         self._counts: Counter[Any] = Counter()
@@ -265,19 +267,19 @@ class Tracer(torch.overrides.TorchFunctionMode):
         else:
             returned = func(*args, **kwargs)
         results = tensors_in(args[0] if name == "setitem" else returned)
-        if data and not results and returned is not None:
+        if data and not results and returned is not None and not self.follows_values:
             _refuse_branch(name, self._open[-1])
         event.results = [self._bind(tensor, data) for tensor in results]
         if name == "getitem":
             self._slices[event.results[0]] = args
         elif given and given[0] in self._slices and func.__name__ == f"{name}_":
-            self._write_back(*self._slices[given[0]], returned)
+            self._write_back(returned, *self._slices[given[0]])
         elif name.endswith("_norm"):  # in training these update their statistics
             for tensor in tensors_in((args[1:], kwargs)):
                 self._known[id(tensor)] = *self._known[id(tensor)][:2], tensor._version
         return returned
 
-    def _write_back(self, whole: torch.Tensor, index: Any, part: torch.Tensor) -> None:
+    def _write_back(self, part: torch.Tensor, whole: torch.Tensor, index: Any) -> None:
         """A change in place to `whole[index]` is an assignment to `whole`, if that is a view."""
         alive, ref, version = self._known[id(whole)]
         if whole._version == version + 1:

@@ -1,0 +1,116 @@
+"""Comparing two models that were written apart: where they differ, and why."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from ports import tolerances
+from ports.comparison import outputs
+from ports.conversion import inputs, sources
+from ports.conversion.cases import Cases
+from ports.errors import PortsError, explained
+from ports.frameworks.keras.load import deep_recursion
+from ports.graph.layout import Plan
+from ports.report.comparison import comparison_lines
+from ports.report.result import Report
+
+
+def compare(
+    a: Any,
+    b: Any,
+    *,
+    example: Any = None,
+    input_shape: Any = None,
+    mapping: dict[str, str] | str | os.PathLike[str] | None = None,
+    training: bool = False,
+    logits: bool = False,
+    carry: bool = True,
+    data: Any = None,
+    **options: Any,
+) -> Report:
+    """Compare a model with its port, which is the second. The report's `ok` is the verdict.
+
+    `options` are `keras_weights`, `torch_weights`, `keras_args`, `torch_args`, `custom_objects`
+    and `trust`. With `carry`, a model that has no trained weights is lent the other's.
+    """
+    given, labelled = inputs.Given(input_shape, example), data and outputs.read_data(data)
+    report = Report(False, tolerance=tolerances.OUTPUTS, models=[_title(a), _title(b)])
+    with deep_recursion():
+        first, second = sources.open_two(a, b, options)
+        report.not_compared += [
+            line
+            for side in (first, second)
+            for line in side.not_compared
+            if line != sources.UNTRAINED
+        ]
+        if {first.framework, second.framework} == {"keras", "torch"}:
+            from ports.comparison.layers import compare_layers
+
+            compare_layers(first, second, given, read_map(mapping), report, logits, carry, labelled)
+        else:
+            _compare_whole(first, second, given, report, logits, labelled)
+    return judged(report, training)
+
+
+def assert_parity(a: Any, b: Any, **options: Any) -> None:
+    """As `compare`, for a test: a difference raises an `AssertionError` with the diagnosis."""
+    __tracebackhide__ = True
+    report = compare(a, b, **options)
+    if not report.ok:
+        raise AssertionError("\n".join(comparison_lines(report)))
+    if report.carried:
+        warnings.warn(f"Only the code was compared: {report.carried}", stacklevel=2)
+
+
+def judged(report: Report, training: bool) -> Report:
+    report.ok = not any(training or finding.scope == "inference" for finding in report.findings)
+    report.not_compared = list(dict.fromkeys(report.not_compared))
+    return report
+
+
+def read_map(mapping: Any) -> dict[str, str]:
+    if isinstance(mapping, str | os.PathLike):
+        with explained(f"{mapping} is not JSON"):
+            mapping = json.loads(Path(mapping).read_bytes())
+    mapping = {} if mapping is None else mapping
+    if not (isinstance(mapping, dict) and all(isinstance(name, str) for name in mapping.values())):
+        raise PortsError('The map must be like {"keras_layer": "torch.module"}.')
+    return mapping
+
+
+def _title(model: Any) -> str:
+    return str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
+
+
+def _compare_whole(
+    first: sources.Opened,
+    second: sources.Opened,
+    given: inputs.Given,
+    report: Report,
+    logits: bool,
+    labelled: Any,
+) -> None:
+    if not (first.trained and second.trained):
+        raise PortsError("Only these models' outputs can be compared, so both need their weights.")
+    # Inputs are chosen for the model that knows its own, which a PyTorch module may not.
+    swap = first.framework == "torch" and not (given.specs or first.input_shapes)
+    leader, follower = (second, first) if swap else (first, second)
+    source = sources.source_of(leader, given)
+    cases = Cases(source, Plan(sources.outline_of(source, given)), given)
+    arrays, blank = cases[0].arrays, inputs.Given(None, None)
+    blank.specs = None if follower.framework != "torch" else source.inputs
+    run = outputs.runner(sources.source_of(follower, blank))
+    last = arrays[0].shape[-1] <= arrays[0].shape[min(1, arrays[0].ndim - 1)]
+    feeds = outputs.find_feeds(run, arrays, [False] * len(arrays), last, report.models[not swap])
+
+    def other(arrays: Any) -> Any:
+        return run(outputs.fed(feeds, arrays))
+
+    outputs.compare_outputs(cases, other, report, logits)
+    report.not_compared.append("the layers: that needs a Keras model and a PyTorch model")
+    if labelled:
+        x = labelled[0].astype(source.inputs[0].dtype)
+        names = ("second", "first") if swap else ("first", "second")
+        report.accuracy = outputs.score((outputs.runner(source), other), names, x, labelled[1])

@@ -1,0 +1,118 @@
+"""What differences are called, and how they are worded."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ports.comparison.arrangement import Layouts
+from ports.frameworks.torch.classes import construct
+from ports.graph.core import Graph, Node, Value
+from ports.graph.keras_site import KerasSite, KerasState
+from ports.graph.layout import Held, Plan, Site, channels_first
+from ports.graph.program import MEMBER, VARIABLE
+from ports.graph.statements import tidy
+from ports.report.result import Finding
+
+TRAINING_CAUSES = ("momentum", "dropout", "frozen")
+TITLES = {"keras": "Keras", "torch": "PyTorch"}
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A difference, at a node of each graph. A side with no node for it has None."""
+
+    slug: str
+    message: str
+    keras: Node | None = None
+    torch: Node | None = None
+    fix: str = ""  # by default, to write the port's node as the original's is
+
+
+@dataclass
+class Findings:
+    port: str  # the framework whose model is to be mended
+    layouts: tuple[Layouts, Layouts]
+    found: list[Finding] = field(default_factory=list)
+    _seen: set[Any] = field(default_factory=set)
+
+    def add(
+        self, cause: Cause, near: tuple[Any, Any], error: float | None = None, where: Any = None
+    ) -> None:
+        """`near` stand in for a side where the cause has no node, or one without a name."""
+        nodes = cause.keras or near[0], cause.torch or near[1]
+        named = (
+            other if other and (not node or node.origin.is_scope) else node
+            for node, other in zip(nodes, near, strict=True)
+        )
+        keras, torch = (node.origin.name if node else None for node in named)
+        # A layer of two parts, or glue that feeds two layers, would say the same twice.
+        key = cause.slug, keras, torch, cause.slug == "padding" or cause.message
+        if key in self._seen:
+            return
+        self._seen.add(key)
+        scope = "training" if cause.slug in TRAINING_CAUSES else "inference"
+        line = nodes[1].origin.place.removeprefix(f"{Path.cwd()}/") or None if nodes[1] else None
+        finite = (
+            error if error is not None and np.isfinite(error) and scope == "inference" else None
+        )
+        layer: Any = tuple(node.origin.name if node else None for node in near)
+        fix = cause.fix or self._fix(cause)
+        self.found.append(
+            Finding(
+                scope,
+                cause.slug,
+                keras,
+                torch,
+                cause.message,
+                fix,
+                line,
+                finite,
+                where if finite else None,
+                layer,
+            )
+        )
+
+    def _fix(self, cause: Cause) -> str:
+        to_torch = self.port == "torch"
+        right, wrong = (cause.keras, cause.torch) if to_torch else (cause.torch, cause.keras)
+        if right is None:
+            return f"Remove it from the {TITLES[self.port]} model."
+        code = _spelled(right, self.port, self.layouts[not to_torch])
+        return f"In {TITLES[self.port]}, {'write it as' if wrong else 'add'} `{code}`."
+
+
+def _spelled(node: Node, framework: str, layouts: Layouts) -> str:
+    """The converter's code for one node."""
+    outputs = [Value(value.shape, value.dtype) for value in node.outputs[:1]]
+    rest = (Value(value.shape, value.dtype) for value in node.outputs[1:])
+    copy = dataclasses.replace(node, outputs=(*outputs, *rest))
+    plan = Plan(Graph("", outputs=outputs, nodes=[copy]))
+    for value in node.uses:
+        order = layouts.order(value)
+        if (
+            framework == "torch"
+            and (value.rank > 3 or hasattr(node.op, "channels_last"))
+            and value.rank > 2
+        ):
+            order = tuple(order[axis] for axis in channels_first(value.rank))
+        plan.held[value] = Held(plan.variable() if value.rank else "size", order)
+    if framework == "torch":
+        node.op.to_torch(Site(plan, node.origin, copy))
+    else:
+        node.op.to_keras(KerasSite(plan, KerasState("x"), node.origin, copy))
+    calls = (
+        step.code.replace(
+            MEMBER,
+            construct(step.member, step.member.arguments)
+            if step.member.tensors.keys() != {""}
+            else "weight",
+        )
+        if step.member
+        else step.code
+        for step in plan.steps
+        if step.role != "move"
+    )
+    return "`, then `".join(tidy(VARIABLE.sub("x", call)) for call in calls)

@@ -1,0 +1,73 @@
+"""Filling a hand-written model with the weights of its twin."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ports import tolerances
+from ports.comparison import judged, read_map
+from ports.comparison.layers import diagnose, twins_of
+from ports.conversion import inputs, sources
+from ports.errors import PortsError, listed
+from ports.files import atomic, refuse_overwrite
+from ports.frameworks.keras.load import deep_recursion
+from ports.report.result import Report
+
+SUFFIXES = {"torch": (".safetensors", ".pt", ".pth"), "keras": (".weights.h5", ".keras")}
+
+
+def transfer_weights(
+    source: Any,
+    target: Any,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    example: Any = None,
+    input_shape: Any = None,
+    mapping: Any = None,
+    logits: bool = False,
+    force: bool = False,
+    **options: Any,
+) -> Report:
+    """Fill `target` from `source`, in place if it is live, and into `out` if that is given.
+
+    Raises `PortsError`, and changes nothing, unless every weight of the target can be filled. The
+    report is of a comparison of the two afterwards.
+    """
+    if out:
+        refuse_overwrite(Path(out), force)
+    with deep_recursion():
+        first, second = sources.open_two(source, target, options)
+        side = second.framework
+        if {first.framework, side} != {"keras", "torch"}:
+            raise PortsError("Weights are transferred between a Keras model and a PyTorch model.")
+        if not first.trained:
+            raise PortsError(
+                f"The source has no weights. Pass them with --{first.framework}-weights."
+            )
+        if not (out or second.live):
+            raise PortsError("The target is not a live model, so name a file to write with `out`.")
+        if out and not str(out).endswith(SUFFIXES[side]):
+            raise PortsError(f"The name of {out} must end in {' or '.join(SUFFIXES[side])}.")
+
+        twins = twins_of(first, second, inputs.Given(input_shape, example), read_map(mapping))
+        reading = twins.read(twins.cases[1].arrays)
+        filled, receiver = twins.carry(reading, side), getattr(twins, side)
+        if unfilled := receiver.unfilled(filled):
+            raise PortsError(
+                "Nothing was transferred, since these weights of the target have no partner:",
+                *listed(unfilled, 30),
+                "`ports compare` shows how the two models differ.",
+            )
+        report = Report(False, tolerance=tolerances.OUTPUTS, not_compared=first.not_compared)
+        report.models = [
+            str(m) if isinstance(m, str | os.PathLike) else type(m).__name__
+            for m in (source, target)
+        ]
+        second.live = False  # its mode says nothing of its weights
+        with twins.holding(filled, side):
+            diagnose(twins, reading, side, report, logits)
+            if out:
+                with atomic(Path(out)) as draft:
+                    receiver.save_weights(draft)
+        receiver.assign(filled, for_good=True)
+    return judged(report, training=False)

@@ -1,0 +1,198 @@
+"""A Keras model and a PyTorch model, read, aligned, and able to take each other's weights."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ports.comparison import normal_form, outputs
+from ports.comparison.align import Alignment, align
+from ports.comparison.anchors import MAJOR, Anchor, weights_of
+from ports.comparison.arrangement import Layouts, Pair
+from ports.conversion import inputs, sources
+from ports.conversion.cases import Cases
+from ports.errors import PortsError
+from ports.frameworks.keras.read import read_layers
+from ports.frameworks.process import silenced
+from ports.frameworks.structures import flatten
+from ports.frameworks.torch.read import read_one_path
+from ports.frameworks.torch.run import Source as TorchSource
+from ports.graph.core import Graph, Node, Value, Weight
+from ports.graph.layout import Plan, channels_last, source_order
+from ports.ops.shape import Transpose
+from ports.ops.windows import ChannelOp
+
+NEUTRAL = {"bias": 0, "shift": 0, "scale": 1, "mean": 0, "variance": 1}
+
+
+@dataclass
+class Reading:
+    """The PyTorch model at one size of input, beside the Keras model."""
+
+    graph: Graph
+    alignment: Alignment
+    layouts: tuple[Layouts, Layouts]
+    pairs: list[Pair]
+
+
+class Twins:
+    def __init__(
+        self,
+        keras: sources.Opened,
+        torch: sources.Opened,
+        given: inputs.Given,
+        torch_first: bool,
+        names: dict[str, str],
+    ) -> None:
+        self.opened, self.names = {"keras": keras, "torch": torch}, names
+        self.unread: list[str] = []  # why a model's glue is not in its graph
+        self.keras, given = _keras_source(keras, given, torch_first)
+        try:
+            self.graph = sources.graph_of(self.keras, given)
+        except PortsError as error:
+            self.unread.append(error.args[0])
+            with silenced():
+                self.graph = read_layers(self.keras)
+        self.cases = Cases(self.keras, Plan(self.graph), given)
+        normal_form.normalise(self.graph)
+        self.torch = TorchSource(torch.model, [Value((None,)) for _ in self.graph.inputs])
+        consumers = self.graph.consumers()
+        images = [_is_image(value, consumers) for value in self.graph.inputs]
+        self.feeds = outputs.find_feeds(
+            outputs.runner(self.torch), self.cases[0].arrays, images, True, "The PyTorch model"
+        )
+
+    def run_torch(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """On inputs as Keras takes them."""
+        return outputs.runner(self.torch)(outputs.fed(self.feeds, arrays))
+
+    def read(self, arrays: list[np.ndarray]) -> Reading:
+        given = outputs.fed(self.feeds, arrays)
+        self.torch.inputs = [Value((None, *x.shape[1:]), x.dtype.name) for x in given]
+        try:
+            graph = sources.graph_of(self.torch, inputs.Given(None, None))
+        except PortsError as error:
+            self.unread.append(error.args[0])
+            graph = read_one_path(self.torch, given)
+        normal_form.normalise(graph)
+        normal_form.split_stacked(graph, self.graph)
+        normal_form.split_stacked(self.graph, graph)
+        back = (
+            source_order(v.rank) if f.adds_channel else tuple(np.argsort(f.order))
+            for v, f in zip(graph.inputs, self.feeds, strict=True)
+        )
+        layouts = (
+            Layouts({value: _image_order(value, self.graph) for value in self.graph.inputs}),
+            Layouts({}),
+        )
+        for ours, theirs, order in zip(self.graph.inputs, graph.inputs, back, strict=True):
+            usual = layouts[0].inputs[ours] if ours.rank == theirs.rank else order
+            layouts[1].inputs[theirs] = tuple(int(order[axis]) for axis in usual)
+        alignment = align(self.graph, graph, self.names)
+        return Reading(graph, alignment, layouts, [Pair(k, t, layouts) for k, t in alignment.pairs])
+
+    def untrained(self, reading: Reading, port: str) -> str | None:
+        """The side that is to take the other's weights, if one has none of its own."""
+        sides = {"keras": reading.alignment.keras, "torch": reading.alignment.torch}
+        order = sorted(sides, key=lambda side: side != port)
+        if named := [side for side in order if not self.opened[side].trained]:
+            return named[0]
+        # A live model does not say; its weights show it.
+        if any(k.is_major and k.fingerprint == t.fingerprint for k, t in reading.alignment.pairs):
+            return None
+        return next(
+            (s for s in order if self.opened[s].live and _is_as_initialised(sides[s])), None
+        )
+
+    def carry(self, reading: Reading, target: str) -> list[Weight]:
+        """Fill the target's graph from the other, and give the weights that were filled."""
+        filled = []
+        for pair in (pair for pair in reading.pairs if pair.fits):
+            for link in pair.links:
+                ours, theirs = (
+                    (link.torch, link.keras) if target == "torch" else (link.keras, link.torch)
+                )
+                if ours and not theirs:
+                    filled.append(ours.fill(np.full_like(ours.array, NEUTRAL[link.role])))
+                elif ours and theirs and link.fits:
+                    filled.append(ours.fill(getattr(link, f"to_{target}")(theirs.array)))
+        return list(dict.fromkeys(filled))
+
+    @contextmanager
+    def holding(self, weights: list[Weight], target: str | None) -> Iterator[None]:
+        """The live target has these weights for a while, and then its own again."""
+        source = self.keras if target == "keras" else self.torch
+        restore = source.assign(weights)
+        if target == "keras":
+            self.cases.forget()
+        try:
+            yield
+        finally:
+            restore()
+
+
+def _keras_source(
+    opened: sources.Opened, given: inputs.Given, torch_first: bool
+) -> tuple[Any, inputs.Given]:
+    """The given inputs are in the first model's layout."""
+    options = [given]
+    if torch_first and given.specs:
+        moved = given.moved(channels_last)
+        options = (
+            [moved, given] if any(v.rank > 3 for v in flatten(given.specs)) else [given, moved]
+        )
+    for option in options[:-1]:
+        with suppress(PortsError):
+            return sources.source_of(opened, option), option
+    return sources.source_of(opened, options[-1]), options[-1]
+
+
+def _first_channel_op(value: Value, consumers: dict[Value, list[Node]]) -> ChannelOp | None:
+    while users := [
+        node for node in consumers.get(value, ()) if node.outputs[0].rank == value.rank
+    ]:
+        if isinstance(users[0].op, ChannelOp):
+            return users[0].op
+        if isinstance(users[0].op, MAJOR | Transpose):
+            break
+        value = users[0].outputs[0]
+    return None
+
+
+def _is_image(value: Value, consumers: dict[Value, list[Node]]) -> bool:
+    op = _first_channel_op(value, consumers)
+    return op.channels_last if op else value.rank > 3
+
+
+def _image_order(value: Value, graph: Graph) -> tuple[int, ...]:
+    op = _first_channel_op(value, graph.consumers())
+    return op.keras_order(value.rank) if op else source_order(value.rank)
+
+
+def _is_as_initialised(anchors: list[Anchor]) -> bool:
+    """Whether there are biases or statistics, and all are as a framework starts them."""
+    signs = []
+    for anchor in anchors:
+        weights = {role: w.array for role, w in weights_of(anchor.node.op).items() if w}
+        for role in weights.keys() & NEUTRAL.keys():
+            array, kernel = weights[role], weights.get("kernel")
+            as_keras = np.isin(array, (0, 1)).all()  # 1 in an LSTM's forget gate
+            if as_keras or kernel is None:
+                signs.append(as_keras)
+                continue
+            # PyTorch draws both within a bound that training soon oversteps.
+            fan = (
+                len(weights["recurrent kernel"]) if "recurrent kernel" in weights else _fan(anchor)
+            )
+            reach = max(
+                np.abs(kernel).max(), np.abs(array).max() / (1 + ("recurrent kernel" in weights))
+            )
+            signs.append(reach <= 1.0001 / math.sqrt(fan))
+    return bool(signs) and all(signs)
+
+
+def _fan(anchor: Anchor) -> int:
+    return math.prod(anchor.sizes[:-1])

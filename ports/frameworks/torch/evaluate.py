@@ -1,0 +1,98 @@
+"""Running one node of a graph, from either source, by the code that the writer gives it."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ports.frameworks import helpers
+from ports.frameworks.structures import mapped
+from ports.frameworks.torch.classes import construct
+from ports.frameworks.torch.write import IMPORTS
+from ports.graph.core import SIZE, Graph, Node, Value
+from ports.graph.layout import Held, Plan, Site, source_order
+from ports.graph.program import BUFFER, MEMBER, Member
+from ports.ops import sizes
+from ports.ops.augmentation import Augmentation
+from ports.ops.custom import Parameter, Registered
+from ports.ops.noise import Noise
+
+
+@functools.cache
+def _namespace() -> dict[str, Any]:
+    definitions = helpers.available("torch_impl", IMPORTS, [])
+    imports, used = helpers.preamble(", ".join(definitions), definitions)
+    exec("\n".join([*imports, *used]), namespace := {})  # type: ignore[var-annotated]
+    return namespace
+
+
+def evaluate(node: Node, known: Mapping[Value, Any]) -> list[Any]:
+    """Its results in inference, in the source's layout, from the arrays and lengths it uses."""
+    op = node.op
+    given = {v: known[v] if v.constant is None else v.constant for v in node.uses}
+    if isinstance(op, Parameter):
+        return [op.weight.array]
+    if isinstance(op, Noise | Augmentation):
+        return [given[node.inputs[0]]]
+    if isinstance(op, sizes.Length):
+        return [given[node.inputs[0]].shape[op.axis]]
+    if isinstance(op, sizes.Arithmetic):
+        return [sizes.OPERATORS[op.sign](*(given.get(size, size) for size in op.operands))]  # type: ignore[arg-type]
+
+    # The arrays may have other sizes than the graph's, where they come from the other model.
+    stand_ins = {
+        v: Value.of(x)
+        if v.dtype == SIZE or (v.constant is not None and not v.rank)
+        else Value(x.shape, x.dtype.name)
+        for v, x in given.items()
+    }
+
+    def concrete(part: Any) -> Any:
+        if not isinstance(part, Value):
+            return part
+        return given[part] if part.dtype == SIZE else stand_ins[part]
+
+    fields = {f.name: mapped(concrete, getattr(op, f.name)) for f in dataclasses.fields(op)}
+    outputs = [Value(value.shape, value.dtype) for value in node.outputs]
+    inputs = tuple(stand_ins[value] for value in node.inputs)
+    copy = Node(dataclasses.replace(op, **fields), inputs, tuple(outputs), node.origin)
+    plan = Plan(Graph("", outputs=outputs, nodes=[copy]))
+    scope = dict(
+        _namespace(), **({op.port.__name__: op.port} if isinstance(op, Registered) else {})
+    )
+    for value, stand_in in stand_ins.items():
+        if stand_in.constant is None:
+            plan.held[stand_in] = Held(plan.variable(), source_order(stand_in.rank))
+            scope[_python(plan.held[stand_in].code)] = _tensor(given[value])
+    copy.op.to_torch(site := Site(plan, node.origin, copy))
+    results = [site.get(value) for value in outputs]
+    with torch.no_grad():
+        for step in plan.steps:
+            scope["member"] = step.member and _made(step.member, scope)
+            exec(_python(f"{step.targets} = {step.code}"), scope)
+    return [scope[_python(result)].detach().numpy() for result in results]
+
+
+def _python(code: str) -> str:
+    return code.replace("$", "v").replace(MEMBER, "member")
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    shareable = array.flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_numpy(array if shareable and array.ndim else np.array(array))
+
+
+def _made(member: Member, scope: dict[str, Any]) -> Any:
+    state = {name: _tensor(tensor.array) for name, tensor in member.tensors.items()}
+    if member.kind == BUFFER:
+        return state[""]
+    # On the meta device no time goes into initial weights.
+    large = str(member.kind).startswith(("nn.Conv", "nn.Linear"))
+    with torch.device("meta") if large else contextlib.nullcontext():
+        module = eval(construct(member, member.arguments), scope)
+    module.load_state_dict(state, strict=False, assign=True)
+    return module.eval()
