@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import typer
 
-from ports.cli import models, runs
+from ports.cli import models, preprocessing, runs
 from ports.errors import PortsError
 from ports.frameworks.process import prepare
 from ports.report.terminal import complain
 
 
 def main() -> None:
-    _run("ports", *runs.COMMANDS, *models.COMMANDS)
+    _run("ports", *runs.COMMANDS, *models.COMMANDS, *preprocessing.COMMANDS)
 
 
 def train_main() -> None:

@@ -43,11 +43,8 @@ def definitions(path: Path) -> dict[str, Any]:
     return {name: item for name, item in found if callable(item) and not name.startswith("__")}
 
 
-def build(reference: str, arguments: Callable[[str], dict[str, Any] | None]) -> Any:
-    """What `reference` names; if that is a class or a function, what it gives when called.
-
-    `arguments` gives those for "keras" or "torch", whichever the code seems written in.
-    """
+def look_up(reference: str) -> tuple[ModuleType, Any]:
+    """The module that `reference` names, and the item in it, uncalled."""
     place, _, name = reference.rpartition(":")
     if place.endswith(".py"):
         module = run_file(Path(place))
@@ -56,7 +53,15 @@ def build(reference: str, arguments: Callable[[str], dict[str, Any] | None]) -> 
             module = importlib.import_module(place)
     if not hasattr(module, name):
         raise PortsError(f"{place} has no {name}.")
-    item = getattr(module, name)
+    return module, getattr(module, name)
+
+
+def build(reference: str, arguments: Callable[[str], dict[str, Any] | None]) -> Any:
+    """What `reference` names; if that is a class or a function, what it gives when called.
+
+    `arguments` gives those for "keras" or "torch", whichever the code seems written in.
+    """
+    module, item = look_up(reference)
     names = [base.__module__ for base in getattr(item, "__mro__", ())]
     names += (
         getattr(used, "__name__", "") for used in vars(module).values() if inspect.ismodule(used)

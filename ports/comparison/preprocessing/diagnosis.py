@@ -1,0 +1,102 @@
+"""Looking for each cause in turn, so that no difference goes without a finding."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ports.comparison.preprocessing.colour_causes import colour_causes
+from ports.comparison.preprocessing.pipeline import TOLERANCE, Pipeline, error
+from ports.comparison.preprocessing.probes import Probes
+from ports.comparison.preprocessing.remainder import remainder, unknown
+from ports.comparison.preprocessing.spatial_causes import file_causes, geometry_causes
+from ports.comparison.preprocessing.traits import Traits, finding
+from ports.errors import PortsError, explained
+from ports.report.result import Finding
+
+MAX_EXPLAINED = 6  # of the images that differ
+
+
+@dataclass
+class Diagnosis:
+    a: Pipeline
+    b: Pipeline
+    example: Path
+    differing: list[Path]  # the worst first
+    faults: list[Finding] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+
+    @property
+    def named(self) -> set[str]:
+        return {fault.cause for fault in self.faults}
+
+    def run(self, folder: Path) -> None:
+        a, b = self.a, self.b
+        self.faults += [*_random(a, b, self.example), *_size(a, b, self.example)]
+        probes = Probes(folder, max(min(side(self.example).shape[:2]) for side in (a, b)))
+        try:
+            self._try(probes)
+            if self.differing:
+                self._explain(Traits(a, probes), Traits(b, probes))
+        except PortsError as refusal:  # the user's images worked, so this is no bad input
+            why = str(refusal).replace(f"{folder}{os.sep}", "").rstrip(".")
+            self.gaps.append(f"what only probes show, such as EXIF rotation, since {why}")
+        if self.differing and not self.faults:
+            path = self.differing[0]
+            self.faults.append(unknown(path, a(path), b(path)))
+
+    def _try(self, probes: Probes) -> None:
+        """The user's images may be blank, or hold no JPEG."""
+        for path in probes.jpeg, probes.turned, probes.decoded, probes.flats[-1]:
+            if error(self.a(path), self.b(path)) > TOLERANCE:
+                self.differing.append(path)
+        if "random" not in self.named:
+            self.faults += _random(self.a, self.b, probes.textured)
+
+    def _explain(self, a: Traits, b: Traits) -> None:
+        if a.colour and b.colour:
+            self.faults += colour_causes(a.colour, b.colour)
+        if "random" in self.named:
+            self.gaps.append("decoding, cropping and resizing, which randomness hides")
+            return
+        self.faults += file_causes(a, b)
+        if "shape" not in self.named:
+            self.faults += _size(self.a, self.b, a.probes.textured)
+        if a.geometry and b.geometry:
+            self.faults += geometry_causes(a.geometry, b.geometry, a.probes)
+
+        probed = self.named
+        for path in self.differing[:MAX_EXPLAINED]:
+            with explained(f"Pillow cannot read {path}"):
+                rest = remainder(a, b, path, probed)
+            if rest and rest.cause not in self.named:
+                self.faults.append(rest)
+
+
+def _random(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
+    for side in a, b:
+        if (size := side.unsteadiness(path)) > TOLERANCE:
+            message = f"{side.name} gives different outputs for one image."
+            yield finding("random", message, "Leave augmentation out of the function.", size)
+
+
+def _size(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
+    x, y = a(path).shape[:2], b(path).shape[:2]
+    if x != y:
+        message = f"For {path.name}, the height and width are {x} in A, and {y} in B."
+        fix = (
+            "Give both one size, as a pair. Pillow takes the width first, and torchvision takes a "
+            "single number for the shorter side."
+        )
+        yield finding("shape", message, fix)
+
+
+def layout(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
+    if (first := a.channels_first(path)) != b.channels_first(path):
+        message = (
+            f"{'A' if first else 'B'} puts channels first, as PyTorch expects, and "
+            f"{'B' if first else 'A'} does not, as Keras expects. This alone is no fault: values "
+            "are compared in one layout."
+        )
+        fix = "None, if each feeds its own framework. Otherwise `x.transpose(2, 0, 1)`."
+        yield finding("layout", message, fix)
