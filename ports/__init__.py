@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from ports.errors import MismatchError, PortsError
 
 if TYPE_CHECKING:
-    from ports.comparison import assert_parity, compare
+    from ports.comparison import assert_parity, compare, compare_training
+    from ports.comparison.preprocessing import compare_preprocessing
     from ports.comparison.transfer import transfer_weights
     from ports.conversion import convert
     from ports.conversion.export import export_onnx
@@ -24,6 +25,8 @@ __all__ = [
     "Report",
     "assert_parity",
     "compare",
+    "compare_preprocessing",
+    "compare_training",
     "convert",
     "export_onnx",
     "register",
@@ -35,6 +38,8 @@ _HOMES = {
     "Report": "report.result",
     "assert_parity": "comparison",
     "compare": "comparison",
+    "compare_preprocessing": "comparison.preprocessing",
+    "compare_training": "comparison",
     "convert": "conversion",
     "export_onnx": "conversion.export",
     "register": "ops.custom",

@@ -4,8 +4,13 @@ Bounds apply to `relative_error`. float32 rounds at 6e-8, and two frameworks add
 orders, so exact ports differ by 1e-7 to 1e-6; porting mistakes cost 1e-3 or more.
 """
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
+
+Arrays = Mapping[Any, np.ndarray]
 
 # Scaling rounds once or twice: Keras multiplies by 1/255 where `ToTensor` divides.
 PIXELS = 1e-6
@@ -22,6 +27,8 @@ NOISE_MARGIN = 4
 # Gradients sum over the batch and every position as well. An update is the difference of two
 # weights far larger than itself, so it keeps fewer digits.
 GRADIENTS = UPDATES = 1e-4
+# In a large model some ReLU is always within rounding of zero, and tips its gradient either way.
+UNSTEADY_GRADIENTS = 3e-2
 # Whole epochs run freely, and rounding compounds from step to step.
 EPOCH_LOSS = 1e-3
 
@@ -41,3 +48,31 @@ def relative_error(actual: ArrayLike, expected: ArrayLike, scale: float | None =
     if not (comparable and np.isfinite(got).all() and np.isfinite(wanted).all()):
         return float("inf")
     return float(np.abs(got - wanted).max() / max(scale or np.abs(wanted).max(), 1e-30))
+
+
+def gradients_given_noise(noise: float) -> float:
+    return min(max(GRADIENTS, NOISE_MARGIN * noise), UNSTEADY_GRADIENTS)
+
+
+def _norm(arrays: Iterable[np.ndarray]) -> float:
+    return float(
+        np.linalg.norm([np.linalg.norm(array.astype(np.float64).ravel()) for array in arrays])
+    )
+
+
+def norm_error(actual: Arrays, expected: Arrays) -> float:
+    """Against all of `expected`, since the gradient of a bias before BatchNorm is only rounding."""
+    error = _norm(actual[key] - array for key, array in expected.items()) / max(
+        _norm(expected.values()), 1e-30
+    )
+    return error if np.isfinite(error) else float("inf")
+
+
+def update_error(actual: Arrays, expected: Arrays, before: Arrays, steps: int = 1) -> float:
+    """Of weights after some steps, against how far they moved. A step may round each twice."""
+    gaps = (
+        np.maximum(np.abs(actual[key] - array) - 2 * steps * np.spacing(np.abs(array)), 0)
+        for key, array in expected.items()
+    )
+    error = _norm(gaps) / max(_norm(array - before[key] for key, array in expected.items()), 1e-30)
+    return error if np.isfinite(error) else float("inf")

@@ -35,6 +35,15 @@ Map = Annotated[Path | None, Option("--map", help='JSON like {"keras_layer": "to
 Logits = Annotated[
     bool, Option("--logits", help="Compare before a final softmax or sigmoid that one model lacks.")
 ]
+Optimizer = Annotated[
+    str | None, Option(help="For PyTorch: file.py:name, a function of the model.")
+]
+Loss = Annotated[str | None, Option(help="For PyTorch: file.py:name, of outputs and targets.")]
+OptimizerState = Annotated[Path | None, Option(help="A file with the optimizer's state dict.")]
+Scheduler = Annotated[str | None, Option(help="file.py:name, a function of the optimizer.")]
+StepsPerEpoch = Annotated[int, Option(min=1, help="Batches to each step of the scheduler.")]
+Clip = Annotated[str | None, Option(help="file.py:name, which clips the model's gradients.")]
+ClassWeight = Annotated[str | None, Option(help='For Keras: as in fit, like {"0": 1, "1": 5}.')]
 Trust = Annotated[bool, Option("--trust", help="Allow a file that carries code.")]
 Force = Annotated[bool, Option("--force", help="Replace what exists.")]
 
@@ -59,6 +68,13 @@ def convert(
     input_shape: InputShape = None,
     example: Example = None,
     custom_objects: CustomObjects = None,
+    optimizer: Optimizer = None,
+    loss: Loss = None,
+    optimizer_state: OptimizerState = None,
+    scheduler: Scheduler = None,
+    steps_per_epoch: StepsPerEpoch = 1,
+    clip: Clip = None,
+    class_weight: ClassWeight = None,
     keep_layout: Annotated[
         bool, Option("--keep-layout", help="Take and give images as the source does.")
     ] = False,
@@ -93,7 +109,7 @@ def export(
     show_export(export_onnx(**options), out)
 
 
-def _conclude(report: "Report", json_file: Path | None = None, html: Path | None = None) -> None:
+def conclude(report: "Report", json_file: Path | None = None, html: Path | None = None) -> None:
     from ports.report.comparison import comparison_lines
 
     if json_file:
@@ -122,6 +138,13 @@ def compare(
     training: Annotated[
         bool, Option("--training", help="Fail on what differs only in training, too.")
     ] = False,
+    optimizer: Optimizer = None,
+    loss: Loss = None,
+    optimizer_state: OptimizerState = None,
+    scheduler: Scheduler = None,
+    steps_per_epoch: StepsPerEpoch = 1,
+    clip: Clip = None,
+    class_weight: ClassWeight = None,
     logits: Logits = False,
     json_file: Annotated[Path | None, Option("--json", help="Write the report here.")] = None,
     html: Annotated[Path | None, Option(help="Write the report as a page.")] = None,
@@ -134,7 +157,7 @@ def compare(
 
     for path in filter(None, (json_file, html)):
         refuse_overwrite(path, force)
-    _conclude(comparison.compare(**options), json_file, html)
+    conclude(comparison.compare(**options), json_file, html)
 
 
 def transfer(
@@ -159,7 +182,7 @@ def transfer(
 
     report = transfer_weights(**options)
     say(f"Wrote the weights to {out}. With them:")
-    _conclude(report)
+    conclude(report)
 
 
 COMMANDS = (convert, compare, transfer, export)

@@ -13,6 +13,7 @@ from ports.conversion.cases import Cases
 from ports.errors import PortsError, explained
 from ports.frameworks.keras.load import deep_recursion
 from ports.graph.layout import Plan
+from ports.graph.training import Parts
 from ports.report.comparison import comparison_lines
 from ports.report.result import Report
 
@@ -28,14 +29,19 @@ def compare(
     logits: bool = False,
     carry: bool = True,
     data: Any = None,
+    batches: Any = None,
     **options: Any,
 ) -> Report:
     """Compare a model with its port, which is the second. The report's `ok` is the verdict.
 
     `options` are `keras_weights`, `torch_weights`, `keras_args`, `torch_args`, `custom_objects`
-    and `trust`. With `carry`, a model that has no trained weights is lent the other's.
+    and `trust`, and those of `compare_training`. With `carry`, a model that has no trained weights
+    is lent the other's.
     """
     given, labelled = inputs.Given(input_shape, example), data and outputs.read_data(data)
+    parts = Parts(**{key: options.pop(key) for key in vars(Parts()) if key in options})
+    if parts != Parts() and not (parts.optimizer and parts.loss):
+        raise PortsError("To compare training, give PyTorch's --optimizer and --loss.")
     report = Report(False, tolerance=tolerances.OUTPUTS, models=[_title(a), _title(b)])
     with deep_recursion():
         first, second = sources.open_two(a, b, options)
@@ -48,10 +54,43 @@ def compare(
         if {first.framework, second.framework} == {"keras", "torch"}:
             from ports.comparison.layers import compare_layers
 
-            compare_layers(first, second, given, read_map(mapping), report, logits, carry, labelled)
+            compare_layers(
+                first,
+                second,
+                given,
+                read_map(mapping),
+                report,
+                logits,
+                carry,
+                labelled,
+                parts,
+                batches,
+            )
+        elif parts.optimizer:
+            raise PortsError("Training is compared between a Keras model and a PyTorch model.")
         else:
             _compare_whole(first, second, given, report, logits, labelled)
-    return judged(report, training)
+    return judged(report, training or bool(parts.optimizer))
+
+
+def compare_training(
+    keras_model: Any,
+    torch_model: Any,
+    *,
+    optimizer: Any,
+    loss: Any,
+    batches: Any = None,
+    **options: Any,
+) -> Report:
+    """Compare a compiled Keras model with a PyTorch model and its setup, step by step.
+
+    `optimizer` is live, or a function of the model; `loss` takes outputs and targets; `batches` are
+    pairs of inputs and targets as Keras takes them. `scheduler`, `clip` and `class_weight` may
+    follow. Both models and the optimizer end as they began.
+    """
+    return compare(
+        keras_model, torch_model, optimizer=optimizer, loss=loss, batches=batches, **options
+    )
 
 
 def assert_parity(a: Any, b: Any, **options: Any) -> None:

@@ -76,7 +76,7 @@ class Layouts:
         return np.arange(size)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Link:
     """Two weights with one role. Either may be missing."""
 

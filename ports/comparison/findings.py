@@ -17,6 +17,7 @@ from ports.graph.statements import tidy
 from ports.report.result import Finding
 
 TRAINING_CAUSES = ("momentum", "dropout", "frozen")
+CALL_EVAL = "Call model.eval()."
 TITLES = {"keras": "Keras", "torch": "PyTorch"}
 
 
@@ -71,7 +72,7 @@ class Findings:
                 line,
                 finite,
                 where if finite else None,
-                layer,
+                layer=layer,
             )
         )
 

@@ -5,11 +5,14 @@ from typing import Any
 import numpy as np
 
 from ports.comparison import outputs
-from ports.comparison.findings import TITLES, Cause, Findings
+from ports.comparison.findings import CALL_EVAL, TITLES, Cause, Findings
+from ports.comparison.training import compare_steps
+from ports.comparison.training_causes import initial_scales
 from ports.comparison.twins import Reading, Twins
 from ports.comparison.walk import Walk
 from ports.conversion import inputs, sources
 from ports.graph.core import Unsupported
+from ports.graph.training import Parts
 from ports.ops.noise import ALWAYS_DROPS, Noise
 from ports.report.result import Report
 
@@ -31,6 +34,8 @@ def compare_layers(
     logits: bool,
     carry: bool,
     labelled: Any,
+    parts: Parts,
+    batches: Any,
 ) -> None:
     twins = twins_of(first, second, given, names)
     reading = twins.read(twins.cases[1].arrays)
@@ -40,8 +45,12 @@ def compare_layers(
         report.carried = (
             f"the {TITLES[target]} model has no trained weights, and was lent {other}'s."
         )
+    initial = list(initial_scales(reading)) if parts.optimizer and target == "torch" else []
     with twins.holding(twins.carry(reading, target) if target else [], target):
-        diagnose(twins, reading, second.framework, report, logits)
+        diagnose(twins, reading, second.framework, report, logits or bool(parts.optimizer))
+        if parts.optimizer:
+            report.findings += initial
+            compare_steps(twins, reading, parts, batches, report)
         if labelled:
             x, labels = labelled
             if first.framework == "torch":
@@ -93,7 +102,5 @@ def _check_modes(twins: Twins, reading: Reading, findings: Findings) -> None:
             findings.add(Cause("training_mode", message, None, node, fix), (None, node))
         elif modal and (node.origin.name if node.origin.layer else "") in training:
             message = "The PyTorch model is in training mode, in which this layer acts otherwise."
-            findings.add(
-                Cause("training_mode", message, None, node, "Call model.eval()."), (None, node)
-            )
+            findings.add(Cause("training_mode", message, None, node, CALL_EVAL), (None, node))
             training = set()  # once is enough

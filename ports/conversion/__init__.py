@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ports.conversion import inputs, sources
+from ports.conversion import inputs, sources, training
+from ports.conversion.cases import Cases
 from ports.conversion.verify import verify
 from ports.errors import PortsError, listed
 from ports.files import PARTIAL
@@ -14,6 +15,7 @@ from ports.frameworks.keras import write as keras_writer
 from ports.frameworks.keras.load import deep_recursion
 from ports.frameworks.torch import write as torch_writer
 from ports.graph.core import Graph, Unsupported
+from ports.graph.training import Parts
 from ports.report.result import Report
 
 # The report comes last, and says that the rest is whole.
@@ -22,6 +24,7 @@ FILES = (
     "constants.safetensors",
     "model.keras",
     "constants.npz",
+    *training.FILES,
     "model.py",
     "report.json",
 )
@@ -47,8 +50,12 @@ def convert(
     keep_layout: bool = False,
     trust: bool = False,
     force: bool = False,
+    **setup: Any,
 ) -> Report:
     """Write a model as source of the other framework, and prove that the two agree.
+
+    `setup` is what a file does not hold of training: `optimizer`, `loss`, `optimizer_state`,
+    `scheduler`, `steps_per_epoch` and `clip` for PyTorch, and `class_weight` for Keras.
 
     Raises `PortsError` for what cannot be ported, and `MismatchError` if the check fails.
     """
@@ -61,12 +68,14 @@ def convert(
         raise PortsError(
             f"{out} is not empty. Choose another --out, or pass --force to write into it."
         )
-    given = inputs.Given(input_shape, example)
+    given, parts = inputs.Given(input_shape, example), Parts(**setup)
 
     with fresh.process(to) as runner, deep_recursion():
         opened = sources.open_model(model, sources.Options(weights, args, custom_objects, trust))
         if opened.framework == to:
             raise PortsError(f"That is a {sources.TITLES[to]} model already.")
+        parts = opened.parts if opened.parts and parts == Parts() else parts
+        training.check_parts(opened, parts)
         source = sources.source_of(opened, given)
         graph = sources.graph_of(source, given)
         _refuse_unsupported(graph, WAYS_OUT[to])
@@ -76,7 +85,9 @@ def convert(
             draft.mkdir()
             port = WRITERS[to](graph, draft, keep_layout)
             runner.send(draft)
-            report = verify(source, port, given, runner)
+            cases = Cases(source, port.plan, given)
+            report = verify(source, port, cases, runner)
+            training.carry(opened, source, port, parts, cases[1], runner, draft, report)
             report.not_compared += opened.not_compared
             (draft / "report.json").write_text(report.to_json(), encoding="utf-8")
             _publish(draft, folder)

@@ -11,9 +11,11 @@ from typing import Any
 from ports.conversion import inputs
 from ports.errors import PortsError, explained
 from ports.frameworks import fresh, user_code
-from ports.frameworks.keras import load
+from ports.frameworks.keras import compiled, load
+from ports.frameworks.keras.compiled import Compiled
 from ports.frameworks.process import silenced
 from ports.graph.core import Graph
+from ports.graph.training import Parts
 
 TORCH_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".pkl")
 UNTRAINED = "weights from a file: none was given, so the model has those that its code made"
@@ -38,6 +40,9 @@ class Opened:
     input_shapes: list[str] | None = None  # what a run or a converted folder takes
     trained: bool = True  # false where code built it, and no weights were given
     live: bool = False
+    compiled: Compiled | None = None
+    trust: bool = False
+    parts: Parts | None = None  # the setup of a PyTorch run
 
     @property
     def framework(self) -> str:
@@ -105,8 +110,10 @@ def _with_weights(opened: Opened, options: Options) -> Opened:
         if weights:
             opened.model = copy.deepcopy(opened.model) if opened.live else opened.model
             torch_load.load_weights(opened.model, weights, options.trust)
-    elif weights:
-        opened.pending_weights = weights
+    elif opened.framework == "keras":
+        opened.pending_weights = weights or opened.pending_weights
+        opened.compiled = opened.compiled or compiled.of_model(opened.model)
+    opened.trust = options.trust
     return opened
 
 
@@ -116,8 +123,11 @@ def _open_path(path: Path, weights: Path | None, options: Options) -> Opened:
 
         folder = RunFolder(path)
         height, width, channels = folder.read_config()[0].preprocessing.shape
-        model = folder.load_trainer(folder.saved_epoch(None)).model
-        return Opened(model, weights, input_shapes=[f"{channels},{height},{width}"])
+        trainer = folder.load_trainer(folder.saved_epoch(None))
+        opened = Opened(trainer.model, weights, input_shapes=[f"{channels},{height},{width}"])
+        if optimizer := getattr(trainer, "optimizer", None):
+            opened.parts = Parts(optimizer, "torch.nn.functional:cross_entropy")
+        return opened
     if (path / "model.py").is_file() and (path / "report.json").is_file():
         with explained(f"The port in {path} does not load"), silenced():
             takes = json.loads((path / "report.json").read_bytes())["inputs"]
@@ -131,7 +141,9 @@ def _open_path(path: Path, weights: Path | None, options: Options) -> Opened:
 
         return Opened(load_module(path, options.trust), weights)
     loaded = load.load_file(path, weights, options.custom_objects, options.trust)
-    return Opened(loaded.model, loaded.pending_weights, loaded.not_compared)
+    return Opened(
+        loaded.model, loaded.pending_weights, loaded.not_compared, compiled=loaded.compiled
+    )
 
 
 def source_of(opened: Opened, given: inputs.Given) -> Any:

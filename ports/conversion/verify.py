@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from ports import tolerances
-from ports.conversion import inputs
 from ports.conversion.cases import Case, Cases, Probe, Source, output_error
 from ports.errors import MismatchError
 from ports.frameworks.fresh import Result, Runner, Sample, sample
@@ -16,9 +15,9 @@ from ports.graph.layout import Order
 from ports.report.result import Endpoint, Finding, Layer, Report
 
 
-def verify(source: Source, port: Port, given: inputs.Given, runner: Runner) -> Report:
+def verify(source: Source, port: Port, cases: Cases, runner: Runner) -> Report:
     """The report of a port that agrees. One that does not raises `MismatchError`."""
-    report, cases = _outline(source, port), Cases(source, port.plan, given)
+    report = _outline(source, port)
     errors: dict[str, float] = {}
     for case in cases:
         runner.send(sent := [*map(np.transpose, case.arrays, port.input_orders)])
@@ -105,5 +104,7 @@ def _add_layers(report: Report, port: Port, errors: dict[str, float]) -> None:
     report.layers = [Layer(*sides(name), error) for name, error in errors.items()]
     places = {node.origin.name: place for place, node in reversed([*enumerate(graph.nodes)])}
     for note in sorted(dict.fromkeys(graph.notes), key=lambda note: places.get(note.layer, 0)):
-        finding = Finding("training", note.cause, *sides(note.layer), note.message, note.fix)
+        finding = Finding(
+            "training", note.cause, *sides(note.layer), note.message, note.fix, error=note.size
+        )
         report.findings.append(finding)

@@ -44,6 +44,13 @@ class Result:
 Session = Generator[Any, Any, None]
 
 
+def training_session(learner: Any, request: Any) -> Session:
+    """After the lists of inputs, each request is a learner's method with its arguments."""
+    while True:
+        method, *arguments = request
+        request = yield getattr(learner, method)(*arguments)
+
+
 def execute(path: Path) -> types.ModuleType:
     """A written file as a module, compiled here so that nothing appears beside it."""
     module = types.ModuleType(path.stem)

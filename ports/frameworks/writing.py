@@ -10,10 +10,11 @@ import numpy as np
 from ruff.__main__ import find_ruff_bin
 
 from ports.errors import PortsError
-from ports.graph.core import Graph, Value
+from ports.graph.core import Graph, Value, Weight
 from ports.graph.layout import Held, LayoutConflictError, Order, Plan
+from ports.graph.mapping import Home, scatter
 from ports.graph.names import Namespace, identifier
-from ports.graph.program import Block, Member
+from ports.graph.program import Block, Member, Tensor
 from ports.ops.dense import Dense
 from ports.ops.shape import Reshape, Transpose
 from ports.ops.windows import ChannelOp
@@ -30,6 +31,29 @@ class Port:
     input_orders: list[Order]
     output_orders: list[Order]
     layer_names: dict[str, str] = field(default_factory=dict)  # the port's, by the source's
+    # Where the port keeps each weight: by state dict key, or in Keras as layer/place.
+    homes: dict[Weight, tuple[Home, ...]] = field(default_factory=dict)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def keep(self, name: str, tensor: Tensor) -> None:
+        """Record a tensor of the port. Weights may be stacked in it, or it may be half of one."""
+        self.shapes[name], rows = (
+            tensor.array.shape,
+            len(np.atleast_1d(tensor.array)) // max(len(tensor.sources), 1),
+        )
+        for place, weight in enumerate(tensor.sources):
+            homes = self.homes.get(weight, ())
+            column = len(homes) if weight.array.size > tensor.array.size else None
+            stacked = (place * rows, (place + 1) * rows) if tensor.sources[1:] else None
+            self.homes[weight] = *homes, Home(name, tensor.mapping, stacked, column)
+
+    def as_ported(self, arrays: dict[Weight, np.ndarray]) -> dict[str, np.ndarray]:
+        """Gradients, moments or values of the graph's weights, as the port's tensors."""
+        names = (home.name for weight in arrays for home in self.homes[weight])
+        tensors = {name: np.zeros(self.shapes[name], np.float32) for name in names}
+        for weight, array in arrays.items():
+            scatter(self.homes[weight], array, tensors)
+        return tensors
 
     @property
     def trainable_parameters(self) -> int:

@@ -34,8 +34,14 @@ class Weight:
     initializer: Initializer | None  # None where it cannot be ported
     homes: tuple[Home, ...] = ()  # where a PyTorch source keeps it
     variable: Any = None  # and a Keras source
+    regularizer: Any = None  # Keras's object
+    twice: bool = False  # it is the sum of two PyTorch parameters that both train
     # For a part of another weight: that, and where in it.
     whole: tuple["Weight", Any] | None = None
+
+    @property
+    def root(self) -> "Weight":
+        return self.whole[0].root if self.whole else self
 
     def part(self, index: Any = ..., shape: tuple[int, ...] | None = None) -> "Weight":
         array = self.array[index]
@@ -47,10 +53,25 @@ class Weight:
         self.array = array
         if self.whole is None:
             return self
+        self.root.array = self.placed(array, self.root.array)
+        return self.root
+
+    def within(self, array: np.ndarray) -> np.ndarray:
+        """Its part of an array that is shaped as its root is, such as a gradient."""
+        return (
+            self.whole[0].within(array)[self.whole[1]].reshape(self.array.shape)
+            if self.whole
+            else array
+        )
+
+    def placed(self, part: np.ndarray, array: np.ndarray) -> np.ndarray:
+        """A copy of such an array, with `part` as its part."""
+        if self.whole is None:
+            return part
         whole, index = self.whole
-        values = whole.array.copy()
-        values[index] = array.reshape(values[index].shape)
-        return whole.fill(values)
+        values = whole.within(array).copy()
+        values[index] = part.reshape(values[index].shape)
+        return whole.placed(values, array)
 
 
 @dataclass(eq=False)
@@ -145,6 +166,7 @@ class Note:
     layer: str
     message: str
     fix: str
+    size: float | None = None  # of the difference, where that is known
 
 
 @dataclass

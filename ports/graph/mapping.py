@@ -90,6 +90,17 @@ def scatter(homes: tuple[Home, ...], array: np.ndarray, tensors: dict[str, np.nd
         tensors[home.name][slice(*home.rows) if home.rows else ...] = part
 
 
+def gather_one(homes: tuple[Home, ...], tensors: dict[str, Any]) -> np.ndarray:
+    """For a gradient or a moment, which is the same in two homes that add up."""
+    return gather(homes if homes[0].column is not None else homes[:1], tensors)
+
+
+def scatter_all(homes: tuple[Home, ...], array: np.ndarray, tensors: dict[str, np.ndarray]) -> None:
+    """The reverse of `gather_one`."""
+    for home in homes:
+        scatter((home,), array, tensors)
+
+
 def kernel(rank: int) -> Mapping:
     """A conv or dense kernel: (*window, in, out) to (out, in, *window)."""
     return Mapping((Permute((rank - 1, rank - 2, *range(rank - 2))),))

@@ -1,5 +1,6 @@
 """Batch, layer, RMS and group normalisation."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from ports.ops.registry import Call, RefusedError, reads, reads_torch
 from ports.ops.torch_call import TorchCall, parameter, unless_idle
 from ports.ops.windows import per_axis
 
+USUAL_BATCH = 32
 IN_THE_WEIGHTS = ("center", "scale")
 
 
@@ -147,12 +149,16 @@ class GroupNorm(Norm):
         self.write_keras(site, "GroupNormalization", order, groups=self.groups, epsilon=epsilon)
 
 
-def _note_variance(call: Call) -> None:
+def _note_variance(call: Call, axis: int) -> None:
+    count = USUAL_BATCH * math.prod(
+        n or 1 for a, n in enumerate(call.result.shape) if a not in (0, axis)
+    )
     call.note(
         "running_variance",
-        "In training, PyTorch's running variance takes n/(n-1) times the batch variance "
-        "that Keras's takes, for n values per channel in a batch.",
+        "In training, PyTorch's running variance takes n/(n-1) times the batch variance that "
+        f"Keras's takes, for n values per channel. The size is for a batch of {USUAL_BATCH}.",
         "None is needed unless n is small.",
+        1 / (count - 1),
     )
 
 
@@ -182,7 +188,7 @@ def batch_norm(
     if call.trains:
         # Keras 2's fused kernel, which takes images and volumes, has PyTorch's rule.
         if call.keras_version == 3 or call.x.rank < 4:
-            _note_variance(call)
+            _note_variance(call, common[0][0])
         if call.arguments.get("mask") is not None:
             message = "In training, Keras leaves masked steps out of the batch statistics."
             call.note("masked_statistics", message, "Normalise only the unmasked steps.")
@@ -264,7 +270,7 @@ def torch_batch_norm(
         call.note("frozen_statistics", message, "None is needed if it was meant to be frozen.")
         training = False
     if training:
-        _note_variance(call)
+        _note_variance(call, 1)
     statistics = round(1 - momentum, 12), call.take(running_mean), call.take(running_var), training
     if not training and True in learns:  # a frozen Keras layer learns nothing
         return _affine(

@@ -15,7 +15,7 @@ from ports.ops.noise import Noise, dropped
 from ports.ops.registry import Call, RefusedError, reads, reads_torch
 from ports.ops.shape import joined, swapped
 from ports.ops.sizes import is_zeros
-from ports.ops.torch_call import TorchCall, unless_idle
+from ports.ops.torch_call import TorchCall, parameter
 
 STOCK = {"SimpleRNN": "nn.RNN", "LSTM": "nn.LSTM", "GRU": "nn.GRU"}
 GATES = {"SimpleRNN": (0,), "LSTM": (0, 1, 2, 3), "GRU": (1, 0, 2)}  # Keras's z, r, h to r, z, n
@@ -269,8 +269,11 @@ def _torch_layer(
     kind, found = TORCH_KINDS[name], []
     way, bias_way = _mappings(kind)
     for kernel, recurrent, *biases in directions:
-        live = [bias for bias in biases if unless_idle(bias, 0)]
-        if not call.owns(kernel, recurrent, *live):
+        live = [bias for bias in biases if getattr(parameter(bias), "trainable", False)]
+        if kind != "GRU":  # only their sum matters, so one may be frozen
+            biases.sort(key=lambda bias: bias not in live)
+        needed = biases if kind == "GRU" else biases[:1]
+        if not (call.owns(kernel, recurrent, *needed) and all(map(call.owns, biases))):
             raise RefusedError(
                 "its weights are computed, shared with another layer, or partly frozen"
             )
@@ -281,7 +284,8 @@ def _torch_layer(
             )
         elif biases:
             weights.append(call.held(*((bias, Home(bias.name, bias_way)) for bias in biases)))
-            if len(live) == 2 and weights[-1].trainable:
+            if len(live) == 2:
+                weights[-1].twice = True
                 message = (
                     "Its two biases become one, which each update moves half as far as their sum."
                 )

@@ -84,8 +84,8 @@ class Call:
         like.examples = self.result.examples if shape is None else ()
         return self.add_many(op, list(inputs), [like])[0]
 
-    def note(self, cause: str, message: str, fix: str) -> None:
-        self.graph.notes.append(Note(cause, self.origin.name, message, fix))
+    def note(self, cause: str, message: str, fix: str, size: float | None = None) -> None:
+        self.graph.notes.append(Note(cause, self.origin.name, message, fix, size))
 
 
 def sizes(value: Value) -> list[Size]:

@@ -38,19 +38,18 @@ def place_of(group: list[Finding]) -> str:
 
 
 def verdict(report: Report) -> str:
-    counts = [sum(f.scope == scope for f in report.findings) for scope in ("inference", "training")]
-    in_training = f"{counts[1]} in training only"
+    count = len(report.findings)
+    in_training = sum(finding.scope == "training" for finding in report.findings)
     if not report.ok:
-        return (
-            f"Different: {counts[0]} finding{'s' * (counts[0] != 1)} in inference, and "
-            f"{in_training}."
-        )
-    layers = f", and at {len(report.layers)} layers with weights" * bool(report.layers)
-    equal = (
-        f"Equal{' in inference' * bool(counts[1])} within {report.tolerance:.0e} of the scale at "
-        f"the outputs{layers}."
-    )
-    return equal + f" Findings: {in_training}." * bool(counts[1])
+        share = f", {in_training} of them only in training" * bool(in_training)
+        return f"Different: {count} finding{'s' * (count != 1)}{share}."
+    covered = [
+        "at the outputs",
+        *[f"at {len(report.layers)} layers with weights"] * bool(report.layers),
+    ]
+    covered += [f"in {len(losses)} training steps" for losses in report.losses.values()][:1]
+    equal = f"Equal within {report.tolerance:.0e} of the scale, {' and '.join(covered)}."
+    return equal + f" Not equal in training: {in_training} of the findings." * bool(in_training)
 
 
 def caveats(report: Report) -> Iterator[str]:
@@ -84,8 +83,11 @@ def comparison_lines(report: Report) -> Iterator[str]:
         yield ""
     for number, group in enumerate(grouped(report.findings), start=1):
         first = group[0]
+        stage = f", at the {first.stage}" * bool(first.stage)
         size = f", error {first.error:.1e}" if first.error else ""
-        yield printable(f"{number}. {first.cause} ({first.scope}{size}) {place_of(group)}".rstrip())
+        yield printable(
+            f"{number}. {first.cause} ({first.scope}{stage}{size}) {place_of(group)}".rstrip()
+        )
         for text in (first.message, f"{first.fix} See {first.guide}"):
             yield from textwrap.wrap(
                 printable(text),

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ports.report.result import Report
+from ports.report.result import Finding, Report
 from ports.report.terminal import say
 
 MAX_NAMES = 4
@@ -32,15 +32,26 @@ def show_conversion(report: Report, out: Path) -> None:
     for line in report.not_compared:
         say(f"Not compared: {line}.")
 
-    alike: dict[tuple[str, str], list[str]] = {}
+    if training := report.training:
+        say(f"Wrote {out / 'training.py'}: {training.optimizer}, at step {training.step:,}.")
+        say(
+            f"  losses differ by {training.loss_error:.1e}, gradients by "
+            f"{training.gradient_error:.1e}, and updates by {training.update_error:.1e}"
+        )
+        for line in training.not_in_the_file:
+            say(f"  A saved model does not hold {line}.")
+
+    alike: dict[tuple[str, str], list[Finding]] = {}
     for finding in report.findings:
-        name = finding.keras if report.source == "Keras" else finding.torch
-        alike.setdefault((finding.message, finding.fix), []).append(name or "")
+        alike.setdefault((finding.message, finding.fix), []).append(finding)
     if alike:
         say("Not the same in training:")
-    for (message, fix), names in alike.items():
+    for (message, fix), findings in alike.items():
+        names = [n for f in findings if (n := f.keras if report.source == "Keras" else f.torch)]
         more = f" and {len(names) - MAX_NAMES} more" * (len(names) > MAX_NAMES)
-        say(f"  {', '.join(names[:MAX_NAMES])}{more}: {message} {fix}")
+        size = max(finding.error or 0 for finding in findings)
+        place = ", ".join(names[:MAX_NAMES]) + more + f", by up to {size:.2%}" * bool(size)
+        say(f"  {place}{': ' * bool(place)}{message} {fix}")
 
 
 def show_export(report: Report, out: Path) -> None:

@@ -5,6 +5,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from ports.report.causes import CAUSES
+
 FORMAT = 1
 
 
@@ -19,7 +21,11 @@ class Finding:
     line: str | None = None  # file:line in the PyTorch model's code
     error: float | None = None  # as a share of the tensor's scale, where that was measured
     error_map: Any = field(default=None, compare=False, repr=False)  # by pixel; not in the JSON
+    stage: str | None = None  # of training: start, loss, gradients, update or statistics
     layer: tuple[str | None, str | None] | None = None  # the aligned layers that it is at, or after
+
+    def __post_init__(self) -> None:
+        assert any(self.cause in group for group in CAUSES.values()), self.cause
 
     @property
     def guide(self) -> str:
@@ -55,6 +61,18 @@ class Accuracy:
 
 
 @dataclass
+class Training:
+    """A `training.py`, and how closely its steps follow the source's."""
+
+    optimizer: str
+    step: int
+    loss_error: float
+    gradient_error: float
+    update_error: float
+    not_in_the_file: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Report:
     ok: bool
     findings: list[Finding] = field(default_factory=list)
@@ -70,6 +88,7 @@ class Report:
     models: list[str] = field(default_factory=list)  # in a comparison
     carried: str | None = None  # which model was lent the other's weights
     accuracy: Accuracy | None = None
+    training: Training | None = None
     losses: dict[str, list[float]] = field(default_factory=dict)  # by framework, in training
 
     def to_json(self) -> str:

@@ -18,6 +18,7 @@ import h5py
 
 from ports.errors import PortsError, explained
 from ports.frameworks import user_code
+from ports.frameworks.keras.compiled import Compiled, of_file
 from ports.frameworks.keras.saved import SavedModel, form_of, inspect_saved, refuse_outside_links
 from ports.frameworks.keras.screening import MAX_LAYERS, Screened, screen
 from ports.frameworks.process import silenced
@@ -28,6 +29,7 @@ class Loaded:
     model: Any
     pending_weights: Path | None = None  # for a model that may have to be called first
     not_compared: list[str] = field(default_factory=list)
+    compiled: Compiled | None = None
 
 
 def keras_version(item: Any) -> int | None:
@@ -84,7 +86,8 @@ def load_file(path: Path, weights: Path | None, custom_objects: Any, trust: bool
     with explained(f"Keras {saved.major} cannot load {path}", *advice), silenced():
         model = _build(keras, saved, screened, custom, trust)
     own = path / "variables/variables" if saved.form == "folder" else None
-    return Loaded(model, weights or own, screened.not_compared)
+    with explained(f"{path} is truncated or damaged"):
+        return Loaded(model, weights or own, screened.not_compared, of_file(saved))
 
 
 def read_custom_objects(given: Any) -> dict[str, Any]:

@@ -26,6 +26,7 @@ class SavedModel:
     config: dict[str, Any]
     version: str
     backend: str = "tensorflow"
+    training: dict[str, Any] | None = None  # how a SavedModel was compiled
 
     @property
     def major(self) -> int:
@@ -135,4 +136,6 @@ def _read_folder(path: Path) -> SavedModel:
         )
     root = _parse(text)
     config = {"class_name": root["class_name"], "config": root.get("config", {})}
-    return SavedModel(path, "folder", config, root.get("keras_version", "2"))
+    return SavedModel(
+        path, "folder", config, root.get("keras_version", "2"), training=root.get("training_config")
+    )

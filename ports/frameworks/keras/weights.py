@@ -34,17 +34,19 @@ class Weights:
                 if weight.trainable:
                     self._note_training(layer, variable, weight)
             if getattr(layer, "activity_regularizer", None):
-                self._note(layer, "regularizer", "It has an activity regulariser.", ADD_TO_LOSS)
+                self._note(
+                    layer, "activity_regularizer", "It has an activity regulariser.", ADD_TO_LOSS
+                )
 
     def of(self, layer: Any) -> list[Weight]:
         return [self.by_variable[id(variable)] for variable in getattr(layer, "weights", ())]
 
     def _note_training(self, layer: Any, variable: Any, weight: Weight) -> None:
         stem = weight.name.removesuffix("_kernel")
-        regularizer = getattr(variable, "regularizer", None) or getattr(
+        weight.regularizer = getattr(variable, "regularizer", None) or getattr(
             layer, f"{stem}_regularizer", None
         )
-        if regularizer or getattr(layer, "_callable_losses", None):
+        if weight.regularizer or getattr(layer, "_callable_losses", None):
             self._note(layer, "regularizer", "Its weights have a regulariser.", ADD_TO_LOSS)
         if variable.constraint:
             fix = "Apply it after each optimizer step."

@@ -52,12 +52,11 @@ def write(graph: Graph, folder: Path, keep_layout: bool) -> Port:
     if clashes := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
         raise PortsError(f"Two layers would both be named {clashes[0]} in Keras. Rename one.")
     port.layer_names = {member.source: name for name, member in reversed(named)}
-    weights = {
-        f"{name}/{place}": tensor.array
-        for name, member in named
-        for place, tensor in enumerate(member.tensors.values())
-        if tensor.sources
-    }
+    weights = {}
+    for name, member in named:
+        for place, tensor in enumerate(member.tensors.values() if member.kind != CONSTANT else ()):
+            weights[f"{name}/{place}"] = tensor.array
+            port.keep(f"{name}/{place}", tensor)
     np.savez(folder.parent / STAGED_WEIGHTS, allow_pickle=False, **weights)
     if constants.stored:
         np.savez(folder / "constants.npz", allow_pickle=False, **constants.stored)
@@ -116,14 +115,18 @@ def _module(port: Port, state: KerasState) -> str:
     functions.append("\n".join(_build(FunctionWriter(root, reserved, True), port, title)))
     code = "\n\n".join([*functions, LOAD])
     imports, used = helpers.preamble(f"{code}\nPath", definitions)
-    # Keras has one registry of classes, where two ports must not replace each other's.
-    package = f"{title}_{hashlib.sha256(''.join(used).encode()).hexdigest()[:6]}"
-    register = f'@keras.saving.register_keras_serializable("{package}")\n'
-    used = [register * source.startswith("class") + source for source in used]
+    used = registered(used, title)
     head = f'"""{title}, ported from PyTorch. `load()` gives the trained model."""'
     return "\n\n".join(
         [head, "\n".join(imports), "HERE = Path(__file__).resolve().parent", *used, code]
     )
+
+
+def registered(sources: list[str], title: str) -> list[str]:
+    """Keras has one registry of classes, where two ports must not replace each other's."""
+    package = f"{title}_{hashlib.sha256(''.join(sources).encode()).hexdigest()[:6]}"
+    register = f'@keras.saving.register_keras_serializable("{package}")\n'
+    return [register * source.startswith("class") + source for source in sources]
 
 
 def _build(writer: FunctionWriter, port: Port, title: str) -> list[str]:

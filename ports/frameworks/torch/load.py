@@ -28,7 +28,7 @@ PLAIN_DATA += [
 ]
 
 
-def _read(path: Path, trust: bool) -> Any:
+def read(path: Path, trust: bool) -> Any:
     is_safetensors = leading_bytes(path)[8:9] == b"{"
     with explained(f"{path} is truncated, damaged, or not a PyTorch file"):
         if is_safetensors:
@@ -47,7 +47,7 @@ def _read(path: Path, trust: bool) -> Any:
 
 
 def load_module(path: Path, trust: bool) -> nn.Module:
-    content = _read(path, trust)
+    content = read(path, trust)
     content = content.get("model") if isinstance(content, dict) else content
     if not isinstance(content, nn.Module):
         raise PortsError(
@@ -83,7 +83,7 @@ def _state_in(content: Any, path: Path) -> dict[str, torch.Tensor]:
 
 
 def load_weights(model: nn.Module, path: Path, trust: bool) -> None:
-    own, state = model.state_dict(keep_vars=True), _state_in(_read(path, trust), path)
+    own, state = model.state_dict(keep_vars=True), _state_in(read(path, trust), path)
     for _ in range(3):  # wrappers nest
         state = {key if key in own else PREFIX.sub("", key): item for key, item in state.items()}
     filled = {id(own[key]) for key in state if key in own}  # a tied weight may be saved once

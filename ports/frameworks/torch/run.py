@@ -90,6 +90,13 @@ class Source:
         }
         (safetensors.torch.save_file if path.suffix == ".safetensors" else torch.save)(state, path)
 
+    def outputs(self, arrays: list[np.ndarray]) -> Any:
+        """As the model gives them."""
+        model = copy_sharing_parameters(self.model)
+        model.eval()
+        with torch.no_grad():
+            return self.call(model, [*map(torch.tensor, arrays)])
+
     def run(self, arrays: list[np.ndarray], on_layer: OnLayer) -> list[np.ndarray]:
         model, tensors = copy_sharing_parameters(self.model), [*map(torch.tensor, arrays)]
         model.eval()

@@ -20,7 +20,7 @@ from ports.graph.layout import (
     source_order,
 )
 from ports.graph.names import Namespace, class_name, identifier
-from ports.graph.program import BUFFER, MAX_WRITTEN_CONSTANT, Argument, Member, joined, literal
+from ports.graph.program import BUFFER, MAX_WRITTEN_CONSTANT, Argument, joined, literal
 from ports.graph.statements import tidy
 from ports.ops.activation import Activation
 from ports.ops.custom import Registered
@@ -28,6 +28,7 @@ from ports.ops.custom import Registered
 IMPORTS = {
     "math": "import math",
     "Callable": "from collections.abc import Callable",
+    "Iterable": "from collections.abc import Iterable",
     "Path": "from pathlib import Path",
     "Any": "from typing import Any",
     "torch": "import torch",
@@ -57,7 +58,7 @@ def write(graph: Graph, folder: Path, keep_layout: bool) -> Port:
     port = Port(plan, model, [held.order for held in inputs], [held.order for held in outputs])
     writing.write_source(folder / "model.py", _module(graph, port))
     port.layer_names = {member.source: path for path, member in reversed([*model.walk()]) if path}
-    save_file(_state(model), folder / "weights.safetensors")
+    save_file(_state(port), folder / "weights.safetensors")
     if constants.stored:
         save_file(constants.stored, folder / "constants.safetensors")
     return port
@@ -72,14 +73,14 @@ def _constant(constants: writing.Constants, name: str, array: np.ndarray) -> str
     return code if flat is array else f"{code}.view{array.shape}"
 
 
-def _head(output: Value) -> Node | None:
+def head_of(output: Value) -> Node | None:
     """The softmax or sigmoid that ends an output."""
     op = output.node and output.node.op
     return output.node if isinstance(op, Activation) and op.name in ("softmax", "sigmoid") else None
 
 
 def _lower(plan: Plan, keep_layout: bool) -> writing.Lowered:
-    graph, heads = plan.graph, [_head(value) for value in plan.graph.outputs]
+    graph, heads = plan.graph, [head_of(value) for value in plan.graph.outputs]
     for value in graph.inputs:
         image = not keep_layout and writing.is_image(value, plan, channels_last=True)
         plan.held[value] = Held(
@@ -99,10 +100,11 @@ def _lower(plan: Plan, keep_layout: bool) -> writing.Lowered:
     return plan, [plan.held[value] for value in graph.inputs], outputs
 
 
-def _state(model: Member) -> dict[str, np.ndarray]:
+def _state(port: Port) -> dict[str, np.ndarray]:
     state = {}
-    for path, member in model.walk():
+    for path, member in port.model.walk():
         for name, tensor in member.tensors.items():
+            port.keep(joined(path, name), tensor)
             state[joined(path, name)] = np.asarray(tensor.array, order="C")
         if "running_mean" in member.tensors:
             state[joined(path, "num_batches_tracked")] = np.zeros((), np.int64)
@@ -134,7 +136,7 @@ def _root_class(writer: ClassWriter, graph: Graph, port: Port) -> list[str]:
     names = [namespace.claim(identifier(value.name, "x")) for value in graph.inputs]
     names = ["x"] if len(names) == 1 else names
     parameters = [f"{name}: torch.Tensor" for name in names]
-    heads = [_head(value) for value in graph.outputs]
+    heads = [head_of(value) for value in graph.outputs]
 
     initialise = initializers.initialize(port.model)
     start = ["self.initialize()"] * bool(initialise) + initializers.freezing(port.model)

@@ -1,0 +1,64 @@
+"""PyTorch's losses, where Keras has none like them."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+
+class TorchCrossEntropy(keras.losses.Loss):
+    """On logits. PyTorch weighs each class's term, and on labels divides by their total weight."""
+
+    def __init__(
+        self,
+        weight: Any = None,
+        label_smoothing: float = 0.0,
+        ignore_index: int = -100,
+        mean: bool = True,
+        sparse: bool = True,
+        axis: int = -1,
+    ) -> None:
+        super().__init__(reduction="sum")
+        self.weight, self.label_smoothing, self.ignore_index = weight, label_smoothing, ignore_index
+        self.mean, self.sparse, self.axis = mean, sparse, axis
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        scores = ops.log_softmax(ops.moveaxis(y_pred, self.axis, -1))
+        classes = scores.shape[-1]
+        weight = ops.convert_to_tensor(self.weight or [1.0] * classes, "float32")
+        if self.sparse:
+            labels = ops.cast(ops.reshape(y_true, ops.shape(scores)[:-1]), "int32")
+            kept = ops.cast(labels != self.ignore_index, "float32")[..., None]
+            shares = ops.one_hot(labels, classes) * kept
+            total = ops.sum(shares * weight)
+        else:
+            shares, kept = ops.moveaxis(y_true, self.axis, -1), 1.0
+            total = ops.sum(ops.ones_like(scores[..., 0]))
+        shares = shares * (1 - self.label_smoothing) + kept * self.label_smoothing / classes
+        return -ops.sum(shares * weight * scores, -1) / (total if self.mean else 1)
+
+    def get_config(self) -> dict[str, Any]:
+        names = "weight", "label_smoothing", "ignore_index", "mean", "sparse", "axis"
+        return {name: getattr(self, name) for name in names}
+
+
+class TorchBinaryCrossEntropy(keras.losses.Loss):
+    """On logits, with PyTorch's `pos_weight`."""
+
+    def __init__(self, pos_weight: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.pos_weight = pos_weight
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        positive = ops.convert_to_tensor(self.pos_weight, "float32") * y_true
+        return ops.mean(positive * ops.softplus(-y_pred) + (1 - y_true) * ops.softplus(y_pred), -1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"pos_weight": self.pos_weight}
+
+
+class TorchKLDivergence(keras.losses.Loss):
+    """On log-probabilities, and with no clipping."""
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        return ops.mean(y_true * (ops.log(ops.where(y_true > 0, y_true, 1.0)) - y_pred), -1)

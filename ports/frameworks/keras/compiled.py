@@ -1,0 +1,69 @@
+"""How a model was compiled, and its optimizer's state, as plain data from a file or a live model.
+
+Files are loaded uncompiled and read here, since Keras drops the state of some without an error.
+"""
+
+import json
+import zipfile
+from dataclasses import dataclass, field
+from typing import Any
+
+import h5py
+import numpy as np
+
+from ports.frameworks.keras.saved import SavedModel
+
+
+@dataclass
+class Compiled:
+    optimizer: Any  # as Keras serialises it; of a live model, the object
+    loss: Any
+    loss_weights: Any
+    state: list[np.ndarray] = field(default_factory=list)  # in the order of its variables
+    version: str = ""
+    weight_names: dict[str, list[str]] = field(default_factory=dict)  # by layer, when it was saved
+    lost: str = ""  # why there is no state, where the file may have some
+
+
+def of_model(model: Any) -> Compiled | None:
+    if getattr(model, "optimizer", None) is None or not getattr(model, "loss", None):
+        return None
+    loss = getattr(model, "_compile_loss", None) or model.compiled_loss
+    variables = model.optimizer.variables
+    state = [np.array(v.numpy()) for v in (variables() if callable(variables) else variables)]
+    return Compiled(model.optimizer, model.loss, loss._user_loss_weights, state)
+
+
+def of_file(saved: SavedModel) -> Compiled | None:
+    found = None
+    if saved.form == "h5":
+        with h5py.File(saved.path) as file:
+            if config := file.attrs.get("training_config"):
+                found = _compiled(json.loads(config), saved)
+                group = file.get("optimizer_weights")
+                found.state = [group[name][()] for name in _names(group)] if group else []
+                found.weight_names = {name: _names(x) for name, x in file["model_weights"].items()}
+    elif config := saved.config.get("compile_config") or saved.training:
+        found = _compiled(config, saved)
+        if saved.form == "keras":
+            with (
+                zipfile.ZipFile(saved.path) as archive,
+                archive.open("model.weights.h5") as member,
+                h5py.File(member) as file,
+            ):
+                group = file.get("optimizer/vars", {})
+                found.state = [group[str(place)][()] for place in range(len(group))]
+        else:
+            found.lost = "it is not read from a SavedModel or beside a .json; save as .keras or .h5"
+    return found if found and found.optimizer and found.loss else None
+
+
+def _compiled(config: dict[str, Any], saved: SavedModel) -> Compiled:
+    optimizer = config.get("optimizer_config") or config.get("optimizer")
+    return Compiled(
+        optimizer, config.get("loss"), config.get("loss_weights"), version=saved.version
+    )
+
+
+def _names(group: Any) -> list[str]:
+    return np.asarray(group.attrs.get("weight_names", ())).astype(str).tolist()

@@ -1,0 +1,141 @@
+"""Keras's optimizers, where PyTorch's take other steps, and what Keras does around a step."""
+
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+
+class KerasSGD(torch.optim.SGD):
+    """Keras's momentum holds past steps, not past gradients, which shows as the rate moves."""
+
+    def __init__(self, parameters: Any, **options: Any) -> None:
+        super().__init__(parameters, **options)
+        self.register_step_pre_hook(KerasSGD.rescale)
+
+    def rescale(self: Any, *_: Any) -> None:
+        for group in self.param_groups:
+            group["lr"] = max(group["lr"], 1e-20)  # at zero, the momentum still moves the weights
+            ratio, group["last_lr"] = group.get("last_lr", 1.0) / group["lr"], group["lr"]
+            for parameter in group["params"] if ratio != 1 else ():
+                self.state[parameter].get("momentum_buffer", torch.ones(())).mul_(ratio)
+
+
+class KerasAdam(torch.optim.Adam):
+    """Keras adds epsilon before the bias correction, so PyTorch's must shrink step by step."""
+
+    def __init__(self, parameters: Any, **options: Any) -> None:
+        super().__init__(parameters, **options)
+        self.register_step_pre_hook(KerasAdam.correct_epsilon)
+
+    def correct_epsilon(self: Any, *_: Any) -> None:
+        for group in self.param_groups:
+            steps = (self.state[p].get("step", 0) for p in group["params"] if p.grad is not None)
+            correction = 1 - group["betas"][1] ** (float(next(steps, 0)) + 1)
+            group["eps"] = self.defaults["eps"] / math.sqrt(correction)
+
+
+def moments(optimizer: Any, parameter: torch.Tensor, *names: str) -> list[torch.Tensor]:
+    """Count a step, and give these averages, which start at zero."""
+    state = optimizer.state[parameter]
+    state["step"] = state.get("step", torch.tensor(0.0)) + 1
+    for name in names:
+        if name not in state:
+            state[name] = torch.zeros_like(parameter)
+    return [state[name] for name in names]
+
+
+class KerasRMSprop(torch.optim.RMSprop):
+    """Keras has epsilon inside the root, and the rate inside the momentum."""
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            names = ["square_avg", *["grad_avg"] * group["centered"]]
+            names += ["momentum_buffer"] * bool(group["momentum"])
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                square, *others = moments(self, parameter, *names)
+                gradient, alpha = parameter.grad, group["alpha"]
+                size = square.mul_(alpha).addcmul_(gradient, gradient, value=1 - alpha)
+                if group["centered"]:
+                    size = size - others[0].lerp_(gradient, 1 - alpha).square()
+                size = (size + group["eps"]).sqrt_()
+                if group["momentum"]:
+                    others[-1].mul_(group["momentum"]).addcdiv_(gradient, size, value=group["lr"])
+                    parameter.data.sub_(others[-1])
+                else:
+                    parameter.data.addcdiv_(gradient, size, value=-group["lr"])
+
+
+class KerasAdamax(torch.optim.Adamax):
+    """Keras adds epsilon after the maximum, where it does not decay."""
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            beta_1, beta_2 = group["betas"]
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                mean, largest = moments(self, parameter, "exp_avg", "exp_inf")
+                mean.lerp_(parameter.grad, 1 - beta_1)
+                largest.mul_(beta_2).clamp_(min=parameter.grad.abs())
+                rate = group["lr"] / (1 - beta_1 ** float(self.state[parameter]["step"]))
+                parameter.data.addcdiv_(mean, largest + group["eps"], value=-rate)
+
+
+def restore(optimizer: torch.optim.Optimizer, names: Iterable[str], path: Path) -> None:
+    """Load the saved step count and moments. `names` are those of the optimizer's parameters."""
+    state, places = optimizer.state_dict(), {name: place for place, name in enumerate(names)}
+    for key, tensor in load_file(path).items():
+        name, _, slot = key.rpartition(":")
+        state["state"].setdefault(places[name], {})[slot] = tensor
+    optimizer.load_state_dict(state)
+
+
+def schedule(optimizer: Any, rate: Callable[[int], float], step: int = 0) -> None:
+    """Set the rate before each step, as a Keras schedule does, counting on from `step`."""
+
+    def set_rate(*_: Any) -> None:
+        for group in optimizer.param_groups:
+            group["iterations"] = group.get("iterations", step) + 1
+            group["lr"] = rate(group["iterations"] - 1)
+
+    first = optimizer.register_step_pre_hook(set_rate)
+    optimizer._optimizer_step_pre_hooks.move_to_end(first.id, last=False)  # others read the rate
+
+
+def clip(optimizer: Any, kind: str, limit: float) -> None:
+    """Clip before each step. Keras's `clipnorm` takes each tensor by itself."""
+
+    def clip_gradients(*_: Any) -> None:
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        if kind == "clipvalue":
+            nn.utils.clip_grad_value_(parameters, limit)
+            return
+        norms = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients])
+        norms = norms if kind == "clipnorm" else norms.norm().expand_as(norms)
+        for gradient, factor in zip(gradients, limit / norms.clamp(min=limit), strict=True):
+            gradient.mul_(factor)
+
+    optimizer.register_step_pre_hook(clip_gradients)
+
+
+def decay(optimizer: Any, weight_decay: float, parameters: Iterable[torch.Tensor]) -> None:
+    """Shrink these before each step. Keras's weight decay never goes through the gradient."""
+    decayed = list(parameters)
+
+    def shrink(*_: Any) -> None:
+        for parameter in decayed:
+            parameter.data.mul_(1 - optimizer.param_groups[0]["lr"] * weight_decay)
+
+    optimizer.register_step_pre_hook(shrink)
+
+
+def constrain_norm(
+    weight: torch.Tensor, dims: tuple[int, ...], low: float, high: float, rate: float = 1.0
+) -> None:
+    """Keras's `MaxNorm`, `UnitNorm` and `MinMaxNorm`."""
+    norms = torch.linalg.vector_norm(weight.data, dim=dims, keepdim=True)
+    weight.data.mul_((rate * norms.clamp(low, high) + (1 - rate) * norms) / (norms + 1e-7))
