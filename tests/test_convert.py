@@ -282,3 +282,16 @@ def test_force_replaces_only_the_ports_files(convert, monkeypatch, tmp_path):
     assert convert("m.keras", "--force").status == 0
     assert (tmp_path / "port/notes.txt").read_text() == "mine"
     assert len(list((tmp_path / "port").iterdir())) == 4
+
+
+def test_a_fault_behind_a_saturated_softmax_is_caught(convert, monkeypatch, tmp_path):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, "softmax", name="last")])
+    model.set_weights([noise(3, 3), np.float32([60, 0, 0])])
+    model.save(tmp_path / "m.keras")
+    monkeypatch.setattr(mapping, "kernel", lambda rank: mapping.UNCHANGED)
+    assert_refused(convert("m.keras"), tmp_path, "differs is last", status=1)
+
+
+def test_the_bound_widens_only_with_measured_noise():
+    bounds = [tolerances.given_noise(noise) for noise in (0, 1e-6, 1e-4, 1.0)]
+    assert bounds == [tolerances.OUTPUTS, tolerances.OUTPUTS, 4e-4, tolerances.UNSTEADY_OUTPUTS]

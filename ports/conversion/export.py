@@ -55,17 +55,21 @@ def export_onnx(
         # An example with a batch of one would fix the batch at one.
         arrays = [np.concatenate([array, array]) for array in checks[0].arrays]
         framework = importlib.import_module(f"ports.frameworks.{opened.framework}.export")
-        *earlier, last = framework.exporters(source, names, arrays, opset)
-        for exporter in (*earlier, last):
-            with contextlib.suppress(*[PortsError] * (exporter is not last)), atomic(path) as draft:
+        failures: list[PortsError] = []
+        for exporter in framework.exporters(source, names, arrays, opset):
+            try:
                 with contextlib.redirect_stdout(io.StringIO()):  # where they print failed graphs
-                    _save(exported(exporter, opset), draft)
-                _check(draft, names, checks, report)
-                if (data := _data_file(draft)).exists():
-                    refuse_overwrite(_data_file(path), force)
-                    data.replace(_data_file(path))
-                break
-    return report
+                    proto = exported(exporter, opset)
+                with atomic(path) as draft:
+                    _save(proto, draft)
+                    _check(draft, names, checks, report)
+                    if (data := _data_file(draft)).exists():
+                        refuse_overwrite(_data_file(path), force)
+                        data.replace(_data_file(path))
+                return report
+            except PortsError as failure:
+                failures.append(failure)
+    raise type(failures[0])(*dict.fromkeys(line for failure in failures for line in failure.args))
 
 
 def _names(graph: Graph, outputs: int) -> Names:

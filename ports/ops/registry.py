@@ -4,6 +4,7 @@ A reader's keyword parameters are the options that it uses. Any other option mus
 ignored, or the layer is refused: an option that nobody looked at could change the result.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -159,6 +160,7 @@ def reads_torch(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any
     """Register the reader of PyTorch functions and tensor methods. It has their parameters."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
         def read(*args: Any, **kwargs: Any) -> list[Value]:
             kwargs = {SYNONYMS.get(name, name): item for name, item in kwargs.items()}
             kwargs = {

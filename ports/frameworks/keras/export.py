@@ -25,26 +25,18 @@ def exporters(
     # `from_keras` raises a KeyError on Sequential models, so export a function that calls it.
     @tf.function(autograph=False)
     def infer(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        return dict(zip(names.outputs, flatten(source.call(list(tensors))), strict=True))
+        with layers.as_one_graph(source.model):
+            return dict(zip(names.outputs, flatten(source.call(list(tensors))), strict=True))
 
     def export() -> onnx.ModelProto:
         size = sum(np.prod(w.shape) * tf.as_dtype(w.dtype).size for w in source.model.weights)
-        grouped = (
-            layer for layer in layers.operations(source.model) if getattr(layer, "groups", 1) > 1
+        proto, outside = tf2onnx.convert.from_function(
+            infer,
+            signature,
+            opset=opset,
+            custom_op_handlers={"Erfc": (_erfc, [])},
+            large_model=size > MAX_FILE_BYTES,
         )
-        patches = [
-            (layer, "convolution_op", _convolution(layer))
-            for layer in grouped
-            if hasattr(layer, "convolution_op")
-        ]
-        with layers.patched(patches):
-            proto, outside = tf2onnx.convert.from_function(
-                infer,
-                signature,
-                opset=opset,
-                custom_op_handlers={"Erfc": (_erfc, [])},
-                large_model=size > MAX_FILE_BYTES,
-            )
         for tensor in filter(onnx.external_data_helper.uses_external_data, proto.graph.initializer):
             tensor.raw_data = outside.name_to_tensor_data[tensor.external_data[0].value]
             tensor.data_location = onnx.TensorProto.DEFAULT
@@ -55,18 +47,6 @@ def exporters(
         return proto
 
     yield export
-
-
-def _convolution(layer: Any) -> Any:
-    """Keras wraps a grouped convolution in an XLA call, which tf2onnx cannot open."""
-
-    def convolve(x: tf.Tensor, kernel: Any) -> tf.Tensor:
-        spatial = "DHW"[-len(layer.kernel_size) :]
-        form = f"N{spatial}C" if layer.data_format == "channels_last" else f"NC{spatial}"
-        padding = "SAME" if layer.padding == "same" else "VALID"
-        return tf.nn.convolution(x, kernel, layer.strides, padding, form, layer.dilation_rate)
-
-    return convolve
 
 
 def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -179,3 +179,18 @@ def describe_initializer(
         if kind in kinds:
             return Initializer(name, tuple(float(getattr(initializer, a)) for a in attributes))
     return None
+
+
+@contextmanager
+def as_one_graph(model: Any) -> Iterator[None]:
+    """For tracing: each `tf.function` inside is opened, and layers open no name scope.
+
+    Keras wraps some convolutions in one, and allows names that TensorFlow rejects as a scope.
+    """
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        with patched([(item, "_open_name_scope", nullcontext) for item in operations(model)]):
+            yield
+    finally:
+        tf.config.run_functions_eagerly(before)

@@ -4,7 +4,6 @@ A layer that has a reader is cut out whole: its results are replaced by placehol
 else, from `Add` to custom layers and Keras's own mask arithmetic, is left as TensorFlow ops.
 """
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -91,20 +90,17 @@ class Tracer:
         patches = [layers.listening(item, self._on_call) for item in self.operations]
         for layer in filter(layers.is_layer, self.operations):
             patches.append((layer, "add_loss", self._on_loss))
-            # Keras 3 allows layer names that TensorFlow rejects as the scope of an op.
-            patches.append((layer, "_open_name_scope", contextlib.nullcontext))
             if callable(function := vars(layer).get("activation")) and not layers.is_layer(
                 function
             ):
                 patches.append((layer, "activation", functools.partial(self._activate, function)))
-        inlined = tf.config.functions_run_eagerly()
-        tf.config.run_functions_eagerly(True)  # look inside a `call` that is a `tf.function`
-        try:
-            with layers.patched(patches), self.result.graph.as_default():
-                inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
-                self.result.inputs, self.result.outputs = inputs, call_model(inputs, training)
-        finally:
-            tf.config.run_functions_eagerly(inlined)
+        with (
+            layers.as_one_graph(self.model),
+            layers.patched(patches),
+            self.result.graph.as_default(),
+        ):
+            inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
+            self.result.inputs, self.result.outputs = inputs, call_model(inputs, training)
         return self.result
 
     def _on_loss(self, *args: Any, **kwargs: Any) -> None:

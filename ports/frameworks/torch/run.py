@@ -50,7 +50,7 @@ class Source:
         parameters = inspect.signature(model.forward).parameters.values()
         names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         self.by_name = isinstance(given, dict) and {*given} <= {*names}
-        self.inputs: list[Value] = flatten(given)
+        self.inputs = [Value(v.shape, v.dtype, v.name) for v in flatten(given)]
         if not self.by_name:
             for value, name in zip(self.inputs, names, strict=False):
                 value.name = name

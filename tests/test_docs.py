@@ -1,0 +1,28 @@
+"""The docs that come from code are current, and their example runs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import keras
+
+from parity.conversion.porting import assert_agrees, convert, noise
+from ports.ops.__main__ import page
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def test_the_support_table_is_current():
+    assert (DOCS / "support.md").read_text() == page()
+
+
+def test_the_example_of_a_registered_port(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "convert.md").read_text(), re.DOTALL)
+    (tmp_path / "custom.py").write_text(
+        next(block for block in blocks if "@ports.register" in block)
+    )
+    layer = runpy.run_path(tmp_path / "custom.py")["TopMean"](2)
+    model = keras.Sequential([keras.Input((5,)), layer])
+    ported = convert(model, custom_objects=tmp_path / "custom.py")
+    assert "def top_mean(" in ported.code
+    assert_agrees(model, ported, noise(3, 5))
