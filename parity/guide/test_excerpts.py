@@ -1,11 +1,11 @@
 """The code that the guide shows is the code that the tests run."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-GUIDE = Path(__file__).parents[1] / "docs/guide"
+from parity.guide.pages import GUIDE
+
 EXCERPT = re.compile(r"\]\((\S+\.py)\)\n\n```python\n(.*?)\n```", re.DOTALL)
 
 
