@@ -20,10 +20,11 @@ demo: install
 	$(BIN)/python -m ports.train --framework keras --out $(DEMO)/keras
 	$(BIN)/ports evaluate $(DEMO)/torch $(DEMO)/keras
 	$(BIN)/ports convert $(DEMO)/keras --to torch --out $(DEMO)/keras-as-torch
+	$(BIN)/ports compare $(DEMO)/keras $(DEMO)/keras-as-torch
 	$(BIN)/ports report $(DEMO)/torch $(DEMO)/keras --out $(DEMO)/report.html
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: install
 	$(BIN)/ruff check .

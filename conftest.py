@@ -1,10 +1,14 @@
 """What `tests/` and `parity/` share."""
 
+import os
+
 import pytest
 from hypothesis import settings
 
 from ports.frameworks.process import prepare, use_onednn
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin would slow the other worker
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 prepare()  # test under the settings that the commands run with
 use_onednn(True)
 

@@ -43,11 +43,17 @@ def relative_error(actual: ArrayLike, expected: ArrayLike, scale: float | None =
 
     Infinite where the shapes differ, nothing was compared, or a value is not finite.
     """
-    got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    comparable = got.shape == wanted.shape and got.size > 0
-    if not (comparable and np.isfinite(got).all() and np.isfinite(wanted).all()):
+    got, wanted = np.asarray(actual), np.asarray(expected)
+    if got.shape != wanted.shape or not got.size:
         return float("inf")
-    return float(np.abs(got - wanted).max() / max(scale or np.abs(wanted).max(), 1e-30))
+    kind = np.result_type(got, wanted, np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        gap = _largest(np.subtract(got, wanted, dtype=kind))
+    return gap / max(scale or _largest(wanted), 1e-30) if np.isfinite(gap) else float("inf")
+
+
+def _largest(array: np.ndarray) -> float:
+    return max(float(array.max()), -float(array.min()))
 
 
 def gradients_given_noise(noise: float) -> float:

@@ -11,11 +11,6 @@ from ports import tolerances
 TRAPS = list(traps())
 ERROR = re.compile(r"\d\.\de[+-]\d\d")
 TWO_DIGITS = 0.1  # figures are rounded to two, and the last may tip
-# Right code that the product still calls different.
-FALSE_ALARMS = {
-    "traps/training.md#targets-that-broadcast": "float targets of (N,) are cast to integers",
-    "traps/training.md#a-frozen-batchnorm": "a frozen scale and shift are taken to be missing",
-}
 
 
 def words_and_errors(text):
@@ -42,9 +37,6 @@ def test_a_trap(trap, tmp_path, monkeypatch):
     assert stated(trap.right) == 0
     assert measure(trap.right, names) <= tolerances.OUTPUTS
     report = eval(trap.call, names)
-    if reason := FALSE_ALARMS.get(trap.link):
-        assert not report.ok, "It is mended: take it out of FALSE_ALARMS."
-        pytest.xfail(reason)
     assert (report.ok, report.findings) == (True, [])
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from ports import tolerances
 from ports.comparison.findings import Cause
 from ports.comparison.layer_causes import differ, reach, same, setting
+from ports.comparison.tensors import Glue, Tensors
 from ports.graph.core import Node, Value
 from ports.graph.program import Unless
 from ports.ops.activation import Activation
@@ -25,22 +25,6 @@ from ports.ops.shape import Join
 
 MASKED = -1e8  # scores below this stand for minus infinity
 MAX_JOINED = 5  # whose orders are all tried
-
-
-@dataclass
-class Glue:
-    """One side's steps, from values that both sides share to the input of a layer."""
-
-    nodes: list[Node]
-    starts: list[Value]
-    arrays: dict[Value, Any]
-    result: np.ndarray  # as PyTorch has it
-
-    def of(self, kind: Any) -> list[Node]:
-        return [node for node in self.nodes if isinstance(node.op, kind)]
-
-    def input_of(self, node: Node) -> np.ndarray:
-        return self.arrays[node.inputs[0]]
 
 
 def _unpaired(keras: list[Node], torch: list[Node], label: Callable[[Node], Any]) -> Any:
@@ -206,13 +190,13 @@ def _scaling(right: np.ndarray, actual: np.ndarray) -> Iterator[Cause]:
             yield Cause("scaling", message, fix="Scale and shift both alike.")
 
 
-def _join_order(
-    keras: Glue, torch: Glue, rerun: Callable[[Node, Node], np.ndarray]
-) -> Iterator[Cause]:
+def _join_order(keras: Glue, torch: Glue, tensors: Tensors) -> Iterator[Cause]:
     for node in torch.of(Join):
         for order in itertools.islice(itertools.permutations(range(len(node.inputs))), 1, 120):
             changed = dataclasses.replace(node, inputs=tuple(node.inputs[place] for place in order))
-            if len(order) <= MAX_JOINED and same(rerun(node, changed), keras.result):
+            if len(order) <= MAX_JOINED and same(
+                tensors.rerun(torch, {}, {node: changed}), keras.result
+            ):
                 fix = (
                     "Join PyTorch's parts in the order "
                     f"{', '.join(str(place + 1) for place in order)}."
@@ -266,11 +250,11 @@ def explain(
     keras: Glue,
     torch: Glue,
     partners: dict[Value, Value],
-    rerun: Callable[[Node, Node], np.ndarray],
+    tensors: Tensors,
 ) -> list[Cause]:
-    """The causes of a measured difference. `rerun` gives PyTorch's result with a node replaced."""
+    """The causes of a measured difference."""
     exact = (
-        _join_order(keras, torch, rerun),
+        _join_order(keras, torch, tensors),
         _layout(keras.result, torch.result),
         _sources(keras, torch, partners),
     )

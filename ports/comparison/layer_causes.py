@@ -80,15 +80,20 @@ def of_settings(pair: Pair, inputs: tuple[np.ndarray, np.ndarray] | None) -> Ite
         and ours.mask
         and not theirs.mask
     ):
-        yield Cause("mask", "Keras skips the masked steps, and PyTorch runs them.", *nodes)
+        yield Cause(
+            "mask",
+            "Keras skips the masked steps, and PyTorch runs them.",
+            *nodes,
+            "Pack the sequences, or take the masked layer that `ports convert` writes.",
+        )
     for link in pair.links:
         if not (link.keras and link.torch):
             only = "Keras" if link.keras else "PyTorch"
             yield Cause("bias", f"Only {only}'s layer has a {link.role}.", *nodes)
-    yield from _in_training(pair)
+    yield from in_training(pair)
 
 
-def _in_training(pair: Pair) -> Iterator[Cause]:
+def in_training(pair: Pair) -> Iterator[Cause]:
     nodes, (ours, theirs) = (pair.keras, pair.torch), (pair.keras.op, pair.torch.op)
     both = [link for link in pair.links if link.keras and link.torch]
     if frozen := [link for link in both if link.keras.trainable != link.torch.trainable]:  # type: ignore[union-attr]

@@ -76,8 +76,11 @@ def diagnose(twins: Twins, reading: Reading, port: str, report: Report, logits: 
                 break
             reading, findings = twins.read(case.arrays), Findings(port, reading.layouts)
             _check_modes(twins, reading, findings)
-        walk = Walk((twins.graph, reading.graph), reading.alignment, findings, not twins.unread)
-        walk.run(reading.pairs, (case.arrays, outputs.fed(twins.feeds, case.arrays)), logits)
+        both = case.arrays, outputs.fed(twins.feeds, case.arrays)
+        walk = Walk(
+            (twins.graph, reading.graph), reading.alignment, both, findings, not twins.unread
+        )
+        walk.run(reading.pairs, logits)
         report.layers, report.findings = walk.layers, findings.found
         report.not_compared += [*walk.not_compared, *reading.alignment.doubts]
     report.not_compared += (f"the steps between layers. {why.rstrip('.')}" for why in twins.unread)

@@ -149,14 +149,17 @@ class Steps:
         with contextlib.suppress(UnportableError):
             structure = self.twins.torch.outputs(outputs.fed(self.twins.feeds, batch[0]))
             terms = losses.watch(self.training.loss, structure, targets)
-        self.report.findings += training_causes.explain(
+        found = training_causes.explain(
             stages, self.setup, terms, setup, self.twins.graph, self.reading, self.apart
         )
+        # What the layers' findings explain needs no more.
+        explained_already = any(f.cause != "initial_scale" for f in self.report.findings)
+        self.report.findings += (f for f in found if f.cause != "unknown" or not explained_already)
 
     def _torch_setup(self) -> Any:
         weights = list(dict.fromkeys(weight.root for weight in self.reading.graph.weights()))
         with contextlib.suppress(UnportableError):
-            return self.training.describe(weights)
+            return self.training.describe(weights, subclasses=True)
         return None
 
     def _step(self, batch: Batch, size: float | None, stages: dict[str, list[Worst]]) -> list[Any]:
@@ -226,19 +229,14 @@ def _target_forms(target: np.ndarray | None, output: np.ndarray) -> list[Any]:
     if target is None:
         return [None]
     moved = np.moveaxis(target, -1, 1) if target.ndim > 2 else target
-    target = (
-        moved
-        if moved.shape == output.shape and (target.ndim > 3 or target.shape != output.shape)
-        else target
-    )
-    if target.dtype.kind != "f" or target.ndim < output.ndim:
-        flat = target[:, 0] if target.shape[1:] == (1,) else target
-        return [flat.astype(np.int64), target.astype(np.float32), flat.astype(np.float32)[:, None]]
-    return [
-        target,
-        target.reshape(len(target), -1)[:, 0],
-        target.argmax(1 if target is moved else -1),
-    ]
+    first = moved.shape == output.shape and (target.ndim > 3 or target.shape != output.shape)
+    target = moved if first else target
+    flat = target[:, 0] if target.shape[1:] == (1,) else target
+    forms = [flat.astype(np.float32), flat.astype(np.float32)[:, None]]
+    if target.dtype.kind == "f":
+        labels = target.argmax(1 if first else -1) if flat.ndim == output.ndim > 1 else flat
+        return [target, *forms, labels.astype(np.int64)]
+    return [flat.astype(np.int64), *forms]
 
 
 def _replay(draws: list[tuple[np.ndarray, np.ndarray]]) -> Any:

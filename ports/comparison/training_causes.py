@@ -152,7 +152,13 @@ def _last_resort(setup: Setup, theirs: Optimizer) -> Iterator[Cause]:
     ours = setup.optimizer
     if ours.schedule or theirs.schedule:
         kinds = (o.schedule.kind if o.schedule else "none" for o in (ours, theirs))
-        yield "schedule", differ("The learning rate's schedule", *kinds) + " Their rates part.", ASK
+        message = differ("The learning rate's schedule", *kinds)
+        if ours.settings.get("momentum"):
+            message += (
+                " Even at equal rates the steps differ: Keras's momentum holds past steps, "
+                "and PyTorch's past gradients."
+            )
+        yield "schedule", message, ASK
     elif setup.constraints:
         yield "constraint", "Keras constrains weights after each step.", ASK
     elif "epsilon" in ours.settings:

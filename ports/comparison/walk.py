@@ -1,5 +1,4 @@
-"""Going down two aligned graphs. Each PyTorch step starts from Keras's values, so that one fault
-neither hides nor multiplies the next."""
+"""Going down two aligned graphs, so that one fault neither hides nor multiplies the next."""
 
 import contextlib
 import dataclasses
@@ -12,24 +11,20 @@ from ports import tolerances
 from ports.comparison import glue_causes, layer_causes
 from ports.comparison.align import Alignment
 from ports.comparison.arrangement import Arrangement, Pair, arrangements, as_output
-from ports.comparison.findings import Cause, Findings
-from ports.comparison.glue_causes import Glue
+from ports.comparison.findings import TRAINING_CAUSES, Cause, Findings
 from ports.comparison.heads import logits_cause
+from ports.comparison.tensors import Glue, Tensors, array_of
 from ports.frameworks.torch.evaluate import evaluate
-from ports.graph.core import SIZE, Graph, Node, Unsupported, Value
+from ports.graph.core import Graph, Node, Unsupported, Value
 from ports.ops.norm import BatchNorm
 from ports.ops.recurrent import Recurrent
-from ports.ops.sizes import Length
 from ports.report.result import Layer
+from ports.tolerances import relative_error as distance
 
 # What PyTorch raises where a tensor from the other model does not fit.
 MISFITS = (RuntimeError, ValueError, IndexError)
-UNKNOWN = "Compare the two by hand from the layer before to this one."
-LOUD = 12  # a size at which activations that agree near zero, as relu and relu6 do, part
-
-
-def distance(actual: np.ndarray, expected: np.ndarray) -> float:
-    return tolerances.relative_error(actual, expected)
+BY_HAND = "Compare the two by hand from the layer before to this one."
+ACROSS_THE_BATCH = "PyTorch's layer runs along the batch, and takes the steps for samples."
 
 
 class Walk:
@@ -37,229 +32,123 @@ class Walk:
         self,
         graphs: tuple[Graph, Graph],
         alignment: Alignment,
+        inputs: tuple[Any, Any],
         findings: Findings,
         glue_is_read: bool,
     ) -> None:
-        self.graphs, self.alignment, self.findings = graphs, alignment, findings
-        self.glue_is_read = glue_is_read
+        self.graphs, self.findings, self.glue_is_read = graphs, findings, glue_is_read
+        anchors = *alignment.keras, *alignment.torch
+        self.anchors = {anchor.node for anchor in anchors}
+        self.lone = {anchor.node for anchor in anchors if anchor not in alignment.partners}
+        self.tensors = Tensors(graphs, inputs, None if glue_is_read else self.anchors)
         self.layers: list[Layer] = []
         self.not_compared: list[str] = []
-        self.keras: dict[Value, Any] = {}
-        self.torch: dict[Value, Any] = {}  # Keras's values at the inputs and after aligned layers
-        self.partners: dict[Value, Value] = {}  # for those, from Keras's to PyTorch's
-        # At the inputs of aligned layers. They serve where both sides pass through them again.
-        self.settled: dict[tuple[Value, Value], np.ndarray] = {}
-        self.latest: dict[Value, Any] = {}
-        self.places = {node: place for graph in graphs for place, node in enumerate(graph.nodes)}
-        self.anchors = {anchor.node for anchor in (*alignment.keras, *alignment.torch)}
-        self.lone = {
-            a.node for a in (*alignment.keras, *alignment.torch) if a not in alignment.partners
-        }
 
-    def run(
-        self, pairs: list[Pair], inputs: tuple[list[np.ndarray], list[np.ndarray]], logits: bool
-    ) -> None:
-        keras, torch = self.graphs
-        self.keras |= zip(keras.inputs, inputs[0], strict=True)
-        self.torch |= zip(torch.inputs, inputs[1], strict=True)
-        self.partners |= zip(keras.inputs, torch.inputs, strict=True)
-        self._compute(keras.nodes, self.keras)
-        for pair in sorted(pairs, key=lambda pair: self.places[pair.torch]):
+    def run(self, pairs: list[Pair], logits: bool) -> None:
+        for pair in sorted(pairs, key=lambda pair: self.tensors.places[pair.torch]):
+            if not pair.keras.inputs:
+                self._compare_parameter(pair)
+                continue
             try:
-                self._compare_layer(pair)
+                self._compare_with_glue(pair) if self.glue_is_read else self._compare_alone(pair)
             except MISFITS:
+                self.not_compared.append(
+                    f"the steps before {pair.torch.origin.name}, whose shapes differ"
+                )
                 self._compare_alone(pair)
-        for ours, theirs in zip(keras.outputs, torch.outputs, strict=False):
+        for ours, theirs in zip(*(graph.outputs for graph in self.graphs), strict=False):
             try:
                 self._compare_output(ours, theirs, logits)
             except MISFITS:
                 self.not_compared.append("the steps after the last layer, whose shapes differ")
 
-    def _compute(self, nodes: list[Node], arrays: Any, replaced: Any = None) -> None:
-        for node in nodes:
-            if isinstance(node.op, Unsupported) or (
-                not self.glue_is_read and node not in self.anchors
-            ):
-                arrays.update((value, self._stand_in(value)) for value in node.outputs)
-            else:
-                arrays.update(
-                    zip(
-                        node.outputs,
-                        evaluate((replaced or {}).get(node, node), arrays),
-                        strict=True,
-                    )
-                )
+    def _compare_parameter(self, pair: Pair) -> None:
+        link = pair.links[0]
+        if link.keras and link.fits:
+            array = link.to_torch(link.keras.array)
+            self.tensors.share(pair.keras.outputs[0], pair.torch.outputs[0], array)
+        self._enter(pair, [*layer_causes.of_settings(pair, None), *layer_causes.of_weights(pair)])
 
-    def _stand_in(self, value: Value) -> Any:
-        """For what cannot be computed: the layers after it can still be tried on something."""
-        batch = len(self.keras[self.graphs[0].inputs[0]])
-        shape = [size or (16 if axis else batch) for axis, size in enumerate(value.shape)]
-        values = np.random.default_rng(0).normal(size=shape)
-        return (
-            batch
-            if value.dtype == SIZE
-            else (values if value.dtype == "float32" else values > 0).astype(value.dtype)
-        )
-
-    def _back(self, ends: list[Value], stops: Any, known: Any) -> tuple[list[Node], list[Value]]:
-        """The nodes that compute `ends` from `stops`, and the stops that their data comes from."""
-        nodes, starts, pending, seen = set(), [], list(ends), set(ends)
-        while pending:
-            if (value := pending.pop()) in stops:
-                starts.append(value)
-            elif node := value.node:
-                nodes.add(node)
-                measured = isinstance(node.op, Length) and node.inputs[0] in known
-                pending += (fresh := [v for v in node.uses if v not in seen and not measured])
-                seen.update(fresh)
-        return sorted(nodes, key=self.places.__getitem__), starts
-
-    def _glues(
-        self, ours: list[Value], theirs: list[Value]
-    ) -> tuple[Glue, Glue, dict[Value, Value]]:
-        """Both sides' steps to these values, the first of which is the result."""
-        usable = dict(self.settled)
-        while True:
-            stops = [
-                ChainMap(dict.fromkeys(pair[side] for pair in usable), shared)
-                for side, shared in enumerate((self.partners, self.torch))
-            ]
-            keras_nodes, keras_starts = self._back(ours[:1], stops[0], self.keras)
-            torch_starts = self._back(theirs[:1], stops[1], ChainMap(self.latest, self.torch))[1]
-            met = [p for p in usable if p[0] in keras_starts or p[1] in torch_starts]
-            one_sided = [p for p in met if not (p[0] in keras_starts and p[1] in torch_starts)]
-            if not one_sided:
-                break
-            usable = {pair: array for pair, array in usable.items() if pair not in one_sided}
-        shared = {pair[1]: usable[pair] for pair in met}
-        arrays: Any = ChainMap({}, shared, self.torch, self.latest)
-        nodes = self._back(theirs, ChainMap(shared, self.torch), ChainMap(self.latest, self.torch))[
-            0
-        ]
-        self._compute(nodes, arrays)
-        self.latest |= arrays.maps[0]
-        result = arrays[theirs[0]] if theirs[0].constant is None else theirs[0].constant
-        expected = self.keras[ours[0]] if ours[0].constant is None else ours[0].constant
-        keras, torch = (
-            Glue(keras_nodes, keras_starts, self.keras, expected),
-            Glue(nodes, torch_starts, arrays, result),
-        )
-        return keras, torch, self.partners | dict(met)
-
-    def _compare_layer(self, pair: Pair) -> None:
-        if not pair.keras.inputs or not self.glue_is_read:
-            return self._compare_alone(pair)
-        keras, torch, partners = self._glues(pair.keras.uses, pair.torch.uses)
-        given, recurrent = keras.result, isinstance(pair.keras.op, Recurrent)
-        options = list(arrangements(pair, given, torch.result, pair.is_pointwise or recurrent))
-        way = min(options, key=lambda way: distance(torch.result, way.apply(given, True)))
-        keras.result, near = way.apply(given, True), (pair.keras, pair.torch)
-        entering = distance(torch.result, keras.result)
+    def _compare_with_glue(self, pair: Pair) -> None:
+        keras, torch, partners = self.tensors.glues(pair.keras.inputs[0], pair.torch.uses)
+        near, recurrent = (pair.keras, pair.torch), isinstance(pair.keras.op, Recurrent)
+        ways = arrangements(pair, keras.result, torch.result, pair.is_pointwise or recurrent)
+        errors = {way: distance(torch.result, way.apply(keras.result, True)) for way in ways}
+        way = min(errors, key=errors.__getitem__)
+        keras.result = way.apply(keras.result, True)
         if recurrent and way.places == (1, 0):
-            message = "PyTorch's layer runs along the batch, and takes the steps for samples."
-            self.findings.add(Cause("batch_first", message, *near, "Pass batch_first=True."), near)
-            torch.result = torch.result.swapaxes(0, 1)
-            return self._compare_alone(pair, way)
+            self.findings.add(
+                Cause("batch_first", ACROSS_THE_BATCH, *near, "Pass batch_first=True."), near
+            )
+            self._compare_alone(pair, way)
+        elif (
+            errors[way] > tolerances.OUTPUTS
+            and (error := self._through(pair, way, torch)) <= tolerances.OUTPUTS
+        ):
+            # The layer makes up for the difference, by its padding or in its weights.
+            self._report_glue(keras, torch, partners, near, 0.0)
+            self._enter(pair, list(layer_causes.in_training(pair)), error)
+            self._hand_on(pair, way)
+        else:
+            self._report_glue(keras, torch, partners, near, errors[way])
+            if keras.result.ndim == torch.result.ndim:
+                self.tensors.settle(keras, torch)
+            self._compare_alone(pair, way, torch.arrays)
 
-        expected = way.apply(self.keras[pair.keras.outputs[0]], False)
-        if entering > tolerances.OUTPUTS:
-            with contextlib.suppress(*MISFITS):  # the layer may make up for it, as by its padding
-                if (
-                    error := distance(evaluate(pair.torch, torch.arrays)[0], expected)
-                ) <= tolerances.OUTPUTS:
-                    self._report_glue(keras, torch, partners, near, 0.0)
-                    return self._finish(
-                        pair,
-                        way,
-                        error,
-                        [
-                            c
-                            for c in layer_causes.of_settings(pair, None)
-                            if c.slug in ("frozen", "momentum")
-                        ],
-                    )
-        self._report_glue(keras, torch, partners, near, entering)
-        if keras.result.shape == torch.result.shape or keras.result.ndim == torch.result.ndim:
-            self.settled[pair.keras.inputs[0], pair.torch.inputs[0]] = keras.result
-        self._compare_alone(pair, way, torch.arrays)
+    def _expected(self, pair: Pair, way: Arrangement) -> np.ndarray:
+        return way.apply(self.tensors.keras[pair.keras.outputs[0]], False)
+
+    def _through(self, pair: Pair, way: Arrangement, torch: Glue) -> float:
+        """The error after the layer, where it gets what PyTorch's own steps give."""
+        with contextlib.suppress(*MISFITS):
+            return distance(evaluate(pair.torch, torch.arrays)[0], self._expected(pair, way))
+        return np.inf
 
     def _compare_alone(
         self, pair: Pair, way: Arrangement | None = None, arrays: Any = None
     ) -> None:
-        """The two layers on Keras's input."""
-        error, inputs, where = None, None, None
-        if not pair.keras.inputs:
-            link = pair.links[0]
-            if link.keras and link.fits:
-                self.torch[pair.torch.outputs[0]] = link.to_torch(link.keras.array)
-                self.partners[pair.keras.outputs[0]] = pair.torch.outputs[0]
-        else:
-            x = pair.keras.inputs[0]
-            given, way = (
-                self.keras[x] if x.constant is None else x.constant,
-                way or Arrangement(pair),
-            )
-            plain = (
-                dataclasses.replace(way, places=None, shape=None)
-                if isinstance(pair.keras.op, Recurrent)
-                else way
-            )
-            with contextlib.suppress(*MISFITS, KeyError):
-                inputs = given, plain.apply(given, True)
-                alone = (
-                    pair.torch
-                    if arrays
-                    else dataclasses.replace(pair.torch, inputs=pair.torch.inputs[:1])
-                )
-                actual = evaluate(alone, ChainMap({pair.torch.inputs[0]: inputs[1]}, arrays or {}))[
-                    0
-                ]
-                expected = plain.apply(self.keras[pair.keras.outputs[0]], False)
-                error, where = (
-                    distance(actual, expected),
-                    _where(actual, expected, pair.channels[1]),
-                )
+        """Both layers on Keras's input. Without `arrays`, PyTorch's gets no initial state."""
+        way = way or Arrangement(pair)
+        plain = Arrangement(pair) if isinstance(pair.keras.op, Recurrent) else way
+        node = (
+            pair.torch if arrays else dataclasses.replace(pair.torch, inputs=pair.torch.inputs[:1])
+        )
+        given, error, inputs, where = (
+            array_of(pair.keras.inputs[0], self.tensors.keras),
+            None,
+            None,
+            None,
+        )
+        with contextlib.suppress(*MISFITS, KeyError):
+            inputs = given, plain.apply(given, True)
+            actual = evaluate(node, ChainMap({node.inputs[0]: inputs[1]}, arrays or {}))[0]
+            error = distance(actual, expected := self._expected(pair, plain))
+            where = _error_map(actual, expected, pair.channels[1], error)
         causes = [*layer_causes.of_settings(pair, inputs), *layer_causes.of_weights(pair)]
-        if (
-            error
-            and error > tolerances.OUTPUTS
-            and all(c.slug in ("frozen", "momentum", "dropout") for c in causes)
-        ):
-            causes.append(
-                Cause(
-                    "unknown",
-                    "The two layers give other results on one input.",
-                    pair.keras,
-                    pair.torch,
-                    UNKNOWN,
-                )
-            )
-        self._finish(pair, way, error, causes, where)
+        if error and error > tolerances.OUTPUTS and all(c.slug in TRAINING_CAUSES for c in causes):
+            message = "The two layers give other results on one input."
+            causes.append(Cause("unknown", message, pair.keras, pair.torch, BY_HAND))
+        self._enter(pair, causes, error, where)
+        self._hand_on(pair, way)
 
-    def _finish(
-        self,
-        pair: Pair,
-        way: Arrangement | None,
-        error: float | None,
-        causes: list[Cause],
-        where: Any = None,
+    def _enter(
+        self, pair: Pair, causes: list[Cause], error: float | None = None, where: Any = None
     ) -> None:
         for cause in causes:
             self.findings.add(cause, (pair.keras, pair.torch), error, where)
-        finite = error if error is not None and np.isfinite(error) else None
-        self.layers.append(
-            Layer(
-                pair.keras.origin.name, pair.torch.origin.name, finite, type(pair.keras.op).__name__
-            )
-        )
-        for place, (ours, theirs) in enumerate(
-            zip(pair.keras.outputs, pair.torch.outputs, strict=False)
+        names, kind = (pair.keras.origin.name, pair.torch.origin.name), type(pair.keras.op).__name__
+        self.layers.append(Layer(*names, None if error == np.inf else error, kind))
+
+    def _hand_on(self, pair: Pair, way: Arrangement) -> None:
+        """PyTorch goes on from Keras's results."""
+        states = (self.tensors.keras[value] for value in pair.keras.outputs[1:])
+        for row in zip(
+            pair.keras.outputs,
+            pair.torch.outputs,
+            (self._expected(pair, way), *states),
+            strict=False,
         ):
-            if way:
-                self.torch[theirs] = (
-                    self.keras[ours] if place else way.apply(self.keras[ours], False)
-                )
-                self.partners[ours] = theirs
+            self.tensors.share(*row)
 
     def _compare_output(self, ours: Value, theirs: Value, logits: bool) -> None:
         near = ours.node, theirs.node
@@ -268,98 +157,59 @@ class Walk:
             if not logits:
                 self.findings.add(cause, near)
         if self.glue_is_read:
-            keras, torch, partners = self._glues([ours], [theirs])
+            keras, torch, partners = self.tensors.glues(ours, [theirs])
             keras.result = as_output(keras.result, torch.result)
             self._report_glue(keras, torch, partners, near, distance(torch.result, keras.result))
 
     def _report_glue(
-        self, keras: Glue, torch: Glue, partners: dict[Value, Value], near: Any, error: float
+        self, keras: Glue, torch: Glue, partners: Any, near: Any, error: float
     ) -> None:
-        # What is missing is placed at the layer that it should follow.
-        after = self._layer_before(keras) or near[0], self._layer_before(torch) or near[1]
-        for cause in glue_causes.dropouts(keras, torch):
-            self.findings.add(cause, after)
         nodes = *keras.nodes, *torch.nodes
-        unread = [
-            f"the steps through {n.origin.name}: {n.op.reason}"
-            for n in nodes
-            if isinstance(n.op, Unsupported)
-        ]
+        unread = [(n.origin.name, n.op.reason) for n in nodes if isinstance(n.op, Unsupported)]
         if unread:
-            self.not_compared += unread
+            self.not_compared += (f"the steps through {name}: {why}" for name, why in unread)
             return
         lone = [node for node in nodes if node in self.lone]
-        causes = [_alone(node, node in keras.nodes) for node in lone]
-        if error <= tolerances.OUTPUTS:
-            # An untrained BatchNorm does nothing until it is trained.
-            pairs = zip(causes, lone, strict=True)
-            causes = [
-                dataclasses.replace(c, slug="frozen")
-                for c, n in pairs
-                if isinstance(n.op, BatchNorm)
-            ]
-            if quiet := glue_causes.unlike_ops(keras, torch):
-                error = self._when_loud(keras, torch, partners)
-                causes += quiet if error > tolerances.PAIR_OUTPUTS else []
-        else:
-
-            def rerun(node: Node, changed: Node) -> np.ndarray:
-                arrays: Any = ChainMap({}, torch.arrays)
-                self._compute(torch.nodes, arrays, {node: changed})
-                return arrays[next(v for v in arrays.maps[0] if torch.arrays[v] is torch.result)]
-
-            causes += glue_causes.explain(keras, torch, partners, rerun)
-            shapes = f": {keras.result.shape} and {torch.result.shape}" * (
-                keras.result.shape != torch.result.shape
+        causes = list(glue_causes.dropouts(keras, torch))
+        if error > tolerances.OUTPUTS:
+            found = [_only(node, node in keras.nodes, "missing_layer") for node in lone]
+            found += glue_causes.explain(keras, torch, partners, self.tensors)
+            shapes = keras.result.shape, torch.result.shape
+            message = (
+                "The steps up to here give other results"
+                + f": {shapes[0]} and {shapes[1]}" * (shapes[0] != shapes[1])
             )
-            causes = causes or [
-                Cause("unknown", f"The steps up to here give other results{shapes}.", fix=UNKNOWN)
-            ]
+            causes += found or [Cause("unknown", f"{message}.", fix=BY_HAND)]
+        else:
+            # An untrained BatchNorm does nothing until it is trained.
+            causes += (
+                _only(n, n in keras.nodes, "frozen") for n in lone if isinstance(n.op, BatchNorm)
+            )
+            if quiet := glue_causes.unlike_ops(keras, torch):
+                error = self.tensors.distance_when_loud(keras, torch, partners)
+                causes += quiet if error > tolerances.PAIR_OUTPUTS else []
+        # What one side lacks is placed at the layer that it should follow.
+        after = self._layer_before(keras) or near[0], self._layer_before(torch) or near[1]
         for cause in causes:
-            place = after if cause.keras or cause.torch else near
-            self.findings.add(cause, place, error, _where(torch.result, keras.result, 1))
+            where = _error_map(torch.result, keras.result, 1, error)
+            self.findings.add(cause, after if cause.keras or cause.torch else near, error, where)
 
     def _layer_before(self, glue: Glue) -> Node | None:
         made = (value.node for value in glue.starts if value.node)
-        node = max(made, key=self.places.__getitem__, default=None)
+        node = max(made, key=self.tensors.places.__getitem__, default=None)
         while node and node not in self.anchors:
             node = next((value.node for value in node.inputs if value.node), None)
         return node
 
-    def _when_loud(self, keras: Glue, torch: Glue, partners: dict[Value, Value]) -> float:
-        """How far apart the two sides' steps are on large values of both signs, in any order."""
-        starts = [v for v in keras.starts if v.dtype == "float32" and partners[v] in torch.starts]
 
-        def loud(value: Value, array: np.ndarray) -> np.ndarray:
-            # A function of each value alone, so that it is the same in either layout.
-            array = array / (float(self.keras[value].std()) or 1)
-            return LOUD * (np.sin(100 * array) if value in self.partners else array)
-
-        results = []
-        for glue, own in ((keras, starts), (torch, [partners[value] for value in starts])):
-            changed = {b: loud(a, glue.arrays[b]) for a, b in zip(starts, own, strict=True)}
-            arrays: Any = ChainMap(changed, glue.arrays)
-            self._compute(glue.nodes, arrays)
-            last = glue.nodes[-1].outputs[0] if glue.nodes else glue.starts[0]
-            results.append(np.sort(arrays[last], None))
-        return distance(*results) if results[0].shape == results[1].shape else 0.0
+def _only(node: Node, in_keras: bool, slug: str) -> Cause:
+    message = f"Only {'Keras' if in_keras else 'PyTorch'} has this {type(node.op).__name__}."
+    return Cause(slug, message, node, None) if in_keras else Cause(slug, message, None, node)
 
 
-def _alone(node: Node, is_keras: bool) -> Cause:
-    kind, side = type(node.op).__name__, "Keras" if is_keras else "PyTorch"
-    return Cause(
-        "missing_layer",
-        f"Only {side} has this {kind}.",
-        *((node, None) if is_keras else (None, node)),
-    )
-
-
-def _where(actual: np.ndarray, expected: np.ndarray, channels: int) -> np.ndarray | None:
-    """For images, the largest difference at each pixel."""
-    if (
-        actual.ndim != 4
-        or actual.shape != expected.shape
-        or distance(actual, expected) <= tolerances.OUTPUTS
-    ):
-        return None
-    return np.abs(actual - expected).max((0, channels))
+def _error_map(actual: np.ndarray, expected: np.ndarray, channels: int, error: float) -> Any:
+    """For images that differ, the largest difference at each pixel."""
+    if actual.ndim == 4 and actual.shape == expected.shape and error > tolerances.OUTPUTS:
+        gaps = np.abs(actual - expected).max((0, channels))
+        return gaps if gaps.any() else None
+    return None

@@ -1,6 +1,8 @@
 """Settings of the whole process, for programs that own theirs: the commands, not the library."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -18,6 +20,9 @@ def prepare() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if not sys.warnoptions:
         warnings.simplefilter("ignore")  # the frameworks' warnings are for their callers: us
+    # The frameworks make millions of lasting objects, which each collection would walk again.
+    gc.set_threshold(200_000, 20, 20)
+    atexit.register(gc.freeze)
     if platform.libc_ver()[0] == "glibc":
         # By default each step's tensors go back to the kernel, and the next faults them in again.
         libc = ctypes.CDLL(None)

@@ -15,7 +15,7 @@ from ports.ops.indexing import ALL, indexed
 from ports.ops.pad import absorbing_pad
 from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch
 from ports.ops.shape import transposed
-from ports.ops.torch_call import TorchCall, unless_idle
+from ports.ops.torch_call import TorchCall
 from ports.ops.windows import Window, keras_pads, per_axis
 
 # Each of these shows in the shapes of the weights.
@@ -271,7 +271,7 @@ def torch_conv(
     groups: int = 1,
 ) -> Value:
     window, x = absorbing_pad(_torch_window(x, weight, stride, padding, dilation), x, uneven=True)
-    strides, shape, bias = window.strides, call.result.shape, unless_idle(bias, 0)
+    strides, shape, bias = window.strides, call.result.shape, call.unless_idle(bias, 0, weight)
     # Keras cannot stride a dilated window, so that takes every place and then skips.
     skips = max(strides) > 1 and max(window.dilation) > 1
     if skips:
@@ -308,7 +308,10 @@ def torch_conv_transpose(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Value:
-    window, bias = _torch_window(x, weight, stride, padding, dilation), unless_idle(bias, 0)
+    window, bias = (
+        _torch_window(x, weight, stride, padding, dilation),
+        call.unless_idle(bias, 0, weight),
+    )
     if groups > 1 or not call.owns(weight) or min(max(window.strides), max(window.dilation)) > 1:
         raise RefusedError(
             "Keras's transposed convolution has no groups, computed kernels, or dilated strides"

@@ -19,7 +19,7 @@ from ports.ops.noise import Noise
 from ports.ops.registry import Call, RefusedError, is_last, reads, reads_torch
 from ports.ops.shape import swapped, transposed
 from ports.ops.sizes import spread
-from ports.ops.torch_call import TorchCall, parameter, unless_idle
+from ports.ops.torch_call import TorchCall, parameter
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ def einsum(call: Call, *, equation: str) -> Value:
 
 @reads_torch("linear")
 def linear(call: TorchCall, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    bias = unless_idle(bias, 0)
+    bias = call.unless_idle(bias, 0, weight)
     own_bias = bias if call.owns(weight, bias) else None
     if call.owns(weight) and weight.rank == 2 and x.rank > 1:
         y = call.add(Dense(call.take(weight, mapping.kernel(2)), call.take_any(own_bias)), x)

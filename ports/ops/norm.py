@@ -16,7 +16,7 @@ from ports.ops.elementwise import compute
 from ports.ops.indexing import ALL, indexed
 from ports.ops.reduce import reduced
 from ports.ops.registry import Call, RefusedError, reads, reads_torch
-from ports.ops.torch_call import TorchCall, parameter, unless_idle
+from ports.ops.torch_call import TorchCall, parameter
 from ports.ops.windows import per_axis
 
 USUAL_BATCH = 32
@@ -98,7 +98,7 @@ class BatchNorm(Norm):
             axis=Unless(order.index(self.axes[0]), len(order) - 1),
             momentum=Unless(self.momentum if self.trains else 0.99, 0.99),
             epsilon=Unless(self.epsilon, 1e-3),
-            trainable=self.trains,
+            trainable=self.trains and all(w.trainable for w in (self.gamma, self.beta) if w),
         )
 
 
@@ -236,7 +236,7 @@ def _normalised(
     per_channel: bool = True,
 ) -> Value:
     """The layer holds the scale and the shift if it can, and else they follow it."""
-    weight, bias = unless_idle(weight, 1), unless_idle(bias, 0)
+    weight, bias = call.unless_idle(weight, 1, bias), call.unless_idle(bias, 0, weight)
     if call.owns(weight, bias):
         return call.add(make(call.take_any(weight), call.take_any(bias)), x)
     return _affine(call, call.add(make(None, None), x), weight, bias, per_channel)
@@ -263,13 +263,12 @@ def torch_batch_norm(
         )
     if call.inference[1].get("training") or not (running_mean.name and running_var.name):
         raise RefusedError("its statistics are computed, or it uses the batch's under .eval() too")
-    weight, bias = unless_idle(weight, 1), unless_idle(bias, 0)
+    weight, bias = call.unless_idle(weight, 1, bias), call.unless_idle(bias, 0, weight)
     learns = {getattr(parameter(value), "trainable", False) for value in (weight, bias) if value}
     if training and learns == {False}:
         message = "Its weights are frozen and its statistics are not. Keras freezes both."
         call.note("frozen_statistics", message, "None is needed if it was meant to be frozen.")
-        training = False
-    if training:
+    elif training:
         _note_variance(call, 1)
     statistics = round(1 - momentum, 12), call.take(running_mean), call.take(running_var), training
     if not training and True in learns:  # a frozen Keras layer learns nothing

@@ -29,6 +29,14 @@ class TorchCall(Call):
         own = all(weights) and not any(value.name in self.tied for value in given)
         return own and len({weight.trainable for weight in weights if weight}) <= 1
 
+    def unless_idle(
+        self, value: Value | None, neutral: float, beside: Value | None
+    ) -> Value | None:
+        """None for frozen zeros or ones beside a weight that trains, as ports from Keras have."""
+        weight = parameter(value) if value else None
+        idle = weight and not weight.trainable and np.all(weight.array == neutral)
+        return None if idle and not self.owns(value, beside) else value
+
     def held(self, *parts: tuple[Value, Home]) -> Weight:
         """The weight, in Keras's layout, that PyTorch keeps in these parameters or buffers."""
         homes = tuple(home for _, home in parts)
@@ -54,9 +62,3 @@ class TorchCall(Call):
 def parameter(value: Value) -> Weight | None:
     """The weight that a value is, if it is a bare parameter."""
     return getattr(value.node.op, "weight", None) if value.node else None
-
-
-def unless_idle(value: Value | None, neutral: float) -> Value | None:
-    """None for a frozen bias of zeros or scale of ones, as ports from Keras have."""
-    weight = parameter(value) if value else None
-    return None if weight and not weight.trainable and np.all(weight.array == neutral) else value

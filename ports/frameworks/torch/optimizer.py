@@ -151,9 +151,12 @@ class Training:
             f"{norms[0] if each else np.linalg.norm(norms):.5g}"
         )
 
-    def describe(self, weights: list[Weight]) -> Optimizer:
-        name, groups = type(self.optimizer).__name__, self.optimizer.param_groups
-        if name not in KINDS or not type(self.optimizer).__module__.startswith("torch."):
+    def describe(self, weights: list[Weight], subclasses: bool = False) -> Optimizer:
+        """With `subclasses`, one is taken for its stock base: enough to name a cause."""
+        classes = type(self.optimizer).__mro__[: None if subclasses else 1]
+        kind = next((c for c in classes if c.__module__.startswith("torch.")), classes[0])
+        name, groups = kind.__name__, self.optimizer.param_groups
+        if name not in KINDS or not kind.__module__.startswith("torch."):
             raise UnportableError(f"the optimizer {name} has no port")
         first, varying = groups[0], ("params", "param_names", "weight_decay")
         decays = {group["weight_decay"] for group in groups} - {0}
