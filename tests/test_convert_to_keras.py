@@ -1,6 +1,7 @@
 """The `convert` command on PyTorch models: weights as people save them, and what it refuses."""
 
 import argparse
+import json
 import runpy
 import subprocess
 import sys
@@ -132,7 +133,24 @@ def test_a_wrong_port_is_not_kept(convert, model, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("source", "target"), [("torch", "keras"), ("keras", "torch")])
-def test_a_run_brings_its_optimizer(ports, convert, finished_runs, source, target, tmp_path):
+def test_a_run_goes_on_in_the_other_framework(
+    ports, finished_runs, sample, source, target, tmp_path
+):
     outcome = ports("convert", finished_runs / source, "--to", target, "--out", "port")
-    assert "training.py: Adam, at step" in outcome.out and "at step 0" not in outcome.out
+    assert "training.py: Adam, at step 126." in outcome.out
     assert ports("compare", finished_runs / source, "port").status == 0
+
+    model = runpy.run_path(tmp_path / "port/model.py")["load"]()
+    training = runpy.run_path(tmp_path / "port/training.py")
+    chosen = np.random.default_rng(0).permutation(4000)[:1280]
+    x = (sample["x_train"][chosen, ..., None] / 127.5 - 1).astype(np.float32)
+    y = sample["y_train"][chosen].astype(int)
+    if target == "keras":
+        (loss,) = training["compile_model"](model).fit(x, y, 64, verbose=0).history["loss"]
+    else:
+        batches = zip(
+            torch.tensor(x).movedim(3, 1).split(64), torch.tensor(y).split(64), strict=True
+        )
+        (loss,) = training["fit"](model, batches)
+    last = json.loads((finished_runs / source / "metrics.jsonl").read_text().splitlines()[-1])
+    assert loss < last["train_loss"]

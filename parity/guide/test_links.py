@@ -2,8 +2,6 @@
 
 import re
 
-import pytest
-
 from parity.guide.pages import GUIDE, ROOT, anchor
 from ports.report.causes import CAUSES
 
@@ -33,7 +31,6 @@ def test_relative_links_and_anchors():
     assert [f"{page}: {link}" for page, link in links if not leads_somewhere(page, link)] == []
 
 
-@pytest.mark.parametrize("group", CAUSES)
-def test_every_cause_has_an_entry(group):
-    section = prose(GUIDE / "causes.md").split(f"\n## {group.title()}\n")[1].split("\n## ")[0]
-    assert sorted(re.findall(r"^### (.*)\n\n[^#]", section, re.MULTILINE)) == sorted(CAUSES[group])
+def test_every_cause_has_its_entry():
+    page = prose(GUIDE / "causes.md")
+    assert sorted(re.findall(r"^### (.*)\n\n[^#]", page, re.MULTILINE)) == sorted(CAUSES)

@@ -61,9 +61,11 @@ def torch_updates(model, optimizer, size, scheduler=None):
 
 def optimizers(k):
     o, s = k.optimizers, k.optimizers.schedules
+    spares = o.AdamW(0.01, 0.1)
+    spares.exclude_from_weight_decay(var_names=["bias"])
     return [
         o.SGD(0.1, clipnorm=0.5), o.SGD(0.1, 0.9, weight_decay=0.1), o.SGD(0.1, 0.9, True, clipvalue=0.3),
-        o.Adam(0.01, global_clipnorm=1.0), o.Adam(0.01, 0.8, 0.9, amsgrad=True), o.AdamW(0.01, 0.1),
+        o.Adam(0.01, global_clipnorm=1.0), o.Adam(0.01, 0.8, 0.9, amsgrad=True), spares,
         o.RMSprop(0.01), o.RMSprop(0.01, momentum=0.5, centered=True), o.Adagrad(0.1),
         o.Adagrad(0.1, 0.0), o.Adadelta(1.0), o.Adamax(0.01), o.Nadam(0.01, weight_decay=0.1),
         o.SGD(s.ExponentialDecay(0.1, 5, 0.5, staircase=True), 0.9),

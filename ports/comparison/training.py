@@ -115,13 +115,15 @@ class Steps:
         inputs = outputs.fed(self.twins.feeds, batch[0])
         forms = itertools.product(*map(_target_forms, batch[1], self.twins.run_torch(batch[0])))
         *earlier, last = itertools.islice(forms, 64)
+
+        def attempt(targets: Any) -> tuple[Gradients, list[Any]]:
+            return self.torch.gradients(inputs, [*targets], _replay(self.keras.draws)), [*targets]
+
         for targets in earlier:
             with contextlib.suppress(Exception):  # it rejects them, in any way that it likes
-                return self.torch.gradients(inputs, [*targets], _replay(self.keras.draws)), [
-                    *targets
-                ]
+                return attempt(targets)
         with explained("The PyTorch loss cannot be called as loss(outputs, targets)"):
-            return self.torch.gradients(inputs, [*last], _replay(self.keras.draws)), [*last]
+            return attempt(last)
 
     def run(self, batches: Iterable[Any] | None) -> None:
         given = (

@@ -73,7 +73,11 @@ class Walk:
         keras, torch, partners = self.tensors.glues(pair.keras.inputs[0], pair.torch.uses)
         near, recurrent = (pair.keras, pair.torch), isinstance(pair.keras.op, Recurrent)
         ways = arrangements(pair, keras.result, torch.result, pair.is_pointwise or recurrent)
-        errors = {way: distance(torch.result, way.apply(keras.result, True)) for way in ways}
+        errors = {}
+        for way in ways:
+            errors[way] = distance(torch.result, way.apply(keras.result, True))
+            if errors[way] <= tolerances.OUTPUTS:
+                break
         way = min(errors, key=errors.__getitem__)
         keras.result = way.apply(keras.result, True)
         if recurrent and way.places == (1, 0):
@@ -81,10 +85,9 @@ class Walk:
                 Cause("batch_first", ACROSS_THE_BATCH, *near, "Pass batch_first=True."), near
             )
             self._compare_alone(pair, way)
-        elif (
-            errors[way] > tolerances.OUTPUTS
-            and (error := self._through(pair, way, torch)) <= tolerances.OUTPUTS
-        ):
+            return
+        differs = errors[way] > tolerances.OUTPUTS
+        if differs and (error := self._through(pair, way, torch)) <= tolerances.OUTPUTS:
             # The layer makes up for the difference, by its padding or in its weights.
             self._report_glue(keras, torch, partners, near, 0.0)
             self._enter(pair, list(layer_causes.in_training(pair)), error)

@@ -25,7 +25,7 @@ class Finding:
     layer: tuple[str | None, str | None] | None = None  # the aligned layers that it is at, or after
 
     def __post_init__(self) -> None:
-        assert any(self.cause in group for group in CAUSES.values()), self.cause
+        assert self.cause in CAUSES, self.cause
 
     @property
     def guide(self) -> str:

@@ -34,11 +34,8 @@ class Learner:
         self, inputs: list[np.ndarray], targets: list[Any], replay: bool = False
     ) -> Gradients:
         """In training mode, with nothing random but, with `replay`, the Dropout layers."""
-        trained = {
-            key: v
-            for key, v in self.variables.items()
-            if any(v is t for t in self.model.trainable_weights)
-        }
+        trainable = {id(variable) for variable in self.model.trainable_weights}
+        trained = {key: v for key, v in self.variables.items() if id(v) in trainable}
         self.draws = []
         with layers.patched(self._steady(replay)), tf.device("CPU"), tf.GradientTape(True) as tape:
             loss = self.compute_loss([*map(tf.constant, inputs)], targets)
@@ -58,28 +55,10 @@ class Learner:
 
     def _steady(self, replay: bool) -> list[layers.Patch]:
         def unchanged(layer: Any, call: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not (
-                replay
-                and hasattr(layer, "noise_shape")
-                and "Alpha" not in type(layer).__name__
-                and layer.rate
-            ):
-                return x if "Random" not in type(layer).__name__ else call(x, training=False)
-            shape = (
-                layer._get_noise_shape(x)
-                if hasattr(layer, "_get_noise_shape")
-                else layer.noise_shape
-            )
-            shape = (
-                x.shape
-                if shape is None
-                else [
-                    n if size is None else int(size) for size, n in zip(shape, x.shape, strict=True)
-                ]
-            )
-            draws = np.random.default_rng(len(self.draws)).random(shape, np.float32)
-            self.draws.append((x.numpy(), np.broadcast_to(draws, x.shape)))
-            return x * (draws >= layer.rate) / (1 - layer.rate)
+            kind = layers.stock_class(layer).__name__
+            if replay and kind.startswith(("Dropout", "SpatialDropout")) and layer.rate:
+                return self._dropped(layer, x)
+            return call(x, training=False) if "Random" in kind else x
 
         patches = []
         inner = {id(vars(layer).get("_dropout_layer")) for layer in layers.operations(self.model)}
@@ -93,6 +72,15 @@ class Learner:
                 (layer, name, 0.0) for name in RATES if isinstance(vars(layer).get(name), float)
             ]
         return patches
+
+    def _dropped(self, layer: Any, x: Any) -> Any:
+        """As the layer does, by draws that the other framework can use too."""
+        given = getattr(layer, "_get_noise_shape", lambda x: layer.noise_shape)(x)
+        sizes = zip([None] * x.ndim if given is None else given, x.shape, strict=True)
+        shape = [whole if size is None else int(size) for size, whole in sizes]
+        draws = np.random.default_rng(len(self.draws)).random(shape, np.float32)
+        self.draws.append((x.numpy(), np.broadcast_to(draws, x.shape)))
+        return x * (draws >= layer.rate) / (1 - layer.rate)
 
     def apply(self, gradients: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:
         """One step of the optimizer. Gives the weights after it."""

@@ -42,42 +42,47 @@ SCHEDULES += ("CosineDecay", "CosineDecayRestarts")
 
 def copy_of(source: Source, compiled: Compiled) -> Any:
     """It has no state yet."""
-    given, optimizers = compiled.optimizer, source.keras.optimizers
-    if isinstance(given, str):
-        given = optimizers.get(given)
+    given = compiled.optimizer
+    given = source.keras.optimizers.get(given) if isinstance(given, str) else given
     if isinstance(given, dict):
-        name, config = given["class_name"].rpartition(">")[2], dict(given["config"])
-        legacy = source.version == 2 and "jit_compile" not in config
-        kind = getattr(optimizers.legacy if legacy else optimizers, name, None)
-        if name.replace("AdamW", "Adam") not in SLOTS or kind is None:
-            raise UnportableError(f"the optimizer {name} has no port")
-        if isinstance(rate := config.get("learning_rate"), dict):
-            if rate["class_name"] not in SCHEDULES:
-                raise UnportableError(f"the schedule {rate['class_name']} has no port")
-            config["learning_rate"] = getattr(optimizers.schedules, rate["class_name"])(
-                **rate["config"]
-            )
-        if name == "Adagrad":
-            config.setdefault("initial_accumulator_value", 0.0)  # as before Keras 2.3
-        config |= {"jit_compile": False} if "jit_compile" in config else {}
-        return kind.from_config(config)
-    config = given.get_config()
+        return _from_file(source, given["class_name"].rpartition(">")[2], dict(given["config"]))
     rate = given._hyper["learning_rate"] if _is_legacy(given) else given._learning_rate
-    config |= {"learning_rate": rate} if callable(rate) else {}
-    config |= {"jit_compile": False} if "jit_compile" in config else {}
-    copied = type(given).from_config(config)
-    if source.version == 3 and not given.built:
-        copied.exclude_from_weight_decay(
-            None,
-            [given._exclude_from_weight_decay_pattern.pattern]
-            if getattr(given, "_exclude_from_weight_decay_pattern", None)
-            else None,
-        )
-        copied._exclude_from_weight_decay = getattr(given, "_exclude_from_weight_decay", set())
-    elif not _is_legacy(given):
+    copied = _eager(
+        type(given), given.get_config() | ({"learning_rate": rate} if callable(rate) else {})
+    )
+    # What is spared from weight decay is in no config.
+    vars(copied).update(
+        (k, v) for k, v in vars(given).items() if k.startswith("_exclude_from_weight")
+    )
+    if getattr(given, "built", False) and source.version == 3:
         spared = [v for v in source.model.trainable_weights if not given._use_weight_decay(v)]
         copied.exclude_from_weight_decay(spared)
     return copied
+
+
+def _from_file(source: Source, name: str, config: dict[str, Any]) -> Any:
+    """Only by known names, so that nothing in a file is imported or run."""
+    optimizers = source.keras.optimizers
+    legacy = source.version == 2 and "jit_compile" not in config
+    kind = getattr(optimizers.legacy if legacy else optimizers, name, None)
+    if name.replace("AdamW", "Adam") not in SLOTS or kind is None:
+        raise UnportableError(f"the optimizer {name} has no port")
+    if isinstance(rate := config.get("learning_rate"), dict):
+        schedule = _schedule(rate)
+        config["learning_rate"] = getattr(optimizers.schedules, schedule.kind)(**schedule.settings)
+    if name == "Adagrad":
+        config.setdefault("initial_accumulator_value", 0.0)  # as before Keras 2.3
+    return _eager(kind, config)
+
+
+def _eager(kind: Any, config: dict[str, Any]) -> Any:
+    return kind.from_config(config | ({"jit_compile": False} if "jit_compile" in config else {}))
+
+
+def _schedule(given: dict[str, Any]) -> Schedule:
+    if (name := given["class_name"]) not in SCHEDULES:
+        raise UnportableError(f"the schedule {name} has no port")
+    return Schedule(name, {k: rounded(v) for k, v in given["config"].items() if k != "name"})
 
 
 def _is_legacy(optimizer: Any) -> bool:
@@ -163,11 +168,7 @@ def describe(optimizer: Any, weights: list[Weight]) -> Optimizer:
     )
     record.step, rate = int(optimizer.iterations.numpy()), config["learning_rate"]
     if isinstance(rate, dict):
-        if rate["class_name"] not in SCHEDULES:
-            raise UnportableError(f"the schedule {rate['class_name']} has no port")
-        record.schedule = Schedule(
-            rate["class_name"], {k: rounded(v) for k, v in rate["config"].items() if k != "name"}
-        )
+        record.schedule = _schedule(rate)
         rate = rate["config"].get("initial_learning_rate") or rate["config"].get("values", [0.0])[0]
     record.rate = rounded(float(rate))
     if kind == "Nadam":
