@@ -158,3 +158,23 @@ def test_a_difference_in_steps_that_were_not_read_still_fails():
     model = randomize(keras.Sequential([keras.Input((4,)), layers.Dense(5)]))
     report = library.compare(model, Net(lambda n, x: n.a(x).sort().values, a=nn.Linear(4, 5)))
     assert (report.ok, report.findings[0].cause) == (False, "unknown")
+
+
+def test_a_briefly_trained_model_is_not_lent_weights():
+    model, port = randomize(keras.Sequential([keras.Input((4,)), layers.Dense(2)])), nn.Linear(4, 2)
+    port(torch.ones(1, 4)).sum().backward()
+    torch.optim.SGD(port.parameters(), 1e-4).step()
+    report = library.compare(model, port)
+    assert (report.ok, report.carried) == (False, None)
+
+
+def test_a_cell_in_a_loop_is_compared_at_its_weights_and_the_outputs():
+    def loop(net, x):
+        state = None
+        for step in x.unbind(1):
+            state = net.cell(step, state)
+        return state[0]
+
+    model = randomize(keras.Sequential([keras.Input((3, 4)), layers.LSTM(2)]))
+    report = library.compare(model, Net(loop, cell=nn.LSTMCell(4, 2)))
+    assert report.ok and "cell in a loop" in report.not_compared[0]

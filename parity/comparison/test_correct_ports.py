@@ -102,6 +102,14 @@ STYLES = {
         IMAGE, lambda: chain(L.Conv2D(2, 3), Scale()),
         lambda: Net(lambda n, x: n.gain * n.a(x), a=nn.Conv2d(3, 2, 3), gain=nn.Parameter(torch.ones(2, 6, 4))),
     ),
+    "a decoder": (
+        (5,), lambda: chain(L.Dense(24), L.BatchNormalization(), L.ReLU(), L.Reshape((3, 2, 4)), L.Conv2DTranspose(2, 2, 2)),
+        lambda: nn.Sequential(nn.Linear(5, 24), nn.BatchNorm1d(24, **KERAS_NORM), nn.ReLU(), nn.Unflatten(1, (4, 3, 2)), nn.ConvTranspose2d(4, 2, 2, 2)),
+    ),
+    "a dense layer of bare parameters": (
+        (5,), lambda: L.Dense(3),
+        lambda: Net(lambda n, x: x @ n.w + n.b, w=nn.Parameter(torch.ones(5, 3)), b=nn.Parameter(torch.ones(3))),
+    ),
     "a causal convolution, chomped": (
         SEQUENCE, lambda: chain(L.Conv1D(3, 3, padding="causal", dilation_rate=2), L.Flatten(), L.Dense(2)),
         lambda: Net(lambda n, x: n.b(n.a(x)[:, :, :-4].flatten(1)), a=nn.Conv1d(4, 3, 3, 1, 4, 2), b=nn.Linear(15, 2)),

@@ -1,5 +1,7 @@
 """Whole modules as people write them: their code, their training, and what is refused."""
 
+import math
+
 import keras
 import numpy as np
 import pytest
@@ -192,3 +194,20 @@ def test_refusals(function, words):
     with pytest.raises(ports.PortsError, match=words) as caught:
         convert(Net(lambda net, x: function(x)), input_shape="4")
     assert caught.value.exit_status == 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: sum(x[:, start : start + 64].mean(1) for start in range(0, x.size(1), 64)),
+        lambda x: x * math.ceil(x.size(1) / 4096),
+    ],
+)
+def test_python_numbers_from_an_open_length_are_refused(function):
+    with pytest.raises(ports.PortsError, match=r"test_models.py:\d+"):
+        convert(Net(lambda net, x: function(x)), input_shape="?6,4")
+
+
+def test_an_input_of_one_number_for_each_sample():
+    model = Net(lambda net, x, label: x + net.embed(label), embed=nn.Embedding(5, 3))
+    check(model, (3,), (), arrays=[noise(2, 3), np.array([4, 0])])

@@ -69,6 +69,7 @@ ROWS = {
     ]),
     "open reshapes": (OPEN_IMAGE, lambda x: [
         x.flatten(2).transpose(1, 2).reshape(x.size(0), *x.shape[2:], 4), F.pixel_shuffle(x, 2),
+        F.pad(x, (0, -x.size(3) % 4)),
         x.reshape(-1, x.shape[3]), x[:, :, : x.shape[2] // 2], x[:, :1].expand_as(x),
         F.pad(x[:, :, 1:], (0, 0, 0, x.size(2) % 3)), x + torch.arange(x.size(3)),
     ]),
@@ -111,6 +112,8 @@ ROWS = {
     ]),
     "products": (OPEN_SEQUENCE, lambda x: [
         x @ x.mT, torch.bmm(x.mT, x), torch.einsum("bij, bik -> bjk", x, x),
+        x * torch.outer(torch.arange(x.size(1)), torch.linspace(0, 1, 4)).cos(),
+        x[torch.arange(len(x)), x[..., 0].argmax(1)], F.pairwise_distance(x, x.flip(1)),
         torch.einsum("...i,...j", x, x), torch.baddbmm(x[..., :1], x, x.mT, beta=2, alpha=3),
     ]),
     "attention": (OPEN_SEQUENCE, lambda x: [
@@ -141,6 +144,7 @@ MODULES = [
     (lambda: nn.Conv2d(4, 6, 3, padding=(2, 1), padding_mode="reflect"), IMAGE),
     (lambda: nn.Conv1d(4, 6, 4, padding="same", padding_mode="circular"), SIGNAL),
     (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 6, 3, 2, 1)), SIGNAL),
+    (lambda: nn.utils.spectral_norm(nn.Conv1d(4, 6, 3)), SIGNAL),
     (lambda: nn.BatchNorm1d(4, eps=0.1), SIGNAL),
     (lambda: nn.BatchNorm2d(4, affine=False), IMAGE),
     (lambda: nn.BatchNorm3d(2), VOLUME),

@@ -98,6 +98,10 @@ FAULTS = [
     ("loss_reduction", {"loss": nn.CrossEntropyLoss(reduction="sum")}),
     ("clipping", {"keras_optimizer": P(optimizers.SGD, clipnorm=0.5), "clip": clip}),
     ("schedule", {"scheduler": P(optim.lr_scheduler.StepLR, step_size=2)}),
+    ("schedule", {"scheduler": P(optim.lr_scheduler.StepLR, step_size=1000)}),
+    ("schedule", {"keras_optimizer": P(optimizers.SGD, optimizers.schedules.CosineDecay(0.01, 10_000))}),
+    ("loss", {"loss": nn.CrossEntropyLoss(ignore_index=255)}),
+    ("weight_decay", {"optimizer": P(optim.SGD, lr=0.01, weight_decay=1e-6)}),
     ("two_biases", {"models": lstm}),
 ]  # fmt: skip
 CORRECT = [
@@ -108,6 +112,7 @@ CORRECT = [
     {"keras_optimizer": P(optimizers.SGD, global_clipnorm=0.5), "clip": clip},
     {"class_weight": CLASS_WEIGHT.tolist(), "loss": lambda y, t: F.cross_entropy(y, t, CLASS_WEIGHT, reduction="sum") / len(y)},
     {**REGRESSION, "loss": F.mse_loss},
+    {"keras_optimizer": P(optimizers.SGD, optimizers.schedules.ExponentialDecay(0.01, 3, 0.9, True)), "scheduler": P(optim.lr_scheduler.StepLR, step_size=3, gamma=0.9)},
     {"models": P(lstm, frozen=True)},
 ]  # fmt: skip
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ports import tolerances
 from ports.comparison.anchors import Anchor, weights_of
-from ports.graph.core import Value, Weight
+from ports.graph.core import Node, Value, Weight
 from ports.graph.layout import Order, source_order
 from ports.ops.activation import PReLU
 from ports.ops.conv import Conv
@@ -26,6 +26,7 @@ class Layouts:
     """One model's arrays, and the order in which its inputs' axes are the Keras model's."""
 
     inputs: dict[Value, Order]
+    consumers: dict[Value, list[Node]]
 
     def order(self, value: Value) -> Order:
         """Its axes with the channels last, as the nearest layer before it that cares has them."""
@@ -65,15 +66,46 @@ class Layouts:
             if not same:
                 break
             value = max(same, key=lambda v: v.rank)
+        return self._unflattened(value) if node and isinstance(node.op, Dense) else np.arange(size)
+
+    def _unflattened(self, value: Value) -> np.ndarray:
+        """The same for a dense layer's result that is made into an image, as in a decoder."""
+        size, image = value.shape[-1] or 0, None
+        while value.rank == 2 and not image and (users := self.consumers.get(value)):
+            if isinstance(users[0].op, Dense) or users[0].outputs[0].rank < 2:
+                break
+            value = users[0].outputs[0]
+            image = value if isinstance(users[0].op, Reshape) and value.rank > 2 else None
+        while (
+            image
+            and math.prod(n or 0 for n in image.shape[1:]) == size
+            and (users := self.consumers.get(value))
+        ):
+            if isinstance(op := users[0].op, ChannelOp):
+                return _places(image, op.keras_order(image.rank)[1:])
+            if isinstance(op, Dense | Transpose) or users[0].outputs[0].rank != image.rank:
+                break
+            value = users[0].outputs[0]
         return np.arange(size)
 
     def _merged(self, x: Value, size: int) -> np.ndarray:
         for start in range(x.rank - 1, 0, -1):
             if math.prod(n or 0 for n in x.shape[start:]) == size:
-                merged = [axis for axis in self.order(x) if axis >= start]
-                places = np.arange(size).reshape([x.shape[axis] or 0 for axis in merged])
-                return places.transpose(np.argsort(merged)).reshape(-1)
+                return _places(x, [axis for axis in self.order(x) if axis >= start])
         return np.arange(size)
+
+
+def _places(x: Value, axes: Any) -> np.ndarray:
+    """For `x` flattened as it is, where each value would be if these axes were in this order."""
+    sizes = [x.shape[axis] or 0 for axis in axes]
+    return np.arange(math.prod(sizes)).reshape(sizes).transpose(np.argsort(axes)).reshape(-1)
+
+
+def _reordering(values: Any, layouts: Any) -> np.ndarray | None:
+    """PyTorch's feature i is Keras's `result[i]`."""
+    ours, theirs = (layout.features(value) for value, layout in zip(values, layouts, strict=True))
+    differ = len(ours) == len(theirs) and not np.array_equal(ours, theirs)
+    return np.argsort(ours)[theirs] if differ else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +116,7 @@ class Link:
     keras: Weight | None
     torch: Weight | None
     rows: np.ndarray | None = None  # PyTorch's row i is Keras's `rows[i]`
+    columns: np.ndarray | None = None
 
     @property
     def fits(self) -> bool:
@@ -102,6 +135,7 @@ class Link:
 
     def to_torch(self, array: np.ndarray) -> np.ndarray:
         assert self.torch
+        array = array if self.columns is None else array[..., self.columns]
         array = array if self.rows is None else array.reshape(len(self.rows), -1)[self.rows]
         return (np.squeeze(array).transpose(axes) if (axes := self._axes()) else array).reshape(
             self.torch.array.shape
@@ -113,7 +147,8 @@ class Link:
             array = np.squeeze(array).transpose(np.argsort(axes))
         if self.rows is not None:
             array = array.reshape(len(self.rows), -1)[np.argsort(self.rows)]
-        return array.reshape(self.keras.array.shape)
+        array = array.reshape(self.keras.array.shape)
+        return array if self.columns is None else array[..., np.argsort(self.columns)]
 
 
 class Pair:
@@ -129,15 +164,14 @@ class Pair:
             for n, axis in zip(nodes, self.channels, strict=True)
         )
         if self.fits and flat and not isinstance(self.keras.op, Embedding | ChannelOp):
-            ours, theirs = (
-                layout.features(n.inputs[0]) for n, layout in zip(nodes, layouts, strict=True)
-            )
-            if len(ours) == len(theirs) and not np.array_equal(ours, theirs):
-                self.rows = np.argsort(ours)[theirs]
+            self.rows = _reordering([node.inputs[0] for node in nodes], layouts)
+        self.columns: np.ndarray | None = None
+        if self.fits and all(isinstance(node.op, Dense) for node in nodes):
+            self.columns = _reordering([node.outputs[0] for node in nodes], layouts)
         self.keeps_features = isinstance(self.keras.op, Norm | PReLU)
         theirs_by_role = weights_of(self.torch.op)
         self.links = [
-            Link(role, weight, theirs_by_role[role], self._rows_of(role, weight))
+            Link(role, weight, theirs_by_role[role], self._rows_of(role, weight), self.columns)
             for role, weight in weights_of(self.keras.op).items()
             if weight or theirs_by_role[role]
         ]
@@ -187,6 +221,8 @@ class Arrangement:
         array = np.moveaxis(array[..., None] if ids else array, pair.channels[0], -1)
         if pair.rows is not None and (is_input or pair.keeps_features):
             array = array[..., pair.rows]
+        if pair.columns is not None and not is_input:
+            array = array[..., pair.columns]
         if self.places and len(self.places) == array.ndim - 1:
             array = array.transpose(*self.places, -1)
         if self.shape:

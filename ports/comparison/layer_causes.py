@@ -160,7 +160,8 @@ def _hypothesis(pair: Pair, link: Link, right: np.ndarray, actual: np.ndarray) -
             return "swapped_weights", f"PyTorch's {role} holds Keras's {other.role}."
     if same(np.sort(actual, None), np.sort(right, None)):
         rows_moved = actual.ndim <= 2 and same(np.sort(actual, 0), np.sort(right, 0))
-        if rows_moved and (pair.rows is not None or _is_flattened(pair.keras)):
+        unflattened = pair.columns is not None and same(np.sort(actual, -1), np.sort(right, -1))
+        if unflattened or (rows_moved and (pair.rows is not None or _is_flattened(pair.keras))):
             return "flatten_order", (
                 f"The {role} expects the flattened features in another order. Keras flattens an "
                 "image as height, width, channels, and PyTorch as channels, height, width."

@@ -14,7 +14,7 @@ from ports.conversion import inputs, sources
 from ports.graph.core import Unsupported
 from ports.graph.training import Parts
 from ports.ops.noise import ALWAYS_DROPS, Noise
-from ports.report.result import Report
+from ports.report.result import Endpoint, Report
 
 
 def twins_of(
@@ -63,6 +63,12 @@ def compare_layers(
 
 def diagnose(twins: Twins, reading: Reading, port: str, report: Report, logits: bool) -> None:
     """`reading` is of the second case. Another size of the open axes gets one of its own."""
+    report.inputs = [
+        Endpoint(ours.name, theirs.dtype, list(ours.shape), list(theirs.shape), list(feed.order))
+        for ours, theirs, feed in zip(
+            twins.graph.inputs, reading.graph.inputs, twins.feeds, strict=True
+        )
+    ]
     findings = Findings(port, reading.layouts)
     _check_modes(twins, reading, findings)
     cases = [twins.cases[1], *[twins.cases[0]] * twins.graph.has_open_axes]

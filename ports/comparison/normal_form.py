@@ -10,7 +10,7 @@ from ports.graph.layout import source_order
 from ports.ops.activation import Activation
 from ports.ops.attention import LOWEST, MultiHeadAttention
 from ports.ops.conv import Conv, ConvTranspose
-from ports.ops.dense import Dense, Einsum
+from ports.ops.dense import Dense, Einsum, MatMul
 from ports.ops.elementwise import Elementwise, Triangle, compute
 from ports.ops.indexing import Flip, Index, with_new_axis
 from ports.ops.noise import dropped
@@ -19,6 +19,7 @@ from ports.ops.recurrent import Recurrent, results_of
 from ports.ops.registry import Call
 from ports.ops.shape import Join, Transpose, joined, reshaped
 from ports.ops.sizes import lengths_of
+from ports.ops.torch_call import parameter
 
 OPEN = 1 << 20  # stands in for the length of an open axis
 
@@ -40,6 +41,7 @@ def normalise(graph: Graph) -> None:
             if isinstance(op, Index) and len(consumers.get(node.inputs[0], ())) == 1:
                 _absorb_crop(node, op)
             _name_activation(node)
+            _name_dense(node, consumers)
             graph.nodes.append(node)
     graph.prune()
 
@@ -117,6 +119,22 @@ def _name_activation(node: Node) -> None:
             if form == [node.op.name, *bounds]:
                 node.op, node.inputs = Activation(name), node.inputs[:1]
                 break
+
+
+def _name_dense(node: Node, consumers: dict[Value, list[Node]]) -> None:
+    """`x @ w + b` on bare parameters is a dense layer."""
+    weight = parameter(node.inputs[1]) if len(node.inputs) == 2 else None
+    before = node.inputs[0].node if weight else None
+    if weight and node.op == MatMul() and weight.array.ndim == 2:
+        node.op, node.inputs = Dense(weight, None), node.inputs[:1]
+    elif weight and before and node.op == Elementwise("AddV2") and isinstance(before.op, Dense):
+        alone = len(consumers.get(node.inputs[0], ())) == 1 and before.op.bias is None
+        if alone and weight.array.shape == node.outputs[0].shape[-1:]:
+            node.op, node.inputs, node.origin = (
+                Dense(before.op.kernel, weight),
+                before.inputs,
+                before.origin,
+            )
 
 
 def _project(call: Call, x: Value, kernel: Weight, bias: Weight | None) -> Value:

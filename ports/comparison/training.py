@@ -16,6 +16,7 @@ from ports import tolerances
 from ports.comparison import outputs, training_causes
 from ports.comparison.arrangement import Link, Pair
 from ports.comparison.findings import CALL_EVAL
+from ports.comparison.layer_causes import differ
 from ports.comparison.twins import Reading, Twins
 from ports.conversion.cases import NEXT_FLOAT
 from ports.conversion.training import GRADIENT_SIZES, class_weights
@@ -28,9 +29,10 @@ from ports.frameworks.torch.optimizer import Training
 from ports.graph import mapping
 from ports.graph.core import Weight
 from ports.graph.training import Gradients, Parts, Term, UnportableError
-from ports.report.result import Report
+from ports.report.result import Finding, Report
 
 MAX_STEPS = 20
+SCHEDULE_STEPS = 50_000
 Batch = tuple[list[np.ndarray], list[Any]]  # inputs and targets, as Keras takes them
 Arrays = dict[Link, np.ndarray]  # in the layout of PyTorch's graph
 
@@ -64,8 +66,12 @@ class Steps:
         except UnportableError as error:
             raise PortsError(f"The Keras setup cannot be run: {error}.") from None
         self.torch, self.setup = self.training.learner, None
-        with contextlib.suppress(UnportableError):  # then it is still run, but with no causes
+        self.start, self.undescribed = int(self.keras.optimizer.iterations.numpy()), ""
+        try:
             self.setup = describe()
+        except UnportableError as error:  # it is still run, but no causes can be named
+            self.undescribed = str(error)
+            report.not_compared.append(f"Keras's settings, since {error}")
 
     def _of_keras(self, arrays: dict[Weight, np.ndarray]) -> Arrays:
         return {
@@ -95,7 +101,9 @@ class Steps:
 
     def _generated(self) -> Iterator[Batch]:
         if not self.setup:
-            raise PortsError("Targets for this Keras setup cannot be made up. Pass `batches`.")
+            raise PortsError(
+                f"Targets cannot be made up, since {self.undescribed}. Pass `batches`."
+            )
         case, random = self.twins.cases[1], np.random.default_rng(0)
         for step in range(len(GRADIENT_SIZES)):
             inputs = [
@@ -157,12 +165,46 @@ class Steps:
         # What the layers' findings explain needs no more.
         explained_already = any(f.cause != "initial_scale" for f in self.report.findings)
         self.report.findings += (f for f in found if f.cause != "unknown" or not explained_already)
+        hooked = bool(self.training.optimizer._optimizer_step_pre_hooks)
+        more = [*training_causes.unseen(self.setup, terms, setup, hooked)] if self.setup else []
+        said = {finding.cause for finding in self.report.findings}
+        if not said & {"learning_rate", "schedule"}:
+            more += self._rates(hooked)
+        self.report.findings += (finding for finding in more if finding.cause not in said)
+
+    def _rates(self, hooked: bool) -> Iterator[Finding]:
+        """A schedule may part from the other's long after the steps that were taken."""
+        schedule = self.setup and self.setup.optimizer.schedule
+        if not (schedule or self.training.scheduler):
+            return
+        if hooked and not self.training.scheduler:
+            self.report.not_compared.append(
+                "the learning rate in later steps, which a hook may set"
+            )
+            return
+        with self.torch.restoring(self.training.scheduler):
+            rates = self.training.rates(SCHEDULE_STEPS)
+        for later in np.unique(np.geomspace(1, len(rates), 200).astype(int)) - 1:
+            ours = self.keras.rate_at(self.start + int(later))
+            if abs(ours - rates[later]) > tolerances.UPDATES * max(ours, rates[0]):
+                message = differ(
+                    f"After {later:,} steps the learning rate", f"{ours:.3g}", f"{rates[later]:.3g}"
+                )
+                yield Finding(
+                    "training", "schedule", None, None, message, training_causes.ASK, stage="update"
+                )
+                return
+        self.report.not_compared.append(f"the learning rate after {len(rates):,} steps")
 
     def _torch_setup(self) -> Any:
         weights = list(dict.fromkeys(weight.root for weight in self.reading.graph.weights()))
-        with contextlib.suppress(UnportableError):
+        try:
+            with explained("The PyTorch optimizer or its scheduler cannot take a step"):
+                self.training.clipping()
             return self.training.describe(weights, subclasses=True)
-        return None
+        except UnportableError as error:
+            self.report.not_compared.append(f"PyTorch's optimizer settings, since {error}")
+            return None
 
     def _step(self, batch: Batch, size: float | None, stages: dict[str, list[Worst]]) -> list[Any]:
         before = self._of_keras(self.keras.weights())

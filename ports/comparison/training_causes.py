@@ -1,5 +1,6 @@
 """Why two training setups differ, from the stage at which they part and from their records."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -70,19 +71,34 @@ def _of_loss(ours: Term, theirs: Term, heads: tuple[str | None, str | None]) -> 
             message,
             'Reduce alike. For KL divergence that is reduction="batchmean".',
         )
-    for name in (
-        "kind",
-        "smoothing",
-        "delta",
-        "class_weight",
-        *["weight"] * (ours.reduction == theirs.reduction and ours.kind != "kl"),
-    ):
-        if (pair := (getattr(ours, name), getattr(theirs, name)))[0] != pair[1]:
-            yield (
-                "loss",
-                differ(f"The loss's {name.replace('_', ' ')}", *pair),
-                "Use the same loss.",
-            )
+    scaled = ours.reduction == theirs.reduction and ours.kind != "kl"
+    yield from _loss_settings(ours, theirs, "class_weight", *["weight"] * scaled)
+
+
+def _loss_settings(ours: Term, theirs: Term, *more: str) -> Iterator[Cause]:
+    theirs = dataclasses.replace(theirs, ignored=None if theirs.ignored == -100 else theirs.ignored)
+    for name in ("kind", "smoothing", "ignored", *["delta"] * (ours.kind == theirs.kind), *more):
+        pair = getattr(ours, name), getattr(theirs, name)
+        if pair[0] != pair[1]:
+            what = {"ignored": "ignored label"}.get(name, name.replace("_", " "))
+            yield "loss", differ(f"The loss's {what}", *pair), "Use the same loss."
+
+
+def unseen(
+    setup: Setup, terms: list[Term | None], optimizer: Optimizer | None, hooked: bool
+) -> Iterator[Finding]:
+    """Settings that differ, though a few steps may not show it. A hook may do the decaying."""
+    pairs = zip(setup.terms, terms, strict=False)
+    found = [
+        ("loss", c)
+        for ours, theirs in pairs
+        if ours and theirs
+        for c in _loss_settings(ours, theirs)
+    ]
+    if optimizer and (optimizer.weight_decay or not hooked):
+        found += (("update", c) for c in _of_update(setup, optimizer, False) if "decay" in c[0])
+    for stage, (slug, message, fix) in found:
+        yield Finding("training", slug, None, None, message, fix, stage=stage)
 
 
 def _of_update(setup: Setup, theirs: Optimizer, apart: bool) -> Iterator[Cause]:

@@ -1,6 +1,7 @@
 """A Keras model and a PyTorch model, read, aligned, and able to take each other's weights."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from ports.frameworks.torch.read import read_one_path
 from ports.frameworks.torch.run import Source as TorchSource
 from ports.graph.core import Graph, Node, Value, Weight
 from ports.graph.layout import Plan, channels_last, source_order
+from ports.ops.recurrent import Recurrent
 from ports.ops.shape import Transpose
 from ports.ops.windows import ChannelOp
 
@@ -77,6 +79,13 @@ class Twins:
         except PortsError as error:
             self.unread.append(error.args[0])
             graph = read_one_path(self.torch, given)
+        cells = Counter(
+            n.op.directions
+            for n in graph.nodes
+            if isinstance(n.op, Recurrent) and n.inputs[0].shape[1] == 1
+        )
+        if max(cells.values(), default=0) > 1:
+            self.unread.append("The PyTorch model steps a cell in a loop")
         normal_form.normalise(graph)
         normal_form.split_stacked(graph, self.graph)
         normal_form.split_stacked(self.graph, graph)
@@ -85,8 +94,11 @@ class Twins:
             for v, f in zip(graph.inputs, self.feeds, strict=True)
         )
         layouts = (
-            Layouts({value: _image_order(value, self.graph) for value in self.graph.inputs}),
-            Layouts({}),
+            Layouts(
+                {value: _image_order(value, self.graph) for value in self.graph.inputs},
+                self.graph.consumers(),
+            ),
+            Layouts({}, graph.consumers()),
         )
         for ours, theirs, order in zip(self.graph.inputs, graph.inputs, back, strict=True):
             usual = layouts[0].inputs[ours] if ours.rank == theirs.rank else order
@@ -103,9 +115,12 @@ class Twins:
         # A live model does not say; its weights show it.
         if any(k.is_major and k.fingerprint == t.fingerprint for k, t in reading.alignment.pairs):
             return None
-        return next(
-            (s for s in order if self.opened[s].live and _is_as_initialised(sides[s])), None
+        # Each step of an optimizer counts as a change to a parameter, and initialising makes few.
+        stepped = any(
+            p.grad is not None or p._version > 4 for p in self.torch.original.parameters()
         )
+        live = (s for s in order if self.opened[s].live and not (s == "torch" and stepped))
+        return next((side for side in live if _is_as_initialised(sides[side])), None)
 
     def carry(self, reading: Reading, target: str) -> list[Weight]:
         """Fill the target's graph from the other, and give the weights that were filled."""

@@ -150,8 +150,11 @@ class Cases:
             if error > limit:
                 size = f"by {error:.1e} of its scale, and the limit is {limit:.0e}"
                 size = size if np.isfinite(error) else "in shape, or by values that are not finite"
+                advice = [
+                    "If an open axis is in fact fixed, give that in --input-shape."
+                ] * self.graph.has_open_axes
                 raise MismatchError(
-                    "Verification failed, and nothing was written.", f"{place} {size}."
+                    "Verification failed, and nothing was written.", f"{place} {size}.", *advice
                 )
             if error > tolerances.OUTPUTS:
                 report.tolerance = max(report.tolerance or 0, limit)

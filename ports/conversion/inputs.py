@@ -1,5 +1,6 @@
 """The inputs that a port is checked on: the user's, or generated ones that suit the model."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -9,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from ports.errors import PortsError, explained
+from ports.files import leading_bytes
 from ports.frameworks.structures import flatten, mapped
 from ports.graph.core import Graph, Node, Value
 from ports.ops.dense import Embedding
 from ports.ops.elementwise import Elementwise
 from ports.ops.indexing import Gather, OneHot
 
-SHAPE = re.compile(r"(\??\d+|\?)([,x](\??\d+|\?))*(:(float32|int32|int64|uint8|bool))?")
+SHAPE = re.compile(r"((\??\d+|\?)([,x](\??\d+|\?))*)?(:(float32|int32|int64|uint8|bool))?")
 MAX_INPUT_VALUES = 1 << 28
+MAX_TRACED_LENGTH = 600
 BATCH_SIZES = (1, 3)
 # Lengths to try for open axes. Odd and unequal ones come first, since they show padding faults.
 LENGTHS = [
@@ -51,6 +54,14 @@ class Given:
 
     def __init__(self, input_shape: Any, example: Any) -> None:
         self.arrays = _arrays(example)
+        for array in flatten(self.arrays or []):
+            if not (
+                array.ndim
+                and array.size
+                and array.dtype.kind in "biuf"
+                and np.isfinite(array).all()
+            ):
+                raise PortsError("The example must be a batch of finite numbers, and not empty.")
         self.hints: list[tuple[int | None, ...]] = []
         self.specs: Any = None
         if input_shape:
@@ -83,7 +94,7 @@ class Given:
         ):
             raise PortsError(f"--input-shape {text} is not like 224,224,3 or ?,16:int32.")
         sizes, _, dtype = text.partition(":")
-        parts = re.split("[,x]", sizes)
+        parts = re.split("[,x]", sizes) if sizes else []
         self.hints.append((None, *(int(part.lstrip("?") or 0) or None for part in parts)))
         return Value(
             (None, *(None if "?" in part else int(part) for part in parts)), dtype or "float32"
@@ -100,6 +111,8 @@ def _arrays(example: Any) -> list[np.ndarray] | dict[str, np.ndarray] | None:
         return None
     with explained("The example is not an array, an .npy file or an .npz file"):
         if isinstance(example, str | os.PathLike):
+            if not leading_bytes(Path(example)).startswith((b"\x93NUMPY", b"PK")):
+                raise PortsError(f"{example} is not an .npy or .npz file.")
             example = np.load(Path(example), allow_pickle=False)
             example = example if isinstance(example, np.ndarray) else dict(example)
         if isinstance(example, dict):
@@ -163,17 +176,24 @@ def for_tracing(values: list[Value], given: Given) -> list[Iterator[list[np.ndar
 
     def enlarged(row: list[tuple[int, ...]], times: int) -> list[tuple[int, ...]]:
         sizes = (zip(v.shape[1:], shape, strict=True) for v, shape in zip(values, row, strict=True))
-        return [
-            tuple(fixed or n * (times if n * times <= 512 else 2) for fixed, n in each)
-            for each in sizes
-        ]
+        return [tuple(fixed or n * times for fixed, n in each) for each in sizes]
+
+    def is_modest(row: list[tuple[int, ...]]) -> bool:
+        sizes = (
+            n
+            for v, shape in zip(values, row, strict=True)
+            for f, n in zip(v.shape[1:], shape, strict=True)
+            if not f
+        )
+        return max(sizes, default=0) <= MAX_TRACED_LENGTH and max(map(math.prod, row)) <= 1 << 22
 
     def series(rows: list[Any], batch: int) -> Iterator[list[np.ndarray]]:
         for row in dict.fromkeys(map(tuple, rows)):
             _refuse_large(row)
             yield [np.ones((batch, *shape), v.dtype) for v, shape in zip(values, row, strict=True)]
 
-    second = [enlarged(row, times) for row in first for times in (8, 4, 2)]
+    larger = ((enlarged(row, times), times) for row in first for times in (64, 16, 8, 4, 2))
+    second = [row for row, times in larger if times == 2 or is_modest(row)]
     return [series(first, 2), series(second + first, 3)]
 
 

@@ -13,7 +13,7 @@ from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site, channels_last, source_order
 from ports.graph.program import Member, Tensor, Unless, invoke, literal
 from ports.ops.activation import Activation
-from ports.ops.elementwise import compute
+from ports.ops.elementwise import compute, converted
 from ports.ops.indexing import Gather
 from ports.ops.noise import Noise
 from ports.ops.registry import Call, RefusedError, is_last, reads, reads_torch
@@ -253,3 +253,12 @@ def torch_einsum(call: TorchCall, equation: Any, *operands: Any) -> Value:
     capitals = dict.fromkeys(filter(str.isupper, equation))  # which Keras misreads
     equation = equation.translate(str.maketrans(dict(zip(capitals, spare, strict=False))))
     return call.add(Einsum(equation), *spread(operands))
+
+
+PRODUCTS = {"outer": "i,j->ij", "mv": "ij,j->i", "dot": "i,i->", "vdot": "i,i->"}
+
+
+@reads_torch(*PRODUCTS)
+def vector_product(call: TorchCall, x: Value, other: Value) -> Value:
+    operands = (converted(call, value, call.result.dtype) for value in (x, other))
+    return call.add(Einsum(PRODUCTS[call.kind[6:]]), *operands)

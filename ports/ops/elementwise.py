@@ -104,7 +104,9 @@ class Elementwise(Op):
             for value in site.inputs
         ]
         is_operator = re.fullmatch(r"\{0\} (\W|\*\*|//) \{1\}", CODE[self.name])
-        if is_operator and not operands[0].startswith("np."):  # NumPy would take the operator over
+        # NumPy would take the operator over. In a layer it is the backend's, which mixes no types.
+        in_a_layer = any(value.dtype == SIZE for value in site.inputs)
+        if is_operator and not (operands[0].startswith("np.") or in_a_layer):
             site.give(CODE[self.name].format(*operands), order)
         else:
             site.give(

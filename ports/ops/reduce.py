@@ -172,6 +172,15 @@ def cosine(call: TorchCall, x1: Value, x2: Value, dim: int = 1, eps: float = 1e-
     return reduced(call, "sum", compute(call, "Mul", *units), dim, False)
 
 
+@reads_torch("pairwise_distance")
+def distance(
+    call: TorchCall, x1: Value, x2: Value, p: float = 2, eps: float = 1e-6, keepdim: bool = False
+) -> Value:
+    return vector_norm(
+        call, compute(call, "AddV2", compute(call, "Sub", x1, x2), eps), p, -1, keepdim
+    )
+
+
 @reads_torch("cumsum")
 def torch_cumsum(call: TorchCall, x: Value, dim: int, dtype: Any = None) -> Value:
     return call.add(Cumsum(dim % x.rank, False, False), converted(call, x, call.result.dtype))

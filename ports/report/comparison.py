@@ -53,6 +53,8 @@ def verdict(report: Report) -> str:
 
 
 def caveats(report: Report) -> Iterator[str]:
+    for end in (end for end in report.inputs if end.axes != sorted(end.axes)):
+        yield f"PyTorch was given Keras's input with its axes in the order {tuple(end.axes)}."
     if report.error is not None:
         yield f"The outputs differ by at most {report.error:.1e} of their scale."
     if report.carried:

@@ -88,6 +88,14 @@ class Learner:
         self.optimizer.apply_gradients(pairs)
         return self.weights()
 
+    def rate_at(self, step: int) -> float:
+        """This leaves our copy of the optimizer at that step."""
+        self.optimizer.iterations.assign(step)
+        if hasattr(self.optimizer, "_decayed_lr"):
+            return float(self.optimizer._decayed_lr(tf.float32))
+        rate = self.optimizer._learning_rate
+        return float(rate(step) if callable(rate) else rate.numpy())
+
     def weights(self) -> dict[Any, np.ndarray]:
         return {key: np.array(variable.numpy()) for key, variable in self.variables.items()}
 

@@ -1,5 +1,6 @@
 """A PyTorch training setup as the user gives it, and its optimizer as a record."""
 
+import contextlib
 import inspect
 import warnings
 from collections.abc import Callable
@@ -107,6 +108,16 @@ class Training:
         self.taken += 1
         if self.scheduler and self.taken % self.every == 0:
             self.scheduler.step()
+
+    def rates(self, steps: int) -> list[float]:
+        """The rate at each of the next steps. The caller restores the scheduler."""
+        found: list[float] = []
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError):  # it ends
+            for step in range(1, steps + 1):
+                found.append(float(self.optimizer.param_groups[0]["lr"]))
+                if self.scheduler and step % self.every == 0:
+                    self.scheduler.step()
+        return found
 
     def reset(self) -> None:
         self.optimizer.state.clear()

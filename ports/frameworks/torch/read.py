@@ -269,6 +269,11 @@ class Reader:
 
     def _check_comparisons(self) -> None:
         """Refuse a choice by an open size, but for those that verification tries or that raise."""
+        for length, place in self.trace.quotients if self.graph.has_open_axes else ():
+            if place and self._is_open(length):
+                raise PortsError(
+                    f"{place} divides an open size with /. A port can follow only //.", FIX_THE_SIZE
+                )
         for length, other, place in list(self.trace.comparisons):
             plain = length.recipe[0] not in ("%", "-", "//")
             alike = self._is_open(other) and int(length) == int(other)

@@ -73,6 +73,15 @@ class Length(int):
             self.tracer.trace.comparisons.append((self, other, user_place()))
         return getattr(operator, name)(int(self), int(other))
 
+    def __neg__(self) -> int:
+        return 0 - self
+
+    def __truediv__(self, other: Any) -> Any:
+        """Rounding the quotient may give one number at both sizes that are traced."""
+        if isinstance(other, int | float):
+            self.tracer.trace.quotients.append((self, user_place()))
+        return int(self) / other
+
     def __bool__(self) -> bool:
         if not sys._getframe(1).f_code.co_filename.startswith(LIBRARIES):
             self.tracer.trace.comparisons.append((self, 0, user_place()))
@@ -108,6 +117,7 @@ class Trace:
     outputs: Any = None
     events: list[Event] = field(default_factory=list)
     comparisons: list[tuple[Length, int, str]] = field(default_factory=list)
+    quotients: list[tuple[Length, str]] = field(default_factory=list)
 
 
 def call_name(function: Any) -> str:
