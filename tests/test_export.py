@@ -70,3 +70,14 @@ def test_a_file_is_replaced_only_if_asked(tmp_path):
     with pytest.raises(ports.PortsError, match="--force"):
         ports.export_onnx(nn.Linear(2, 2), tmp_path / "m.onnx", example=np.ones((1, 2)))
     assert ports.export_onnx(nn.Linear(2, 2), tmp_path / "m.onnx", input_shape="2", force=True).ok
+
+
+@pytest.mark.parametrize("k", [keras, tf_keras])
+def test_large_weights_go_past_the_converter(k, tmp_path):
+    layers = [k.layers.Conv2D(300, 5), k.layers.Flatten(), k.layers.Dense(220)]
+    model, x = randomize(k.Sequential([k.Input((5, 5, 9)), *layers])), noise(2, 5, 5, 9)
+    ports.export_onnx(model, tmp_path / "m.onnx")
+    assert_close(run(tmp_path / "m.onnx", x)[0], model(x), tolerances.OUTPUTS)
+    graph = onnx.load(tmp_path / "m.onnx").graph
+    assert len(graph.input) == 1
+    assert sum(tensor.name.startswith("large_weight") for tensor in graph.initializer) == 2

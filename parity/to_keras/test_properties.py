@@ -116,3 +116,9 @@ def test_round_trips_from_keras(names, recurrent):
     x = noise(3, 7, 8, 3)
     assert_close(back(x), np.asarray(model(x)), tolerances.OUTPUTS)
     assert trainable(back) == trainable(model)
+
+
+def test_a_round_trip_with_a_layer_on_a_buffer():
+    model = Net(lambda net, x: x @ net.f(net.table), f=nn.Linear(5, 2), table=torch.randn(4, 5))
+    back, x = convert(check(model, (4,)).model).model, torch.tensor(noise(3, 4))
+    assert_close(back(x).detach(), model(x).detach(), tolerances.OUTPUTS)

@@ -1,5 +1,6 @@
 """Any Keras model as ONNX, through tf2onnx."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,43 +11,58 @@ import tf2onnx
 
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.run import Source
-from ports.frameworks.onnx import MAX_FILE_BYTES, Exporter, Names
+from ports.frameworks.onnx import Exporter, Names
 from ports.frameworks.structures import flatten
+
+LARGE_WEIGHT = 1 << 16  # values
+# tf2onnx holds some fifty copies of what it converts, so past this it never sees the weights.
+MAX_CONVERTED_VALUES = 1 << 25
 
 
 def exporters(
     source: Source, names: Names, example: list[np.ndarray], opset: int
 ) -> Iterator[Exporter]:
-    signature = [
-        tf.TensorSpec(value.shape, value.dtype, name)
-        for value, name in zip(source.inputs, names.inputs, strict=True)
-    ]
+    owners = (layer for layer in layers.operations(source.model) if layers.is_layer(layer))
+    stateless = (layer for layer in owners if not hasattr(layer, "recurrent_kernel"))
+    weights = (weight for layer in stateless for weight in layers.own_weights(layer))
+    large = {id(weight): weight for weight in weights if np.prod(weight.shape) >= LARGE_WEIGHT}
+    yield functools.partial(_export, source, names, opset, large)
+    if large and source.model.count_params() <= MAX_CONVERTED_VALUES:
+        yield functools.partial(_export, source, names, opset, {})  # some ops need constants
+
+
+def _export(source: Source, names: Names, opset: int, apart: dict[int, Any]) -> onnx.ModelProto:
+    """The weights that are `apart` go in as inputs, and become initialisers afterwards."""
+    stored = {f"large_weight_{place}": weight for place, weight in enumerate(apart.values())}
+    specs = zip([*names.inputs, *stored], [*source.inputs, *stored.values()], strict=True)
+    signature = [tf.TensorSpec(item.shape, item.dtype, name) for name, item in specs]
 
     # `from_keras` raises a KeyError on Sequential models, so export a function that calls it.
     @tf.function(autograph=False)
     def infer(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
-        with layers.as_one_graph(source.model):
-            return dict(zip(names.outputs, flatten(source.call(list(tensors))), strict=True))
+        given = dict(zip(apart, tensors[len(names.inputs) :], strict=True))
+        patches = [
+            (layer, name, given[id(item)])
+            for layer in layers.operations(source.model)
+            for name, item in vars(layer).items()
+            if id(item) in given
+        ]
+        with layers.as_one_graph(source.model), layers.patched(patches):
+            outputs = source.call(list(tensors[: len(names.inputs)]))
+        return dict(zip(names.outputs, flatten(outputs), strict=True))
 
-    def export() -> onnx.ModelProto:
-        size = sum(np.prod(w.shape) * tf.as_dtype(w.dtype).size for w in source.model.weights)
-        proto, outside = tf2onnx.convert.from_function(
-            infer,
-            signature,
-            opset=opset,
-            custom_op_handlers={"Erfc": (_erfc, [])},
-            large_model=size > MAX_FILE_BYTES,
+    handlers: dict[str, Any] = {"Erfc": (_erfc, [])}
+    proto, _ = tf2onnx.convert.from_function(infer, signature, opset, custom_op_handlers=handlers)
+    graph = proto.graph
+    for entry in [entry for entry in graph.input if entry.name in stored]:
+        graph.input.remove(entry)
+        graph.initializer.add().CopyFrom(
+            onnx.numpy_helper.from_array(stored[entry.name].numpy(), entry.name)
         )
-        for tensor in filter(onnx.external_data_helper.uses_external_data, proto.graph.initializer):
-            tensor.raw_data = outside.name_to_tensor_data[tensor.external_data[0].value]
-            tensor.data_location = onnx.TensorProto.DEFAULT
-            del tensor.external_data[:]
-        by_name = {output.name: output for output in proto.graph.output}  # a dict comes out sorted
-        del proto.graph.output[:]
-        proto.graph.output.extend(by_name[name] for name in names.outputs)
-        return proto
-
-    yield export
+    graph.output.sort(
+        key=lambda output: names.outputs.index(output.name)
+    )  # a dict comes out sorted
+    return proto
 
 
 def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:

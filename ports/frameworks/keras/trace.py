@@ -166,6 +166,9 @@ class Tracer:
         self, call: LayerCall, whole: Call, run: Callable[..., Any], bound: inspect.BoundArguments
     ) -> Any:
         for name, item in list(whole.arguments.items()):
+            if hasattr(item, "assign"):  # a layer may give back its weight as it is
+                whole.arguments[name] = tf.identity(tf.convert_to_tensor(item))
+                call.start = self.result.graph.version
             mask = getattr(item, "_keras_mask", None)  # attention takes its masks from its tensors
             if mask is not None and whole.arguments.get(f"{name}_mask") is None:
                 whole.arguments[f"{name}_mask"] = mask
