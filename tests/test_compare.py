@@ -5,6 +5,7 @@ import runpy
 
 import keras
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 import torch
@@ -107,10 +108,15 @@ def test_nothing_is_left_unfilled_silently(ports, lenet, tmp_path):
     assert not (tmp_path / "w.pt").exists()
 
 
-def test_two_runs(ports, finished_runs):
-    outcome = ports("compare", finished_runs / "keras", finished_runs / "keras")
+def test_two_runs(ports, finished_runs, torch_run):
+    outcome = ports("compare", finished_runs / "torch", torch_run)
     assert outcome.status == 0 and "Not compared: the layers" in outcome.out
-    assert ports("compare", finished_runs / "keras", finished_runs / "torch").status == 1
+    proto = onnx.load(torch_run / "model.onnx")
+    bias = next(tensor for tensor in proto.graph.initializer if tensor.dims == [10])
+    bias.raw_data = np.arange(10, dtype=np.float32).tobytes()
+    onnx.save(proto, torch_run / "model.onnx")
+    outcome = ports("compare", finished_runs / "keras", torch_run)
+    assert outcome.status == 1 and "Output 0 differs." in outcome.out
 
 
 def test_an_ambiguous_alignment_is_said_and_a_map_settles_it():

@@ -32,10 +32,12 @@ def this_process(framework):
     def receive():
         if not ports_run:
             ports_run.append(
-                importlib.import_module(f"ports.frameworks.{framework}.port").run_port(requests[0])
+                importlib.import_module(f"ports.frameworks.{framework}.port").run_port(
+                    requests.pop(0)
+                )
             )
             next(ports_run[0])
-        return ports_run[0].send(requests[-1])
+        return ports_run[0].send(requests.pop(0))
 
     yield fresh.Runner(requests.append, receive)
 

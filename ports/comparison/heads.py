@@ -1,7 +1,6 @@
 """Models that end in probabilities on one side, and in logits on the other."""
 
 import numpy as np
-from scipy import special
 
 from ports.comparison.findings import Cause
 from ports.graph.core import Value
@@ -54,10 +53,8 @@ def readings(array: np.ndarray) -> dict[str | None, np.ndarray]:
     """What a head would make of these scores, whose classes are last."""
     found: dict[str | None, np.ndarray] = {None: array}
     if array.dtype.kind == "f":
-        found["sigmoid"] = special.expit(array)
+        found["sigmoid"] = np.exp(-np.logaddexp(0, -array))
         if array.ndim > 1 and array.shape[-1] > 1:
-            found |= {
-                "softmax": special.softmax(array, -1),
-                "log_softmax": special.log_softmax(array, -1),
-            }
+            logs = array - np.logaddexp.reduce(array, -1, keepdims=True)
+            found |= {"softmax": np.exp(logs), "log_softmax": logs}
     return found

@@ -19,9 +19,11 @@ def verify(source: Source, port: Port, cases: Cases, runner: Runner) -> Report:
     """The report of a port that agrees. One that does not raises `MismatchError`."""
     report = _outline(source, port)
     errors: dict[str, float] = {}
+    given = []
     for case in cases:
-        runner.send(sent := [*map(np.transpose, case.arrays, port.input_orders)])
-        list(cases)  # the source works on the rest while the port runs
+        given.append([*map(np.transpose, case.arrays, port.input_orders)])
+        runner.send(given[-1])
+    for case, sent in zip(cases, given, strict=True):
         result = runner.receive()
         _check_counts(port, case, result)
         inner = list(_layer_errors(case.probes, [*map(sample, sent), *result.tensors]))

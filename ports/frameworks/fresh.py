@@ -7,6 +7,7 @@ import subprocess
 import sys
 import types
 from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ports.errors import MismatchError, reason
-from ports.frameworks.process import prepare, use_onednn
+from ports.frameworks.process import prepare, use_onednn, without_extras
 
 SAMPLE_SIZE = 2048
 
@@ -63,7 +64,7 @@ def execute(path: Path) -> types.ModuleType:
 class Runner:
     """Takes a folder and then lists of inputs, and gives a result for each list."""
 
-    send: Callable[[Any], None]
+    send: Callable[[Any], Any]
     receive: Callable[[], Any]
 
 
@@ -81,8 +82,9 @@ def process(framework: str) -> Iterator[Runner]:
     )
     requests, replies = child.stdin, child.stdout
     assert requests and replies
+    sender = ThreadPoolExecutor(1)
 
-    def send(request: Any) -> None:
+    def write(request: Any) -> None:
         with suppress(BrokenPipeError):  # `receive` says why
             pickle.dump(request, requests)
             requests.flush()
@@ -97,9 +99,11 @@ def process(framework: str) -> Iterator[Runner]:
         return reply
 
     try:
-        yield Runner(send, receive)
+        # From a thread, so that the source goes on while the port is not yet reading.
+        yield Runner(lambda request: sender.submit(write, request), receive)
     finally:
         child.kill()
+        sender.shutdown()
         with suppress(BrokenPipeError):
             child.communicate()
 
@@ -110,7 +114,8 @@ def serve() -> None:
     prepare()
     use_onednn(False)
     try:
-        runner = importlib.import_module(f"ports.frameworks.{sys.argv[1]}.port")
+        with without_extras():
+            runner = importlib.import_module(f"ports.frameworks.{sys.argv[1]}.port")
         session = runner.run_port(pickle.load(sys.stdin.buffer))
         next(session)
         while True:

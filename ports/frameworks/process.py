@@ -12,10 +12,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+KERAS_EXTRAS = ("jax", "matplotlib", "pandas", "scipy", "sklearn")
+
+_owned = False
 
 
 def prepare() -> None:
     """Call before a framework is imported."""
+    global _owned
+    _owned = True
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if not sys.warnoptions:
@@ -28,6 +33,21 @@ def prepare() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
+
+
+@contextmanager
+def without_extras() -> Iterator[None]:
+    """Around importing Keras, which spends a second on these if they are installed.
+
+    They serve its plots and its input pipelines, which a command's own process never uses.
+    """
+    hidden = [name for name in KERAS_EXTRAS if name not in sys.modules and _owned]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 def use_onednn(wanted: bool) -> None:

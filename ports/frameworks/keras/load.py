@@ -21,7 +21,7 @@ from ports.frameworks import user_code
 from ports.frameworks.keras.compiled import Compiled, of_file
 from ports.frameworks.keras.saved import SavedModel, form_of, inspect_saved, refuse_outside_links
 from ports.frameworks.keras.screening import MAX_LAYERS, Screened, screen
-from ports.frameworks.process import silenced
+from ports.frameworks.process import silenced, without_extras
 
 
 @dataclass
@@ -43,7 +43,7 @@ def import_keras(major: int) -> ModuleType:
     if "tensorflow" not in sys.modules and major == 2:
         # So that `tf.keras` is Keras 2 in the user's file of custom layers too.
         os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
-    with silenced():
+    with silenced(), without_extras():
         return importlib.import_module("tf_keras" if major == 2 else "keras")
 
 
