@@ -269,3 +269,12 @@ def test_a_registered_port(monkeypatch):
     ports.register(Cumulative, arguments=lambda layer: {"channels": 4, "power": 1})(CumulativePort)
     with pytest.raises(ports.MismatchError, match="first layer that differs is cumulative"):
         check(keras, function, (3, 5, 2))
+
+
+def test_a_deep_cnn_runs_channels_last_and_flattens_in_order(k):
+    def deep(x):
+        for _ in range(16):
+            x = x + k.layers.Conv2D(3, 3, padding="same", activation="tanh")(x)
+        return k.layers.Dense(2)(k.layers.Flatten()(x))
+
+    assert "channels_last" in check(k, deep, (5, 4, 3)).code

@@ -36,6 +36,7 @@ IMPORTS = {
     "load_file": "from safetensors.torch import load_file",
     "nn": "from torch import nn",
 }
+DEEP_CNN = 16  # convolutions
 LOAD = '''
 def load() -> {name}:
     """The trained model, ready for inference."""
@@ -130,6 +131,13 @@ def _module(graph: Graph, port: Port) -> str:
     )
 
 
+def _is_deep_cnn(graph: Graph, port: Port) -> bool:
+    """With flat outputs, so that the memory format shows nowhere outside."""
+    convolutions = sum(member.kind == "nn.Conv2d" for _, member in port.model.walk())
+    ends = port.input_orders == [channels_first(4)] and all(y.rank <= 2 for y in graph.outputs)
+    return ends and graph.inputs[0].dtype == "float32" and convolutions >= DEEP_CNN
+
+
 def _root_class(writer: ClassWriter, graph: Graph, port: Port) -> list[str]:
     block = writer.block
     namespace = Namespace({*writer.reserved, "y", "z"})
@@ -148,6 +156,10 @@ def _root_class(writer: ClassWriter, graph: Graph, port: Port) -> list[str]:
     keys = graph.output_keys
     returns = "dict[str, torch.Tensor]" if keys else annotation(len(graph.outputs))
     body = writer.body(names, writing.packed(block.outputs, keys))
+    if _is_deep_cnn(graph, port):
+        body.insert(
+            0, "x = x.contiguous(memory_format=torch.channels_last)  # quicker convolutions"
+        )
     if not any(heads):
         return lines + method("forward", parameters, returns, body)
 
