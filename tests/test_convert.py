@@ -232,6 +232,10 @@ def test_limits(convert, monkeypatch, tmp_path):
         '{"class_name": "Sequential", "a": ' + "[" * 300 + "]" * 300 + "}"
     )
     assert_refused(convert("deep.json", "--weights", "m.keras"), tmp_path, "nested")
+    for limit in ("MAX_CONFIG_BYTES", "MAX_UNPACKED_BYTES"):
+        with monkeypatch.context() as patch:
+            patch.setattr(f"ports.frameworks.keras.saved.{limit}", 100)
+            assert_refused(convert("m.keras"), tmp_path, "B, the limit")
 
 
 def test_everything_unsupported_is_listed_at_once(convert, k, tmp_path):

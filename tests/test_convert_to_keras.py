@@ -16,6 +16,7 @@ from parity.conversion.porting import noise, this_process
 from parity.pairs import assert_close
 from ports import tolerances
 from ports.frameworks import fresh
+from ports.frameworks.torch import trace
 from ports.graph import mapping
 from tests.test_convert import assert_refused
 
@@ -154,3 +155,10 @@ def test_a_run_goes_on_in_the_other_framework(
         (loss,) = training["fit"](model, batches)
     last = json.loads((finished_runs / source / "metrics.jsonl").read_text().splitlines()[-1])
     assert loss < last["train_loss"]
+
+
+def test_limits(ports, convert, model, monkeypatch, tmp_path):
+    huge = ports("convert", "net.py:Net", *FLAGS[:5], "3,100000,100000")
+    assert_refused(huge, tmp_path, "values, the limit")
+    monkeypatch.setattr(trace, "MAX_CALLS", 3)
+    assert_refused(convert(), tmp_path, "over 3 calls")
