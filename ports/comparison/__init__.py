@@ -42,7 +42,7 @@ def compare(
     parts = Parts(**{key: options.pop(key) for key in vars(Parts()) if key in options})
     if parts != Parts() and not (parts.optimizer and parts.loss):
         raise PortsError("To compare training, give PyTorch's --optimizer and --loss.")
-    report = Report(False, tolerance=tolerances.OUTPUTS, models=[_title(a), _title(b)])
+    report = Report(False, tolerance=tolerances.OUTPUTS, models=[title_of(a), title_of(b)])
     with deep_recursion():
         first, second = sources.open_two(a, b, options)
         report.not_compared += [
@@ -119,7 +119,7 @@ def read_map(mapping: Any) -> dict[str, str]:
     return mapping
 
 
-def _title(model: Any) -> str:
+def title_of(model: Any) -> str:
     return str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ports.comparison.arrangement import Layouts
+from ports.conversion.sources import TITLES
 from ports.frameworks.torch.classes import construct
 from ports.graph.core import Graph, Node, Value
 from ports.graph.keras_site import KerasSite, KerasState
@@ -18,7 +19,6 @@ from ports.report.result import Finding
 
 TRAINING_CAUSES = ("momentum", "dropout", "frozen")
 CALL_EVAL = "Call model.eval()."
-TITLES = {"keras": "Keras", "torch": "PyTorch"}
 
 
 @dataclass(frozen=True)

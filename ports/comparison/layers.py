@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ports.comparison import outputs
-from ports.comparison.findings import CALL_EVAL, TITLES, Cause, Findings
+from ports.comparison.findings import CALL_EVAL, Cause, Findings
 from ports.comparison.training import compare_steps
 from ports.comparison.training_causes import initial_scales
 from ports.comparison.twins import Reading, Twins
@@ -41,9 +41,9 @@ def compare_layers(
     reading = twins.read(twins.cases[1].arrays)
     target = twins.untrained(reading, second.framework) if carry else None
     if target:
-        other = TITLES["torch" if target == "keras" else "keras"]
+        other = sources.TITLES["torch" if target == "keras" else "keras"]
         report.carried = (
-            f"the {TITLES[target]} model has no trained weights, and was lent {other}'s."
+            f"the {sources.TITLES[target]} model has no trained weights, and was lent {other}'s."
         )
     initial = list(initial_scales(reading)) if parts.optimizer and target == "torch" else []
     with twins.holding(twins.carry(reading, target) if target else [], target):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ports import tolerances
-from ports.comparison import judged, read_map
+from ports.comparison import judged, read_map, title_of
 from ports.comparison.layers import diagnose, twins_of
 from ports.conversion import inputs, sources
 from ports.errors import PortsError, listed
@@ -59,10 +59,7 @@ def transfer_weights(
                 "`ports compare` shows how the two models differ.",
             )
         report = Report(False, tolerance=tolerances.OUTPUTS, not_compared=first.not_compared)
-        report.models = [
-            str(m) if isinstance(m, str | os.PathLike) else type(m).__name__
-            for m in (source, target)
-        ]
+        report.models = [title_of(source), title_of(target)]
         second.live = False  # its mode says nothing of its weights
         with twins.holding(filled, side):
             diagnose(twins, reading, side, report, logits)

@@ -1,5 +1,6 @@
 """Identifiers from the source's names, which may be any text."""
 
+import itertools
 import keyword
 import re
 import unicodedata
@@ -22,6 +23,11 @@ def class_name(name: str, fallback: str) -> str:
 
 def unnumbered(name: str) -> str:
     return re.sub(r"_\d+$", "", name)
+
+
+def input_names(count: int) -> list[str]:
+    numbered = (f"x{number}" for number in itertools.count(3))
+    return list(itertools.islice(itertools.chain("xy", numbered), count))
 
 
 class Namespace:

@@ -174,10 +174,14 @@ def matmul(
     return call.add(MatMul(), *(swapped(call, x, -1, -2) if swap else x for x, swap in pairs))
 
 
-@reads("tf.Einsum", ignored=("N",))
-def einsum(call: Call, *, equation: str) -> Value:
+def _require_letters(equation: str) -> None:
     if not re.fullmatch(r"[A-Za-z.,>-]+", equation):
         raise RefusedError("its einsum equation has axes that are not letters")
+
+
+@reads("tf.Einsum", ignored=("N",))
+def einsum(call: Call, *, equation: str) -> Value:
+    _require_letters(equation)
     return call.add(Einsum(equation), *call.inputs)
 
 
@@ -242,8 +246,7 @@ def bilinear(
 @reads_torch("einsum")
 def torch_einsum(call: TorchCall, equation: Any, *operands: Any) -> Value:
     equation = re.sub(r"\s", "", str(equation))
-    if not re.fullmatch(r"[A-Za-z.,>-]+", equation):
-        raise RefusedError("its einsum equation has axes that are not letters")
+    _require_letters(equation)
     if "->" not in equation:
         once = sorted(
             letter for letter in equation if letter.isalpha() and equation.count(letter) == 1

@@ -1,22 +1,16 @@
 """A block as the source of a function that makes and calls Keras layers."""
 
-import itertools
 import re
 from collections import Counter
 
 from ports.graph import loops
-from ports.graph.names import Namespace, identifier
+from ports.graph.names import Namespace, identifier, input_names
 from ports.graph.program import MEMBER, Block, Member, Step
 from ports.graph.statements import Statement, write_body
 
 
 def has_weights(member: Member) -> bool:
     return any(part.tensors for _, part in member.walk())
-
-
-def input_names(count: int) -> list[str]:
-    numbered = (f"x{number}" for number in itertools.count(3))
-    return list(itertools.islice(itertools.chain("xy", numbered), count))
 
 
 class FunctionWriter:

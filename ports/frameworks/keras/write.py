@@ -10,13 +10,13 @@ import numpy as np
 
 from ports.errors import PortsError
 from ports.frameworks import helpers, writing
-from ports.frameworks.keras.functions import FunctionWriter, input_names
+from ports.frameworks.keras.functions import FunctionWriter
 from ports.frameworks.writing import Port
 from ports.graph.core import Graph, Origin
 from ports.graph.folding import fold
 from ports.graph.keras_site import CONSTANT, KerasSite, KerasState
 from ports.graph.layout import Held, Plan, channels_last, source_order
-from ports.graph.names import Namespace, class_name, identifier
+from ports.graph.names import Namespace, class_name, identifier, input_names
 from ports.graph.program import MAX_WRITTEN_CONSTANT, Argument, Member, Unless, invoke, literal
 from ports.graph.statements import substitute, tidy
 

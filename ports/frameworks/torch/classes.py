@@ -1,10 +1,9 @@
 """A block as the source of an `nn.Module` class."""
 
-import itertools
 import re
 
 from ports.graph import loops
-from ports.graph.names import Namespace, identifier
+from ports.graph.names import Namespace, identifier, input_names
 from ports.graph.program import BUFFER, MEMBER, PARAMETER, Argument, Block, Member, Step
 from ports.graph.statements import Statement, write_body
 
@@ -106,8 +105,7 @@ class ClassWriter:
     def source(self) -> list[str]:
         """The class of an inner block."""
         block = self.block
-        numbered = (f"x{number}" for number in itertools.count(3))
-        names = list(itertools.islice(itertools.chain("xy", numbered), len(block.inputs)))
+        names = input_names(len(block.inputs))
         types = {a.code: a.kind for arguments in block.arguments for a in arguments}
         parameters = [f"{name}: {types[name]}" for name in block.parameters]
         lines = [f"class {block.name}(nn.Module):"]
