@@ -22,6 +22,14 @@ class MismatchError(PortsError):
     exit_status = 1
 
 
+class ModelError(Exception):
+    """The user's model raised, as it may on any input. The message is the gist of its error."""
+
+
+class Defect(BaseException):
+    """Carries a failure of ours out through the user's code, past every `except Exception`."""
+
+
 def reason(error: BaseException) -> str:
     """The gist of a library's error, in one line."""
     lines = (line.strip() for line in re.sub(r"\x1b\[\d*m", "", str(error)).splitlines())
@@ -38,6 +46,28 @@ def explained(problem: str, *advice: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise PortsError(f"{problem}: {reason(error)}", *advice) from error
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    """Around a call of the user's model or loss, and nothing else: a failure is a `ModelError`."""
+    try:
+        yield
+    except (PortsError, ModelError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise ModelError(reason(error)) from error
+
+
+@contextmanager
+def our_code() -> Iterator[None]:
+    """Inside a listener or a hook, so that its own failure is not taken for the model's."""
+    try:
+        yield
+    except PortsError:
+        raise
+    except Exception as error:
+        raise Defect from error
 
 
 def listed(problems: Sequence[str], most: int = 10) -> list[str]:

@@ -16,7 +16,7 @@ import torch
 from parity.conversion.porting import VERSIONS, noise, randomize, this_process
 from parity.pairs import assert_close
 from ports import tolerances
-from ports.frameworks import fresh
+from ports.checking import worker
 from ports.frameworks.keras import screening
 from ports.graph import mapping
 from ports.ops import activation
@@ -35,7 +35,7 @@ def halve(x):
 
 @pytest.fixture
 def convert(ports, monkeypatch):
-    monkeypatch.setattr(fresh, "process", this_process)
+    monkeypatch.setattr(worker, "process", this_process)
     return lambda model, *flags: ports("convert", model, "--to", "torch", "--out", "port", *flags)
 
 

@@ -15,7 +15,7 @@ import torch
 from parity.conversion.porting import noise, this_process
 from parity.pairs import assert_close
 from ports import tolerances
-from ports.frameworks import fresh
+from ports.checking import worker
 from ports.frameworks.torch import trace
 from ports.graph import mapping
 from tests.test_convert import assert_refused
@@ -41,7 +41,7 @@ def model(tmp_path):
 
 @pytest.fixture
 def convert(ports, monkeypatch):
-    monkeypatch.setattr(fresh, "process", this_process)
+    monkeypatch.setattr(worker, "process", this_process)
     return lambda *flags, model="net.py:Net": ports("convert", model, *FLAGS, *flags)
 
 

@@ -1,7 +1,6 @@
 """Converting in this process, and checking the port against Keras without the converter's help."""
 
 import contextlib
-import importlib
 import runpy
 import subprocess
 import sys
@@ -19,27 +18,16 @@ import torch
 import ports
 from parity.pairs import assert_close
 from ports import tolerances
-from ports.frameworks import fresh
+from ports.checking import worker
 
 VERSIONS = {"keras3": keras, "keras2": tf_keras}
 
 
 @contextlib.contextmanager
 def this_process(framework):
-    """Stands in for `fresh.process`, which would import the framework again for every model."""
-    requests, ports_run = [], []
-
-    def receive():
-        if not ports_run:
-            ports_run.append(
-                importlib.import_module(f"ports.frameworks.{framework}.port").run_port(
-                    requests.pop(0)
-                )
-            )
-            next(ports_run[0])
-        return ports_run[0].send(requests.pop(0))
-
-    yield fresh.Runner(requests.append, receive)
+    """Stands in for `worker.process`, which would import the framework again for every model."""
+    requests, server = [], worker.Server(framework)
+    yield worker.Runner(requests.append, lambda: server.answer(requests.pop(0)))
 
 
 @dataclass
@@ -78,7 +66,7 @@ def convert(model, **options):
     folder, to = Path(tempfile.mkdtemp(dir=SCRATCH.name)), "torch"
     if isinstance(model, torch.nn.Module):
         to = "keras"
-    with mock.patch.object(fresh, "process", this_process):
+    with mock.patch.object(worker, "process", this_process):
         report = ports.convert(model, to=to, out=folder, **options)
     port = runpy.run_path(folder / "model.py")["load"]()
     return Ported(report, (folder / "model.py").read_text(), port, folder)

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from ports.errors import PortsError, explained
 from ports.files import refuse_overwrite, write_text
-from ports.frameworks.process import use_onednn
+from ports.frameworks.process import silenced, use_onednn
 from ports.report.terminal import say
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ def _keywords(flags: dict[str, Any], but: tuple[str, ...] = ()) -> dict[str, Any
     return {name: value for name, value in flags.items() if name not in but}
 
 
+@silenced()
 def convert(
     model: Model,
     to: Annotated[str, Option(help="torch or keras.")],
@@ -89,6 +90,7 @@ def convert(
     show_conversion(conversion.convert(**options), out)
 
 
+@silenced()
 def export(
     model: Model,
     out: Annotated[Path, Option(help="The .onnx file to write.")],
@@ -123,6 +125,7 @@ def conclude(report: "Report", json_file: Path | None = None, html: Path | None 
         raise Exit(1)
 
 
+@silenced()
 def compare(
     a: Model,
     b: Annotated[str, Argument(metavar="MODEL", help="Its port. Either may be an .onnx file.")],
@@ -160,6 +163,7 @@ def compare(
     conclude(comparison.compare(**options), json_file, html)
 
 
+@silenced()
 def transfer(
     source: Model,
     target: Annotated[str, Argument(metavar="MODEL", help="Its twin, whose weights to write.")],

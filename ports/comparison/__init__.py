@@ -6,16 +6,17 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ports import tolerances
+from ports import sources, tolerances
+from ports.checking.cases import Cases
 from ports.comparison import outputs
-from ports.conversion import inputs, sources
-from ports.conversion.cases import Cases
 from ports.errors import PortsError, explained
-from ports.frameworks.keras.load import deep_recursion
+from ports.frameworks.host import borrowed
 from ports.graph.layout import Plan
 from ports.graph.training import Parts
 from ports.report.comparison import comparison_lines
 from ports.report.result import Report
+from ports.sources.given import Given
+from ports.sources.reading import outline_of
 
 
 def compare(
@@ -38,12 +39,12 @@ def compare(
     and `trust`, and those of `compare_training`. With `carry`, a model that has no trained weights
     is lent the other's.
     """
-    given, labelled = inputs.Given(input_shape, example), data and outputs.read_data(data)
+    given, labelled = Given(input_shape, example), data and outputs.read_data(data)
     parts = Parts(**{key: options.pop(key) for key in vars(Parts()) if key in options})
     if parts != Parts() and not (parts.optimizer and parts.loss):
         raise PortsError("To compare training, give PyTorch's --optimizer and --loss.")
     report = Report(False, tolerance=tolerances.OUTPUTS, models=[title_of(a), title_of(b)])
-    with deep_recursion():
+    with borrowed():
         first, second = sources.open_two(a, b, options)
         report.not_compared += [
             line
@@ -126,7 +127,7 @@ def title_of(model: Any) -> str:
 def _compare_whole(
     first: sources.Opened,
     second: sources.Opened,
-    given: inputs.Given,
+    given: Given,
     report: Report,
     logits: bool,
     labelled: Any,
@@ -137,8 +138,8 @@ def _compare_whole(
     swap = first.framework == "torch" and not (given.specs or first.input_shapes)
     leader, follower = (second, first) if swap else (first, second)
     source = sources.source_of(leader, given)
-    cases = Cases(source, Plan(sources.outline_of(source, given)), given)
-    arrays, blank = cases[0].arrays, inputs.Given(None, None)
+    cases = Cases(source, Plan(outline_of(source, given)), given)
+    arrays, blank = cases[0].arrays, Given(None, None)
     blank.specs = None if follower.framework != "torch" else source.inputs
     run = outputs.runner(sources.source_of(follower, blank))
     last = arrays[0].shape[-1] <= arrays[0].shape[min(1, arrays[0].ndim - 1)]

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ports.comparison.arrangement import Layouts
-from ports.conversion.sources import TITLES
 from ports.frameworks.torch.classes import construct
 from ports.graph.core import Graph, Node, Value
 from ports.graph.keras_site import KerasSite, KerasState
@@ -16,6 +15,7 @@ from ports.graph.layout import Held, Plan, Site, channels_first
 from ports.graph.program import MEMBER, VARIABLE
 from ports.graph.statements import tidy
 from ports.report.result import Finding
+from ports.sources import TITLES
 
 TRAINING_CAUSES = ("momentum", "dropout", "frozen")
 CALL_EVAL = "Call model.eval()."

@@ -4,21 +4,22 @@ from typing import Any
 
 import numpy as np
 
+from ports import sources
 from ports.comparison import outputs
 from ports.comparison.findings import CALL_EVAL, Cause, Findings
 from ports.comparison.training import compare_steps
 from ports.comparison.training_causes import initial_scales
 from ports.comparison.twins import Reading, Twins
 from ports.comparison.walk import Walk
-from ports.conversion import inputs, sources
 from ports.graph.core import Unsupported
 from ports.graph.training import Parts
 from ports.ops.noise import ALWAYS_DROPS, Noise
 from ports.report.result import Endpoint, Report
+from ports.sources.given import Given
 
 
 def twins_of(
-    first: sources.Opened, second: sources.Opened, given: inputs.Given, names: dict[str, str]
+    first: sources.Opened, second: sources.Opened, given: Given, names: dict[str, str]
 ) -> Twins:
     torch_first = first.framework == "torch"
     keras, torch = (second, first) if torch_first else (first, second)
@@ -28,7 +29,7 @@ def twins_of(
 def compare_layers(
     first: sources.Opened,
     second: sources.Opened,
-    given: inputs.Given,
+    given: Given,
     names: dict[str, str],
     report: Report,
     logits: bool,

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from ports import tolerances
+from ports.checking.cases import Cases
 from ports.comparison import heads
-from ports.conversion.cases import Cases
 from ports.errors import PortsError, explained, reason
-from ports.frameworks.process import silenced
 from ports.graph.layout import Order, channels_first, channels_last, source_order
 from ports.report.result import Accuracy, Finding, Report
 
@@ -38,8 +37,7 @@ class Feed:
 
 def runner(source: Any) -> Run:
     def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
-        with silenced():
-            return source.run(arrays, lambda key, results: None)
+        return source.run(arrays, lambda key, results: None)
 
     return run
 

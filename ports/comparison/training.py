@@ -13,16 +13,15 @@ from typing import Any
 import numpy as np
 
 from ports import tolerances
+from ports.checking.cases import NEXT_FLOAT
 from ports.comparison import outputs, training_causes
 from ports.comparison.arrangement import Link, Pair
 from ports.comparison.findings import CALL_EVAL
 from ports.comparison.layer_causes import differ
 from ports.comparison.twins import Reading, Twins
-from ports.conversion.cases import NEXT_FLOAT
 from ports.conversion.training import GRADIENT_SIZES, class_weights
 from ports.errors import PortsError, explained
 from ports.frameworks.keras.learner import of_source
-from ports.frameworks.process import silenced
 from ports.frameworks.structures import flatten
 from ports.frameworks.torch import losses
 from ports.frameworks.torch.optimizer import Training
@@ -331,9 +330,8 @@ def compare_steps(
     twins: Twins, reading: Reading, parts: Parts, batches: Any, report: Report
 ) -> None:
     report.findings = [finding for finding in report.findings if finding.fix != CALL_EVAL]
-    with silenced():
-        steps = Steps(twins, reading, parts, report)
-        steps.run(batches)
+    steps = Steps(twins, reading, parts, report)
+    steps.run(batches)
     if steps.excess > tolerances.OUTPUTS:
         report.not_compared.append(
             "BatchNorm's running variance, which PyTorch's unbiased rule makes up to "

@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ports import tolerances
+from ports import sources, tolerances
 from ports.comparison import judged, read_map, title_of
 from ports.comparison.layers import diagnose, twins_of
-from ports.conversion import inputs, sources
 from ports.errors import PortsError, listed
 from ports.files import atomic, refuse_overwrite
-from ports.frameworks.keras.load import deep_recursion
+from ports.frameworks.host import borrowed
 from ports.report.result import Report
+from ports.sources.given import Given
 
 SUFFIXES = {"torch": (".safetensors", ".pt", ".pth"), "keras": (".weights.h5", ".keras")}
 
@@ -35,7 +35,7 @@ def transfer_weights(
     """
     if out:
         refuse_overwrite(Path(out), force)
-    with deep_recursion():
+    with borrowed():
         first, second = sources.open_two(source, target, options)
         side = second.framework
         if {first.framework, side} != {"keras", "torch"}:
@@ -49,7 +49,7 @@ def transfer_weights(
         if out and not str(out).endswith(SUFFIXES[side]):
             raise PortsError(f"The name of {out} must end in {' or '.join(SUFFIXES[side])}.")
 
-        twins = twins_of(first, second, inputs.Given(input_shape, example), read_map(mapping))
+        twins = twins_of(first, second, Given(input_shape, example), read_map(mapping))
         reading = twins.read(twins.cases[1].arrays)
         filled, receiver = twins.carry(reading, side), getattr(twins, side)
         if unfilled := receiver.unfilled(filled):

@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from ports import sources
+from ports.checking.cases import Cases
 from ports.comparison import normal_form, outputs
 from ports.comparison.align import Alignment, align
 from ports.comparison.anchors import MAJOR, Anchor, weights_of
 from ports.comparison.arrangement import Layouts, Pair
-from ports.conversion import inputs, sources
-from ports.conversion.cases import Cases
 from ports.errors import PortsError
 from ports.frameworks.keras.read import read_layers
-from ports.frameworks.process import silenced
 from ports.frameworks.structures import flatten
 from ports.frameworks.torch.read import read_one_path
 from ports.frameworks.torch.run import Source as TorchSource
@@ -26,6 +25,8 @@ from ports.graph.layout import Plan, channels_last, source_order
 from ports.ops.recurrent import Recurrent
 from ports.ops.shape import Transpose
 from ports.ops.windows import ChannelOp
+from ports.sources.given import Given
+from ports.sources.reading import graph_of
 
 NEUTRAL = {"bias": 0, "shift": 0, "scale": 1, "mean": 0, "variance": 1}
 
@@ -45,7 +46,7 @@ class Twins:
         self,
         keras: sources.Opened,
         torch: sources.Opened,
-        given: inputs.Given,
+        given: Given,
         torch_first: bool,
         names: dict[str, str],
     ) -> None:
@@ -53,11 +54,10 @@ class Twins:
         self.unread: list[str] = []  # why a model's glue is not in its graph
         self.keras, given = _keras_source(keras, given, torch_first)
         try:
-            self.graph = sources.graph_of(self.keras, given)
+            self.graph = graph_of(self.keras, given)
         except PortsError as error:
             self.unread.append(error.args[0])
-            with silenced():
-                self.graph = read_layers(self.keras)
+            self.graph = read_layers(self.keras)
         self.cases = Cases(self.keras, Plan(self.graph), given)
         normal_form.normalise(self.graph)
         self.torch = TorchSource(torch.model, [Value((None,)) for _ in self.graph.inputs])
@@ -75,7 +75,7 @@ class Twins:
         given = outputs.fed(self.feeds, arrays)
         self.torch.inputs = [Value((None, *x.shape[1:]), x.dtype.name) for x in given]
         try:
-            graph = sources.graph_of(self.torch, inputs.Given(None, None))
+            graph = graph_of(self.torch, Given(None, None))
         except PortsError as error:
             self.unread.append(error.args[0])
             graph = read_one_path(self.torch, given)
@@ -149,9 +149,7 @@ class Twins:
             restore()
 
 
-def _keras_source(
-    opened: sources.Opened, given: inputs.Given, torch_first: bool
-) -> tuple[Any, inputs.Given]:
+def _keras_source(opened: sources.Opened, given: Given, torch_first: bool) -> tuple[Any, Given]:
     """The given inputs are in the first model's layout."""
     options = [given]
     if torch_first and given.specs:

@@ -5,18 +5,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ports.conversion import inputs, sources, training
-from ports.conversion.cases import Cases
-from ports.conversion.verify import verify
-from ports.errors import PortsError, listed
+from ports import sources
+from ports.checking import worker
+from ports.conversion import training
+from ports.conversion.stages import WRITERS, write_verified
+from ports.errors import PortsError
 from ports.files import PARTIAL
-from ports.frameworks import fresh
-from ports.frameworks.keras import write as keras_writer
-from ports.frameworks.keras.load import deep_recursion
-from ports.frameworks.torch import write as torch_writer
-from ports.graph.core import Graph, Unsupported
+from ports.frameworks.host import borrowed
 from ports.graph.training import Parts
 from ports.report.result import Report
+from ports.sources.given import Given
 
 # The report comes last, and says that the rest is whole.
 FILES = (
@@ -28,12 +26,6 @@ FILES = (
     "model.py",
     "report.json",
 )
-WRITERS = {"keras": keras_writer.write, "torch": torch_writer.write}
-WAYS_OUT = {
-    "torch": "Port each with ports.register in a --custom-objects file, or change the model.",
-    "keras": "Write these with other functions: docs/support.md lists those that are read.",
-}
-
 PathLike = str | os.PathLike[str]
 
 
@@ -68,41 +60,18 @@ def convert(
         raise PortsError(
             f"{out} is not empty. Choose another --out, or pass --force to write into it."
         )
-    given, parts = inputs.Given(input_shape, example), Parts(**setup)
+    given, parts = Given(input_shape, example), Parts(**setup)
 
-    with fresh.process(to) as runner, deep_recursion():
+    with worker.process(to) as runner, borrowed():
         opened = sources.open_model(model, sources.Options(weights, args, custom_objects, trust))
-        if opened.framework == to:
-            raise PortsError(f"That is a {sources.TITLES[to]} model already.")
-        parts = opened.parts if opened.parts and parts == Parts() else parts
-        training.check_parts(opened, parts)
-        source = sources.source_of(opened, given)
-        graph = sources.graph_of(source, given)
-        _refuse_unsupported(graph, WAYS_OUT[to])
         nearest = next(place for place in (folder, *folder.parents) if place.exists())
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=nearest) as scratch:
             draft = Path(scratch, "port")
             draft.mkdir()
-            port = WRITERS[to](graph, draft, keep_layout)
-            runner.send(draft)
-            cases = Cases(source, port.plan, given)
-            report = verify(source, port, cases, runner)
-            training.carry(opened, source, port, parts, cases[1], runner, draft, report)
-            report.not_compared += opened.not_compared
+            report = write_verified(opened, given, parts, to, keep_layout, draft, runner)
             (draft / "report.json").write_text(report.to_json(), encoding="utf-8")
             _publish(draft, folder)
     return report
-
-
-def _refuse_unsupported(graph: Graph, way_out: str) -> None:
-    problems: dict[tuple[str, str], None] = {}
-    for node in graph.nodes:
-        if isinstance(node.op, Unsupported):
-            name, kind, place = node.origin.name, node.origin.kind, node.origin.place
-            problems[f"{name} ({', '.join(filter(None, (kind, place)))})", node.op.reason] = None
-    if problems:
-        lines = [f"{layer}: {why}" for layer, why in problems]
-        raise PortsError("These layers cannot be ported exactly:", *listed(lines, 100), way_out)
 
 
 def _publish(draft: Path, folder: Path) -> None:

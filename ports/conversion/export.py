@@ -10,16 +10,18 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ports import tolerances
-from ports.conversion import cases, inputs, sources
+from ports import sources, tolerances
+from ports.checking import cases
 from ports.errors import PortsError, explained
 from ports.files import atomic, refuse_overwrite
-from ports.frameworks.keras.load import deep_recursion
+from ports.frameworks.host import borrowed
 from ports.frameworks.onnx import MAX_FILE_BYTES, OPSET, Names, exported, open_session
 from ports.graph.core import Graph
 from ports.graph.layout import Plan
 from ports.graph.names import Namespace, identifier
 from ports.report.result import Report
+from ports.sources.given import Given
+from ports.sources.reading import outline_of
 
 
 def export_onnx(
@@ -44,11 +46,11 @@ def export_onnx(
         error = export_run(Path(model), path, opset, force)
         return Report(ok=True, error=error, tolerance=tolerances.OUTPUTS)
 
-    given = inputs.Given(input_shape, example)
-    with deep_recursion():
+    given = Given(input_shape, example)
+    with borrowed():
         opened = sources.open_model(model, sources.Options(**options))
         source = sources.source_of(opened, given)
-        graph = sources.outline_of(source, given)
+        graph = outline_of(source, given)
         checks = cases.Cases(source, Plan(graph), given)
         report = Report(True, not_compared=opened.not_compared, source=source.framework)
         names = _names(graph, len(checks[0].outputs))
@@ -56,7 +58,7 @@ def export_onnx(
         arrays = [np.concatenate([array, array]) for array in checks[0].arrays]
         framework = importlib.import_module(f"ports.frameworks.{opened.framework}.export")
         failures: list[PortsError] = []
-        for exporter in framework.exporters(source, names, arrays, opset):
+        for exporter in framework.exporters(source, graph, names, arrays, opset):
             try:
                 with contextlib.redirect_stdout(io.StringIO()):  # where they print failed graphs
                     proto = exported(exporter, opset)

@@ -11,17 +11,16 @@ from typing import Any
 import numpy as np
 
 from ports import tolerances
-from ports.conversion.cases import NEXT_FLOAT, Case
-from ports.conversion.sources import Opened
+from ports.checking.cases import NEXT_FLOAT, Case, Cases
+from ports.checking.worker import Runner
 from ports.errors import MismatchError, PortsError, explained, reason
-from ports.frameworks.fresh import Runner
-from ports.frameworks.process import silenced
 from ports.frameworks.writing import Port
 from ports.graph import mapping
 from ports.graph.core import Graph, Weight
 from ports.graph.layout import without
 from ports.graph.training import Gradients, Parts, Setup, UnportableError
 from ports.report.result import Finding, Report, Training
+from ports.sources import Opened
 
 FILES = ("training.py", "optimizer.safetensors", "optimizer.npz")
 # Notes of what the port does otherwise in training, so that no setup could be exact.
@@ -132,12 +131,13 @@ def carry(
     source: Any,
     port: Port,
     parts: Parts,
-    case: Case,
+    cases: Cases,
     runner: Runner,
     folder: Path,
     report: Report,
 ) -> None:
     """Write `training.py` and enter it in the report, or enter why there is none."""
+    case = cases.for_training()[0]
     graph, from_keras = port.plan.graph, opened.framework == "keras"
     if not (opened.compiled if from_keras else parts.optimizer):
         return
@@ -147,7 +147,7 @@ def carry(
     try:
         if note := next((note for note in graph.notes if note.cause in OBSTACLES), None):
             raise UnportableError(f"the port trains otherwise at {note.layer} ({note.cause})")
-        with silenced(), _as_unportable():
+        with _as_unportable():
             teacher = (
                 _keras_teacher(opened, source, graph, parts)
                 if from_keras
@@ -225,7 +225,8 @@ def _verify(teacher: Teacher, port: Port, case: Case, runner: Runner) -> Trainin
             and target.transpose(without(order, [term.axis % len(order)]) if term.sparse else order)
             for term, target, order in zip(terms, targets, port.output_orders, strict=True)
         ]
-        runner.send(("gradients", [*map(np.transpose, inputs, port.input_orders)], moved))
+        arrays = [*map(np.transpose, inputs, port.input_orders)]
+        runner.ask("port_training.learn", "gradients", arrays, moved)
         expected, actual = teacher.gradients(inputs, targets), runner.receive()
         loss_error = tolerances.relative_error(actual.loss, expected.loss)
         gradient_error = tolerances.norm_error(actual.gradients, port.as_ported(expected.gradients))
@@ -251,7 +252,7 @@ def _verify(teacher: Teacher, port: Port, case: Case, runner: Runner) -> Trainin
             w: g if size is None else (size * random.normal(size=g.shape)).astype("f")
             for w, g in expected.gradients.items()
         }
-        runner.send(("apply", port.as_ported(given)))
+        runner.ask("port_training.learn", "apply", port.as_ported(given))
         after = teacher.apply(given)
         theirs, ours = port.as_ported({w: after[w] for w in given}), runner.receive()
         update_error = max(update_error, tolerances.update_error(ours, theirs, before, steps))

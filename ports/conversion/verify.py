@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from ports import tolerances
-from ports.conversion.cases import Case, Cases, Probe, Source, output_error
+from ports.checking.cases import Case, Cases, Probe, Source, output_error
+from ports.checking.worker import Runner
 from ports.errors import MismatchError
-from ports.frameworks.fresh import Result, Runner, Sample, sample
+from ports.frameworks.loaded import Result, Sample, sample
 from ports.frameworks.writing import Port
 from ports.graph.core import Value
 from ports.graph.layout import Order
@@ -22,7 +23,7 @@ def verify(source: Source, port: Port, cases: Cases, runner: Runner) -> Report:
     given = []
     for case in cases:
         given.append([*map(np.transpose, case.arrays, port.input_orders)])
-        runner.send(given[-1])
+        runner.ask("port.run", given[-1])
     for case, sent in zip(cases, given, strict=True):
         result = runner.receive()
         _check_counts(port, case, result)

@@ -10,7 +10,6 @@ import onnxruntime
 
 from ports.errors import PortsError, explained
 from ports.files import leading_bytes
-from ports.frameworks.process import silenced
 from ports.graph.core import Value
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ class Names:
 
 def exported(exporter: Exporter, opset: int) -> "onnx.ModelProto":
     advice = [f"Opset {OPSET} suits both frameworks."] * (opset != OPSET)
-    with explained(f"The exporter failed at opset {opset}", *advice), silenced():
+    with explained(f"The exporter failed at opset {opset}", *advice):
         proto = exporter()
     # torch.onnx keeps another opset, without failing, where it cannot convert to the one asked for.
     written = next(entry.version for entry in proto.opset_import if not entry.domain)

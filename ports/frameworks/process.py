@@ -62,6 +62,9 @@ def use_onednn(wanted: bool) -> None:
 @contextmanager
 def silenced() -> Iterator[None]:
     """Drop standard error, where the frameworks' C++ code chatters. Exceptions still pass."""
+    if not _owned:
+        yield
+        return
     sys.stderr.flush()
     original = os.dup(2)
     try:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ports.graph.mapping import Home
+from ports.graph.signature import Signature
 
 if TYPE_CHECKING:
     from ports.graph.keras_site import KerasSite
@@ -179,6 +180,7 @@ class Graph:
     # What each source layer gave, under a key that the source's runner knows it by.
     layer_outputs: dict[Any, tuple[Origin, list[Value]]] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    signature: Signature = field(default_factory=Signature)
 
     @property
     def has_open_axes(self) -> bool:

@@ -9,6 +9,7 @@ from ports import tolerances
 from ports.errors import MismatchError
 from ports.files import atomic, refuse_overwrite
 from ports.frameworks.onnx import OPSET, exported
+from ports.frameworks.process import silenced
 from ports.frameworks.trainer import Preprocessing, Trainer
 from ports.runs.classifier import Classifier, metadata
 from ports.runs.folder import RunFolder
@@ -32,7 +33,8 @@ def write_onnx(
     out: Path,
     opset: int = OPSET,
 ) -> float:
-    proto = exported(lambda: trainer.to_onnx(opset), opset)
+    with silenced():
+        proto = exported(lambda: trainer.to_onnx(opset), opset)
     onnx.helper.set_model_props(proto, metadata(class_names, preprocessing, trainer.channels_first))
     with atomic(out) as draft:
         draft.write_bytes(proto.SerializeToString())

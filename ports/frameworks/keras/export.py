@@ -13,6 +13,7 @@ from ports.frameworks.keras import layers
 from ports.frameworks.keras.run import Source
 from ports.frameworks.onnx import Exporter, Names
 from ports.frameworks.structures import flatten
+from ports.graph.core import Graph
 
 LARGE_WEIGHT = 1 << 16  # values
 # tf2onnx holds some fifty copies of what it converts, so past this it never sees the weights.
@@ -20,7 +21,7 @@ MAX_CONVERTED_VALUES = 1 << 25
 
 
 def exporters(
-    source: Source, names: Names, example: list[np.ndarray], opset: int
+    source: Source, graph: Graph, names: Names, example: list[np.ndarray], opset: int
 ) -> Iterator[Exporter]:
     owners = (layer for layer in layers.operations(source.model) if layers.is_layer(layer))
     stateless = (layer for layer in owners if not hasattr(layer, "recurrent_kernel"))

@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ports.frameworks.keras import layers, losses
+from ports.frameworks.keras import losses
 from ports.frameworks.keras import optimizer as optimizers
 from ports.frameworks.keras.compiled import Compiled
-from ports.frameworks.keras.read import TRAINING_ONLY
 from ports.frameworks.keras.run import Source
+from ports.frameworks.keras.steady import steady
 from ports.frameworks.structures import flatten
 from ports.graph.core import Graph
 from ports.graph.training import Gradients, Setup
-
-RATES = ("dropout", "recurrent_dropout", "_dropout")
 
 
 @dataclass
@@ -37,7 +35,8 @@ class Learner:
         trainable = {id(variable) for variable in self.model.trainable_weights}
         trained = {key: v for key, v in self.variables.items() if id(v) in trainable}
         self.draws = []
-        with layers.patched(self._steady(replay)), tf.device("CPU"), tf.GradientTape(True) as tape:
+        draws = self.draws if replay else None
+        with steady(self.model, draws), tf.device("CPU"), tf.GradientTape(True) as tape:
             loss = self.compute_loss([*map(tf.constant, inputs)], targets)
             penalty = tf.add_n([0.0, *self.model.losses])
             total = loss + penalty
@@ -52,35 +51,6 @@ class Learner:
 
         self.penalty = differentiated(penalty)
         return differentiated(total)
-
-    def _steady(self, replay: bool) -> list[layers.Patch]:
-        def unchanged(layer: Any, call: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-            kind = layers.stock_class(layer).__name__
-            if replay and kind.startswith(("Dropout", "SpatialDropout")) and layer.rate:
-                return self._dropped(layer, x)
-            return call(x, training=False) if "Random" in kind else x
-
-        patches = []
-        inner = {id(vars(layer).get("_dropout_layer")) for layer in layers.operations(self.model)}
-        for layer in layers.operations(self.model):
-            stock = layers.stock_class(layer)
-            if id(layer) in inner:  # attention's own
-                patches.append((layer, "rate", 0.0))
-            elif stock and any(word in stock.__name__ for word in TRAINING_ONLY):
-                patches.append(layers.listening(layer, unchanged))
-            patches += [
-                (layer, name, 0.0) for name in RATES if isinstance(vars(layer).get(name), float)
-            ]
-        return patches
-
-    def _dropped(self, layer: Any, x: Any) -> Any:
-        """As the layer does, by draws that the other framework can use too."""
-        given = getattr(layer, "_get_noise_shape", lambda x: layer.noise_shape)(x)
-        sizes = zip([None] * x.ndim if given is None else given, x.shape, strict=True)
-        shape = [whole if size is None else int(size) for size, whole in sizes]
-        draws = np.random.default_rng(len(self.draws)).random(shape, np.float32)
-        self.draws.append((x.numpy(), np.broadcast_to(draws, x.shape)))
-        return x * (draws >= layer.rate) / (1 - layer.rate)
 
     def apply(self, gradients: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:
         """One step of the optimizer. Gives the weights after it."""

@@ -20,8 +20,8 @@ from ports.errors import PortsError, explained
 from ports.frameworks import user_code
 from ports.frameworks.keras.compiled import Compiled, of_file
 from ports.frameworks.keras.saved import SavedModel, form_of, inspect_saved, refuse_outside_links
-from ports.frameworks.keras.screening import MAX_LAYERS, Screened, screen
-from ports.frameworks.process import silenced, without_extras
+from ports.frameworks.keras.screening import Screened, screen
+from ports.frameworks.process import without_extras
 
 
 @dataclass
@@ -43,19 +43,8 @@ def import_keras(major: int) -> ModuleType:
     if "tensorflow" not in sys.modules and major == 2:
         # So that `tf.keras` is Keras 2 in the user's file of custom layers too.
         os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
-    with silenced(), without_extras():
+    with without_extras():
         return importlib.import_module("tf_keras" if major == 2 else "keras")
-
-
-@contextmanager
-def deep_recursion() -> Iterator[None]:
-    """Keras walks a model's layers recursively."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, 3 * MAX_LAYERS))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
 
 
 def load_file(path: Path, weights: Path | None, custom_objects: Any, trust: bool) -> Loaded:
@@ -83,7 +72,7 @@ def load_file(path: Path, weights: Path | None, custom_objects: Any, trust: bool
     custom = {name: item for name, item in custom.items() if not _is_stock(item)}
     custom |= {key: _layer_from(keras, function) for key, function in screened.functions.items()}
     advice = ["A Lambda layer's code loads only in the Python that saved it."] * trust
-    with explained(f"Keras {saved.major} cannot load {path}", *advice), silenced():
+    with explained(f"Keras {saved.major} cannot load {path}", *advice):
         model = _build(keras, saved, screened, custom, trust)
     own = path / "variables/variables" if saved.form == "folder" else None
     with explained(f"{path} is truncated or damaged"):
@@ -93,8 +82,7 @@ def load_file(path: Path, weights: Path | None, custom_objects: Any, trust: bool
 def read_custom_objects(given: Any) -> dict[str, Any]:
     if given is None or isinstance(given, dict):
         return dict(given or {})
-    with silenced():
-        return user_code.definitions(Path(given))
+    return user_code.definitions(Path(given))
 
 
 def load_weights(model: Any, path: Path) -> None:
@@ -104,7 +92,7 @@ def load_weights(model: Any, path: Path) -> None:
         with explained(f"{path} is truncated or damaged"), h5py.File(path) as file:
             refuse_outside_links(file, path)
             suffix = ".h5" if {"layer_names", "model_config"} & {*file.attrs} else ".weights.h5"
-    with explained(f"The weights in {path} do not fit the model"), silenced():
+    with explained(f"The weights in {path} do not fit the model"):
         if checkpoint:
             model.load_weights(str(path)).expect_partial().assert_existing_objects_matched()
         else:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ports.errors import PortsError, explained
+from ports.errors import PortsError, explained, users_code
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.load import keras_version
 from ports.frameworks.structures import flatten, in_order
@@ -143,7 +143,7 @@ class Source:
             return results
 
         patches = [layers.listening(item, listen) for item in layers.operations(self.model)]
-        with layers.patched(patches), tf.device("CPU"):
+        with layers.patched(patches), tf.device("CPU"), users_code():
             outputs = self.call([tf.constant(array) for array in arrays])
         return [np.asarray(output) for output in flatten(outputs)]
 

@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from ports.frameworks.onnx import Exporter, Names
+from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.run import Source
-from ports.frameworks.torch.trace import LIBRARIES, copy_sharing_parameters, tensors_in
+from ports.frameworks.torch.trace import LIBRARIES, tensors_in
+from ports.graph.core import Graph
 
 
 class Flat(nn.Module):
@@ -27,7 +29,7 @@ class Flat(nn.Module):
 
 
 def exporters(
-    source: Source, names: Names, example: list[np.ndarray], opset: int
+    source: Source, graph: Graph, names: Names, example: list[np.ndarray], opset: int
 ) -> Iterator[Exporter]:
     """The tracing exporter is far quicker, and keeps an RNN's length open. Dynamo reads more."""
     model, tensors = Flat(source).eval(), tuple(map(torch.tensor, example))

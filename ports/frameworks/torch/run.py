@@ -11,9 +11,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ports.errors import PortsError, explained
+from ports.errors import PortsError, users_code
 from ports.frameworks.structures import flatten
-from ports.frameworks.torch.trace import call_name, copy_sharing_parameters, tensors_in
+from ports.frameworks.torch.copies import copy_sharing_parameters, on_the_cpu
+from ports.frameworks.torch.trace import call_name, tensors_in
 from ports.graph import mapping
 from ports.graph.core import Value, Weight
 
@@ -46,7 +47,7 @@ class Source:
             raise PortsError(
                 "A PyTorch model does not say what it takes. Pass --input-shape or --example."
             )
-        self.original, self.model = model, _on_the_cpu(model)
+        self.original, self.model = model, on_the_cpu(model)
         parameters = inspect.signature(model.forward).parameters.values()
         names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         self.by_name = isinstance(given, dict) and {*given} <= {*names}
@@ -94,27 +95,12 @@ class Source:
         """As the model gives them."""
         model = copy_sharing_parameters(self.model)
         model.eval()
-        with torch.no_grad():
+        with torch.no_grad(), users_code():
             return self.call(model, [*map(torch.tensor, arrays)])
 
     def run(self, arrays: list[np.ndarray], on_layer: OnLayer) -> list[np.ndarray]:
         model, tensors = copy_sharing_parameters(self.model), [*map(torch.tensor, arrays)]
         model.eval()
-        with torch.no_grad(), Listener(on_layer):
+        with torch.no_grad(), Listener(on_layer), users_code():
             outputs = self.call(model, tensors)
         return [tensor.detach().numpy() for tensor in tensors_in(outputs)]
-
-
-def _on_the_cpu(model: nn.Module) -> nn.Module:
-    """A float32 copy. Parameters that are so already share their memory with the caller's."""
-    with explained(f"{type(model).__name__} cannot be copied"):
-        copied = copy_sharing_parameters(model)
-    moved: dict[torch.Tensor, nn.Parameter] = {}
-    for module in copied.modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if isinstance(parameter, nn.UninitializedParameter):
-                raise PortsError("The model has lazy layers. Call it once, or give it weights.")
-            if parameter not in moved:
-                moved[parameter] = nn.Parameter(parameter.detach(), parameter.requires_grad)
-            setattr(module, name, moved[parameter])
-    return copied.cpu().float()

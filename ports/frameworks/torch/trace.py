@@ -1,6 +1,5 @@
 """Recording the calls that a module makes on real tensors, with the module and line of each."""
 
-import copy
 import functools
 import inspect
 import operator
@@ -20,6 +19,7 @@ from torch import nn
 from ports.errors import PortsError
 from ports.frameworks.structures import flatten, mapped
 from ports.frameworks.torch import dropping
+from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.graph.core import Origin
 
 LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
@@ -134,15 +134,6 @@ def user_place() -> str:
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
-
-
-def copy_sharing_parameters(model: nn.Module) -> nn.Module:
-    """A model whose flags, hooks, buffers and caches may change, and leave the original alone."""
-    memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
-    for module in model.modules():  # `weight_norm` leaves tensors that refuse to be copied
-        computed = (t for t in vars(module).values() if isinstance(t, torch.Tensor) and t.grad_fn)
-        memo |= {id(tensor): tensor.detach() for tensor in computed}
-    return copy.deepcopy(model, memo)
 
 
 class Tracer(torch.overrides.TorchFunctionMode):

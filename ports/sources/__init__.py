@@ -1,4 +1,4 @@
-"""From what the user names as a model to a live one and its graph."""
+"""From what the user names as a model to a live one."""
 
 import copy
 import dataclasses
@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ports.conversion import inputs
 from ports.errors import PortsError, explained
-from ports.frameworks import fresh, user_code
+from ports.frameworks import user_code
 from ports.frameworks.keras import compiled, load
 from ports.frameworks.keras.compiled import Compiled
-from ports.frameworks.process import silenced
-from ports.graph.core import Graph
+from ports.frameworks.loaded import execute
 from ports.graph.training import Parts
+from ports.sources.given import Given
 
 TORCH_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".pkl")
 UNTRAINED = "weights from a file: none was given, so the model has those that its code made"
@@ -93,8 +92,7 @@ def _open(model: Any, options: Options, arguments: Any = None) -> Opened:
     load.read_custom_objects(options.custom_objects)  # for its `ports.register` calls
     if not named:
         return Opened(model, live=True)
-    with silenced():
-        built = user_code.build(str(model), arguments or (lambda side: options.args))
+    built = user_code.build(str(model), arguments or (lambda side: options.args))
     return Opened(built, trained=False)
 
 
@@ -129,11 +127,11 @@ def _open_path(path: Path, weights: Path | None, options: Options) -> Opened:
             opened.parts = Parts(optimizer, "torch.nn.functional:cross_entropy")
         return opened
     if (path / "model.py").is_file() and (path / "report.json").is_file():
-        with explained(f"The port in {path} does not load"), silenced():
+        with explained(f"The port in {path} does not load"):
             takes = json.loads((path / "report.json").read_bytes())["inputs"]
             sizes = (",".join(str(n or "?") for n in end["torch_shape"][1:]) for end in takes)
             shapes = [f"{size}:{end['dtype']}" for size, end in zip(sizes, takes, strict=True)]
-            return Opened(fresh.execute(path / "model.py").load(), weights, input_shapes=shapes)
+            return Opened(execute(path / "model.py").load(), weights, input_shapes=shapes)
     if path.suffix.lower() == ".onnx":
         return Opened(path)
     if path.suffix.lower() in TORCH_SUFFIXES:
@@ -146,44 +144,20 @@ def _open_path(path: Path, weights: Path | None, options: Options) -> Opened:
     )
 
 
-def source_of(opened: Opened, given: inputs.Given) -> Any:
+def source_of(opened: Opened, given: Given) -> Any:
     """The model, ready to be called on arrays."""
-    with silenced():
-        if opened.framework == "onnx":
-            from ports.frameworks.onnx import Source as OnnxSource
+    if opened.framework == "onnx":
+        from ports.frameworks.onnx import Source as OnnxSource
 
-            return OnnxSource(opened.model)
-        if opened.framework == "torch":
-            from ports.frameworks.torch.run import Source as TorchSource
+        return OnnxSource(opened.model)
+    if opened.framework == "torch":
+        from ports.frameworks.torch.run import Source as TorchSource
 
-            return TorchSource(
-                opened.model, given.specs or inputs.Given(opened.input_shapes, None).specs
-            )
-        from ports.frameworks.keras.run import Source
+        return TorchSource(opened.model, given.specs or Given(opened.input_shapes, None).specs)
+    from ports.frameworks.keras.run import Source
 
-        source = Source(opened.model, given.specs, closes_axes=bool(given.hints))
-        source.build()
-        if opened.pending_weights:
-            load.load_weights(opened.model, opened.pending_weights)
-        return source
-
-
-def graph_of(source: Any, given: inputs.Given) -> Graph:
-    with silenced():
-        if source.framework == "Keras":
-            from ports.frameworks.keras.read import read
-
-            return read(source)
-        from ports.frameworks.torch.read import read as read_torch
-
-        return read_torch(source, inputs.for_tracing(source.inputs, given))
-
-
-def outline_of(source: Any, given: inputs.Given) -> Graph:
-    """The graph, by which suitable inputs are chosen; where it cannot be read, only its inputs."""
-    if source.framework == "onnxruntime":
-        return Graph("", source.inputs)
-    try:
-        return graph_of(source, given)
-    except PortsError:
-        return Graph(source.name, source.inputs)
+    source = Source(opened.model, given.specs, closes_axes=bool(given.hints))
+    source.build()
+    if opened.pending_weights:
+        load.load_weights(opened.model, opened.pending_weights)
+    return source

@@ -9,14 +9,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from ports import tolerances
-from ports.conversion import inputs
+from ports.checking import inputs
 from ports.errors import MismatchError, PortsError, reason
-from ports.frameworks.fresh import Sample, sample
-from ports.frameworks.process import silenced
+from ports.frameworks.loaded import Sample, sample
 from ports.frameworks.structures import in_order
 from ports.graph.core import SIZE, Origin, Value
 from ports.graph.layout import Order, Plan
 from ports.report.result import Report
+from ports.sources.given import Given
+from ports.sources.sizes import BATCH_SIZES
 
 NEXT_FLOAT = 1 + np.finfo(np.float32).eps
 
@@ -80,14 +81,13 @@ def observe(source: Source, plan: Plan, arrays: list[np.ndarray]) -> Case:
                 if array.size and array.ndim == value.rank:  # `squeeze()` drops a batch of one
                     probes.append(Probe.of(origin, plan.held[value].arrange(array)))
 
-    with silenced():
-        return Case(arrays, source.run(arrays, on_layer), probes)
+    return Case(arrays, source.run(arrays, on_layer), probes)
 
 
 class Cases:
     """The source's answers for each batch size, found when first asked for."""
 
-    def __init__(self, source: Source, plan: Plan, given: inputs.Given) -> None:
+    def __init__(self, source: Source, plan: Plan, given: Given) -> None:
         self.source, self.graph, self.given = source, plan.graph, given
         self.run = functools.partial(observe, source, plan)
         self._found: list[Case] = []
@@ -102,7 +102,12 @@ class Cases:
         return self._found[index]
 
     def __iter__(self) -> Iterator[Case]:
-        return map(self.__getitem__, range(len(inputs.BATCH_SIZES)))
+        return map(self.__getitem__, range(len(BATCH_SIZES)))
+
+    def for_training(self) -> list[Case]:
+        """Batches of two rows or more, which differ in size and length where the source allows."""
+        case = self[1]
+        return [case, self.run([np.concatenate([x, x[:2]]) for x in case.arrays])]
 
     def _next(self) -> Case:
         """On the first inputs that the source accepts, at sizes that are new if it can."""

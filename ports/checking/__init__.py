@@ -1,0 +1,1 @@
+"""The one judge of "equal", for converting, exporting and comparing."""

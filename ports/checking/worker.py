@@ -1,0 +1,120 @@
+"""Running a written port, as a user would: from its files, in a process that knows nothing else."""
+
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ports.errors import Defect, MismatchError, ModelError, PortsError
+from ports.frameworks.host import RECURSION_LIMIT
+from ports.frameworks.loaded import LoadedPort
+from ports.frameworks.process import prepare, use_onednn, without_extras
+
+
+@dataclass(frozen=True)
+class Request:
+    folder: Path
+    function: str  # `module.name` in the target's folder of `frameworks`; it takes the port first
+    arguments: tuple[Any, ...]
+
+
+@dataclass
+class Runner:
+    """The port works while the caller goes on. Answers come in the order of the questions."""
+
+    send: Callable[[Request], Any]
+    receive: Callable[[], Any]
+    folder: Path = Path()
+
+    def ask(self, function: str, *arguments: Any) -> None:
+        self.send(Request(self.folder, function, arguments))
+
+
+@dataclass
+class Server:
+    framework: str
+    port: LoadedPort | None = None
+
+    def module(self, name: str) -> Any:
+        return importlib.import_module(f"ports.frameworks.{self.framework}.{name}")
+
+    def answer(self, request: Request) -> Any:
+        module, _, name = request.function.partition(".")
+        try:
+            self.port = self.port or self.module("port").load(request.folder)
+            return getattr(self.module(module), name)(self.port, *request.arguments)
+        except ModelError as error:
+            raise MismatchError(f"The port does not run: {error}") from error
+
+
+@contextmanager
+def process(framework: str) -> Iterator[Runner]:
+    """Starts at once, so that the framework is imported while the source is read."""
+    root = str(Path(__file__).parents[2])
+    start = f"import sys; sys.path.insert(0, {root!r}); from {__name__} import serve; serve()"
+    child = subprocess.Popen(
+        [sys.executable, "-P", "-c", start, framework],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
+    )
+    requests, replies = child.stdin, child.stdout
+    assert requests and replies
+    sender = ThreadPoolExecutor(1)
+
+    def write(request: Request) -> None:
+        with suppress(BrokenPipeError):  # `receive` says why
+            pickle.dump(request, requests, pickle.HIGHEST_PROTOCOL)
+            requests.flush()
+
+    def receive() -> Any:
+        try:
+            reply = pickle.load(replies)
+        except (EOFError, pickle.UnpicklingError):
+            raise PortsError(
+                f"The process that checks the port ended with status {child.wait()}, so nothing "
+                "was written. It may have run out of memory."
+            ) from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    try:
+        # From a thread, so that the source goes on while the port is not yet reading.
+        yield Runner(lambda request: sender.submit(write, request), receive)
+    finally:
+        child.kill()
+        sender.shutdown()
+        with suppress(BrokenPipeError):
+            child.communicate()
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a registered port may print
+    prepare()
+    use_onednn(False)
+    sys.setrecursionlimit(RECURSION_LIMIT)
+    server = Server(sys.argv[1])
+    with without_extras():
+        server.module("port")
+    while True:
+        request = pickle.load(sys.stdin.buffer)
+        try:
+            reply = server.answer(request)
+        except (PortsError, OSError) as error:
+            reply = error
+        except (Exception, Defect) as error:  # to be raised in the caller's process
+            reply = RuntimeError(
+                f"ports failed in {request.function}: {error.__cause__ or error!r}"
+            )
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()

@@ -1,0 +1,59 @@
+"""The stages of a conversion, which end in a verified port in a draft folder."""
+
+from pathlib import Path
+
+from ports import sources
+from ports.checking.cases import Cases
+from ports.checking.worker import Runner
+from ports.conversion import training
+from ports.conversion.verify import verify
+from ports.errors import PortsError, listed
+from ports.frameworks.keras import write as keras_writer
+from ports.frameworks.torch import write as torch_writer
+from ports.graph.core import Graph, Unsupported
+from ports.graph.training import Parts
+from ports.report.result import Report
+from ports.sources.given import Given
+from ports.sources.reading import graph_of
+
+WRITERS = {"keras": keras_writer.write, "torch": torch_writer.write}
+WAYS_OUT = {
+    "torch": "Port each with ports.register in a --custom-objects file, or change the model.",
+    "keras": "Write these with other functions: docs/support.md lists those that are read.",
+}
+
+
+def write_verified(
+    opened: sources.Opened,
+    given: Given,
+    parts: Parts,
+    to: str,
+    keep_layout: bool,
+    draft: Path,
+    runner: Runner,
+) -> Report:
+    if opened.framework == to:
+        raise PortsError(f"That is a {sources.TITLES[to]} model already.")
+    parts = opened.parts if opened.parts and parts == Parts() else parts
+    training.check_parts(opened, parts)
+    source = sources.source_of(opened, given)
+    graph = graph_of(source, given)
+    _refuse_unsupported(graph, WAYS_OUT[to])
+    port = WRITERS[to](graph, draft, keep_layout)
+    runner.folder = draft
+    cases = Cases(source, port.plan, given)
+    report = verify(source, port, cases, runner)
+    training.carry(opened, source, port, parts, cases, runner, draft, report)
+    report.not_compared += opened.not_compared
+    return report
+
+
+def _refuse_unsupported(graph: Graph, way_out: str) -> None:
+    problems: dict[tuple[str, str], None] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Unsupported):
+            name, kind, place = node.origin.name, node.origin.kind, node.origin.place
+            problems[f"{name} ({', '.join(filter(None, (kind, place)))})", node.op.reason] = None
+    if problems:
+        lines = [f"{layer}: {why}" for layer, why in problems]
+        raise PortsError("These layers cannot be ported exactly:", *listed(lines, 100), way_out)
