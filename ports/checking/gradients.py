@@ -1,0 +1,104 @@
+"""Judging gradients: each tensor on its own scale, against the source's measured rounding noise."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ports import tolerances
+from ports.tolerances import Arrays
+
+Nudge = Callable[[np.ndarray], np.ndarray]
+
+# A ReLU within rounding of zero tips its gradient either way. These move each value a little
+# further than rounding does, and both ways, so that what the port can tip, one of them tips.
+NUDGES = (2e-6, -2e-6, 2e-5, -2e-5)
+PATTERN = np.random.default_rng(0).uniform(-1, 1, 10_007).astype(np.float32)
+# Where large terms cancel, as for a bias before BatchNorm, what is left depends on the order of
+# the sum: one framework may leave this many times what the other does.
+CANCELLATION_MARGIN = 100
+# Where they cancel exactly in the source, the port may leave this share of the largest tensor.
+RESIDUE = 1e-5
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How far a tensor is from the source's, and how far it may be, as shares of its size."""
+
+    error: float
+    limit: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.limit
+
+
+def judge(actual: Arrays, expected: Arrays, rerun: Callable[[Nudge], Arrays]) -> dict[Any, Gap]:
+    """The gap of each tensor in `expected`.
+
+    `rerun(nudge)` gives `expected` anew, with `nudge` applied to each input and weight of the
+    source. It is called only while some tensor is too far off for the noise measured so far.
+    """
+    sizes = {key: _size(array) for key, array in expected.items()}
+    distances = {key: _distance(actual[key], array) for key, array in expected.items()}
+    largest, noise = max(sizes.values(), default=0.0), dict.fromkeys(expected, 0.0)
+
+    def gaps() -> dict[Any, Gap]:
+        return {key: _gap(distances[key], sizes[key], noise[key], largest) for key in expected}
+
+    for amount in NUDGES:
+        doubtful = [key for key, gap in gaps().items() if not gap.ok and gap.error < math.inf]
+        if not doubtful:
+            break
+        again = rerun(functools.partial(_nudged, amount=amount))
+        for key, array in expected.items():
+            if (moved := _distance(again[key], array)) < math.inf:
+                noise[key] = max(noise[key], moved)
+    return gaps()
+
+
+def _gap(distance: float, size: float, noise: float, largest: float) -> Gap:
+    negligible = tolerances.GRADIENTS * largest
+    allowed = max(
+        tolerances.GRADIENTS * size,
+        tolerances.NOISE_MARGIN * noise,
+        min(CANCELLATION_MARGIN * noise, negligible) if size else RESIDUE * largest,
+    )
+    # A tensor that holds only rounding has no size of its own.
+    is_rounding = size * tolerances.UNSTEADY_GRADIENTS <= allowed <= negligible
+    scale = max(largest if is_rounding else size, 1e-30)
+    return Gap(distance / scale, allowed / scale)
+
+
+def _size(array: np.ndarray) -> float:
+    """The root mean square of its finite values."""
+    size = _root_mean_square(array)
+    return size if math.isfinite(size) else _root_mean_square(array[np.isfinite(array)])
+
+
+def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Where the source is finite. It is infinite if the port is not, or has another shape."""
+    if np.shape(actual) != np.shape(expected):
+        return math.inf
+    with np.errstate(invalid="ignore", over="ignore"):
+        difference = np.subtract(actual, expected)
+    distance = _root_mean_square(difference)
+    if not math.isfinite(distance):
+        distance = _root_mean_square(difference[np.isfinite(expected)])
+    return distance if math.isfinite(distance) else math.inf
+
+
+def _root_mean_square(array: np.ndarray) -> float:
+    flat = np.ravel(array, order="K")
+    return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64) / max(flat.size, 1))
+
+
+def _nudged(array: np.ndarray, amount: float) -> np.ndarray:
+    """Whole numbers stay, since they may be ids, masks or padding."""
+    if array.dtype.kind != "f":
+        return array
+    moved = array * (1 + amount * np.resize(PATTERN, array.shape))
+    return np.where(array == np.round(array), array, moved).astype(array.dtype)
