@@ -4,6 +4,7 @@ from typing import Any
 
 from ports.errors import PortsError
 from ports.graph.core import Graph
+from ports.graph.signature import Signature
 from ports.sources.given import Given
 from ports.sources.sizes import for_tracing
 
@@ -26,3 +27,8 @@ def outline_of(source: Any, given: Given) -> Graph:
         return graph_of(source, given)
     except PortsError:
         return Graph(source.name, source.inputs)
+
+
+def signature_of(source: Any, given: Given) -> Signature:
+    """Also for a model whose ops cannot be read."""
+    return outline_of(source, given).signature

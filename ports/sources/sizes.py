@@ -1,7 +1,8 @@
 """The sizes of open axes that a model is tried at."""
 
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,54 @@ SIDES = [
     (256, 256),
     (512, 512),
 ]
+# For a model that takes none of those. Raw audio needs many steps, often in whole frames.
+LONG_LENGTHS = [
+    2400,
+    4096,
+    8192,
+    16000,
+    32768,
+    44100,
+    48000,
+    65536,
+    131072,
+    288000,
+    524288,
+    1 << 20,
+]
+LONG_SIDES = [192, 240, 336, 384, 448, 480, 640, 1024]
+MULTIPLES = range(33, 129)  # of any number up to 128
+MAX_SEARCHED_VALUES = 1 << 23
+MAX_SEARCH_SECONDS = 1.0
+
+
+def shapes_to_try(
+    values: list[Value], batch: int, hints: Sequence[tuple[int | None, ...]] = ()
+) -> Iterator[list[tuple[int, ...]]]:
+    """Shapes for the inputs, best first. The caller goes on to the next where the model fails."""
+
+    def shapes(pair: tuple[int, int], hints: Sequence[Any] = ()) -> list[tuple[int, ...]]:
+        rows = zip(values, hints or [()] * len(values), strict=True)
+        return [(batch, *filled(value, 0, hint, pair)[1:]) for value, hint in rows]
+
+    open_inputs = [value for value in values if None in value.shape[1:]]
+    images = any(value.rank > 3 for value in open_inputs)
+    usual = SIDES if images else LENGTHS
+    yield shapes(usual[0], hints)
+    if not open_inputs:
+        return
+    yield from map(shapes, usual)
+    if hints:
+        yield shapes(usual[0], [[n and 2 * n for n in hint] for hint in hints])
+    for series in (LONG_SIDES if images else LONG_LENGTHS, MULTIPLES):
+        for length in series:
+            row, started = shapes((length, length)), time.process_time()
+            if sum(map(math.prod, row)) > MAX_SEARCHED_VALUES:
+                break
+            yield row
+            # Attention over the next length would take four times the time and the memory.
+            if time.process_time() - started > MAX_SEARCH_SECONDS:
+                break
 
 
 def for_tracing(values: list[Value], given: Given) -> list[Iterator[list[np.ndarray]]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ports.errors import users_code
 from ports.frameworks import helpers
 from ports.frameworks.structures import mapped
 from ports.frameworks.torch.classes import construct
@@ -73,7 +74,9 @@ def evaluate(node: Node, known: Mapping[Value, Any]) -> list[Any]:
     with torch.no_grad():
         for step in plan.steps:
             scope["member"] = step.member and _made(step.member, scope)
-            exec(_python(f"{step.targets} = {step.code}"), scope)
+            code = compile(_python(f"{step.targets} = {step.code}"), "<step>", "exec")
+            with users_code():  # the tensors of the other model may not fit
+                exec(code, scope)
     return [scope[_python(result)].detach().numpy() for result in results]
 
 
