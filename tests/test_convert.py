@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import shutil
 import subprocess
 import sys
 
@@ -275,14 +274,14 @@ def test_a_planted_fault_fails_verification(convert, fault, monkeypatch, tmp_pat
 
 def test_force_replaces_only_the_ports_files(convert, monkeypatch, tmp_path):
     small(keras).save(tmp_path / "m.keras")
-    (tmp_path / "port").mkdir()
-    (tmp_path / "port/model.py").write_text("mine")
-    shutil.copy(tmp_path / "port/model.py", tmp_path / "port/notes.txt")
+    assert convert("m.keras").status == 0
+    (tmp_path / "port/notes.txt").write_text("mine")
+    before = (tmp_path / "port/model.py").read_text()
     assert "--force" in convert("m.keras").err
     with monkeypatch.context() as planted:
         planted.setitem(activation.FUNCTIONS, "hard_sigmoid", "torch.tanh")
         assert convert("m.keras", "--force").status == 1
-    assert (tmp_path / "port/model.py").read_text() == "mine"
+    assert (tmp_path / "port/model.py").read_text() == before
     assert convert("m.keras", "--force").status == 0
     assert (tmp_path / "port/notes.txt").read_text() == "mine"
     assert len(list((tmp_path / "port").iterdir())) == 4

@@ -1,12 +1,13 @@
 """Commands that make and use run folders."""
 
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from ports.files import refuse_overwrite
+from ports.files import new_file
 from ports.frameworks.process import use_onednn
 from ports.report.runs import show_evaluations, show_predictions, show_sweep
 from ports.report.terminal import TrainingProgress, say
@@ -81,11 +82,10 @@ def predict(
     """Classify your own images with a run."""
     from ports.runs import prediction
 
-    if json:
-        refuse_overwrite(json, force)
-    result = prediction.predict(run, images, labels, invert)
-    if json:
-        result.write_json(json)
+    with new_file(json, force, [run, labels, *images]) if json else nullcontext() as draft:
+        result = prediction.predict(run, images, labels, invert)
+        if draft:
+            result.write_json(draft)
     show_predictions(result)
 
 
@@ -111,6 +111,7 @@ def sweep(
     folder = run_sweep(file, out, storage, force, flags, TrainingProgress())
     show_sweep(folder.read())
     write_report([folder.path], folder.report_file, say)
+    say(f"Wrote {folder.report_file}.")
 
 
 def report(
@@ -119,10 +120,11 @@ def report(
     force: Force = False,
 ) -> None:
     """Lay runs over each other, or show a sweep, on one HTML page."""
-    refuse_overwrite(out, force)
     from ports.report.training_page import write_report
 
-    write_report(folders, out, say)
+    with new_file(out, force, folders) as draft:
+        write_report(folders, draft, say)
+    say(f"Wrote {out}.")
 
 
 COMMANDS = (train, evaluate, predict, sweep, report)

@@ -33,6 +33,18 @@ def prepare() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
+    if sys.platform != "win32":
+        import resource
+
+        # Python keeps a .pyc that a size limit cut short, and every later import of it fails.
+        if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+            sys.dont_write_bytecode = True
+
+
+def prefer_keras_2() -> None:
+    """Call before TensorFlow is imported, which then does not import Keras 3 as well."""
+    if _owned and "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 
 
 @contextmanager

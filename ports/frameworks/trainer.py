@@ -90,9 +90,17 @@ class Trainer(Protocol):
 
     def save(self, path: Path) -> None: ...
 
-    def restore(self, path: Path) -> None: ...
+    def restore(self, path: Path) -> None:
+        """The weights and the optimizer's state. The learning rate stays the setup's."""
 
     def to_onnx(self, opset: int) -> "onnx.ModelProto": ...
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch's error on the CPU has no class of its own."""
+    classes = ("OutOfMemoryError", "ResourceExhaustedError")
+    known = isinstance(error, MemoryError) or type(error).__name__ in classes
+    return known or "DefaultCPUAllocator" in str(error)
 
 
 def make_trainer(framework: str, setup: Setup) -> Trainer:

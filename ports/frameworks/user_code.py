@@ -3,44 +3,43 @@
 import importlib
 import importlib.util
 import inspect
+import itertools
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ports.errors import PortsError, explained
+from ports.frameworks import projects
 
-SIDES = {"torch": "torch", "keras": "keras", "tf_keras": "keras", "tensorflow": "keras"}
 REFERENCE = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_]\w*)")
 
-
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    sys.path.append(str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
+_numbers = itertools.count(1)  # two files may have one name
 
 
 def run_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"ports_user_{path.stem}", path.absolute())
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not path.is_file() or path.suffix != ".py":
         raise PortsError(f"{path} is not a Python file.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with explained(f"{path} failed to run"), _importing_from(path.absolute().parent):
-        # Compiled here, so that no __pycache__ appears beside the user's file.
-        exec(compile(path.read_bytes(), str(path.absolute()), "exec"), vars(module))
+    name = f"ports_user_{next(_numbers)}_{path.stem.replace('.', '_')}"
+    loader = projects.Loader(name, str(path.absolute()))
+    spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
+    assert spec
+    with projects.running(path.parent) as spec.loader_state, _failing(f"{path} failed to run"):
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
     return module
 
 
 def definitions(path: Path) -> dict[str, Any]:
-    """The classes and functions that a file defines or imports."""
-    found = vars(run_file(path)).items()
-    return {name: item for name, item in found if callable(item) and not name.startswith("__")}
+    """The classes and functions that a file defines or imports, but for Python's own."""
+    return {
+        name: item
+        for name, item in vars(run_file(path)).items()
+        if callable(item) and not name.startswith("__") and not _is_standard(item)
+    }
 
 
 def look_up(reference: str) -> tuple[ModuleType, Any]:
@@ -49,28 +48,37 @@ def look_up(reference: str) -> tuple[ModuleType, Any]:
     if place.endswith(".py"):
         module = run_file(Path(place))
     else:
-        with explained(f"{place} cannot be imported"), _importing_from(Path.cwd()):
+        with projects.running(Path.cwd()), _failing(f"{place} cannot be imported"):
             module = importlib.import_module(place)
     if not hasattr(module, name):
         raise PortsError(f"{place} has no {name}.")
     return module, getattr(module, name)
 
 
-def build(reference: str, arguments: Callable[[str], dict[str, Any] | None]) -> Any:
-    """What `reference` names; if that is a class or a function, what it gives when called.
+def call(reference: str, maker: Any, arguments: dict[str, Any], flag: str) -> Any:
+    """The model that the class or function under `reference` makes."""
+    place = reference.rpartition(":")[0]
+    with (
+        projects.running(Path(place).parent if place.endswith(".py") else Path.cwd()),
+        _failing(f"{reference} failed to build a model", f"Pass its arguments with {flag}."),
+    ):
+        return maker(**arguments)
 
-    `arguments` gives those for "keras" or "torch", whichever the code seems written in.
-    """
-    module, item = look_up(reference)
-    names = [base.__module__ for base in getattr(item, "__mro__", ())]
-    names += (
-        getattr(used, "__name__", "") for used in vars(module).values() if inspect.ismodule(used)
-    )
-    packages = (name.partition(".")[0] for name in names)
-    side = next((SIDES[package] for package in packages if package in SIDES), "torch")
-    with explained(f"{reference} failed to build a model", "Pass its arguments with --args."):
-        return (
-            item(**arguments(side) or {})
-            if inspect.isclass(item) or inspect.isroutine(item)
-            else item
-        )
+
+def _is_standard(item: Any) -> bool:
+    """A Keras file can call whatever is among its custom objects, such as `subprocess.run`."""
+    if not (inspect.isclass(item) or inspect.isroutine(item)):
+        return False
+    return str(item.__module__).partition(".")[0] in sys.stdlib_module_names
+
+
+@contextmanager
+def _failing(problem: str, *advice: str) -> Iterator[None]:
+    with explained(problem, *advice):
+        try:
+            yield
+        except SystemExit as stop:
+            raise PortsError(
+                f"{problem}: it called sys.exit({stop.code!r}), or parsed the command line.",
+                'Move that part under `if __name__ == "__main__":`.',
+            ) from stop

@@ -25,4 +25,3 @@ def write_report(folders: Sequence[Path], out: Path, say: Callable[[str], None])
         runs=RunsView(runs, cache(say)) if runs else None,
         brief=brief,
     )
-    say(f"Wrote {out}.")

@@ -14,6 +14,16 @@ from ports.runs.recipes import DEFAULT_MODEL, RECIPES, Recipe
 
 FORMAT = 1
 MODEL_SETTINGS = {"image_size", "filters_1", "filters_2", "kernel_size_1", "kernel_size_2"}
+# The settings that leave the training itself as it was. Data may move: its fingerprint is checked.
+CHANGEABLE_ON_RESUME = {
+    "epochs",
+    "device",
+    "data",
+    "data_dir",
+    "eval_batch_size",
+    "checkpoint_interval",
+    "log_interval",
+}
 MAX_LAYER_INPUTS = 2_000_000  # times 128 units is 1 GB of weights; one ONNX file holds 2
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
@@ -80,6 +90,9 @@ class RunConfig(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=Tr
         return Preprocessing(
             self.image_size, recipe.channels, recipe.resize, recipe.mean, recipe.std
         )
+
+    def fixed_settings(self) -> dict[str, Any]:
+        return self.model_dump(exclude=CHANGEABLE_ON_RESUME)
 
     def setup(self, num_classes: int) -> Setup:
         return Setup(

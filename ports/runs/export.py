@@ -7,7 +7,8 @@ import onnx
 
 from ports import tolerances
 from ports.errors import MismatchError
-from ports.files import atomic, refuse_overwrite
+from ports.files import atomic, new_file
+from ports.frameworks.host import borrowed
 from ports.frameworks.onnx import OPSET, exported
 from ports.frameworks.process import silenced
 from ports.frameworks.trainer import Preprocessing, Trainer
@@ -21,9 +22,10 @@ def export_run(run: Path, out: Path, opset: int = OPSET, force: bool = False) ->
     """Export a run's last checkpoint, and give the measured error."""
     folder = RunFolder(run)
     config, record = folder.read_config()
-    refuse_overwrite(out, force)
-    trainer = folder.load_trainer(folder.saved_epoch(None))
-    return write_onnx(trainer, record.class_names, config.preprocessing, out, opset)
+    read = [folder.config_file, folder.metrics_file, *(path for _, path in folder.checkpoints())]
+    with new_file(out, force, read) as draft, borrowed():
+        trainer = folder.load_trainer(folder.saved_epoch(None))
+        return write_onnx(trainer, record.class_names, config.preprocessing, draft, opset)
 
 
 def write_onnx(
@@ -42,7 +44,7 @@ def write_onnx(
         if error > tolerances.OUTPUTS:
             raise MismatchError(
                 f"The ONNX export differs from the model by {error:.1e} of the output's scale, "
-                f"and the limit is {tolerances.OUTPUTS:.0e}. {out} was not written."
+                f"and the limit is {tolerances.OUTPUTS:.0e}. {out.name} was not written."
             )
     return error
 

@@ -2,27 +2,26 @@
 
 import itertools
 import json
+import math
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
-import filelock
 import yaml
 
 from ports.errors import PortsError, explained
-from ports.files import PARTIAL, write_text
+from ports.files import PARTIAL, atomic, locked_folder, write_text
 from ports.frameworks.trainer import CHECKPOINT_SUFFIX, Trainer, make_trainer
-from ports.runs.classifier import MODEL_FILE
+from ports.runs.classifier import MODEL_FILE, Classifier
 from ports.runs.config import FORMAT, Record, RunConfig, resolve, validated
 from ports.runs.yaml_file import read_mapping
 
 RUNS = Path("runs")
-LOCK = ".lock"
 CHECKPOINT = re.compile(r"epoch-(\d+)\.(pt|keras)")
 METRICS = ("train_loss", "train_accuracy", "val_loss", "val_accuracy", "train_seconds")
 
@@ -64,16 +63,36 @@ class RunFolder:
     def model_file(self) -> Path:
         return self.path / MODEL_FILE
 
-    @contextmanager
-    def locked(self, wait: bool = False) -> Iterator[None]:
-        """Keep other processes from training into this folder."""
-        self.path.mkdir(parents=True, exist_ok=True)
+    def locked(self, wait: bool = False) -> AbstractContextManager[None]:
+        """Keep other processes from writing into this folder."""
+        return locked_folder(self.path, math.inf if wait else 0)
+
+    def refuse_foreign_files(self) -> None:
+        """Raise if a file has the name of one of a run's, and no run wrote it."""
+        checkpoints = [path for _, path in self.checkpoints()]
+        foreign = [self.config_file, self.metrics_file, self.model_file, *checkpoints]
+        if self._has_record():
+            foreign = [] if self._has_own_export() else [self.model_file]
+        for path in foreign:
+            if path.exists():
+                raise PortsError(
+                    f"{path} is not a run's, so it is not replaced. "
+                    "Move it, or choose another --out."
+                )
+
+    def _has_record(self) -> bool:
         try:
-            held = filelock.FileLock(self.path / LOCK).acquire(blocking=wait)
-        except filelock.Timeout:
-            raise PortsError(f"Another process is training into {self.path}.") from None
-        with held:
-            yield
+            validated(Record, read_mapping(self.config_file))
+        except (PortsError, FileNotFoundError):
+            return False
+        return True
+
+    def _has_own_export(self) -> bool:
+        try:
+            Classifier(self.model_file)
+        except PortsError:
+            return False
+        return True
 
     def read_config(self) -> tuple[RunConfig, Record]:
         if not self.config_file.is_file():
@@ -108,27 +127,41 @@ class RunFolder:
         matches = ((CHECKPOINT.fullmatch(p.name), p) for p in self.path.glob("checkpoints/*"))
         return sorted((int(match[1]), path) for match, path in matches if match)
 
+    def save(self, trainer: Trainer, epoch: int, config: RunConfig) -> None:
+        """The checkpoint notes its settings in the zip comment, since config.yaml may be edited."""
+        with atomic(self.checkpoint(epoch, config.framework)) as draft:
+            trainer.save(draft)
+            with zipfile.ZipFile(draft, "a") as archive:
+                archive.comment = json.dumps(config.fixed_settings()).encode()
+
+    def trained_with(self, epoch: int) -> dict[str, Any]:
+        """The settings that this epoch's checkpoint notes, if it notes any."""
+        for number, path in self.checkpoints():
+            if number == epoch and _is_whole(path):
+                with zipfile.ZipFile(path) as archive:
+                    return json.loads(archive.comment or "{}")
+        return {}
+
     def last_epoch(self) -> int:
         """The epoch of the last whole checkpoint, or 0."""
         return next((epoch for epoch, path in self.checkpoints()[::-1] if _is_whole(path)), 0)
 
     def rewind(self, epoch: int) -> None:
-        """Remove what the run wrote after `epoch`, and no other file."""
-        self.write_metrics(self.read_metrics(epoch))
+        """Remove the export, and the checkpoints after `epoch`."""
         self.model_file.unlink(missing_ok=True)
         for saved, path in self.checkpoints():
             if saved > epoch:
                 path.unlink()
         for draft in [*self.path.glob(f"{PARTIAL}*"), *self.path.glob(f"checkpoints/{PARTIAL}*")]:
-            shutil.rmtree(draft)
+            if draft.is_dir():  # and not a lock
+                shutil.rmtree(draft)
 
     def remove(self) -> None:
         """Remove the run's files, and its folders if that leaves them empty."""
         with self.locked():
             self.rewind(0)
-            self.metrics_file.unlink()
-            self.config_file.unlink()
-        (self.path / LOCK).unlink(missing_ok=True)
+            for path in (self.metrics_file, self.config_file, self.path / ".lock"):
+                path.unlink(missing_ok=True)
         for folder in (self.path / "checkpoints", self.path):
             with suppress(OSError):
                 folder.rmdir()
@@ -154,12 +187,6 @@ class RunFolder:
         trainer = make_trainer(config.framework, setup)
         self.restore(trainer, epoch, config.framework)
         return trainer
-
-
-def is_empty(folder: Path) -> bool:
-    """Whether it holds nothing but what a killed process leaves."""
-    names = (entry.name for entry in folder.iterdir()) if folder.exists() else ()
-    return all(name == LOCK or name.startswith(PARTIAL) for name in names)
 
 
 def _epoch_line(line: bytes) -> Metrics:

@@ -5,14 +5,14 @@ import platform
 import shlex
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
 from ports import __version__
 from ports.errors import PortsError, listed
-from ports.files import atomic
+from ports.files import is_empty
 from ports.frameworks.trainer import OnBatch, Trainer, make_trainer
 from ports.runs import randomness
 from ports.runs.config import (
@@ -22,25 +22,16 @@ from ports.runs.config import (
     refuse_unknown_keys,
     resolve,
     validated,
+    with_suggestion,
 )
 from ports.runs.data import load_data
 from ports.runs.data.dataset import DataSet
 from ports.runs.export import write_onnx
 from ports.runs.feed import Feed, open_feed
-from ports.runs.folder import Metrics, RunFolder, is_empty
+from ports.runs.folder import Metrics, RunFolder
 from ports.runs.tracking import Trackers
 from ports.runs.yaml_file import read_mapping
 
-# The settings that leave the training itself as it was. Data may move: its fingerprint is checked.
-CHANGEABLE_ON_RESUME = {
-    "epochs",
-    "device",
-    "data",
-    "data_dir",
-    "eval_batch_size",
-    "checkpoint_interval",
-    "log_interval",
-}
 LIBRARIES = ("numpy", "pillow", "onnx", "onnxruntime")
 EPOCH_LINE = (
     "{}  loss {train_loss:.4f}  accuracy {train_accuracy:.2%}  "
@@ -63,29 +54,35 @@ def train(flags: Mapping[str, Any], config_file: Path | None, progress: Progress
     refuse_unknown_keys(values)
     to = validated(Destination, values)
     trackers = Trackers(to.track, progress.say)
-    folder, resuming = _choose_folder(to, values)
-    config, stored = _resumed(folder, values) if folder and resuming else (resolve(values), None)
-
-    data = load_data(config.data, config.data_dir, config.seed, progress.say)
-    if stored and stored.data_fingerprint != data.fingerprint:
-        raise PortsError(f"{config.data} is not the data that this run began on. Start a new run.")
-    with open_feed(config, data) as feed:
+    folder = _named_folder(to, values)
+    with ExitStack() as stack:
+        if folder:  # from the start, so that what is found in it stays true
+            stack.enter_context(folder.locked())
+        resuming = folder is not None and _holds_run_to_resume(folder, to)
+        config, stored = (
+            _resumed(folder, values) if folder and resuming else (resolve(values), None)
+        )
+        data = load_data(config.data, config.data_dir, config.seed, progress.say)
+        if stored:
+            _refuse_other_data(stored, data, config)
+        feed = stack.enter_context(open_feed(config, data))
         trainer = make_trainer(config.framework, config.setup(len(data.class_names)))
-        folder = folder or RunFolder.timestamped(config)
-        with folder.locked():
-            progress.say(
-                f"{config.model} in {config.framework} on {trainer.device}: "
-                f"{len(data.train.labels):,} training and {len(data.held_out.labels):,} held-out "
-                f"images, {len(data.class_names)} classes. Run folder: {folder.path}"
-            )
-            try:
-                fit(folder, trainer, data, feed, resuming, trackers, progress)
-                out = folder.model_file
-                error = write_onnx(trainer, data.class_names, config.preprocessing, out)
-            except KeyboardInterrupt:
-                where = shlex.quote(str(folder.path))
-                progress.say(f"Interrupted. To go on: python -m ports.train --resume --out {where}")
-                raise
+        if folder is None:
+            folder = RunFolder.timestamped(config)
+            stack.enter_context(folder.locked())
+        progress.say(
+            f"{config.model} in {config.framework} on {trainer.device}: "
+            f"{len(data.train.labels):,} training and {len(data.held_out.labels):,} held-out "
+            f"images, {len(data.class_names)} classes. Run folder: {folder.path}"
+        )
+        try:
+            fit(folder, trainer, data, feed, resuming, trackers, progress)
+            out = folder.model_file
+            error = write_onnx(trainer, data.class_names, config.preprocessing, out)
+        except KeyboardInterrupt:
+            where = shlex.quote(str(folder.path))
+            progress.say(f"Interrupted. To go on: python -m ports.train --resume --out {where}")
+            raise
     progress.say(f"Wrote {out}; in onnxruntime it matches the model within {error:.1e}.")
     return folder
 
@@ -116,8 +113,7 @@ def fit(
             folder.write_metrics(history)  # first, so that every checkpoint has its line
             last = epoch == config.epochs or stop_after(history)
             if last or epoch % config.checkpoint_interval == 0:
-                with atomic(folder.checkpoint(epoch, config.framework)) as draft:
-                    trainer.save(draft)
+                folder.save(trainer, epoch, config)
             progress.say(EPOCH_LINE.format(title, **line))
             track(line)
             if last:
@@ -125,36 +121,50 @@ def fit(
     return history
 
 
-def _choose_folder(to: Destination, values: Mapping[str, Any]) -> tuple[RunFolder | None, bool]:
-    """The folder, unless a new one is wanted, and whether it holds a run to go on with."""
-    if to.out is None:
-        if to.resume:
-            return RunFolder.newest(values.get("framework"), values.get("model")), True
-        return None, False
-    folder = RunFolder(to.out.expanduser())
+def _named_folder(to: Destination, values: Mapping[str, Any]) -> RunFolder | None:
+    """The folder, unless a new one is wanted."""
+    if to.out:
+        return RunFolder(to.out.expanduser())
+    return RunFolder.newest(values.get("framework"), values.get("model")) if to.resume else None
+
+
+def _holds_run_to_resume(folder: RunFolder, to: Destination) -> bool:
     if is_empty(folder.path):  # also a run that was killed before it wrote anything
-        return folder, False
+        return False
     if not (to.resume or to.force):
         raise PortsError(
             f"{folder.path} is not empty. Choose another --out, or pass --resume to go on with "
             "the run in it, or --force to replace that run."
         )
-    return folder, to.resume
+    folder.refuse_foreign_files()
+    return to.resume
 
 
 def _resumed(folder: RunFolder, values: Mapping[str, Any]) -> tuple[RunConfig, Record]:
-    before, record = folder.read_config()
-    config = resolve(before.model_dump() | {k: v for k, v in values.items() if v is not None})
+    stored, record = folder.read_config()
+    known = {*RunConfig.model_fields, *Record.model_fields}
+    if unread := [key for key in read_mapping(folder.config_file) if key not in known]:
+        problems = [with_suggestion(key, RunConfig.model_fields) for key in unread]
+        raise PortsError(f"{folder.config_file} has keys that are not read:", *listed(problems))
+    config = resolve(stored.model_dump() | {k: v for k, v in values.items() if v is not None})
+    done = folder.last_epoch()
     changes = [
         f"{key} was {value}, and is now {getattr(config, key)}"
-        for key, value in before
-        if key not in CHANGEABLE_ON_RESUME and value != getattr(config, key)
+        for key, value in (stored.fixed_settings() | folder.trained_with(done)).items()
+        if value != getattr(config, key)
     ]
     if changes:
         raise PortsError(f"{folder.path} cannot resume with other settings:", *listed(changes))
-    if config.epochs < (done := folder.last_epoch()):
+    if config.epochs < done:
         raise PortsError(f"{folder.path} has done {done} epochs, more than {config.epochs}.")
     return config, record
+
+
+def _refuse_other_data(stored: Record, data: DataSet, config: RunConfig) -> None:
+    if stored.data_fingerprint != data.fingerprint:
+        raise PortsError(f"{config.data} is not the data that this run began on. Start a new run.")
+    if stored.class_names != data.class_names:
+        raise PortsError(f"The class_names in config.yaml are not those of {config.data}.")
 
 
 def _begin(
@@ -167,6 +177,7 @@ def _begin(
     else:
         follows = config.recipe.follows
         trainer.set_weights(randomness.initial_weights(trainer.weights(), follows, config.seed))
+    history = folder.read_metrics(done)
     folder.rewind(done)
     versions = {"ports": __version__, "python": platform.python_version()}
     versions |= {name: version(name) for name in LIBRARIES}
@@ -175,8 +186,9 @@ def _begin(
         data_fingerprint=data.fingerprint,
         versions=versions | trainer.versions,
     )
-    folder.write_config(config, record)
-    return folder.read_metrics(done)
+    folder.write_config(config, record)  # first, since it makes the folder a run's
+    folder.write_metrics(history)
+    return history
 
 
 def _train_epoch(trainer: Trainer, feed: Feed, epoch: int, on_batch: OnBatch) -> Metrics:

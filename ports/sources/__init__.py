@@ -1,11 +1,14 @@
 """From what the user names as a model to a live one."""
 
 import copy
-import dataclasses
+import inspect
 import json
 import os
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ports.errors import PortsError, explained
@@ -19,6 +22,9 @@ from ports.sources.given import Given
 TORCH_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".pkl")
 UNTRAINED = "weights from a file: none was given, so the model has those that its code made"
 TITLES = {"keras": "Keras", "torch": "PyTorch"}
+FRAMEWORKS = {"torch": "torch", "keras": "keras", "tf_keras": "keras", "tensorflow": "keras"}
+
+Arguments = Mapping[str, dict[str, Any] | None]  # for code that makes a model, by its framework
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,9 @@ class Opened:
     compiled: Compiled | None = None
     trust: bool = False
     parts: Parts | None = None  # the setup of a PyTorch run
+    built: bool = False  # by a class or a function that was called, and so is ours alone
+    shared: bool = False  # the caller holds it too
+    architecture: Path | None = None  # a file that has no weights
 
     @property
     def framework(self) -> str:
@@ -60,44 +69,112 @@ def is_run(model: Any) -> bool:
     return isinstance(model, str | os.PathLike) and Path(model, "config.yaml").is_file()
 
 
+def file_of(model: Any) -> str | None:
+    """The file that defines the class of a live model."""
+    return getattr(sys.modules.get(type(model).__module__), "__file__", None)
+
+
 def open_model(model: Any, options: Options) -> Opened:
-    opened = _with_weights(_open(model, options), options)
+    opened = _open(model, options, dict.fromkeys(TITLES, options.args), "--args")
     if opened.framework == "onnx":
         raise PortsError(
             f"{model} is an ONNX file. Give the Keras or PyTorch model that it came from."
         )
-    return opened
+    if options.args and not opened.built:
+        raise PortsError("--args is for a class or function that is named as file.py:name.")
+    return _with_weights(opened, options.weights, "--weights")
 
 
 def open_two(a: Any, b: Any, options: dict[str, Any]) -> list[Opened]:
     """For two models, `weights` and `args` have a `keras_` or `torch_` prefix."""
-    own = {
-        side: Options(options.pop(f"{side}_weights", None), options.pop(f"{side}_args", None))
-        for side in TITLES
-    }
-    sides = {side: dataclasses.replace(own[side], **options) for side in own}
+    weights = {side: options.pop(f"{side}_weights", None) for side in TITLES}
+    arguments = {side: options.pop(f"{side}_args", None) for side in TITLES}
+    for name in options.keys() & {"weights", "args"}:
+        raise PortsError(f"Say whose they are: pass keras_{name} or torch_{name}.")
     if is_run(a) and is_run(b):
         a, b = Path(a, "model.onnx"), Path(b, "model.onnx")
-    found = []
-    for model in (a, b):
-        opened = _open(model, sides["keras"], lambda side: sides[side].args)
-        found.append(_with_weights(opened, sides.get(opened.framework, Options())))
-    return found
+    common, flags = Options(**options), "--keras-args or --torch-args"
+    pair = [_open(model, common, arguments, flags) for model in (a, b)]
+    for side, title in TITLES.items():
+        flag = f"--{side}-weights"
+        candidates = [opened for opened in pair if opened.framework == side]
+        if arguments[side] and not any(opened.built for opened in candidates):
+            raise PortsError(
+                f"--{side}-args applies to neither model: it is for a {title} class or function "
+                "that is named as file.py:name."
+            )
+        takers = _takers(candidates, title, flag) if weights[side] else []
+        for opened in candidates:
+            takes = any(opened is taker for taker in takers)
+            _with_weights(opened, weights[side] if takes else None, flag)
+        if len(takers) == 2:
+            pair[0].not_compared.append(f"the weights: both models were given {weights[side]}")
+    return pair
 
 
-def _open(model: Any, options: Options, arguments: Any = None) -> Opened:
+def _takers(candidates: list[Opened], title: str, flag: str) -> list[Opened]:
+    """Which of a framework's models take its weights. Of two, neither loses any of its own."""
+    if not candidates:
+        raise PortsError(f"{flag} applies to neither model, since neither is a {title} model.")
+    if len(candidates) == 1:
+        return candidates
+    if takers := [opened for opened in candidates if not opened.trained]:
+        return takers
+    raise PortsError(
+        f"Both are {title} models with weights of their own, and {flag} could be for either.",
+        "Save the model with the weights that are meant, and name that file.",
+    )
+
+
+def _open(model: Any, options: Options, arguments: Arguments, flag: str) -> Opened:
     named = isinstance(model, str | os.PathLike)
     if named and (Path(model).exists() or not user_code.REFERENCE.fullmatch(str(model))):
-        return _open_path(Path(model), Path(options.weights) if options.weights else None, options)
-    load.read_custom_objects(options.custom_objects)  # for its `ports.register` calls
-    if not named:
-        return Opened(model, live=True)
-    built = user_code.build(str(model), arguments or (lambda side: options.args))
-    return Opened(built, trained=False)
+        opened = _open_path(Path(model), options)
+    else:
+        load.read_custom_objects(options.custom_objects)  # for its `ports.register` calls
+        if named:
+            opened = _open_code(str(model), arguments, flag)
+        else:
+            opened = Opened(model, live=True, shared=True)
+    opened.trust = options.trust
+    return opened
 
 
-def _with_weights(opened: Opened, options: Options) -> Opened:
-    weights = Path(options.weights) if options.weights else None
+def _open_code(reference: str, arguments: Arguments, flag: str) -> Opened:
+    module, item = user_code.look_up(reference)
+    if not (inspect.isclass(item) or inspect.isroutine(item)):
+        return Opened(item, trained=False, shared=module.__name__ == reference.rpartition(":")[0])
+
+    # Which framework's arguments are meant for a function shows only in the model that it makes.
+    likely = _likely_framework(module, item)
+    choices = [arguments[likely] or {}]
+    choices += [arguments[side] or {} for side in TITLES if (arguments[side] or {}) not in choices]
+    failures = []
+    for chosen in choices:
+        try:
+            model = user_code.call(reference, item, chosen, flag)
+        except PortsError as failure:
+            failures.append(failure)
+            continue
+        opened = Opened(model, trained=False, built=True)
+        if (arguments.get(opened.framework) or {}) == chosen:
+            return opened
+    raise failures[0] if failures else PortsError(f"{reference} makes models of both frameworks.")
+
+
+def _likely_framework(module: ModuleType, maker: Any) -> str:
+    names = [base.__module__ for base in getattr(maker, "__mro__", ())]
+    names += (used.__name__ for used in vars(module).values() if inspect.ismodule(used))
+    packages = (name.partition(".")[0] for name in names)
+    return next((FRAMEWORKS[package] for package in packages if package in FRAMEWORKS), "torch")
+
+
+def _with_weights(opened: Opened, file: str | os.PathLike[str] | None, flag: str) -> Opened:
+    weights = Path(file) if file else None
+    if opened.architecture and not weights:
+        raise PortsError(
+            f"{opened.architecture} holds only the architecture. Pass its weights with {flag}."
+        )
     opened.trained |= bool(weights)
     if not opened.trained:
         opened.not_compared.append(UNTRAINED)
@@ -106,23 +183,22 @@ def _with_weights(opened: Opened, options: Options) -> Opened:
 
         opened.model = torch_load.unwrapped(opened.model)
         if weights:
-            opened.model = copy.deepcopy(opened.model) if opened.live else opened.model
-            torch_load.load_weights(opened.model, weights, options.trust)
+            opened.model = copy.deepcopy(opened.model) if opened.shared else opened.model
+            torch_load.load_weights(opened.model, weights, opened.trust)
     elif opened.framework == "keras":
         opened.pending_weights = weights or opened.pending_weights
         opened.compiled = opened.compiled or compiled.of_model(opened.model)
-    opened.trust = options.trust
     return opened
 
 
-def _open_path(path: Path, weights: Path | None, options: Options) -> Opened:
+def _open_path(path: Path, options: Options) -> Opened:
     if is_run(path):
         from ports.runs.folder import RunFolder
 
         folder = RunFolder(path)
         height, width, channels = folder.read_config()[0].preprocessing.shape
         trainer = folder.load_trainer(folder.saved_epoch(None))
-        opened = Opened(trainer.model, weights, input_shapes=[f"{channels},{height},{width}"])
+        opened = Opened(trainer.model, input_shapes=[f"{channels},{height},{width}"])
         if optimizer := getattr(trainer, "optimizer", None):
             opened.parts = Parts(optimizer, "torch.nn.functional:cross_entropy")
         return opened
@@ -131,16 +207,21 @@ def _open_path(path: Path, weights: Path | None, options: Options) -> Opened:
             takes = json.loads((path / "report.json").read_bytes())["inputs"]
             sizes = (",".join(str(n or "?") for n in end["torch_shape"][1:]) for end in takes)
             shapes = [f"{size}:{end['dtype']}" for size, end in zip(sizes, takes, strict=True)]
-            return Opened(execute(path / "model.py").load(), weights, input_shapes=shapes)
+            return Opened(execute(path / "model.py").load(), input_shapes=shapes)
     if path.suffix.lower() == ".onnx":
         return Opened(path)
     if path.suffix.lower() in TORCH_SUFFIXES:
         from ports.frameworks.torch.load import load_module
 
-        return Opened(load_module(path, options.trust), weights)
-    loaded = load.load_file(path, weights, options.custom_objects, options.trust)
+        return Opened(load_module(path, options.trust))
+    loaded = load.load_file(path, options.custom_objects, options.trust)
     return Opened(
-        loaded.model, loaded.pending_weights, loaded.not_compared, compiled=loaded.compiled
+        loaded.model,
+        loaded.pending_weights,
+        loaded.not_compared,
+        trained=loaded.has_weights,
+        compiled=loaded.compiled,
+        architecture=None if loaded.has_weights else path,
     )
 
 
@@ -159,5 +240,7 @@ def source_of(opened: Opened, given: Given) -> Any:
     source = Source(opened.model, given.specs, closes_axes=bool(given.hints))
     source.build()
     if opened.pending_weights:
+        if opened.shared:
+            load.restore_weights_on_return(opened.model)
         load.load_weights(opened.model, opened.pending_weights)
     return source

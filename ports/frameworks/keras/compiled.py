@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ports.frameworks.keras.saved import SavedModel
+from ports.frameworks.keras.saved import SavedModel, archived_weights
 
 
 @dataclass
@@ -46,11 +46,7 @@ def of_file(saved: SavedModel) -> Compiled | None:
     elif config := saved.config.get("compile_config") or saved.training:
         found = _compiled(config, saved)
         if saved.form == "keras":
-            with (
-                zipfile.ZipFile(saved.path) as archive,
-                archive.open("model.weights.h5") as member,
-                h5py.File(member) as file,
-            ):
+            with zipfile.ZipFile(saved.path) as archive, archived_weights(archive) as file:
                 group = file.get("optimizer/vars", {})
                 found.state = [group[str(place)][()] for place in range(len(group))]
         else:

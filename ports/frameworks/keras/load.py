@@ -15,13 +15,15 @@ from types import ModuleType
 from typing import Any
 
 import h5py
+import numpy as np
 
 from ports.errors import PortsError, explained
 from ports.frameworks import user_code
+from ports.frameworks.host import borrowed
 from ports.frameworks.keras.compiled import Compiled, of_file
-from ports.frameworks.keras.saved import SavedModel, form_of, inspect_saved, refuse_outside_links
+from ports.frameworks.keras.saved import SavedModel, inspect_saved, weights_suffix
 from ports.frameworks.keras.screening import Screened, screen
-from ports.frameworks.process import without_extras
+from ports.frameworks.process import prefer_keras_2, without_extras
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Loaded:
     pending_weights: Path | None = None  # for a model that may have to be called first
     not_compared: list[str] = field(default_factory=list)
     compiled: Compiled | None = None
+    has_weights: bool = True
 
 
 def keras_version(item: Any) -> int | None:
@@ -40,20 +43,20 @@ def keras_version(item: Any) -> int | None:
 
 
 def import_keras(major: int) -> ModuleType:
-    if "tensorflow" not in sys.modules and major == 2:
-        # So that `tf.keras` is Keras 2 in the user's file of custom layers too.
-        os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+    if major == 2:
+        prefer_keras_2()
     with without_extras():
         return importlib.import_module("tf_keras" if major == 2 else "keras")
 
 
-def load_file(path: Path, weights: Path | None, custom_objects: Any, trust: bool) -> Loaded:
+def load_file(path: Path, custom_objects: Any, trust: bool) -> Loaded:
     if (path / "saved_model.pb").exists():
         import_keras(2)
     saved = inspect_saved(path)
-    if saved.form == "json" and weights is None:
-        raise PortsError(f"{path} holds only the architecture. Pass its weights with --weights.")
     keras = import_keras(saved.major)
+    if saved.major == 2 and isinstance(custom_objects, str | os.PathLike):
+        with borrowed() as call:
+            call.enter_context(_as_tf_keras(keras))
     custom = read_custom_objects(custom_objects)
     for name, item in custom.items():
         if keras_version(item) not in (None, saved.major) and f'"{name}"' in json.dumps(
@@ -63,20 +66,16 @@ def load_file(path: Path, weights: Path | None, custom_objects: Any, trust: bool
                 f"{path} is from Keras {saved.major}, and the custom {name} is not.",
                 f"Derive it from {keras.__name__}.layers.Layer.",
             )
-
-    def is_known(name: str) -> bool:
-        return hasattr(keras.layers, name) or keras.utils.get_registered_object(name) is not None
-
-    screened = screen(saved, custom, is_known, trust)
     # What the file imports from Keras itself would only shadow the stock classes.
-    custom = {name: item for name, item in custom.items() if not _is_stock(item)}
+    custom = {name: item for name, item in custom.items() if not _is_stock(name, item)}
+    screened = screen(saved, keras, custom, trust)
     custom |= {key: _layer_from(keras, function) for key, function in screened.functions.items()}
     advice = ["A Lambda layer's code loads only in the Python that saved it."] * trust
     with explained(f"Keras {saved.major} cannot load {path}", *advice):
         model = _build(keras, saved, screened, custom, trust)
     own = path / "variables/variables" if saved.form == "folder" else None
     with explained(f"{path} is truncated or damaged"):
-        return Loaded(model, weights or own, screened.not_compared, of_file(saved))
+        return Loaded(model, own, screened.not_compared, of_file(saved), saved.form != "json")
 
 
 def read_custom_objects(given: Any) -> dict[str, Any]:
@@ -87,21 +86,53 @@ def read_custom_objects(given: Any) -> dict[str, Any]:
 
 def load_weights(model: Any, path: Path) -> None:
     checkpoint = Path(f"{path}.index").is_file()
-    suffix = ""
-    if not checkpoint and form_of(path) == "h5":
-        with explained(f"{path} is truncated or damaged"), h5py.File(path) as file:
-            refuse_outside_links(file, path)
-            suffix = ".h5" if {"layer_names", "model_config"} & {*file.attrs} else ".weights.h5"
+    suffix = "" if checkpoint else weights_suffix(path)
     with explained(f"The weights in {path} do not fit the model"):
         if checkpoint:
             model.load_weights(str(path)).expect_partial().assert_existing_objects_matched()
         else:
-            with _staged(path, suffix or ".keras") as staged:
+            with _staged(path, suffix) as staged:
                 model.load_weights(str(staged))
 
 
-def _is_stock(item: Any) -> bool:
-    return str(getattr(item, "__module__", "")).startswith(("keras.src.", "tf_keras.src."))
+def restore_weights_on_return(model: Any) -> None:
+    """For the caller's own model, which Keras cannot copy, before a weights file is put into it."""
+    variables = [*model.variables, *(v for metric in model.metrics for v in metric.variables)]
+    for layer in model._flatten_layers():  # such a file fills the optimizers too
+        state = getattr(getattr(layer, "optimizer", None), "variables", [])
+        variables += state() if callable(state) else state
+    with borrowed() as call:
+        for variable in variables:
+            call.callback(variable.assign, np.array(variable.numpy()))
+
+
+def _is_stock(name: str, item: Any) -> bool:
+    from_keras = str(getattr(item, "__module__", "")).startswith(("keras.src.", "tf_keras.src."))
+    return from_keras and name == getattr(item, "__name__", name)
+
+
+@contextmanager
+def _as_tf_keras(keras: ModuleType) -> Iterator[None]:
+    """The custom layers of a Keras 2 file were written when `tf.keras` was Keras 2."""
+    import tensorflow as tf
+
+    alias = "tensorflow.keras"
+
+    def withdraw() -> dict[str, ModuleType]:
+        names = [name for name in list(sys.modules) if f"{name}.".startswith(f"{alias}.")]
+        return {name: sys.modules.pop(name) for name in names}
+
+    attribute, modules = tf.keras, withdraw()
+    tf.keras = sys.modules[alias] = keras
+    for name, item in vars(keras).items():
+        if isinstance(item, ModuleType):
+            sys.modules[f"{alias}.{name}"] = item
+    try:
+        yield
+    finally:
+        withdraw()
+        sys.modules.update(modules)
+        tf.keras = attribute
 
 
 def _layer_from(keras: ModuleType, function: Any) -> type:

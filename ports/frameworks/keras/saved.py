@@ -1,9 +1,10 @@
 """What a saved Keras model is, found from its content, without Keras and without running it."""
 
+import io
 import json
 import zipfile
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import h5py
@@ -13,6 +14,7 @@ from ports.files import leading_bytes
 
 MAX_CONFIG_BYTES = 64 << 20
 MAX_UNPACKED_BYTES = 16 << 30
+WEIGHTS_MEMBER = "model.weights.h5"
 WEIGHTS_ONLY = (
     "holds weights but no architecture. Give the model as model.json or file.py:name, "
     "and this file as --weights."
@@ -61,7 +63,40 @@ def inspect_saved(path: Path) -> SavedModel:
     return saved
 
 
-def refuse_outside_links(file: h5py.File, path: Path) -> None:
+def weights_suffix(path: Path) -> str:
+    """The suffix by which Keras knows this form of weights file, if the file is safe to read."""
+    form = form_of(path)
+    with explained(f"{path} is truncated or damaged"):
+        if form == "h5":
+            with h5py.File(path) as file:
+                _refuse_outside_links(file, path)
+                return ".h5" if {"layer_names", "model_config"} & {*file.attrs} else ".weights.h5"
+        if form == "keras":
+            with zipfile.ZipFile(path) as archive:
+                _check_archive(archive, path)
+            return ".keras"
+    raise PortsError(f"{path} is not a weights file: .h5, .keras, or a TensorFlow checkpoint.")
+
+
+def archived_weights(archive: zipfile.ZipFile) -> h5py.File:
+    """From memory, since each step back in a member would read it again from its start."""
+    return h5py.File(io.BytesIO(archive.read(WEIGHTS_MEMBER)))
+
+
+def _check_archive(archive: zipfile.ZipFile, path: Path) -> None:
+    if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+        raise PortsError(f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 30} GB, the limit.")
+    for name in archive.namelist():  # Keras unpacks the archive if it has assets
+        member = PurePosixPath(name.replace("\\", "/"))
+        if member.is_absolute() or ".." in member.parts:
+            raise PortsError(
+                f"{path} would unpack {name} outside its folder, which is not allowed."
+            )
+    with archived_weights(archive) as weights:
+        _refuse_outside_links(weights, path)
+
+
+def _refuse_outside_links(file: h5py.File, path: Path) -> None:
     """HDF5 can take data from any other file on the machine, which would end up in the port."""
 
     def outside(name: str, link: Any) -> str | None:
@@ -87,7 +122,7 @@ def _read_h5(path: Path) -> SavedModel:
     with h5py.File(path) as file:
         if "model_config" not in file.attrs:
             raise PortsError(f"{path} {WEIGHTS_ONLY}")
-        refuse_outside_links(file, path)
+        _refuse_outside_links(file, path)
         version, backend = (_text(file.attrs.get(key, "")) for key in ("keras_version", "backend"))
         return SavedModel(path, "h5", _parse(file.attrs["model_config"]), version, backend)
 
@@ -96,21 +131,21 @@ def _read_archive(path: Path) -> SavedModel:
     with zipfile.ZipFile(path) as archive:
         if "config.json" not in archive.namelist():
             raise PortsError(f"{path} is a zip archive, but not a Keras model.")
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise PortsError(f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 30} GB, the limit.")
+        _check_archive(archive, path)
         config, metadata = (
             _parse(archive.open(name).read(MAX_CONFIG_BYTES + 1))
             for name in ("config.json", "metadata.json")
         )
-        if metadata["keras_version"].startswith("2"):  # Keras 3 checks this itself
-            with h5py.File(archive.open("model.weights.h5")) as weights:
-                refuse_outside_links(weights, path)
         return SavedModel(path, "keras", config, metadata["keras_version"])
 
 
 def _read_json(path: Path) -> SavedModel:
     with path.open("rb") as file:
         config = _parse(file.read(MAX_CONFIG_BYTES + 1))
+    if isinstance(config, str):  # from `json.dump(model.to_json(), file)`
+        config = _parse(config)
+    if not isinstance(config, dict):
+        raise PortsError(f"{path} does not describe a Keras model.")
     version = config.get("keras_version", "3" if "module" in config else "2")
     return SavedModel(path, "json", config, version, config.get("backend", "tensorflow"))
 

@@ -1,45 +1,28 @@
 """Checking a saved config before Keras sees it: for code, missing classes, and old meanings."""
 
-import builtins
 import copy
+import importlib.util
+import json
+import keyword
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from ports.errors import PortsError, listed
+from ports.frameworks.keras.allowed import Catalogue, Entry
 from ports.frameworks.keras.saved import SavedModel
 from ports.graph.names import identifier
-from ports.ops.registry import READERS
 
 MAX_LAYERS = 20_000
 MAX_DEPTH = 200  # of JSON, which is about 60 nested models
 
-MODELS = ("Functional", "Sequential", "Model")
-CARRY_CODE = ("TorchModuleWrapper", "TFSMLayer", "JaxLayer", "FlaxLayer", "__lambda__")
-OP_LAYERS = (
-    "TFOpLambda",
-    "SlicingOpLambda",
-    "TensorFlowOpLayer",
-    "InstanceProperty",
-    "InstanceMethod",
-)
-INTERNAL_LAYERS = ("AddLoss", "AddMetric", *OP_LAYERS, *MODELS)
-KERAS_MODULES = re.compile(
-    r"(tf_)?keras((\.src)?\.(layers|models|engine|ops|applications|initializers|regularizers"
-    r"|constraints|activations|dtype_policies|mixed_precision|legacy\.layers)(\..*)?)?"
-)
-# A TFOpLambda may name any TensorFlow function, and some of those write files.
-PURE_FUNCTIONS = re.compile(
-    r"(compat\.v1\.)?((__operators__|math|nn|linalg|image)\.\w+|cast|clip_by_value|concat|einsum"
-    r"|broadcast_to|convert_to_tensor|ensure_shape|expand_dims|fill|gather|identity|one_hot|ones"
-    r"|ones_like|pad|range|repeat|reshape|reverse|roll|shape|size|slice|split|squeeze|stack"
-    r"|stop_gradient|strided_slice|tensordot|tile|transpose|unstack|where|zeros|zeros_like)"
-)
+# Keras's spellings of plain values. What they hold is screened in its turn.
+VALUES = ("__keras_tensor__", "__tensor__", "__numpy__", "__bytes__", "__ellipsis__", "__slice__")
+VALUES += ("__tuple__",)
 # These versions' bilinear upsampling did not sample at pixel centres.
 CORNER_SAMPLING = re.compile(r"2\.[23]\.\d+")
-
-Entry = dict[str, Any]
 
 
 @dataclass
@@ -60,7 +43,9 @@ def entries(item: Any, depth: int = 0, in_layers: bool = False) -> Iterator[tupl
             yield from entries(child, depth + 1, in_layers)
     elif isinstance(item, dict):
         if isinstance(item.get("class_name"), str):
-            yield item, in_layers or depth == 0
+            is_layer = in_layers or depth == 0
+            if is_layer or "config" in item:  # else it is data, or a shape
+                yield item, is_layer
         for key, child in list(item.items()):
             holds_layers = key in ("layers", "layer", "backward_layer", "cell")
             old_sequential = (
@@ -71,45 +56,41 @@ def entries(item: Any, depth: int = 0, in_layers: bool = False) -> Iterator[tupl
             yield from entries(child, depth + 1, holds_layers or old_sequential)
 
 
-def screen(
-    saved: SavedModel,
-    custom: dict[str, Any],
-    is_known: Callable[[str], bool],
-    trust: bool,
-) -> Screened:
-    """A config that is safe to load. `is_known` says whether Keras has a class of that name."""
+def screen(saved: SavedModel, keras: ModuleType, custom: dict[str, Any], trust: bool) -> Screened:
+    """A config that is safe for this Keras to load, with the user's custom objects."""
     result = Screened(copy.deepcopy(saved.config))
-    result.config.pop("compile_config", None)  # never loaded
+    catalogue = Catalogue(keras, custom)
     code: list[str] = []
     missing: dict[str, None] = {}
+    lambdas: dict[str, str] = {}
     layers = 0
     for entry, is_layer in entries(result.config):
         kind, options = entry["class_name"], entry.get("config")
         options = options if isinstance(options, dict) else {}
-        name, module = str(options.get("name", kind)), entry.get("module")
+        name = str(options.get("name", kind))
         layers += is_layer
+        # No model is loaded compiled. Keras leaves only the outermost so when it is asked to.
+        if entry.pop("compile_config", None) and entry is not result.config:
+            result.edited = True
+        if kind in VALUES:
+            continue
         if kind == "Lambda":
-            if function := _replacement(options, custom):
+            wanted = _function_name(options, lambdas)
+            if function := _replacement(options, wanted, custom):
                 _replace(entry, function, result)
             else:
-                code.append(f"{name} (Lambda): define a function {identifier(name, 'layer')}(x)")
-        elif kind in CARRY_CODE or (kind in OP_LAYERS and not _is_pure(kind, options)):
-            code.append(f"{name} ({kind} {options.get('function') or ''})".replace(" )", ")"))
-        elif kind == "function":
-            function = str(entry.get("config"))
-            stock = module == "builtins" and not hasattr(builtins, function)
-            if function not in custom and not stock and not KERAS_MODULES.fullmatch(str(module)):
-                missing[f"the function {function}"] = None
-        elif (
-            kind in custom
-            or kind.rpartition(">")[2] in custom
-            or (is_known(entry.get("registered_name") or "") and ">" in entry["registered_name"])
-        ):
+                code.append(f"{name} (Lambda): define a function {wanted}(x)")
             continue
-        elif module and not KERAS_MODULES.fullmatch(str(module)):
-            missing[f"{kind}, for {name}" if is_layer else kind] = None
-        elif is_layer and not (module or kind in INTERNAL_LAYERS or is_known(kind)):
-            missing[f"{kind}, for {name}"] = None
+        if kind == "__lambda__":
+            code.append("a Python lambda")
+            continue
+        result.edited |= catalogue.point_at_users_class(entry)
+        title = f"the function {entry.get('config')}" if kind == "function" else kind
+        meanings = catalogue.meanings(entry)
+        if not (meanings or (trust and _can_be_imported(entry.get("module")))):
+            missing[f"{title}, for {name}" if is_layer else title] = None
+        for why in {catalogue.objection(meaning, options) for meaning in meanings} - {None}:
+            code.append(f"{name} ({kind}): {why}" if options else f"{title}: {why}")
         _keep_meaning(entry, options, saved, result)
 
     if layers > MAX_LAYERS:
@@ -131,18 +112,28 @@ def screen(
     return result
 
 
-def _is_pure(kind: str, options: Entry) -> bool:
-    if kind == "TensorFlowOpLayer":
-        return f"tf.{options.get('node_def', {}).get('op')}" in READERS
-    return kind != "TFOpLambda" or bool(PURE_FUNCTIONS.fullmatch(str(options.get("function"))))
+def _can_be_imported(module: Any) -> bool:
+    package = str(module).partition(".")[0]
+    return package not in ("", "__main__", "builtins") and bool(importlib.util.find_spec(package))
 
 
-def _replacement(options: Entry, custom: dict[str, Any]) -> Any:
+def _function_name(options: Entry, taken: dict[str, str]) -> str:
+    """A name for a Lambda's replacement that Python can define, and no other Lambda has."""
+    layer = json.dumps([options.get("name"), options.get("function")])
+    name = identifier(str(options.get("name")), "layer")
+    while keyword.iskeyword(name) or taken.setdefault(name, layer) != layer:
+        name += "_"
+    return name
+
+
+def _replacement(options: Entry, wanted: str, custom: dict[str, Any]) -> Any:
     """The user's function for a Lambda: named as the layer is, or as its function was."""
     function = options.get("function")
     function = function.get("config") if isinstance(function, dict) else function
+    names = [wanted, function]
     name = str(options.get("name"))
-    names = name, identifier(name, "layer"), function
+    if keyword.iskeyword(name) or name != identifier(name, "layer"):  # as the key of a dict
+        names.insert(0, name)
     return next((custom[key] for key in names if isinstance(key, str) and key in custom), None)
 
 

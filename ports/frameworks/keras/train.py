@@ -104,6 +104,7 @@ class Trainer:
 
     def restore(self, path: Path) -> None:
         train.load_checkpoint(self.model, path)
+        self.model.optimizer.learning_rate = self.setup.lr
 
     def to_onnx(self, opset: int) -> onnx.ModelProto:
         return export.to_onnx(self.model, self.setup.preprocessing.shape, opset)

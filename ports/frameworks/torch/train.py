@@ -75,6 +75,8 @@ class Trainer:
 
     def restore(self, path: Path) -> None:
         train.load_checkpoint(self.model, self.optimizer, path)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.setup.lr
 
     def to_onnx(self, opset: int) -> onnx.ModelProto:
         height, width, channels = self.setup.preprocessing.shape

@@ -1,6 +1,8 @@
 """A sweep folder: `trials.json`, a run folder for each trial, the report, and maybe the study."""
 
+import uuid
 from collections import Counter
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -8,8 +10,10 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from ports.errors import PortsError
-from ports.files import write_text
+from ports.files import PARTIAL, locked, write_text
 from ports.runs.folder import RunFolder
+
+WORKER_LOCK = f"{PARTIAL}worker-"
 
 State = Literal["complete", "pruned", "failed", "running", "waiting"]
 Goal = Literal["minimize", "maximize"]
@@ -88,10 +92,35 @@ class SweepFolder:
     def write(self, results: Results) -> None:
         write_text(self.results_file, results.model_dump_json(indent=1) + "\n")
 
-    def clear(self) -> None:
-        """Remove what a sweep wrote, and no other file."""
-        for config_file in list(self.path.glob("trial-[0-9]*/config.yaml")):
-            RunFolder(config_file.parent).remove()
-        journal = self.study_file.with_suffix(".db-journal")
-        for path in (self.report_file, journal, self.study_file, self.results_file):
+    def working(self) -> AbstractContextManager[None]:
+        """Around a worker's time in the folder, which it shares with any others."""
+        return locked(self.path / f"{WORKER_LOCK}{uuid.uuid4().hex}", self._activity)
+
+    def clear(self, database: Path | None) -> None:
+        """Remove what a sweep wrote, and no other file. The user's `database` stays."""
+        trials = [RunFolder(path) for path in self.path.glob("trial-[0-9]*") if path.is_dir()]
+        own = [self.report_file]
+        if database is None or database.resolve() != self.study_file.resolve():
+            own += [self.study_file.with_suffix(".db-journal"), self.study_file]
+        if not self.results_file.exists():
+            for path in (*own, *(trial.path for trial in trials)):
+                if path.exists():
+                    raise PortsError(
+                        f"{path} is not a sweep's, so it is not replaced. "
+                        "Move it, or choose another --out."
+                    )
+            return
+        self.read()  # which refuses a file of the user's
+        for lock in self.path.glob(f"{WORKER_LOCK}*"):
+            with locked(lock, self._activity):
+                pass  # its worker was killed
+        for trial in trials:
+            trial.refuse_foreign_files()
+        for trial in trials:
+            trial.remove()
+        for path in (*own, self.results_file):
             path.unlink(missing_ok=True)
+
+    @property
+    def _activity(self) -> str:
+        return f"running the sweep in {self.path}"

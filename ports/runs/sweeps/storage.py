@@ -1,5 +1,6 @@
 """The database that holds a study. No message and no file gets its password."""
 
+import copy
 import threading
 import time
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from optuna.exceptions import StorageInternalError
 from optuna.storages import RDBStorage, RetryHeartbeatStaleTrialCallback
+from optuna.study import Study
+from optuna.trial import FrozenTrial
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
@@ -37,6 +40,15 @@ def beating(storage: RDBStorage, trial_id: int) -> Iterator[None]:
         yield
     finally:
         done.set()
+
+
+def retry_lost(study: Study, attempt: FrozenTrial) -> None:
+    """Queue a lost trial again, unless it has killed too many workers."""
+    earlier = RetryHeartbeatStaleTrialCallback.retry_history(attempt)
+    attempts = study.get_trials(deepcopy=False)
+    deaths = [n for n in earlier if attempts[n].user_attrs.get("given_back") != n]
+    if len(deaths) < RETRIES:
+        RetryHeartbeatStaleTrialCallback()(study, copy.deepcopy(attempt))
 
 
 def parse_url(text: str | None, default: Path) -> URL:
@@ -74,14 +86,13 @@ def open_storage(url: URL) -> Iterator[RDBStorage]:
 
 def _connect(url: URL, attempt: int = 1) -> RDBStorage:
     backend = url.get_backend_name()
-    retry = RetryHeartbeatStaleTrialCallback(max_retry=RETRIES)
     try:
         return RDBStorage(
             url.render_as_string(hide_password=False),
             {"pool_pre_ping": True, "connect_args": CONNECT_ARGUMENTS.get(backend, {})},
             heartbeat_interval=HEARTBEAT_SECONDS,
             grace_period=GRACE_SECONDS,
-            heartbeat_stale_trial_callback=retry,
+            heartbeat_stale_trial_callback=retry_lost,
         )
     except ImportError as error:
         if url.get_driver_name() == "psycopg":

@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 from ports.errors import PortsError, listed
 from ports.runs.sweeps.folder import Settings, State, TrialResult
 from ports.runs.sweeps.plan import Plan
-from ports.runs.sweeps.storage import beating
+from ports.runs.sweeps.storage import beating, retry_lost
 
 STATES: dict[TrialState, State] = {
     TrialState.COMPLETE: "complete",
@@ -59,6 +59,11 @@ class Study:
             raise PortsError(
                 "The study began as another sweep. These differ:", *listed(changed), advice
             )
+        # A worker may have failed a trial, and then been unable to write its copy.
+        for attempt in self._latest().values():
+            judged = "error" in attempt.user_attrs or _is_surplus(attempt)
+            if attempt.state == TrialState.FAIL and not judged:
+                retry_lost(self.optuna, attempt)
         self.requeue_lost()
         # Optuna never gives up on a trial whose worker died before the first beat.
         for attempt in self.optuna.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
@@ -84,6 +89,7 @@ class Study:
         except BaseException:
             stored = self._attempts()[attempt.number]
             if stored.state == TrialState.RUNNING:  # else whoever gave this worker up has queued it
+                attempt.set_user_attr("given_back", attempt.number)  # which is not a death
                 Retry()(self.optuna, stored)
                 self.end(attempt, TrialState.FAIL)
             raise

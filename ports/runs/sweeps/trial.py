@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import optuna
-from optuna.exceptions import StorageInternalError, UpdateFinishedTrialError
 from optuna.trial import TrialState
 
 from ports.errors import PortsError, reason
-from ports.frameworks.trainer import DeviceError, make_trainer
+from ports.files import WriteError, naming_lack_of_room
+from ports.frameworks.trainer import DeviceError, is_out_of_memory, make_trainer
 from ports.runs.config import resolve
 from ports.runs.folder import Metrics
 from ports.runs.sweeps.feeds import Feeds
@@ -20,7 +20,7 @@ from ports.runs.training import Progress, fit
 from ports.runs.wording import brief
 
 # These say nothing of a trial's settings, and would fail every later trial too.
-WORKER_FAULTS = (OSError, DeviceError, StorageInternalError, UpdateFinishedTrialError)
+WORKER_FAULTS = (DeviceError, WriteError)
 
 
 class TrialFailed(Exception):
@@ -67,7 +67,7 @@ class TrialRunner:
 
         folder = self.folder.trial(number)
         # A worker that was given up on, but lives, lets go at the end of its epoch.
-        with _blaming_the_settings(), folder.locked(wait=True):
+        with _blaming_the_settings(), naming_lack_of_room(folder.path), folder.locked(wait=True):
             trainer = make_trainer(config.framework, config.setup(len(data.class_names)))
             resuming = again and folder.config_file.exists()
             history = fit(
@@ -88,5 +88,7 @@ def _blaming_the_settings() -> Iterator[None]:
         raise
     except PortsError as error:
         raise TrialFailed(" ".join(line.strip() for line in error.args)) from error
-    except Exception as error:  # each framework has its own errors, as for a lack of memory
-        raise TrialFailed(reason(error)) from error
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise TrialFailed(reason(error)) from error
+        raise  # a fault of the machine or of ports, after which the trial is still to do

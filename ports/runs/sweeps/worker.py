@@ -2,8 +2,8 @@
 
 import gc
 import time
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import optuna
 from optuna.exceptions import UpdateFinishedTrialError
 
 from ports.errors import PortsError, listed
+from ports.files import is_empty, locked_folder
 from ports.runs.config import Destination, resolve, validated
 from ports.runs.export import OPSET, export_run
-from ports.runs.folder import is_empty
 from ports.runs.sweeps.feeds import Feeds
 from ports.runs.sweeps.folder import Results, SweepFolder
 from ports.runs.sweeps.parameters import Range
@@ -25,6 +25,7 @@ from ports.runs.tracking import Trackers
 from ports.runs.training import Progress
 
 POLL_SECONDS = 1
+JOIN_SECONDS = 60  # for workers that start together, and join one at a time
 
 
 def run_sweep(
@@ -40,42 +41,57 @@ def run_sweep(
     plan = read_plan(file, {key: str(flags[key]) for key in LOCAL if flags.get(key)}, say)
     trackers = Trackers(validated(Destination, flags).track, say)
     url = parse_url(storage, folder.study_file)
-    if not (force or is_empty(folder.path) or folder.results_file.exists()):
-        raise PortsError(f"{folder.path} is not empty. Choose another --out, or pass --force.")
+    _refuse_other_folder(folder, force)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
 
-    with closing(Feeds(say)) as feeds:
+    with closing(Feeds(say)) as feeds, ExitStack() as stack:
         definition = plan.definition() | {"the images": _fingerprints(plan, feeds)}
         results = _no_results(plan, shown(url) if storage else folder.study_file.name)
-        if force:
-            folder.clear()
-        if not folder.results_file.exists():
-            folder.write(results)  # first, so that the next worker knows the folder for a sweep's
-        with open_storage(url) as database:
+        with locked_folder(folder.path, JOIN_SECONDS):
+            _refuse_other_folder(folder, force)  # another command may have come first
+            if force:
+                folder.clear(Path(url.database or "") if storage else None)
+            stack.enter_context(folder.working())
+            if not folder.results_file.exists():
+                folder.write(results)  # first, so that the next worker knows it for a sweep's
             before = folder.read()
+            database = stack.enter_context(open_storage(url))
             study = Study(database, plan.name if storage else "sweep", plan)
-            if before.began not in (None, study.began):
-                raise PortsError(
-                    f"{folder.path} holds another study: {before.name}, in {before.storage}.",
-                    "Go on with that one, choose another --out, or pass --force to replace it.",
-                )
+            _refuse_other_study(folder, before, study)
             advice = "and give the file another `name`" if storage else "or pass --force"
             study.join(definition, f"To start anew, choose another --out, {advice}.")
-            say(
-                f"{plan.name}: {plan.trials:,} trials by {results.method} search, "
-                f"to {results.goal} {results.metric}. Study: {results.storage}"
-            )
-            _work(TrialRunner(study, folder, feeds, trackers, progress), results)
+        say(
+            f"{plan.name}: {plan.trials:,} trials by {results.method} search, "
+            f"to {results.goal} {results.metric}. Study: {results.storage}"
+        )
+        _work(TrialRunner(study, folder, feeds, trackers, progress), results)
+        _export_best(folder, results, say)
+    return folder
 
+
+def _refuse_other_folder(folder: SweepFolder, force: bool) -> None:
+    if not (force or is_empty(folder.path) or folder.results_file.exists()):
+        raise PortsError(f"{folder.path} is not empty. Choose another --out, or pass --force.")
+
+
+def _refuse_other_study(folder: SweepFolder, before: Results, study: Study) -> None:
+    if before.began not in (None, study.began):
+        raise PortsError(
+            f"{folder.path} holds another study: {before.name}, in {before.storage}.",
+            "Go on with that one, choose another --out, or pass --force to replace it.",
+        )
+
+
+def _export_best(folder: SweepFolder, results: Results, say: Callable[[str], None]) -> None:
     if not results.ranked:
         errors = dict.fromkeys(trial.error for trial in results.trials if trial.error)
         raise PortsError("No trial completed:", *listed(list(errors)))
     best = folder.trial(results.ranked[0].number)
     # Its worker may have had another disk, or have died and left only the first epochs on this one.
-    if best.last_epoch() == len(results.ranked[0].curve) and not best.model_file.exists():
-        export_run(best.path, best.model_file, OPSET)
-        say(f"Wrote {best.model_file}, of the best trial.")
-    return folder
+    with best.locked(wait=True):  # every worker comes here at once
+        if best.last_epoch() == len(results.ranked[0].curve) and not best.model_file.exists():
+            export_run(best.path, best.model_file, OPSET)
+            say(f"Wrote {best.model_file}, of the best trial.")
 
 
 def _work(runner: TrialRunner, results: Results) -> None:
