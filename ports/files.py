@@ -107,11 +107,12 @@ def source_files(sources: Iterable[object]) -> list[Path]:
         found += [path, path.parent / path.name.rpartition(":")[0]]
         # The parts of a TensorFlow checkpoint, and the weights of a large ONNX file.
         for ending in (".index", ".data*"):
-            found += path.parent.glob(glob.escape(path.name) + ending)
+            found += map(Path, glob.glob(glob.escape(str(path)) + ending))  # noqa: PTH207
         for marker, patterns in FOLDER_CONTENTS.items():
             if os.path.lexists(path / marker):
                 found += (file for pattern in (marker, *patterns) for file in path.glob(pattern))
-    return [path for path in found if os.path.isfile(path)]  # noqa: PTH113 (any text may be passed)
+    # Unlike `pathlib`, these functions take text that is too long to be a file's name.
+    return [path for path in found if os.path.isfile(path)]  # noqa: PTH113
 
 
 def refuse_source(path: Path, sources: Iterable[Path]) -> None:

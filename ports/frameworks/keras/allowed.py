@@ -19,7 +19,7 @@ COMPUTING_MODULES = re.compile(
     r"(layers\.(activations?|attention|convolutional|locally_connected|merging|normalization"
     r"|pooling|preprocessing|regularization|reshaping|rnn|layer|kernelized)"
     r"|layers\.core\.(activation|dense|einsum_dense|embedding|identity|input_layer|masking"
-    r"|reversible_embedding|wrapper)"
+    r"|reversible_embedding|ternary_dense|wrapper)"
     r"|models\.(functional|model|sequential)|applications|legacy\.layers"
     r"|engine\.(base_layer|base_preprocessing_layer|functional|input_layer|sequential|training)"
     r"|ops\.(core|einops|image|linalg|math|nn|numpy|operation)|random\.seed_generator|quantizers"
