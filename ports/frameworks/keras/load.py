@@ -103,7 +103,8 @@ def restore_weights_on_return(model: Any) -> None:
         variables += state() if callable(state) else state
     with borrowed() as call:
         for variable in variables:
-            call.callback(variable.assign, np.array(variable.numpy()))
+            if hasattr(variable, "assign"):  # Keras 2 lists a lookup table among them
+                call.callback(variable.assign, np.array(variable.numpy()))
 
 
 def _is_stock(name: str, item: Any) -> bool:
