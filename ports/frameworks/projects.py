@@ -127,7 +127,7 @@ def running(folder: Path) -> Iterator[Project]:
 
 def imported_files() -> list[Path]:
     """The files that were imported since this call of the library first ran one of the user's."""
-    modules = []
+    modules: list[ModuleType | None] = []
     for finder in sys.meta_path:
         if isinstance(finder, Finder):
             modules += map(sys.modules.get, sys.modules.keys() - finder.callers_modules)

@@ -1,15 +1,18 @@
 """From what the user names as a model to a live one."""
 
 import copy
+import functools
 import inspect
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from ports.errors import PortsError, explained
 from ports.frameworks import user_code
@@ -48,7 +51,7 @@ class Opened:
     compiled: Compiled | None = None
     trust: bool = False
     parts: Parts | None = None  # the setup of a PyTorch run
-    built: bool = False  # by a class or a function that was called, and so is ours alone
+    make_again: Callable[[], Any] | None = None  # where a class or a function made it
     shared: bool = False  # the caller holds it too
     architecture: Path | None = None  # a file that has no weights
 
@@ -80,7 +83,7 @@ def open_model(model: Any, options: Options) -> Opened:
         raise PortsError(
             f"{model} is an ONNX file. Give the Keras or PyTorch model that it came from."
         )
-    if options.args and not opened.built:
+    if options.args and not opened.make_again:
         raise PortsError("--args is for a class or function that is named as file.py:name.")
     return _with_weights(opened, options.weights, "--weights")
 
@@ -98,7 +101,7 @@ def open_two(a: Any, b: Any, options: dict[str, Any]) -> list[Opened]:
     for side, title in TITLES.items():
         flag = f"--{side}-weights"
         candidates = [opened for opened in pair if opened.framework == side]
-        if arguments[side] and not any(opened.built for opened in candidates):
+        if arguments[side] and not any(opened.make_again for opened in candidates):
             raise PortsError(
                 f"--{side}-args applies to neither model: it is for a {title} class or function "
                 "that is named as file.py:name."
@@ -118,12 +121,30 @@ def _takers(candidates: list[Opened], title: str, flag: str) -> list[Opened]:
         raise PortsError(f"{flag} applies to neither model, since neither is a {title} model.")
     if len(candidates) == 1:
         return candidates
+    for opened in candidates:
+        opened.trained = opened.trained or _loads_its_own_weights(opened)
     if takers := [opened for opened in candidates if not opened.trained]:
         return takers
     raise PortsError(
         f"Both are {title} models with weights of their own, and {flag} could be for either.",
         "Save the model with the weights that are meant, and name that file.",
     )
+
+
+def _loads_its_own_weights(opened: Opened) -> bool:
+    """Code that loads its weights gives the same ones twice, and code that draws them does not."""
+    if opened.make_again is None:
+        return False
+
+    def arrays(model: Any) -> list[Any]:
+        if opened.framework == "keras":
+            return model.get_weights() if model.built else []
+        from ports.frameworks.torch.load import made_parameters
+
+        return made_parameters(model)
+
+    first, second = arrays(opened.model), arrays(opened.make_again())
+    return bool(first) and all(map(np.array_equal, first, second))
 
 
 def _open(model: Any, options: Options, arguments: Arguments, flag: str) -> Opened:
@@ -151,12 +172,12 @@ def _open_code(reference: str, arguments: Arguments, flag: str) -> Opened:
     choices += [arguments[side] or {} for side in TITLES if (arguments[side] or {}) not in choices]
     failures = []
     for chosen in choices:
+        make = functools.partial(user_code.call, reference, item, chosen, flag)
         try:
-            model = user_code.call(reference, item, chosen, flag)
+            opened = Opened(make(), trained=False, make_again=make)
         except PortsError as failure:
             failures.append(failure)
             continue
-        opened = Opened(model, trained=False, built=True)
         if (arguments.get(opened.framework) or {}) == chosen:
             return opened
     raise failures[0] if failures else PortsError(f"{reference} makes models of both frameworks.")

@@ -23,6 +23,11 @@ def in_keras(units=1):
 
 def in_torch(units=1):
     return torch.nn.Linear(4, units)
+
+def trained():
+    model = in_torch()
+    model.load_state_dict(torch.load("own.pt"))
+    return model
 """
 
 
@@ -47,6 +52,14 @@ def test_of_two_keras_models_only_the_one_without_weights_takes_them(other, orde
     pair = ["a.keras", other][::order]
     assert ports.compare(*pair, keras_weights="a.weights.h5").ok
     assert not ports.compare(*pair, keras_weights="b.weights.h5").ok
+
+
+def test_code_that_loads_its_own_weights_keeps_them():
+    for name in ("own.pt", "other.pt"):
+        torch.save(torch.nn.Linear(4, 1).state_dict(), name)
+    pair = "nets.py:trained", "nets.py:in_torch"
+    assert ports.compare(*pair, torch_weights="own.pt", input_shape="4").ok
+    assert not ports.compare(*pair, torch_weights="other.pt", input_shape="4").ok
 
 
 def test_weights_that_could_be_for_either_are_refused():

@@ -14,7 +14,7 @@ from ports.ops.registry import READERS
 
 Entry = dict[str, Any]
 
-# The modules, under `keras.src` or `tf_keras.src`, whose classes and functions only compute.
+# The modules, under `keras.src` or `tf_keras.src`, whose classes only compute.
 COMPUTING_MODULES = re.compile(
     r"(layers\.(activations?|attention|convolutional|locally_connected|merging|normalization"
     r"|pooling|preprocessing|regularization|reshaping|rnn|layer|kernelized)"
@@ -24,9 +24,11 @@ COMPUTING_MODULES = re.compile(
     r"|engine\.(base_layer|base_preprocessing_layer|functional|input_layer|sequential|training)"
     r"|ops\.(core|einops|image|linalg|math|nn|numpy|operation)|random\.seed_generator|quantizers"
     r"|losses|metrics"
-    r"|activations|constraints|initializers|regularizers|dtype_policies|mixed_precision\.policy"
+    r"|constraints|initializers|regularizers|dtype_policies|mixed_precision\.policy"
     r")(\.\w+)*"
 )
+# Of functions, there are only these. Others, such as `model_from_json`, load what they are given.
+COMPUTING_FUNCTIONS = re.compile(r"activations(\.activations)?|ops\.(math|nn|numpy)")
 # A TFOpLambda may name any TensorFlow function, and some of those write files.
 PURE_FUNCTIONS = re.compile(
     r"(compat\.v1\.)?((__operators__|math|nn|linalg|image)\.\w+|cast|clip_by_value|concat|einsum"
@@ -48,8 +50,10 @@ DISPATCHERS = {
     "ClassMethod": (("cls_symbol", "method_name"), RAGGED_CONSTRUCTORS),
 }
 # Where Keras looks for a class that comes with no module.
-NAMESPACES = ("layers", "legacy.layers", "models", "engine.base_layer", "initializers")
-NAMESPACES += ("regularizers", "constraints", "dtype_policies", "mixed_precision.policy", "losses")
+NAMESPACES = (
+    *("layers", "legacy.layers", "models", "engine.base_layer", "initializers", "regularizers"),
+    *("constraints", "dtype_policies", "mixed_precision.policy", "losses", "metrics"),
+)
 
 
 class Catalogue:
@@ -151,7 +155,8 @@ def _module_in_keras(item: Any) -> str:
 
 
 def _only_computes(item: Any) -> bool:
-    return bool(COMPUTING_MODULES.fullmatch(_module_in_keras(item)))
+    modules = COMPUTING_MODULES if inspect.isclass(item) else COMPUTING_FUNCTIONS
+    return bool(modules.fullmatch(_module_in_keras(item)))
 
 
 def _is_path(vocabulary: Any) -> bool:

@@ -19,8 +19,7 @@ MAX_LAYERS = 20_000
 MAX_DEPTH = 200  # of JSON, which is about 60 nested models
 
 # Keras's spellings of plain values. What they hold is screened in its turn.
-VALUES = ("__keras_tensor__", "__tensor__", "__numpy__", "__bytes__", "__ellipsis__", "__slice__")
-VALUES += ("__tuple__",)
+VALUES = re.compile(r"__(keras_tensor|tensor|numpy|bytes|ellipsis|slice|tuple)__")
 # These versions' bilinear upsampling did not sample at pixel centres.
 CORNER_SAMPLING = re.compile(r"2\.[23]\.\d+")
 
@@ -72,7 +71,7 @@ def screen(saved: SavedModel, keras: ModuleType, custom: dict[str, Any], trust: 
         # No model is loaded compiled. Keras leaves only the outermost so when it is asked to.
         if entry.pop("compile_config", None) and entry is not result.config:
             result.edited = True
-        if kind in VALUES:
+        if VALUES.fullmatch(kind):
             continue
         if kind == "Lambda":
             wanted = _function_name(options, lambdas)
@@ -87,7 +86,8 @@ def screen(saved: SavedModel, keras: ModuleType, custom: dict[str, Any], trust: 
         result.edited |= catalogue.point_at_users_class(entry)
         title = f"the function {entry.get('config')}" if kind == "function" else kind
         meanings = catalogue.meanings(entry)
-        if not (meanings or (trust and _can_be_imported(entry.get("module")))):
+        left_to_keras = trust and (not is_layer or _can_be_imported(entry.get("module")))
+        if not (meanings or left_to_keras):
             missing[f"{title}, for {name}" if is_layer else title] = None
         for why in {catalogue.objection(meaning, options) for meaning in meanings} - {None}:
             code.append(f"{name} ({kind}): {why}" if options else f"{title}: {why}")

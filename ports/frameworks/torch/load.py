@@ -66,6 +66,12 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model  # type: ignore[arg-type]
 
 
+def made_parameters(model: nn.Module) -> list[np.ndarray]:
+    """The parameters that have values, which those of a lazy module do not."""
+    made = (parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter))
+    return [parameter.detach().float().numpy(force=True) for parameter in made]
+
+
 def _state_in(content: Any, path: Path) -> dict[str, torch.Tensor]:
     if isinstance(content, nn.Module):
         return content.state_dict()

@@ -85,6 +85,7 @@ def assert_opens(path, model, x, custom=None):
         (keras, entry("IntegerLookup", "keras.layers", vocabulary="words.txt")),
         (keras, entry("TFSMLayer", "keras.layers", filepath="saved")),
         (keras, entry("TorchModuleWrapper")),
+        (keras, entry("model_from_json", json_string="{}")),
         (keras, entry("Activation", activation=function("keras.utils", "clear_session"))),
     ],
 )
