@@ -35,7 +35,8 @@ class TorchCrossEntropy(keras.losses.Loss):
             shares, kept = ops.moveaxis(y_true, self.axis, -1), 1.0
             total = ops.sum(ops.ones_like(scores[..., 0]))
         shares = shares * (1 - self.label_smoothing) + kept * self.label_smoothing / classes
-        return -ops.sum(shares * weight * scores, -1) / (total if self.mean else 1)
+        losses = -ops.sum(shares * weight * scores, -1)
+        return ops.divide_no_nan(losses, total) if self.mean else losses
 
     def get_config(self) -> dict[str, Any]:
         names = "weight", "label_smoothing", "ignore_index", "mean", "sparse", "axis"
@@ -62,3 +63,19 @@ class TorchKLDivergence(keras.losses.Loss):
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
         return ops.mean(y_true * (ops.log(ops.where(y_true > 0, y_true, 1.0)) - y_pred), -1)
+
+
+class TorchSum(keras.losses.Loss):
+    """PyTorch's sum, or batchmean, of a loss that averages the last axis, at any length."""
+
+    def __init__(self, loss: Any, batchmean: bool = False) -> None:
+        super().__init__(reduction="sum_over_batch_size" if batchmean else "sum")
+        self.loss, self.batchmean = keras.losses.get(loss), batchmean
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        shape = ops.shape(y_pred)
+        means = ops.reshape(self.loss.call(y_true, y_pred), (shape[0], -1))
+        return ops.sum(means, -1) * ops.cast(shape[-1], "float32")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"loss": keras.losses.serialize(self.loss), "batchmean": self.batchmean}

@@ -29,11 +29,13 @@ class TorchOptimizer(keras.optimizers.Optimizer):
                 for variable in variables
             ]
 
+    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        """An embedding's gradient has a row for each id. Adding zero sums them, as PyTorch does."""
+        dense = [ops.add(g, 0.0) if hasattr(g, "indices") else g for g in grads]
+        super().apply(dense, trainable_variables)
+
     def update_step(self, gradient: Any, variable: keras.Variable, learning_rate: Any) -> None:
-        index, gradient = (
-            self._get_variable_index(variable),
-            ops.convert_to_tensor(gradient, sparse=False),
-        )
+        index = self._get_variable_index(variable)
         if self.l2 and self._use_weight_decay(variable):
             gradient = gradient + self.l2 * variable
         direction = self.direction(gradient, *self.slots[index])

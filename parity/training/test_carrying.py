@@ -30,7 +30,7 @@ def keras_model(k, optimizer, loss="mse", head=None, **options):
 
 
 def training_of(ported):
-    assert ported.report.training, ported.report.findings
+    assert ported.report.training, ported.report.findings[-1].message
     ported.assert_lints()
     return runpy.run_path(ported.folder / "training.py")
 

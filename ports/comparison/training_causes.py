@@ -1,24 +1,43 @@
 """Why two training setups differ, from the stage at which they part and from their records."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from ports import tolerances
+from ports.comparison.arrangement import Pair
 from ports.comparison.heads import head_of
 from ports.comparison.layer_causes import differ
+from ports.comparison.training_steps import Difference
 from ports.comparison.twins import Reading
+from ports.conversion.training import SPARSE_GRADIENTS
 from ports.graph.core import Graph
 from ports.graph.training import Optimizer, Setup, Term
+from ports.ops.dense import Embedding
 from ports.report.result import Finding
 
 Cause = tuple[str, str, str]  # its slug, the message and the fix
 ASK = "`ports convert` writes a training.py that takes the source's steps."
 SCALE_RATIO = 1.25  # of initial deviations, beyond which they are not one draw's luck
 MIN_SAMPLE = 200
+DEFAULT_IGNORED = -100  # PyTorch's
+STAGES = {"penalty": "loss", "sparse": "update"}  # of the parts of a step that are not one
+
+
+@dataclass
+class Records:
+    """What is known of the two setups. Terms are in the order of Keras's outputs."""
+
+    graph: Graph
+    reading: Reading
+    masked: bool  # Keras leaves masked steps out of the loss
+    hooked: bool  # a hook of PyTorch's optimizer may do the decaying
+    keras: Setup | None = None
+    torch: Optimizer | None = None
+    keras_terms: list[Term | None] = field(default_factory=list)
+    torch_terms: list[Term | None] = field(default_factory=list)
+    apart: bool = False  # PyTorch's loss leaves out the penalties that Keras's has
+    own_methods: list[str] = field(default_factory=list)  # of the Keras model
+    padding_ids: set[int] = field(default_factory=set)  # of PyTorch's embeddings
 
 
 def _of_loss(ours: Term, theirs: Term, heads: tuple[str | None, str | None]) -> Iterator[Cause]:
@@ -71,38 +90,70 @@ def _of_loss(ours: Term, theirs: Term, heads: tuple[str | None, str | None]) -> 
             message,
             'Reduce alike. For KL divergence that is reduction="batchmean".',
         )
-    scaled = ours.reduction == theirs.reduction and ours.kind != "kl"
-    yield from _loss_settings(ours, theirs, "class_weight", *["weight"] * scaled)
+    weighted_alike = ours.reduction == theirs.reduction and ours.kind != "kl"
+    more = ["class_weight", "weight"] if weighted_alike else ["class_weight"]
+    yield from _loss_settings(ours, theirs, *more)
 
 
 def _loss_settings(ours: Term, theirs: Term, *more: str) -> Iterator[Cause]:
-    theirs = dataclasses.replace(theirs, ignored=None if theirs.ignored == -100 else theirs.ignored)
-    for name in ("kind", "smoothing", "ignored", *["delta"] * (ours.kind == theirs.kind), *more):
+    names = ["kind", "smoothing", *more]
+    if not (ours.ignored is None and theirs.ignored == DEFAULT_IGNORED):
+        names.append("ignored")
+    if ours.kind == theirs.kind:
+        names.append("delta")
+    for name in names:
         pair = getattr(ours, name), getattr(theirs, name)
         if pair[0] != pair[1]:
             what = {"ignored": "ignored label"}.get(name, name.replace("_", " "))
             yield "loss", differ(f"The loss's {what}", *pair), "Use the same loss."
 
 
-def unseen(
-    setup: Setup, terms: list[Term | None], optimizer: Optimizer | None, hooked: bool
-) -> Iterator[Finding]:
-    """Settings that differ, though a few steps may not show it. A hook may do the decaying."""
-    pairs = zip(setup.terms, terms, strict=False)
-    found = [
-        ("loss", c)
-        for ours, theirs in pairs
-        if ours and theirs
-        for c in _loss_settings(ours, theirs)
-    ]
-    if optimizer and (optimizer.weight_decay or not hooked):
-        found += (("update", c) for c in _of_update(setup, optimizer, False) if "decay" in c[0])
+def unseen(records: Records) -> Iterator[Finding]:
+    """Settings that differ, though a few steps may not show it."""
+    found: list[tuple[str, Cause]] = []
+    for ours, theirs in zip(records.keras_terms, records.torch_terms, strict=False):
+        if ours and theirs and not records.own_methods:
+            found += (("loss", cause) for cause in _loss_settings(ours, theirs))
+    setup, optimizer = records.keras, records.torch
+    if setup and optimizer and (optimizer.weight_decay or not records.hooked):
+        found += (
+            ("update", cause) for cause in _of_decay(setup.optimizer, optimizer, records.apart)
+        )
     for stage, (slug, message, fix) in found:
         yield Finding("training", slug, None, None, message, fix, stage=stage)
 
 
+def _of_decay(ours: Optimizer, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
+    """With `apart`, PyTorch's decay stands for Keras's penalties, and is compared with those."""
+    if apart and theirs.weight_decay:
+        return
+    # Under plain SGD it makes no difference whether the decay goes through the gradient.
+    is_plain = theirs.kind == "SGD" and not theirs.settings["momentum"]
+    coupled = theirs.weight_decay and theirs.coupled and not is_plain
+    if coupled or not math.isclose(ours.weight_decay, theirs.weight_decay, rel_tol=1e-5):
+        how = "added to the gradient" if theirs.coupled else "decoupled"
+        message = differ(
+            "The weight decay", f"{ours.weight_decay} (decoupled)", f"{theirs.weight_decay} ({how})"
+        )
+        yield "weight_decay", message, "Use decoupled decay, as AdamW has, by the same amount."
+
+
+def _of_penalties(records: Records) -> Cause:
+    if not records.apart:
+        message = "The two losses penalise the weights otherwise."
+        return "l2_or_weight_decay", message, "Penalise the same tensors, by the same amounts."
+    if records.torch and records.torch.weight_decay:
+        message = (
+            "Keras's l2(x) is a weight_decay of 2x, added to the gradient, on the regularised "
+            "tensors only."
+        )
+        fix = "Add x * w.square().sum() to the loss, or use parameter groups."
+        return "l2_or_weight_decay", message, fix
+    message = "Keras penalises weights, and PyTorch does not."
+    return "l2_or_weight_decay", message, "Add the penalty to the loss."
+
+
 def _of_update(setup: Setup, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
-    """`apart` says that PyTorch's loss leaves out the penalties that Keras's has."""
     ours = setup.optimizer
     if ours.kind != theirs.kind:
         yield "optimizer", differ("The optimizer", ours.kind, theirs.kind), ASK
@@ -132,36 +183,7 @@ def _of_update(setup: Setup, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
             "once.",
             ASK,
         )
-    l2 = {2 * amounts[1] for amounts in setup.penalties.values()}
-    if (
-        l2
-        and theirs.weight_decay
-        and not (theirs.coupled and l2 == {theirs.weight_decay} and theirs.undecayed)
-    ):
-        message = (
-            "Keras's l2(x) is a weight_decay of 2x, added to the gradient, on the regularised "
-            "tensors only."
-        )
-        yield (
-            "l2_or_weight_decay",
-            message,
-            "Add x * w.square().sum() to the loss, or use parameter groups.",
-        )
-    elif not l2 and (ours.weight_decay, False) != (
-        theirs.weight_decay,
-        bool(theirs.weight_decay) and theirs.coupled,
-    ):
-        how = "added to the gradient" if theirs.coupled else "decoupled"
-        message = differ(
-            "The weight decay", f"{ours.weight_decay} (decoupled)", f"{theirs.weight_decay} ({how})"
-        )
-        yield "weight_decay", message, "Use decoupled decay, as AdamW has, by the same amount."
-    elif l2 and not theirs.weight_decay and apart:
-        yield (
-            "l2_or_weight_decay",
-            "Keras penalises weights, and PyTorch does not.",
-            "Add the penalty to the loss.",
-        )
+    yield from _of_decay(ours, theirs, apart)
 
 
 def _last_resort(setup: Setup, theirs: Optimizer) -> Iterator[Cause]:
@@ -196,49 +218,24 @@ def _last_resort(setup: Setup, theirs: Optimizer) -> Iterator[Cause]:
         yield "optimizer_epsilon", values + placed, ASK
 
 
-def explain(
-    stages: dict[str, list[Any]],
-    setup: Setup | None,
-    terms: list[Term | None],
-    optimizer: Optimizer | None,
-    graph: Graph,
-    reading: Reading,
-    apart: bool,
-) -> Iterator[Finding]:
-    # One batch whose gradients agree is enough: a ReLU at zero may tip either way in the others.
-    worst = {
-        name: (min if name == "gradients" else max)(rows, key=lambda row: row.error)
-        for name, rows in stages.items()
-    }
-    failed = [name for name, row in worst.items() if row.error > tolerances.OUTPUTS]
-    for stage in (s for s in failed if not (s == "gradients" and "loss" in failed)):
-        causes: list[Cause] = []
-        pair = worst[stage].pair
-        if stage == "loss" and setup:
-            rows = zip(setup.terms, terms, graph.outputs, reading.graph.outputs, strict=False)
-            causes = [
-                c
-                for ours, theirs, a, b in rows
-                if ours and theirs
-                for c in _of_loss(ours, theirs, (head_of(a), head_of(b)))
-            ]
-        elif stage == "update":
-            causes = list(_of_update(setup, optimizer, apart)) if setup and optimizer else []
-            if doubled := [
-                p for p in reading.pairs if any(link.torch and link.torch.twice for link in p.links)
-            ]:
-                message = (
-                    "PyTorch's two biases both train, so their sum moves twice as far as Keras's "
-                    "one."
-                )
-                pair = doubled[0]
-                causes.append(("two_biases", message, "Freeze bias_hh at zero."))
-            if not causes and setup and optimizer:
-                causes = list(_last_resort(setup, optimizer))
-        unknown = "unknown", f"The two differ in the {stage}.", "Mend any other finding first."
+def explain(differences: dict[str, Difference], records: Records) -> Iterator[Finding]:
+    for part in ("penalty", "loss", "gradients", "update", "sparse", "statistics"):
+        follows = {"gradients": "loss", "sparse": "update"}.get(part)
+        if part not in differences or follows in differences:
+            continue
+        difference, stage = differences[part], STAGES.get(part, part)
+        causes, pair = _causes(part, records), difference.pair
+        doubled = [p for p in records.reading.pairs if _has_two_biases(p)]
+        if part == "update" and doubled:
+            message = (
+                "PyTorch's two biases both train, so their sum moves twice as far as Keras's one."
+            )
+            causes, pair = [*causes, ("two_biases", message, "Freeze bias_hh at zero.")], doubled[0]
+        if not causes and "penalty" in differences:
+            continue
         names = (pair.keras.origin.name, pair.torch.origin.name) if pair else (None, None)
-        error = worst[stage].error if np.isfinite(worst[stage].error) else None
-        for slug, message, fix in causes or [unknown]:
+        error = difference.error if math.isfinite(difference.error) else None
+        for slug, message, fix in causes or [_likeliest(stage, difference, records)]:
             yield Finding(
                 "training",
                 slug,
@@ -250,6 +247,50 @@ def explain(
                 layer=names,
                 stage=stage,
             )
+
+
+def _has_two_biases(pair: Pair) -> bool:
+    return any(link.torch and link.torch.twice for link in pair.links)
+
+
+def _causes(part: str, records: Records) -> list[Cause]:
+    """Those that the records show."""
+    if part == "penalty":
+        return [_of_penalties(records)]
+    if part == "sparse":
+        return [("sparse_gradients", *SPARSE_GRADIENTS)]
+    if part == "update" and records.keras and records.torch:
+        return list(_of_update(records.keras, records.torch, records.apart))
+    if part != "loss":
+        return []
+    outputs = records.graph.outputs, records.reading.graph.outputs
+    rows = zip(records.keras_terms, records.torch_terms, *outputs, strict=False)
+    return [
+        cause
+        for ours, theirs, a, b in rows
+        if ours and theirs
+        for cause in _of_loss(ours, theirs, (head_of(a), head_of(b)))
+    ]
+
+
+def _likeliest(stage: str, difference: Difference, records: Records) -> Cause:
+    """Where no settings differ."""
+    message = f"The two differ in the {stage}"
+    message += f", with {difference.about}." if difference.about else "."
+    if names := " and ".join(records.own_methods):
+        fix = "Do the same in PyTorch's loss or loop."
+        return "own_step", f"{message} The Keras model has its own {names}.", fix
+    if stage == "loss" and records.masked:
+        fix = "Leave the same steps out of PyTorch's loss."
+        return "loss", f"{message} Keras leaves masked steps out of its loss.", fix
+    embeds = difference.pair and isinstance(difference.pair.torch.op, Embedding)
+    if stage == "gradients" and embeds and records.padding_ids:
+        message = "PyTorch never updates the row of its padding_idx, and Keras does."
+        return "padding_row", message, "Leave out padding_idx, or mask those steps in both."
+    unknown = "unknown", message, "Mend any other finding first."
+    if stage == "update" and records.keras and records.torch:
+        return next(_last_resort(records.keras, records.torch), unknown)
+    return unknown
 
 
 def initial_scales(reading: Reading) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """A training setup of either framework: the loss, the optimizer, and how far it has come."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,7 @@ class Term:
     weight: float = 1.0
     sparse: bool = False  # its targets are class numbers
     axis: int = -1  # of the classes
-    reduction: str = "mean"  # or sum, as the source means it
+    reduction: str = "mean"  # or sum or batchmean, as the source means it
     smoothing: float = 0.0
     delta: float = 1.0
     ignored: int | None = None
@@ -36,6 +37,43 @@ class Term:
             return scores.argmax(self.axis) if self.sparse else shares
         values = random.normal(size=output.shape)
         return (values > 0 if self.kind == "binary" else values + output).astype(np.float32)
+
+    def unusual_targets(
+        self, usual: np.ndarray, random: np.random.Generator
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """Targets on which two losses of this kind can part, each after its description."""
+        if self.sparse:
+            if self.ignored is not None:
+                yield "some labels ignored", marked(usual, self.ignored)
+                yield "every label ignored", np.full_like(usual, self.ignored)
+        elif self.kind in ("cross_entropy", "kl"):
+            one_hot = usual == usual.max(self.axis, keepdims=True)
+            yield "one-hot targets", one_hot.astype(np.float32)
+            unnormalised = 3 * usual
+            unnormalised[0] = 0
+            yield "targets that do not sum to one", unnormalised
+        elif self.kind == "binary":
+            yield "soft and negative targets", marked(random.random(usual.shape, np.float32), -1)
+        else:
+            yield "targets far from the outputs", usual * np.float32(1000)
+
+
+REGRESSION = Term("mse")
+
+
+def made_up_targets(
+    terms: list[Term | None], outputs: list[np.ndarray], random: np.random.Generator
+) -> list[np.ndarray]:
+    """An output that has no loss gets targets too, since a loop may pass them."""
+    pairs = zip(terms, outputs, strict=True)
+    return [(term or REGRESSION).targets(output, random) for term, output in pairs]
+
+
+def marked(targets: np.ndarray, marker: float) -> np.ndarray:
+    """A copy with the marker in every third place."""
+    copied = targets.copy()
+    copied.flat[::3] = marker
+    return copied
 
 
 @dataclass(frozen=True)
@@ -77,6 +115,7 @@ class Gradients:
 
     loss: float
     gradients: dict[Any, np.ndarray]
+    sparse: bool = False  # the optimizer gets some of them as rows, one for each id looked up
 
 
 def rounded(number: Any) -> Any:

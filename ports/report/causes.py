@@ -14,9 +14,9 @@ CAUSES = (
     "momentum", "dropout", "frozen", "softmax_before_loss", "from_logits", "broadcast",
     "class_weight_divisor", "loss_reduction", "loss", "learning_rate", "optimizer",
     "optimizer_epsilon", "schedule", "weight_decay", "l2_or_weight_decay", "clipping", "constraint",
-    "two_biases", "initial_scale",
+    "two_biases", "initial_scale", "sparse_gradients", "own_step",
     # Conversion
     "running_variance", "masked_statistics", "frozen_statistics", "synchronized", "regularizer",
     "activity_regularizer", "initializer", "extra_loss", "training_branch", "custom_gradient",
-    "unused_weights", "merged_biases", "padding_row", "not_ported", "lost_state",
+    "unused_weights", "merged_biases", "padding_row", "not_ported", "lost_state", "assertion",
 )  # fmt: skip

@@ -127,7 +127,7 @@ def decay(optimizer: Any, weight_decay: float, parameters: Iterable[torch.Tensor
     decayed = list(parameters)
 
     def shrink(*_: Any) -> None:
-        for parameter in decayed:
+        for parameter in (p for p in decayed if p.grad is not None):
             parameter.data.mul_(1 - optimizer.param_groups[0]["lr"] * weight_decay)
 
     optimizer.register_step_pre_hook(shrink)

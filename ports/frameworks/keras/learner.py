@@ -1,115 +1,167 @@
-"""Training steps of a Keras model, in two halves: the gradients, and the update from given ones."""
+"""Keras's own training step, in two halves: the gradients, and the update from given ones."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+import functools
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from ports.frameworks.keras import losses
-from ports.frameworks.keras import optimizer as optimizers
-from ports.frameworks.keras.compiled import Compiled
-from ports.frameworks.keras.run import Source
-from ports.frameworks.keras.steady import steady
-from ports.frameworks.structures import flatten
-from ports.graph.core import Graph
-from ports.graph.training import Gradients, Setup
+from ports.errors import our_code, users_code
+from ports.frameworks.keras import layers, state
+from ports.frameworks.keras.steady import Draws, steady
+from ports.graph.training import Gradients
+
+Arrays = dict[Any, np.ndarray]
+Pairs = list[tuple[Any, Any]]  # gradients and their variables
+Receiver = Callable[[Any, Pairs], None]  # of an optimizer, and what it was given
 
 
-@dataclass
 class Learner:
-    model: Any
-    optimizer: Any
-    variables: dict[Any, Any]  # under the caller's keys
-    compute_loss: Callable[[list[Any], list[Any]], Any]  # of inputs and targets, without penalties
-    # With `replay`, each Dropout layer's input, and the uniform draws that made its mask.
-    draws: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
-    penalty: Gradients = field(default_factory=lambda: Gradients(0.0, {}))  # the last one's share
+    """Takes the steps of a compiled model. Arrays have the keys of `variables`."""
 
-    def gradients(
-        self, inputs: list[np.ndarray], targets: list[Any], replay: bool = False
-    ) -> Gradients:
-        """In training mode, with nothing random but, with `replay`, the Dropout layers."""
-        trainable = {id(variable) for variable in self.model.trainable_weights}
-        trained = {key: v for key, v in self.variables.items() if id(v) in trainable}
-        self.draws = []
-        draws = self.draws if replay else None
-        with steady(self.model, draws), tf.device("CPU"), tf.GradientTape(True) as tape:
-            loss = self.compute_loss([*map(tf.constant, inputs)], targets)
-            penalty = tf.add_n([0.0, *self.model.losses])
-            total = loss + penalty
+    def __init__(
+        self,
+        model: Any,
+        variables: dict[Any, Any],
+        pack: Callable[[list[Any], list[Any]], tuple[Any, Any]],
+        class_weight: dict[int, float] | None = None,
+    ) -> None:
+        """`pack` nests flat inputs and targets as the model takes them."""
+        self.model, self.variables, self.pack = model, variables, pack
+        self.class_weight, self.optimizer = class_weight, model.optimizer
+        self.keys = {id(variable.handle): key for key, variable in variables.items()}
+        trainable = {id(variable) for variable in model.trainable_weights}
+        self.trained = {key: v for key, v in variables.items() if id(v) in trainable}
+        self.own_methods = state.own_methods(model)
+        self.optimizers = list(filter(state.is_optimizer, state.reachable(model)))
+        self.steps_other_optimizer = False
+        self.replays = False  # Dropout layers then drop, by masks that are entered in `draws`
+        # What the last batch left.
+        self.batch: tuple[Any, Any] = None, None
+        self.draws: Draws = []
+        self.received: Arrays = {}
+        self.rows: Arrays = {}  # the ids of each sparse gradient
 
-        def differentiated(value: Any) -> Gradients:
-            found = tape.gradient(value, list(trained.values()))
-            arrays = (
-                np.zeros(v.shape, np.float32) if g is None else tf.convert_to_tensor(g).numpy()
-                for g, v in zip(found, trained.values(), strict=True)
-            )
-            return Gradients(float(value), dict(zip(trained, arrays, strict=True)))
+    def gradients(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Gradients:
+        """What the optimizer is given in training mode, with nothing random. It stays idle."""
+        self.batch, self.received, self.rows = self.pack(inputs, targets), {}, {}
+        loss = self._train_on_batch(self._record)
+        found = {
+            key: self.received[key] if key in self.received else np.zeros(v.shape, np.float32)
+            for key, v in self.trained.items()
+        }
+        return Gradients(loss, found, sparse=bool(self.rows))
 
-        self.penalty = differentiated(penalty)
-        return differentiated(total)
+    def penalty(self) -> Gradients:
+        """The share of the loss that the weights alone decide, and the gradients that it has."""
+        self.model._clear_losses()
+        with tf.GradientTape() as tape, users_code():
+            total = tf.add_n([0.0, *map(tf.reduce_sum, self.model.losses)])
+        pairs = zip(self.trained, tape.gradient(total, [*self.trained.values()]), strict=True)
+        found = {key: tf.convert_to_tensor(g).numpy() for key, g in pairs if g is not None}
+        return Gradients(float(total), found)
 
-    def apply(self, gradients: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:
-        """One step of the optimizer. Gives the weights after it."""
-        pairs = [(tf.constant(array), self.variables[key]) for key, array in gradients.items()]
-        self.optimizer.apply_gradients(pairs)
-        return self.weights()
+    def apply(self, gradients: Arrays) -> Arrays:
+        """Update the weights that the last batch reached, and give all weights."""
+        return self._update({key: tf.constant(array) for key, array in gradients.items()})
 
-    def rate_at(self, step: int) -> float:
-        """This leaves our copy of the optimizer at that step."""
-        self.optimizer.iterations.assign(step)
-        if hasattr(self.optimizer, "_decayed_lr"):
-            return float(self.optimizer._decayed_lr(tf.float32))
-        rate = self.optimizer._learning_rate
-        return float(rate(step) if callable(rate) else rate.numpy())
+    def apply_sparse(self, gradients: Arrays) -> Arrays:
+        """The same, with each gradient shared out among the ids that the last batch looked up."""
+        given = {key: tf.constant(array) for key, array in gradients.items()}
+        for key, ids in self.rows.items():
+            shares = (gradients[key][ids].T / np.bincount(ids)[ids]).T.astype(np.float32)
+            given[key] = tf.IndexedSlices(*map(tf.constant, (shares, ids, gradients[key].shape)))
+        return self._update(given)
 
-    def weights(self) -> dict[Any, np.ndarray]:
+    def weights(self) -> Arrays:
         return {key: np.array(variable.numpy()) for key, variable in self.variables.items()}
 
-    @contextmanager
-    def restoring(self) -> Iterator[None]:
-        before = self.model.get_weights()
-        try:
-            yield
-        finally:
-            self.model.set_weights(before)
+    def assign(self, arrays: Arrays) -> None:
+        for key, array in arrays.items():
+            self.variables[key].assign(array)
+
+    def skip_ahead(self, steps: int) -> None:
+        """Advance the optimizer's count, and each other count that the last batch advances."""
+        scalars = [x for x in state.reachable(self.model) if isinstance(x, tf.Variable)]
+        before = [(variable, variable.numpy()) for variable in scalars if not variable.shape.rank]
+        self._train_on_batch(self._record)
+        for variable, value in before:
+            if variable.dtype.is_numeric and variable.numpy() == value + 1:
+                variable.assign_add(steps)
+        self.optimizer.iterations.assign_add(steps)
+
+    def restoring(self) -> AbstractContextManager[None]:
+        return state.restoring(self.model)
+
+    def _update(self, given: dict[Any, Any]) -> Arrays:
+        if "train_step" not in self.own_methods:
+            pairs = [(given[key], v) for key, v in self.trained.items() if key in self.received]
+            with users_code():
+                self.optimizer.apply_gradients(pairs)
+            return self.weights()
+
+        # Such a step may do more around the update, so it runs whole, with these gradients.
+        methods = [
+            (self.optimizer, n, getattr(self.optimizer, n)) for n in _entry_points(self.optimizer)
+        ]
+
+        def substitute(optimizer: Any, pairs: Pairs) -> None:
+            if optimizer is self.optimizer:
+                swapped = [(given.get(self.keys.get(id(v.handle)), g), v) for g, v in pairs]
+                with layers.patched(methods):
+                    optimizer.apply_gradients(swapped)
+
+        self._train_on_batch(substitute)
+        return self.weights()
+
+    def _train_on_batch(self, receive: Receiver) -> float:
+        """The loss that Keras reports. What an optimizer is given goes to `receive` instead."""
+        self.draws = []
+        patches = [patch for item in self.optimizers for patch in _diverted(item, receive)]
+        with ExitStack() as stack:
+            stack.enter_context(steady(self.model, self.draws if self.replays else None))
+            stack.enter_context(layers.patched(patches))
+            if self.own_methods:  # or a `tf.function` among them would keep its trace of this
+                stack.enter_context(layers.as_one_graph(self.model))
+            with tf.device("CPU"), users_code():
+                logs = self.model.train_on_batch(
+                    *self.batch, class_weight=self.class_weight, return_dict=True
+                )
+        loss = logs.get("loss") if isinstance(logs, dict) else None
+        return math.nan if loss is None else float(np.mean(loss))
+
+    def _record(self, optimizer: Any, pairs: Pairs) -> None:
+        def keep(key: Any, dense: np.ndarray, ids: np.ndarray | None = None) -> None:
+            self.received[key] = self.received.get(key, 0) + dense
+            if ids is not None:
+                self.rows[key] = ids.copy()
+
+        with our_code():
+            self.steps_other_optimizer |= optimizer is not self.optimizer
+            for gradient, variable in pairs:
+                if (key := self.keys.get(id(variable.handle))) is not None:
+                    tensors = [tf.convert_to_tensor(gradient)]
+                    if isinstance(gradient, tf.IndexedSlices):
+                        tensors.append(gradient.indices)
+                    tf.numpy_function(functools.partial(keep, key), tensors, [])  # in a graph too
 
 
-def of_source(
-    source: Source,
-    graph: Graph,
-    compiled: Compiled,
-    class_weight: tuple[float, ...] | None,
-    fresh: bool = False,
-) -> tuple[Learner, Callable[[], Setup], str]:
-    """A learner whose keys are the graph's weights, its setup, and why any saved state is lost."""
-    optimizer = optimizers.copy_of(source, compiled)
-    lost = optimizers.start(optimizer, source, None if fresh else compiled)
-    weighted = losses.weighted_losses(source, graph, compiled)
-    weights = list(dict.fromkeys(weight.root for weight in graph.weights()))
+def _entry_points(optimizer: Any) -> list[str]:
+    """The methods through which it takes gradients."""
+    return [name for name in ("apply_gradients", "apply") if hasattr(optimizer, name)]
 
-    def compute_loss(inputs: list[Any], targets: list[Any]) -> Any:
-        outputs = flatten(source.call(inputs, training=True))
-        given = (
-            {"sample_weight": losses.sample_weights(class_weight, targets[0])}
-            if class_weight
-            else {}
-        )
-        rows = zip(weighted, targets, outputs, strict=True)
-        return sum(
-            w * tf.reduce_mean(loss(tf.constant(t), y, **given)) for (loss, w), t, y in rows if loss
-        )
 
-    def describe() -> Setup:
-        terms = [loss and losses.describe(loss, weight, class_weight) for loss, weight in weighted]
-        record = optimizers.describe(optimizer, weights)
-        return Setup(terms, record, losses.penalties(weights), losses.constraints(weights))
+def _diverted(optimizer: Any, receive: Receiver) -> list[layers.Patch]:
+    @tf.autograph.experimental.do_not_convert
+    def apply_gradients(grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> None:
+        receive(optimizer, [(g, variable) for g, variable in grads_and_vars if g is not None])
 
-    return (
-        Learner(source.model, optimizer, {w: w.variable for w in weights}, compute_loss),
-        describe,
-        lost,
-    )
+    def apply(grads: Any, trainable_variables: Any = None) -> None:
+        variables = trainable_variables or optimizer._trainable_variables
+        apply_gradients(zip(grads, variables, strict=True))
+
+    stand_ins = {"apply_gradients": apply_gradients, "apply": apply}
+    return [(optimizer, name, stand_ins[name]) for name in _entry_points(optimizer)]

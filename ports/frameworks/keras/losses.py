@@ -1,9 +1,10 @@
 """A compiled model's losses as Keras's own objects, and as records; and its weights' penalties."""
 
+import numbers
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from ports.errors import users_code
 from ports.frameworks.keras.compiled import Compiled
 from ports.frameworks.keras.run import Source
 from ports.graph.core import Graph, Weight
@@ -24,58 +25,86 @@ BY_FUNCTION |= dict.fromkeys(("kld", "kullbackleiblerdivergence"), "KLDivergence
 BY_FUNCTION |= {"huberloss": "Huber"}
 
 
-def _is_one(item: Any) -> bool:
-    return not isinstance(item, list | tuple | dict) or "class_name" in item
+def is_stock(item: Any) -> bool:
+    """Whether it is Keras's own, live or as it is saved. Older files do not name the module."""
+    module = item.get("module", "keras") if isinstance(item, dict) else item.__module__
+    return (module or "").partition(".")[0] in ("keras", "tf_keras", "tensorflow")
+
+
+def _plain(given: Any, leaf: Callable[[Any], Any] = lambda item: item) -> Any:
+    """An argument of `compile`, live or saved, in plain lists and dicts."""
+    if isinstance(given, dict) and given.get("class_name") == "__tuple__":
+        given = tuple(given["config"]["value"])
+    if isinstance(given, dict) and "class_name" not in given:
+        return {key: _plain(item, leaf) for key, item in given.items()}
+    if isinstance(given, list | tuple):
+        items = [_plain(item, leaf) for item in given]
+        return items if isinstance(given, list) else tuple(items)
+    return None if given is None else leaf(given)
+
+
+def _stock_loss(source: Source, given: Any) -> Any:
+    """Only by a known name, so that nothing in a file is imported or run."""
+    config: dict[str, Any] = {}
+    if isinstance(given, str):
+        name = given
+    elif not isinstance(given, dict):
+        name = getattr(given, "__name__", type(given).__name__)
+    elif given["class_name"] == "function":
+        name = given["config"]
+    else:
+        name, config = given["class_name"], given["config"]
+    kind = BY_FUNCTION.get(str(name).replace("_", "").lower())
+    if not kind or not (isinstance(given, str) or is_stock(given)):
+        raise UnportableError(f"the loss {name} has no port")
+    if isinstance(given, source.keras.losses.Loss):
+        return given
+    with users_code():
+        return getattr(source.keras.losses, kind)(**{k: v for k, v in config.items() if k != "fn"})
+
+
+def compile_arguments(source: Source, compiled: Compiled) -> dict[str, Any]:
+    """The losses and their weights, as the model was given them."""
+    if isinstance(compiled.optimizer, dict | str):  # from a file
+        loss = _plain(compiled.loss, lambda saved: _stock_loss(source, saved))
+    else:
+        loss = _plain(compiled.loss)
+    return {"loss": loss or None, "loss_weights": _plain(compiled.loss_weights)}
 
 
 def _per_output(given: Any, source: Source, graph: Graph) -> list[Any]:
-    if isinstance(given, dict) and given.get("class_name") == "__tuple__":
-        given = given["config"]["value"]
-    if _is_one(given):
-        return [given] * len(graph.outputs)
-    if not isinstance(given, dict):
-        return list(given)
-    names = graph.output_keys or getattr(source.model, "output_names", None) or ()
-    if not given.keys() <= {*names}:
-        raise UnportableError(f"its losses are for {', '.join(given)}, which are not all outputs")
-    return [given.get(name) for name in names]
-
-
-def _loss_object(source: Source, given: Any) -> Any:
-    """Only by a known name, so that nothing in a file is imported or run."""
-    config = {}
-    if isinstance(given, dict) and given["class_name"] != "function":
-        given, config = given["class_name"], given["config"]
-    elif isinstance(given, dict):
-        given = given["config"]
-    if not isinstance(given, str):
-        if not getattr(given, "__module__", "").startswith(("keras.", "tf_keras.")):
-            return given
-        if not hasattr(given, "__name__"):
-            return given
-        given = given.__name__
-    if not (name := BY_FUNCTION.get(given.replace("_", "").lower())):
-        raise UnportableError(f"the loss {given} has no port")
-    return getattr(source.keras.losses, name)(**{k: v for k, v in config.items() if k != "fn"})
-
-
-def weighted_losses(source: Source, graph: Graph, compiled: Compiled) -> list[tuple[Any, float]]:
-    """For each output, its loss or None, and its weight."""
-    losses, weights = (
-        _per_output(x, source, graph) for x in (compiled.loss, compiled.loss_weights)
-    )
-    if not len(losses) == len(weights) == len(graph.outputs):
+    if isinstance(given, dict):
+        names = graph.output_keys or getattr(source.model, "output_names", None) or ()
+        if not given.keys() <= {*names}:
+            raise UnportableError(
+                f"its losses are for {', '.join(given)}, which are not all outputs"
+            )
+        given = [given.get(name) for name in names]
+    elif not isinstance(given, list | tuple):
+        given = [given] * len(graph.outputs)
+    if len(given) != len(graph.outputs) or any(isinstance(x, dict | list | tuple) for x in given):
         raise UnportableError("its losses do not match its outputs")
+    return list(given)
+
+
+def terms(
+    source: Source, graph: Graph, compiled: Compiled, class_weight: tuple[float, ...] | None
+) -> list[Term | None]:
+    """The loss on each output."""
+    if not compiled.loss:
+        raise UnportableError("it was compiled without a loss")
+    stock = _plain(compiled.loss, lambda loss: _stock_loss(source, loss))
+    shares = _per_output(_plain(compiled.loss_weights), source, graph)
+    if not all(isinstance(share, numbers.Real | None) for share in shares):
+        raise UnportableError("its loss weights are not fixed numbers")
     return [
-        (loss and _loss_object(source, loss), 1.0 if weight is None else float(weight))
-        for loss, weight in zip(losses, weights, strict=True)
+        loss and _term(loss, 1.0 if share is None else float(share), class_weight)
+        for loss, share in zip(_per_output(stock, source, graph), shares, strict=True)
     ]
 
 
-def describe(loss: Any, weight: float, class_weight: tuple[float, ...] | None) -> Term:
+def _term(loss: Any, weight: float, class_weight: tuple[float, ...] | None) -> Term:
     name = type(loss).__name__
-    if name not in KINDS or not type(loss).__module__.startswith(("keras.", "tf_keras.")):
-        raise UnportableError(f"the loss {getattr(loss, '__name__', name)} has no port")
     config, kind = loss.get_config(), KINDS[name]
     if config["reduction"] not in ("auto", "sum_over_batch_size", "mean", "sum"):
         raise UnportableError(f"its loss has the reduction {config['reduction']}")
@@ -96,7 +125,7 @@ def describe(loss: Any, weight: float, class_weight: tuple[float, ...] | None) -
 
 def _stock(item: Any, what: str, names: tuple[str, ...]) -> dict[str, Any]:
     name = type(item).__name__
-    if name not in names or not type(item).__module__.startswith(("keras.", "tf_keras.")):
+    if name not in names or not is_stock(type(item)):
         raise UnportableError(f"the {what} {getattr(item, '__name__', name)} has no port")
     return {key: rounded(value) for key, value in item.get_config().items()}
 
@@ -114,11 +143,3 @@ def constraints(weights: list[Weight]) -> dict[Weight, tuple[str, dict[str, Any]
     names = "MaxNorm", "MinMaxNorm", "UnitNorm", "NonNeg"
     given = ((w, w.variable.constraint) for w in weights if w.trainable and w.variable.constraint)
     return {w: (type(item).__name__, _stock(item, "constraint", names)) for w, item in given}
-
-
-def sample_weights(class_weight: tuple[float, ...], targets: np.ndarray) -> np.ndarray:
-    """As `fit` makes them."""
-    one_hot = targets.ndim > 1 and targets.shape[-1] > 1 and targets.dtype.kind == "f"
-    labels = targets.argmax(-1) if one_hot else targets.round().astype(int)
-    labels = labels[..., 0] if labels.ndim > 1 and labels.shape[-1] == 1 else labels
-    return np.array(class_weight, np.float32)[labels]

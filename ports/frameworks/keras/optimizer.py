@@ -3,8 +3,12 @@
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
+from ports.errors import ModelError, users_code
+from ports.frameworks.keras import layers
 from ports.frameworks.keras.compiled import Compiled
+from ports.frameworks.keras.losses import is_stock
 from ports.frameworks.keras.run import Source
 from ports.graph.core import Weight
 from ports.graph.training import Optimizer, Schedule, UnportableError, rounded
@@ -31,25 +35,21 @@ NEEDS = {"max_exp_avg_sq": "amsgrad", "momentum_buffer": "momentum", "grad_avg":
 SETTINGS = ("beta_1", "beta_2", "epsilon", "amsgrad", "rho", "momentum", "nesterov", "centered")
 CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
 UNPORTED = ("use_ema", "gradient_accumulation_steps", "adaptive_epsilon", "loss_scale_factor")
-SCHEDULES: tuple[str, ...] = (
-    "ExponentialDecay",
-    "PiecewiseConstantDecay",
-    "PolynomialDecay",
-    "InverseTimeDecay",
-)
-SCHEDULES += ("CosineDecay", "CosineDecayRestarts")
+SCHEDULES = (
+    "ExponentialDecay", "PiecewiseConstantDecay", "PolynomialDecay", "InverseTimeDecay",
+    "CosineDecay", "CosineDecayRestarts",
+)  # fmt: skip
 
 
 def copy_of(source: Source, compiled: Compiled) -> Any:
     """It has no state yet."""
     given = compiled.optimizer
-    given = source.keras.optimizers.get(given) if isinstance(given, str) else given
     if isinstance(given, dict):
-        return _from_file(source, given["class_name"].rpartition(">")[2], dict(given["config"]))
-    rate = given._hyper["learning_rate"] if _is_legacy(given) else given._learning_rate
-    copied = _eager(
-        type(given), given.get_config() | ({"learning_rate": rate} if callable(rate) else {})
-    )
+        return _from_file(source, given)
+    with users_code():
+        given = source.keras.optimizers.get(given)
+        schedule, config = schedule_of(given), given.get_config()
+        copied = _eager(type(given), config | {"learning_rate": schedule} if schedule else config)
     # What is spared from weight decay is in no config.
     vars(copied).update(
         (k, v) for k, v in vars(given).items() if k.startswith("_exclude_from_weight")
@@ -60,19 +60,21 @@ def copy_of(source: Source, compiled: Compiled) -> Any:
     return copied
 
 
-def _from_file(source: Source, name: str, config: dict[str, Any]) -> Any:
+def _from_file(source: Source, saved: dict[str, Any]) -> Any:
     """Only by known names, so that nothing in a file is imported or run."""
+    name, config = saved["class_name"].rpartition(">")[2], dict(saved["config"])
     optimizers = source.keras.optimizers
     legacy = source.version == 2 and "jit_compile" not in config
     kind = getattr(optimizers.legacy if legacy else optimizers, name, None)
-    if name.replace("AdamW", "Adam") not in SLOTS or kind is None:
+    if name.replace("AdamW", "Adam") not in SLOTS or kind is None or not is_stock(saved):
         raise UnportableError(f"the optimizer {name} has no port")
     if isinstance(rate := config.get("learning_rate"), dict):
         schedule = _schedule(rate)
         config["learning_rate"] = getattr(optimizers.schedules, schedule.kind)(**schedule.settings)
     if name == "Adagrad":
         config.setdefault("initial_accumulator_value", 0.0)  # as before Keras 2.3
-    return _eager(kind, config)
+    with users_code():
+        return _eager(kind, config)
 
 
 def _eager(kind: Any, config: dict[str, Any]) -> Any:
@@ -80,7 +82,7 @@ def _eager(kind: Any, config: dict[str, Any]) -> Any:
 
 
 def _schedule(given: dict[str, Any]) -> Schedule:
-    if (name := given["class_name"]) not in SCHEDULES:
+    if (name := given["class_name"]) not in SCHEDULES or not is_stock(given):
         raise UnportableError(f"the schedule {name} has no port")
     return Schedule(name, {k: rounded(v) for k, v in given["config"].items() if k != "name"})
 
@@ -89,12 +91,39 @@ def _is_legacy(optimizer: Any) -> bool:
     return hasattr(optimizer, "get_slot")
 
 
+def schedule_of(optimizer: Any) -> Any:
+    """The schedule or function that gives its rate, or None."""
+    rate = optimizer._hyper["learning_rate"] if _is_legacy(optimizer) else optimizer._learning_rate
+    return rate if callable(rate) else None
+
+
+def rates(optimizer: Any, steps: np.ndarray) -> np.ndarray:
+    """Its learning rate at each of these steps."""
+    schedule = schedule_of(optimizer)
+    decays = _is_legacy(optimizer) and not hasattr(optimizer, "_m_cache")  # all but Nadam
+
+    def rate_at(step: Any) -> Any:
+        if decays:
+            with layers.patched([(optimizer, "_iterations", step)]):
+                return optimizer._decayed_lr(tf.float32)
+        if hasattr(schedule, "get_config"):
+            return tf.cast(schedule(step), tf.float32)
+        return tf.cast(schedule() if schedule else optimizer.learning_rate, tf.float32)
+
+    try:
+        with users_code():
+            return tf.vectorized_map(rate_at, tf.constant(steps), warn=False).numpy()
+    except ModelError:  # a schedule that leaves TensorFlow runs only eagerly
+        with users_code():
+            return np.array([float(rate_at(tf.constant(step))) for step in steps])
+
+
 def start(optimizer: Any, source: Source, compiled: Compiled | None) -> str:
     """Build it, in the saved state if that is given. Says why, where that is lost."""
     variables = source.model.trainable_weights
-    optimizer._create_all_weights(variables) if _is_legacy(optimizer) else optimizer.build(
-        variables
-    )
+    build = optimizer._create_all_weights if _is_legacy(optimizer) else optimizer.build
+    with users_code():
+        build(variables)
     if not (compiled and compiled.state):
         return compiled.lost if compiled else ""
     if _is_legacy(optimizer):
@@ -146,13 +175,15 @@ def _start_legacy(optimizer: Any, source: Source, compiled: Compiled) -> str:
 
 
 def describe(optimizer: Any, weights: list[Weight]) -> Optimizer:
-    name, config = type(optimizer).__name__, optimizer.get_config()
+    name = type(optimizer).__name__
     kind, legacy = name.replace("AdamW", "Adam"), _is_legacy(optimizer)
     twin = name == "TorchAdam"  # of the reference runs
-    if not twin and (
-        kind not in SLOTS or not type(optimizer).__module__.startswith(("keras.", "tf_keras."))
-    ):
+    if not twin and (kind not in SLOTS or not is_stock(type(optimizer))):
         raise UnportableError(f"the optimizer {name} has no port")
+    if (schedule := schedule_of(optimizer)) and not is_stock(type(schedule)):
+        title = getattr(schedule, "__name__", type(schedule).__name__)
+        raise UnportableError(f"the schedule {title} has no port")
+    config = optimizer.get_config()
     if unported := [key for key in UNPORTED if config.get(key)]:
         raise UnportableError(f"the optimizer's {unported[0]} has no port")
     settings = {

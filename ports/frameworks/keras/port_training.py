@@ -5,9 +5,10 @@ from typing import Any
 
 import keras
 
+from ports.errors import users_code
 from ports.frameworks.keras.learner import Learner
 from ports.frameworks.loaded import LoadedPort, execute
-from ports.frameworks.structures import flatten, mapped
+from ports.frameworks.structures import mapped
 
 
 def learn(port: LoadedPort, method: str, *arguments: Any) -> Any:
@@ -15,20 +16,17 @@ def learn(port: LoadedPort, method: str, *arguments: Any) -> Any:
     return getattr(port.learner, method)(*arguments)
 
 
-def _learner(model: Any, folder: Path) -> Any:
-    execute(folder / "training.py").compile_model(model)
+def _learner(model: Any, folder: Path) -> Learner:
+    with users_code():
+        execute(folder / "training.py").compile_model(model, run_eagerly=True)
 
-    def compute_loss(inputs: list[Any], targets: list[Any]) -> Any:
-        outputs = model(x := inputs if inputs[1:] else inputs[0], training=True)
-        given = (
-            y if t is None else keras.ops.array(t)
-            for t, y in zip(targets, flatten(outputs), strict=True)
-        )
-        return model.compute_loss(x, mapped(lambda _: next(given), outputs), outputs)
+    def pack(inputs: list[Any], targets: list[Any]) -> tuple[Any, Any]:
+        x, remaining = [*map(keras.ops.array, inputs)], map(keras.ops.array, targets)
+        return x if len(x) > 1 else x[0], mapped(lambda _: next(remaining), model.output)
 
-    weights = (
-        (f"{layer.name}/{place}", w)
+    variables = {
+        f"{layer.name}/{place}": variable
         for layer in model.layers
-        for place, w in enumerate(layer.weights)
-    )
-    return Learner(model, model.optimizer, dict(weights), compute_loss)
+        for place, variable in enumerate(layer.weights)
+    }
+    return Learner(model, variables, pack)

@@ -1,11 +1,16 @@
 """A live model's weights as plain records, with what its layers ask of training."""
 
+import functools
+import inspect
 from typing import Any
 
 import numpy as np
 
 from ports.frameworks.keras import layers
 from ports.graph.core import Note, Weight
+
+PENALISED = "Its weights have a regulariser."
+ADD_TO_LOSS = "Add the penalty to your loss: a module does not carry it."
 
 
 class Weights:
@@ -15,7 +20,9 @@ class Weights:
         self.layer_names: dict[Weight, str] = {}
         self.notes: list[Note] = []
         trainable = {id(variable) for variable in model.trainable_weights}
-        for layer in filter(layers.is_layer, layers.operations(model)):
+        every_layer = list(filter(layers.is_layer, layers.operations(model)))
+        regularizers = _regularizers(model, every_layer)
+        for layer in every_layer:
             initializers = layers.initializers(layer)
             for variable in layers.own_weights(layer):
                 if id(variable) in self.by_variable:
@@ -29,10 +36,13 @@ class Weights:
                 weight = Weight(
                     name, array, id(variable) in trainable, initializer, variable=variable
                 )
+                weight.regularizer = regularizers.get(id(variable))
                 self.by_variable[id(variable)] = self.by_handle[id(variable.handle)] = weight
                 self.layer_names[weight] = layer.name
                 if weight.trainable:
                     self._note_training(layer, variable, weight)
+            if getattr(layer, "_callable_losses", None) and layer.trainable_weights:
+                self._note(layer, "regularizer", PENALISED, ADD_TO_LOSS)
             if getattr(layer, "activity_regularizer", None):
                 self._note(
                     layer, "activity_regularizer", "It has an activity regulariser.", ADD_TO_LOSS
@@ -42,12 +52,8 @@ class Weights:
         return [self.by_variable[id(variable)] for variable in getattr(layer, "weights", ())]
 
     def _note_training(self, layer: Any, variable: Any, weight: Weight) -> None:
-        stem = weight.name.removesuffix("_kernel")
-        weight.regularizer = getattr(variable, "regularizer", None) or getattr(
-            layer, f"{stem}_regularizer", None
-        )
-        if weight.regularizer or getattr(layer, "_callable_losses", None):
-            self._note(layer, "regularizer", "Its weights have a regulariser.", ADD_TO_LOSS)
+        if getattr(variable, "regularizer", None):
+            self._note(layer, "regularizer", PENALISED, ADD_TO_LOSS)
         if variable.constraint:
             fix = "Apply it after each optimizer step."
             self._note(layer, "constraint", "Its weights have a constraint.", fix)
@@ -59,4 +65,14 @@ class Weights:
         self.notes.append(Note(cause, layer.name, message, fix))
 
 
-ADD_TO_LOSS = "Add the penalty to your loss: a module does not carry it."
+def _regularizers(model: Any, every_layer: list[Any]) -> dict[int, Any]:
+    """Those that Keras adds to the loss, by the variable's id. Keras 2 adds frozen weights' too."""
+    found = {id(v): getattr(v, "regularizer", None) for v in model.trainable_weights}
+    for layer in every_layer:
+        for entry in getattr(layer, "_callable_losses", ()):
+            # Keras 2 keeps a regulariser only in a closure, which it binds to the variable.
+            penalty = entry.args[0]
+            if isinstance(penalty, functools.partial) and inspect.isfunction(penalty.func):
+                enclosed = inspect.getclosurevars(penalty.func).nonlocals
+                found |= {id(variable): enclosed.get("regularizer") for variable in penalty.args}
+    return found

@@ -1,73 +1,74 @@
 """A PyTorch model's training step in two halves: the gradients, and the update from given ones."""
 
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from ports.errors import users_code
 from ports.frameworks.torch.steady import Draws, steady
 from ports.graph.training import Gradients
+
+Arrays = dict[str, np.ndarray]
 
 
 @dataclass
 class Learner:
     model: nn.Module
-    optimizer: torch.optim.Optimizer
     backward: Callable[[list[Any], list[Any]], Any]  # of inputs and targets; gives the loss
-    before_step: Callable[[], Any] = lambda: None
-    after_step: Callable[[], Any] = lambda: None
+    step: Callable[[], Any]  # the whole update, from the parameters' gradients
+    unreached: set[str] = field(default_factory=set)  # by the last batch
 
     def gradients(
-        self, inputs: list[np.ndarray], targets: list[Any], draws: Draws | None = None
+        self, inputs: list[np.ndarray], targets: list[np.ndarray], draws: Draws | None = None
     ) -> Gradients:
         """In training mode, with nothing random but the dropout that `draws` gives masks to."""
         device = next(self.model.parameters()).device
-        tensors = (
-            [x if x is None else torch.tensor(x, device=device) for x in xs]
-            for xs in (inputs, targets)
-        )
-        self.model.zero_grad()
+        tensors = ([torch.tensor(x, device=device) for x in xs] for xs in (inputs, targets))
         with steady(self.model, draws):
-            loss = self.backward(*tensors)
-        named = ((name, p) for name, p in self.model.named_parameters() if p.requires_grad)
-        found = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in named}
-        return Gradients(
-            float(loss), {name: g.to_dense().cpu().numpy().copy() for name, g in found.items()}
-        )
+            found = differentiated(self.model, self.backward, *tensors)
+        zeros = {
+            name: np.zeros(parameter.shape, np.float32)
+            for name, parameter in self.model.named_parameters()
+            if parameter.requires_grad and name not in found.gradients
+        }
+        self.unreached = set(zeros)
+        return Gradients(found.loss, found.gradients | zeros)
 
-    def apply(self, gradients: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """One step of the optimizer. Gives the weights after it."""
+    def apply(self, gradients: Arrays) -> Arrays:
+        """Update the weights that the last batch reached, and give all weights."""
         for name, parameter in self.model.named_parameters():
-            given = gradients.get(name) if parameter.requires_grad else None
-            parameter.grad = (
-                None if given is None else torch.empty_like(parameter).copy_(torch.tensor(given))
-            )
-        self.before_step()
-        self.optimizer.step()
-        self.after_step()
+            parameter.grad = None
+            if parameter.requires_grad and name in gradients and name not in self.unreached:
+                parameter.grad = torch.empty_like(parameter).copy_(torch.tensor(gradients[name]))
+        with users_code():
+            self.step()
         return self.weights()
 
-    def weights(self) -> dict[str, np.ndarray]:
-        return {name: t.cpu().numpy().copy() for name, t in self.model.state_dict().items()}
+    def weights(self) -> Arrays:
+        return {name: as_array(tensor) for name, tensor in self._tensors().items()}
 
-    def assign(self, arrays: dict[str, np.ndarray]) -> None:
-        self.model.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+    def assign(self, arrays: Arrays) -> None:
+        tensors = self._tensors()
+        for name, array in arrays.items():
+            tensors[name].data.copy_(torch.tensor(array))
 
-    @contextmanager
-    def restoring(self, *others: Any) -> Iterator[None]:
-        """The model, the optimizer and any `others` with a state dict end as they began."""
-        parts: list[Any] = [self.model, self.optimizer, *filter(None, others)]
-        states = [copy.deepcopy(part.state_dict()) for part in parts]
-        gradients = [(parameter, parameter.grad) for parameter in self.model.parameters()]
-        try:
-            yield
-        finally:
-            for part, state in zip(parts, states, strict=True):
-                part.load_state_dict(state)
-            for parameter, gradient in gradients:
-                parameter.grad = gradient
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        state = self.model.state_dict()
+        return {name: item for name, item in state.items() if isinstance(item, torch.Tensor)}
+
+
+def differentiated(model: nn.Module, backward: Callable[..., Any], *arguments: Any) -> Gradients:
+    """The loss that `backward` gives, and the gradients that it leaves."""
+    model.zero_grad()
+    with users_code():
+        loss = backward(*arguments).item()
+    parameters = model.named_parameters()
+    return Gradients(loss, {name: as_array(p.grad) for name, p in parameters if p.grad is not None})
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().to_dense().cpu().numpy().copy()

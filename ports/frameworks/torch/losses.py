@@ -1,17 +1,21 @@
-"""What a PyTorch loss is made of, found by calling it and watching for the stock functions."""
+"""What a PyTorch loss is made of, found by calling it and watching every function that it calls."""
 
+import dataclasses
 import inspect
 import itertools
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ports.errors import ModelError, our_code, users_code
 from ports.frameworks.structures import flatten, mapped
-from ports.graph.training import Term, UnportableError, rounded
+from ports.graph.core import Value
+from ports.graph.training import Term, UnportableError, made_up_targets, rounded
 
 # For each function, its kind and what it takes.
 FUNCTIONS = {
@@ -25,6 +29,23 @@ FUNCTIONS = {
     F.smooth_l1_loss: ("huber", ""),
     F.kl_div: ("kl", "log-probabilities"),
 }
+# What may happen on the way to those. Each treats all values alike, so one batch shows its effect.
+PREPARING = {
+    "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze",
+    "unsqueeze", "permute", "transpose", "t", "movedim", "moveaxis", "swapaxes", "contiguous",
+    "clone", "to", "cpu", "type", "type_as", "float", "double", "long", "int", "log_softmax", "log",
+}  # fmt: skip
+ADDING = {
+    "add", "radd", "iadd", "mul", "rmul", "imul", "div", "truediv", "itruediv", "stack", "sum",
+    "mean",
+}  # fmt: skip
+QUERIES = {"get", "size", "dim", "ndimension", "numel", "len", "is_floating_point"}
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+# The rows, and the length of each open axis, at which a loss must be the same.
+SIZES = ((1, 7), (2, 2), (3, 300), (2, 5003), (64, 5), (1001, 3), (20_011, 2))
+MAX_VALUES = 1 << 22
+
+Loss = Callable[[Any, Any], Any]
 
 
 def shaped_as(outputs: Any, items: list[Any]) -> Any:
@@ -34,42 +55,92 @@ def shaped_as(outputs: Any, items: list[Any]) -> Any:
 
 
 class Watcher(torch.overrides.TorchFunctionMode):
-    def __init__(self) -> None:
+    """One call of a loss, on outputs that lead back to no model."""
+
+    def __init__(self, loss: Loss, outputs: Any, targets: list[np.ndarray]) -> None:
         super().__init__()
-        self.calls: list[tuple[Any, dict[str, Any], torch.Tensor]] = []
+        self.name = getattr(loss, "__name__", type(loss).__name__)
+        self.calls: list[tuple[Any, dict[str, Any], torch.Tensor]] = []  # of stock losses
+        self.extras: list[str] = []  # the functions that do more than prepare and add
+        self.markers: set[float] = set()  # the numbers that it compares values with
+        outputs = mapped(detached, outputs)
+        self.outputs = [y for y in flatten(outputs) if y is not None]
+        tensors = [*map(torch.tensor, targets)]
+        # By id, and held so that no id comes twice.
+        self.data = {id(tensor): tensor for tensor in (*self.outputs, *tensors)}
+        self.losses: dict[int, torch.Tensor] = {}
+        given = shaped_as(outputs, tensors)
+        with self, warnings.catch_warnings(action="ignore"), users_code():
+            self.total = loss(outputs, given)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in FUNCTIONS:
-            given = inspect.signature(func).bind(*args, **(kwargs or {}))
-            given.apply_defaults()
-            self.calls.append((func, given.arguments, result))
+        with our_code():
+            if func in FUNCTIONS:
+                given = inspect.signature(func).bind(*args, **(kwargs or {}))
+                given.apply_defaults()
+                self.calls.append((func, given.arguments, result))
+                result = result.clone()  # which the loss may change in place
+                self.losses[id(result)] = result
+            else:
+                self._follow(func.__name__.strip("_"), flatten([args, kwargs]), result)
         return result
 
+    def _follow(self, name: str, arguments: list[Any], result: Any) -> None:
+        tensors = [item for item in arguments if isinstance(item, torch.Tensor)]
+        if name in COMPARISONS:
+            self.markers |= {item for item in arguments if isinstance(item, int | float)}
+        if any(id(tensor) in self.data for tensor in tensors):
+            self.data[id(result)] = result
+            allowed = name in PREPARING or (name == "getitem" and _keeps_all(arguments, result))
+        elif any(id(tensor) in self.losses for tensor in tensors):
+            self.losses[id(result)] = result
+            allowed = name in ADDING
+        else:  # constants, unless they are the model's weights
+            allowed = not any(tensor.requires_grad for tensor in tensors)
+        if not (allowed or name in QUERIES):
+            self.extras.append(name)
 
-def watch(loss: Callable[..., Any], outputs: Any, targets: list[Any]) -> list[Term | None]:
-    """A term for each output. The caller must check that they add up to the loss."""
-    outputs = mapped(lambda y: y if y is None else y.detach().requires_grad_(), outputs)
-    leaves = [y for y in flatten(outputs) if y is not None]
-    with Watcher() as watcher, warnings.catch_warnings(action="ignore"):
-        total = loss(
-            outputs, shaped_as(outputs, [t if t is None else torch.tensor(t) for t in targets])
-        )
-    terms: list[Term | None] = [None] * len(leaves)
-    for function, given, result in watcher.calls:
-        reached = torch.autograd.grad(result.sum(), leaves, retain_graph=True, allow_unused=True)
-        places = [place for place, gradient in enumerate(reached) if gradient is not None]
-        if len(places) != 1 or terms[places[0]] or result.dim():
-            raise UnportableError(
-                "its loss is not a weighted sum of one stock loss for each output"
-            )
-        (weight,) = torch.autograd.grad(total, result, retain_graph=True)
-        terms[places[0]] = _term(function, given, rounded(float(weight)), leaves[places[0]])
-    if not any(terms):
-        raise UnportableError(
-            f"the loss {getattr(loss, '__name__', type(loss).__name__)} has no port"
-        )
-    return terms
+    def terms(self) -> list[Term | None]:
+        """One for each output. They add up to the loss only if it has no `extras`."""
+        if not self.calls:
+            raise UnportableError(f"the loss {self.name} has no port")
+        terms: list[Term | None] = [None] * len(self.outputs)
+        for function, given, result in self.calls:
+            gradients = _gradients(result, self.outputs)
+            places = [place for place, gradient in enumerate(gradients) if gradient is not None]
+            weight = _gradients(self.total, [result])[0] if len(places) == 1 else None
+            if weight is None or terms[places[0]]:
+                raise UnportableError(
+                    "its loss is not a weighted sum of one stock loss for each output"
+                )
+            output = self.outputs[places[0]]
+            terms[places[0]] = _term(function, given, rounded(float(weight)), output)
+        return terms
+
+
+def detached(output: Any) -> Any:
+    return None if output is None else output.detach().requires_grad_(output.is_floating_point())
+
+
+def _gradients(value: Any, tensors: list[torch.Tensor]) -> list[Any]:
+    """None for each tensor that `value` does not depend on, and for all if it is no scalar."""
+    if not isinstance(value, torch.Tensor) or value.dim() or not value.requires_grad:
+        return [None] * len(tensors)
+    wanted = [tensor for tensor in tensors if tensor.requires_grad]
+    with users_code():
+        found = iter(torch.autograd.grad(value, wanted, retain_graph=True, allow_unused=True))
+    return [next(found) if tensor.requires_grad else None for tensor in tensors]
+
+
+def _keeps_all(arguments: list[Any], result: torch.Tensor) -> bool:
+    """Whether indexing only adds or drops axes of length one."""
+    tensor, *index = arguments
+    for item in index:
+        is_whole_axis = isinstance(item, slice) and item == slice(None)
+        if not (is_whole_axis or item is None or item is ... or isinstance(item, int)):
+            return False
+    return result.numel() == tensor.numel()
 
 
 def _term(function: Any, given: dict[str, Any], weight: float, output: torch.Tensor) -> Term:
@@ -79,42 +150,97 @@ def _term(function: Any, given: dict[str, Any], weight: float, output: torch.Ten
         raise UnportableError("its loss has a weight for each value, or a log_target")
     if function is F.smooth_l1_loss:
         kind, weight = ("huber", weight / given["beta"]) if given["beta"] else ("mae", weight)
-    if given["reduction"] == "batchmean":
-        weight *= x[0].numel()
+    reduction = given["reduction"]
+    if reduction == "batchmean" and x.dim() <= 2:  # a mean, times the number of classes
+        reduction, weight = "mean", weight * math.prod(x.shape[1:])
     # Sequence models move their classes second, or merge the steps into the batch.
     second = x.shape == output.shape and torch.equal(x, output)
+    sparse = not target.is_floating_point()
     return Term(
         kind,
         takes,
         weight,
-        sparse=not target.is_floating_point(),
+        sparse=sparse,
         axis=1 if second and kind == "cross_entropy" and x.dim() > 2 else -1,
-        reduction="sum" if given["reduction"] == "sum" else "mean",
+        reduction=reduction,
         smoothing=given.get("label_smoothing", 0.0),
         delta=given.get("delta", given.get("beta", 1.0)),
-        ignored=given.get("ignore_index")
-        if given.get("ignore_index") != -100 or output.dim() > 2
-        else None,
+        ignored=given.get("ignore_index") if sparse else None,
         class_weight=None if classes is None else tuple(map(rounded, classes.flatten().tolist())),
         broadcasts=kind != "cross_entropy" and x.shape != target.shape,
     )
 
 
-def find_terms(
-    loss: Callable[..., Any], outputs: Any, arrays: list[np.ndarray]
+def exact_terms(loss: Loss, outputs: Any, declared: list[Value]) -> list[Term | None]:
+    """The terms whose sum is the loss, at any size and on any targets."""
+    before = _numbers_held(loss)
+    terms = first_terms(loss, outputs, _only_terms)
+    arrays, random = _arrays(outputs), np.random.default_rng(0)
+    for resized in _resized(arrays, declared):
+        given = shaped_as(outputs, [*map(torch.tensor, resized)])
+        try:
+            there = _only_terms(Watcher(loss, given, made_up_targets(terms, resized, random)))
+        except ModelError:  # so the source never trains at this size
+            continue
+        if _numbers_held(loss) != before:
+            raise UnportableError("its loss changes from one call to the next")
+        if [term and dataclasses.replace(term, broadcasts=False) for term in there] != terms:
+            raise UnportableError(
+                f"its loss depends on the size of the batch, as outputs of {resized[0].shape} show"
+            )
+    return terms
+
+
+def _arrays(outputs: Any) -> list[np.ndarray]:
+    return [y.detach().numpy() for y in flatten(outputs) if y is not None]
+
+
+def _only_terms(watcher: Watcher) -> list[Term | None]:
+    if watcher.calls and watcher.extras:
+        raise UnportableError(
+            f"the losses differ, since PyTorch's also calls `{watcher.extras[0]}`, and only a "
+            "weighted sum of stock losses is ported"
+        )
+    return watcher.terms()
+
+
+def first_terms(
+    loss: Loss, outputs: Any, read: Callable[[Watcher], list[Term | None]]
 ) -> list[Term | None]:
     """With targets of the first kind that the loss accepts: class numbers, or like the output."""
-    random, failure = np.random.default_rng(0), None
-    kinds = [Term("cross_entropy", sparse=True, axis=axis) for axis in (1, -1)] + [Term("binary")]
-    options = ([kind.targets(y, random) for kind in kinds[2 * (y.ndim < 2) :]] for y in arrays)
+    random, failure = np.random.default_rng(0), "its targets are not shaped as its outputs"
+    labels = [Term("cross_entropy", sparse=True, axis=axis) for axis in (1, -1)]
+    options = (
+        [kind.targets(y, random) for kind in (*(labels if y.ndim > 1 else ()), Term("binary"))]
+        for y in _arrays(outputs)
+    )
     for targets in itertools.islice(itertools.product(*options), 256):
         try:
-            terms = watch(loss, outputs, list(targets))
-        except UnportableError:
-            raise
-        except Exception as error:  # it rejects these targets, in any way that it likes
-            failure = error
+            terms = read(Watcher(loss, outputs, list(targets)))
+        except ModelError as error:
+            failure = str(error)
             continue
         if not any(t and (t.broadcasts or (t.sparse and t.kind != "cross_entropy")) for t in terms):
             return terms
     raise UnportableError(f"its loss cannot be called as loss(outputs, targets): {failure}")
+
+
+def _resized(arrays: list[np.ndarray], declared: list[Value]) -> Iterator[list[np.ndarray]]:
+    """The outputs, repeated or cut to each of `SIZES`."""
+    for rows, length in SIZES:
+        shapes = [
+            [size or (length if axis else rows) for axis, size in enumerate(value.shape)]
+            for value in declared
+        ]
+        if sum(map(math.prod, shapes)) <= MAX_VALUES:
+            yield [np.resize(y, shape) for y, shape in zip(arrays, shapes, strict=True)]
+
+
+def _numbers_held(loss: Any) -> list[Any]:
+    """Those in its attributes or its closure, where a count of its calls would be."""
+    held = [*getattr(getattr(loss, "__self__", loss), "__dict__", {}).values()]
+    if inspect.isfunction(loss):
+        named = inspect.getclosurevars(loss)
+        held += [*named.nonlocals.values(), *named.globals.values()]
+    held += (item.tolist() for item in [*held] if isinstance(item, torch.Tensor) and not item.dim())
+    return [item for item in flatten(held) if isinstance(item, int | float)]

@@ -1,30 +1,46 @@
 """Taking steps with a written PyTorch port's `training.py`."""
 
 import types
-from pathlib import Path
 from typing import Any
 
+import torch
+
+from ports.errors import users_code
 from ports.frameworks.loaded import LoadedPort, execute
-from ports.frameworks.torch.learner import Learner
+from ports.frameworks.torch.learner import Learner, differentiated
+from ports.graph.training import Gradients
+
+
+class PortLearner(Learner):
+    def __init__(self, port: LoadedPort) -> None:
+        with users_code():
+            self.training = execute(port.folder / "training.py")
+            optimizer = self.training.make_optimizer(port.model)
+        self.output_keys = port.output_keys
+        super().__init__(port.model, self._train_step, optimizer.step)
+
+    def _train_step(self, inputs: list[Any], targets: list[Any]) -> torch.Tensor:
+        given: Any = targets if len(targets) > 1 else targets[0]
+        if self.output_keys:
+            given = dict(zip(self.output_keys, targets, strict=True))
+        idle = types.SimpleNamespace(zero_grad=self.model.zero_grad, step=lambda: None)
+        x = inputs if len(inputs) > 1 else inputs[0]
+        return self.training.train_step(self.model, idle, x, given)
+
+    def penalty(self) -> Gradients:
+        """The share of the loss that the weights alone decide, and the gradients that it has."""
+        if not hasattr(self.training, "penalty"):
+            return Gradients(0.0, {})
+
+        def backward() -> torch.Tensor:
+            total = self.training.penalty(self.model)
+            if total.requires_grad:
+                total.backward()
+            return total
+
+        return differentiated(self.model, backward)
 
 
 def learn(port: LoadedPort, method: str, *arguments: Any) -> Any:
-    port.learner = port.learner or _learner(port.model, port.folder, port.output_keys)
+    port.learner = port.learner or PortLearner(port)
     return getattr(port.learner, method)(*arguments)
-
-
-def _learner(model: Any, folder: Path, names: list[str] | None) -> Learner:
-    training = execute(folder / "training.py")
-    idle = types.SimpleNamespace(zero_grad=model.zero_grad, step=lambda: None)
-
-    def backward(inputs: list[Any], targets: list[Any]) -> Any:
-        given = (
-            dict(zip(names, targets, strict=True))
-            if names
-            else targets
-            if targets[1:]
-            else targets[0]
-        )
-        return training.train_step(model, idle, inputs if inputs[1:] else inputs[0], given)
-
-    return Learner(model, training.make_optimizer(model), backward)

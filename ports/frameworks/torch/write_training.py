@@ -1,6 +1,5 @@
 """A Keras setup as the `training.py` of a PyTorch port."""
 
-import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,11 @@ from safetensors.numpy import save_file
 
 from ports.frameworks import helpers, writing
 from ports.frameworks.torch.initializers import access
-from ports.frameworks.torch.write import IMPORTS, head_of
+from ports.frameworks.torch.write import IMPORTS
+from ports.frameworks.torch.write_losses import loss_functions
 from ports.graph.core import Weight
-from ports.graph.layout import Order
 from ports.graph.program import Unless, invoke
-from ports.graph.training import Optimizer, Schedule, Setup, Term
+from ports.graph.training import Optimizer, Schedule, Setup
 
 TEMPLATE = '''
 def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
@@ -24,8 +23,7 @@ def make_optimizer(model: nn.Module) -> torch.optim.Optimizer:
     return optimizer
 
 
-def compute_loss(model: nn.Module, inputs: Any, targets: Any) -> torch.Tensor:
-    {loss}
+{losses}
 
 
 def train_step(
@@ -73,7 +71,6 @@ RATES = {
     left = peak * (1 + math.cos(math.pi * step / steps)) / 2
     return {initial_learning_rate} * ({alpha} + (1 - {alpha}) * left)""",
 }
-EPSILON = 1e-7  # at which Keras clips probabilities
 
 
 def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
@@ -105,33 +102,29 @@ def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
     code = TEMPLATE.format(
         about=f"Keras's {record.kind}, at step {record.step:,}. Make it after `model.to(device)`.",
         optimizer="\n    ".join(lines),
-        loss="\n    ".join(_loss(setup, port)),
+        losses=loss_functions(setup, port),
         first_input="inputs[0]" if graph.inputs[1:] else "inputs",
     )
     code = _schedule(record.schedule) + code if record.schedule else code
-    lines, used = helpers.preamble(
-        f"{code}\n{'Path' * ('HERE' in code)}", helpers.available("torch_impl", IMPORTS, [])
-    )
+    definitions = helpers.available("torch_impl", IMPORTS, [])
+    definitions["HERE"] = helpers.Definition("HERE = Path(__file__).resolve().parent")
+    imports, used = helpers.preamble(code, definitions)
     title = '"""The loss and the optimizer that the model in model.py had in Keras."""'
-    here = ["HERE = Path(__file__).resolve().parent"] * ("HERE" in code)
-    writing.write_source(
-        folder / "training.py", "\n\n".join([title, "\n".join(lines), *here, *used, code])
-    )
+    parts = [title, "\n".join(imports), *used, code]
+    writing.write_source(folder / "training.py", "\n\n".join(parts))
 
 
 def _schedule(schedule: Schedule) -> str:
-    words = dict(schedule.settings, over="//" if schedule.settings.get("staircase") else "/")
-    words["cycles"] = f" * max(math.ceil(step / {words.get('decay_steps')}), 1)" * bool(
-        words.get("cycle")
-    )
-    start, steps = words.get("initial_learning_rate"), words.get("warmup_steps", 0)
-    words |= {"warmup": "", "since": "step", "peak": start}
-    if (peak := words.get("warmup_target")) is not None:
-        rise = (
-            f"if step < {steps}:\n        return {start} + ({peak} - {start}) * step / {steps}\n  "
-            "  "
-        )
-        words |= {"warmup": rise, "since": f"(step - {steps})", "peak": peak}
+    given = schedule.settings
+    start, steps = given.get("initial_learning_rate"), given.get("warmup_steps", 0)
+    words = dict(given, cycles="", warmup="", since="step", peak=start)
+    words["over"] = "//" if given.get("staircase") else "/"
+    if given.get("cycle"):
+        words["cycles"] = f" * max(math.ceil(step / {given['decay_steps']}), 1)"
+    if (peak := given.get("warmup_target")) is not None:
+        rising = f"{start} + ({peak} - {start}) * step / {steps}"
+        warmup = f"if step < {steps}:\n        return {rising}\n    "
+        words |= {"warmup": warmup, "since": f"(step - {steps})", "peak": peak}
     return f"def learning_rate(step: int) -> float:\n    {RATES[schedule.kind].format(**words)}\n\n"
 
 
@@ -145,21 +138,16 @@ def _optimizer(record: Optimizer) -> tuple[str, dict[str, dict[Weight, np.ndarra
         options["eps"] = given["epsilon"]
 
     def rescale(slot: str, factor: float, offset: float = 0.0) -> None:
-        slots.update(
-            {slot: {w: a * factor + offset for w, a in slots[slot].items()}}
-            if slot in slots
-            else {}
-        )
+        if slot in slots:
+            slots[slot] = {weight: array * factor + offset for weight, array in slots[slot].items()}
 
     if kind == "SGD" and given["momentum"]:
         options |= {"momentum": given["momentum"], "nesterov": Unless(given["nesterov"], False)}
         name = "KerasSGD" if record.schedule or not record.rate else name
         rescale("momentum_buffer", -1 if name == "KerasSGD" else -1 / record.rate)
     elif kind == "Adam":
-        name, options["amsgrad"] = (
-            name if record.dialect == "torch" else "KerasAdam",
-            Unless(given["amsgrad"], False),
-        )
+        name = name if record.dialect == "torch" else "KerasAdam"
+        options["amsgrad"] = Unless(given["amsgrad"], False)
         if record.weight_decay and not record.undecayed:
             options |= {"weight_decay": record.weight_decay, "decoupled_weight_decay": True}
     elif kind == "RMSprop":
@@ -168,7 +156,7 @@ def _optimizer(record: Optimizer) -> tuple[str, dict[str, dict[Weight, np.ndarra
         options["centered"] = Unless(given["centered"], False)
     elif kind == "Adagrad":
         # Keras's epsilon is inside the root, where it is part of the sum.
-        inside = given["epsilon"] * (record.dialect == "keras")
+        inside = given["epsilon"] if record.dialect == "keras" else 0.0
         options["initial_accumulator_value"] = given["initial_accumulator_value"] + inside
         options["eps"] -= inside
         rescale("sum", 1, inside)
@@ -204,7 +192,8 @@ def _constraint(weight: Weight, kind: str, config: dict[str, Any], port: writing
     if kind == "NonNeg":
         return [f"{access(home.name, 'model')}.data.clamp_(min=0)" for home in homes]
     # The dims along which the port's tensor holds one of Keras's norms.
-    shape, axes = weight.array.shape, tuple(np.atleast_1d(config["axis"]) % weight.array.ndim)
+    shape, rank = weight.array.shape, weight.array.ndim
+    axes = range(rank) if config["axis"] is None else np.atleast_1d(config["axis"]) % rank
     kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
     labels = homes[0].mapping.to_torch(
         np.broadcast_to(np.arange(math.prod(kept)).reshape(kept), shape)
@@ -220,85 +209,3 @@ def _constraint(weight: Weight, kind: str, config: dict[str, Any], port: writing
         invoke("constrain_norm", access(home.name, "model"), dims, *bounds, rate=rate)
         for home in homes
     ]
-
-
-def _loss(setup: Setup, port: writing.Port) -> list[str]:
-    graph = port.plan.graph
-    heads = [head_of(value) for value in graph.outputs]
-    several = len(heads) > 1 or graph.output_keys
-    lines = [
-        "outputs = "
-        f"{'model.logits' if any(heads) else 'model'}({'*' * (len(graph.inputs) > 1)}inputs)"
-    ]
-    parts = []
-    for place, (term, head, order) in enumerate(
-        zip(setup.terms, heads, port.output_orders, strict=True)
-    ):
-        key = f"[{graph.output_keys[place] if graph.output_keys else place!r}]" if several else ""
-        if term:
-            y, ending = f"outputs{key}", getattr(head, "op", None)
-            natural = {"cross_entropy": "softmax", "binary": "sigmoid"}.get(term.kind)
-            if ending and ending.name == natural:  # Keras, too, goes back to the logits
-                term = dataclasses.replace(term, takes="logits")
-            elif ending:
-                y = ending.code(y, order)
-            parts.append(
-                f"{term.weight} * " * (term.weight != 1)
-                + _term(term, y, f"targets{key}", f"outputs{key}", order, lines)
-            )
-    lines.append(f"loss = {' + '.join(parts)}")
-    groups: dict[tuple[float, str], list[str]] = {}
-    for weight, amounts in setup.penalties.items():
-        for amount, method in zip(amounts, ("abs", "square"), strict=True):
-            for home in port.homes[weight] if amount else ():
-                groups.setdefault((float(amount), method), []).append(access(home.name, "model"))
-    for (amount, method), names in groups.items():
-        lines.append(f"penalised = [{', '.join(dict.fromkeys(names))}]")
-        lines.append(f"loss = loss + {amount} * sum(w.{method}().sum() for w in penalised)")
-    return [*lines[:-1], lines[-1].replace("loss =", "return", 1)]
-
-
-def _term(term: Term, y: str, target: str, output: str, order: Order, lines: list[str]) -> str:
-    """Keras takes one loss for each position, over the last axis, and then reduces those."""
-    dim, smoothing = order.index(term.axis % len(order)), float(term.smoothing)
-    plain = term.reduction == "mean" and not term.class_weight
-    each: dict[str, Any] = {"reduction": Unless("mean" if plain else "none", "mean")}
-    if term.kind == "cross_entropy":
-        if term.takes != "logits":
-            y = f"({y} / {y}.sum({dim}, keepdim=True)).clamp({EPSILON}, 1 - {EPSILON}).log()"
-        moved = f".movedim({dim}, 1)" * (dim != 1)
-        squeezed = ".reshape(-1)" * (len(order) == 2)
-        target = f"{target}.long(){squeezed}" if term.sparse else f"{target}.float(){moved}"
-        labels = target if term.sparse else f"{target}.argmax(1)"
-        ignored = Unless(term.ignored if term.ignored is None else int(term.ignored), None)
-        code = invoke(
-            "F.cross_entropy",
-            y + moved,
-            target,
-            ignore_index=ignored,
-            label_smoothing=Unless(smoothing, 0.0),
-            **each,
-        )
-    else:
-        target = f"{target}.float().view_as({output})"
-        labels = (
-            f"{target}.round().long().squeeze({dim})"
-            if term.kind == "binary"
-            else f"{target}.argmax({dim})"
-        )
-        if term.kind == "kl":
-            y, target = (f"{x}.clamp({EPSILON}, 1)" for x in (y, target))
-            code, plain = f"F.kl_div({y}.log(), {target}, reduction='none').sum({dim})", False
-        else:
-            function = {"mse": "mse_loss", "mae": "l1_loss", "huber": "huber_loss"}.get(term.kind)
-            function = function or "binary_cross_entropy" + "_with_logits" * (
-                term.takes == "logits"
-            )
-            y += f".clamp({EPSILON}, 1 - {EPSILON})" * (term.takes == "probabilities")
-            target += f" * {1 - smoothing} + {smoothing / 2}" * bool(smoothing)
-            code = invoke(f"F.{function}", y, target, delta=Unless(float(term.delta), 1.0), **each)
-            code += f".mean({dim})" * (not plain)
-    if term.class_weight:
-        lines.append(f"class_weight = {output}.new_tensor({list(term.class_weight)})")
-        code = f"({code} * class_weight[{labels}])"
-    return code if plain else f"{code}.{term.reduction}()"

@@ -1,0 +1,131 @@
+"""The batches on which two training setups are compared, and PyTorch's form of their targets."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ports.checking.cases import Case
+from ports.checking.steps import GRADIENT_SIZES
+from ports.errors import PortsError
+from ports.frameworks.structures import flatten
+from ports.graph.training import Term, made_up_targets, marked
+
+MAX_STEPS = 20
+MANY_ROWS, MANY_VALUES = 1031, 1 << 16  # the bounds of the one large batch
+
+Form = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass
+class Batch:
+    """As Keras takes it."""
+
+    inputs: list[np.ndarray]
+    targets: list[np.ndarray]
+    about: str = ""  # what is unusual in it
+
+    def with_rows(self, rows: Iterable[int], about: str) -> "Batch":
+        inputs, targets = (
+            [x.take(list(rows), axis=0, mode="wrap") for x in arrays]
+            for arrays in (self.inputs, self.targets)
+        )
+        return Batch(inputs, targets, about)
+
+
+def given(batches: Iterable[Any], input_keys: list[str], output_keys: list[str]) -> list[Batch]:
+    """The user's pairs. Dicts are read by the keys of Keras's inputs and outputs."""
+    found = []
+    for batch in itertools.islice(batches, MAX_STEPS):
+        if not (isinstance(batch, list | tuple) and len(batch) == 2):
+            raise PortsError("Each of the batches must be a pair of inputs and targets.")
+        found.append(Batch(_arrays(batch[0], input_keys), _arrays(batch[1], output_keys)))
+    if not found:
+        raise PortsError("There are no batches to compare on.")
+    return found
+
+
+def _arrays(structure: Any, keys: list[str]) -> list[np.ndarray]:
+    if isinstance(structure, dict) and {*structure} == {*keys}:
+        structure = [structure[key] for key in keys]
+    arrays = map(np.asarray, flatten(structure))
+    return [array.astype(np.float32) if array.dtype.kind == "f" else array for array in arrays]
+
+
+def generated(cases: list[Case], terms: list[Term | None]) -> list[Batch]:
+    """One for each case, and at least one for each size of gradient."""
+    random, count = np.random.default_rng(0), max(len(cases), len(GRADIENT_SIZES))
+    return [
+        Batch(case.arrays, made_up_targets(terms, case.outputs, random))
+        for case in itertools.islice(itertools.cycle(cases), count)
+    ]
+
+
+def resized(batch: Batch) -> Batch:
+    """With as many rows as are cheap, and never as many as it had."""
+    rows, values = len(batch.inputs[0]), sum(x.size for x in (*batch.inputs, *batch.targets))
+    count = max(min(MANY_ROWS, MANY_VALUES * rows // values), 2)
+    count = count + 1 if count == rows else count
+    return batch.with_rows(range(count), f"{count} rows")
+
+
+def padded(batch: Batch, mask_values: set[float], padding_ids: set[int]) -> Iterator[Batch]:
+    """With each value at the end of all rows but the first, in each input in turn."""
+    for place, x in enumerate(batch.inputs):
+        holds_ids = np.array_equal(x, x.round())
+        for value in sorted(mask_values | padding_ids if holds_ids else mask_values):
+            copied = x.copy()
+            ends = copied[1:, x.shape[1] // 2 :] if x.ndim > 1 else copied[1:]
+            ends[...] = np.array(value).astype(x.dtype)
+            inputs = [*batch.inputs[:place], copied, *batch.inputs[place + 1 :]]
+            yield Batch(inputs, batch.targets, f"{value:g} as padding")
+
+
+def with_unusual_targets(
+    batch: Batch, terms: list[Term | None], markers: set[float]
+) -> Iterator[Batch]:
+    """`markers` are values that one of the losses may skip."""
+    for place, (term, usual) in enumerate(zip(terms, batch.targets, strict=False)):
+        if term is None:
+            continue
+        values = markers | {term.ignored} if term.ignored is not None else markers
+        options = [
+            (f"{value:g} among the targets", marked(usual, value))
+            for value in values
+            if np.can_cast(np.min_scalar_type(value), usual.dtype)
+        ]
+        # Rows of shares are left as they are: the stock losses agree only where those sum to one.
+        if term.kind in ("cross_entropy", "kl") and not term.sparse:
+            options = []
+        elif not term.sparse:
+            options += term.unusual_targets(usual.astype(np.float32), np.random.default_rng(0))
+        for about, target in options:
+            targets = [*batch.targets[:place], target, *batch.targets[place + 1 :]]
+            yield Batch(batch.inputs, targets, about)
+
+
+def target_forms(target: np.ndarray, output: np.ndarray) -> list[Form]:
+    """The ways in which a PyTorch loss of this output may take Keras's target, likeliest first."""
+    moved = np.moveaxis(target, -1, 1) if target.ndim > 2 else target
+    first = moved.shape == output.shape and (target.ndim > 3 or target.shape != output.shape)
+    first = first and target.ndim > 2
+    column = target.shape[1:] == (1,)
+
+    def as_given(array: np.ndarray) -> np.ndarray:
+        return np.moveaxis(array, -1, 1) if first else array
+
+    def flat(array: np.ndarray) -> np.ndarray:
+        return (array[:, 0] if column else as_given(array)).astype(np.float32)
+
+    def as_column(array: np.ndarray) -> np.ndarray:
+        return flat(array)[:, None]
+
+    def labels(array: np.ndarray) -> np.ndarray:
+        one_hot = target.dtype.kind == "f" and not column and target.ndim == output.ndim > 1
+        return (array.argmax(-1) if one_hot else flat(array)).astype(np.int64)
+
+    if target.dtype.kind == "f":
+        return [as_given, flat, as_column, labels]
+    return [labels, flat, as_column]

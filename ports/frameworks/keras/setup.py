@@ -1,0 +1,138 @@
+"""A Keras model's training setup: compiled anew so that it can be run, and as a record."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ports.errors import users_code
+from ports.frameworks.keras import layers, losses, state
+from ports.frameworks.keras import optimizer as optimizers
+from ports.frameworks.keras.compiled import Compiled
+from ports.frameworks.keras.learner import Learner
+from ports.frameworks.keras.run import Source
+from ports.frameworks.structures import flatten, mapped
+from ports.graph.core import Graph
+from ports.graph.training import Setup, Term
+from ports.ops.augmentation import Augmentation
+from ports.ops.noise import Noise
+
+
+class Training:
+    """The source's losses, and a copy of its optimizer."""
+
+    def __init__(
+        self,
+        source: Source,
+        graph: Graph,
+        compiled: Compiled,
+        class_weight: tuple[float, ...] | None,
+        inputs: list[np.ndarray],
+    ) -> None:
+        self.source, self.graph, self.compiled = source, graph, compiled
+        self.class_weight, self.model = class_weight, source.model
+        self.weights = list(dict.fromkeys(weight.root for weight in graph.weights()))
+        self.optimizer = optimizers.copy_of(source, compiled)
+        self.lost = optimizers.start(self.optimizer, source, compiled)  # why its saved state is
+        self.outputs = _outputs(source, inputs)
+
+    @property
+    def step(self) -> int:
+        return int(self.optimizer.iterations.numpy())
+
+    def reset(self) -> None:
+        self.optimizer = optimizers.copy_of(self.source, self.compiled)
+        optimizers.start(self.optimizer, self.source, None)
+
+    def terms(self) -> list[Term | None]:
+        return losses.terms(self.source, self.graph, self.compiled, self.class_weight)
+
+    def describe(self) -> Setup:
+        terms, record = self.terms(), optimizers.describe(self.optimizer, self.weights)
+        return Setup(
+            terms, record, losses.penalties(self.weights), losses.constraints(self.weights)
+        )
+
+    def keys(self) -> tuple[list[str], list[str]]:
+        """Those of a dict of inputs, and of a dict of targets, in the order of the flat lists."""
+        structure, inputs = self.source.structure, self.source.inputs
+        keys = (
+            {id(value): key for key, value in structure.items()}
+            if isinstance(structure, dict)
+            else {}
+        )
+        outputs = self.graph.output_keys or getattr(self.model, "output_names", None) or ()
+        return [keys.get(id(value), value.name) for value in inputs], list(outputs)
+
+    def masked(self) -> list[bool]:
+        """For each output, whether Keras leaves its masked steps out of the loss."""
+        return [getattr(y, "_keras_mask", None) is not None for y in flatten(self.outputs)]
+
+    def mask_values(self) -> set[float]:
+        """The values of an input that mask an output."""
+        if not any(self.masked()):
+            return set()
+        return {float(getattr(layer, "mask_value", 0)) for layer in layers.operations(self.model)}
+
+    def surprises(self) -> Iterator[tuple[str, str]]:
+        """Where `fit` does not do what the layers say: each cause, and a clause about it."""
+        model = self.model
+        if getattr(model, "_is_compiled", False):  # only Keras 2 has this
+            then = model._compiled_trainable_state
+            if changed := [layer.name for layer, was in then.items() if layer.trainable != was]:
+                yield "frozen", f"`fit` ignores that {changed[0]}.trainable was set after `compile`"
+        is_random = any(isinstance(node.op, Noise | Augmentation) for node in self.graph.nodes)
+        if is_random and not getattr(model, "_call_has_training_arg", True):
+            yield "dropout", "`fit` leaves dropout off, as the model's `call` takes no `training`"
+
+    @contextmanager
+    def running(self, eagerly: bool = False) -> Iterator[Learner]:
+        """Meanwhile the model is compiled with our optimizer. It then ends as it began."""
+        arguments = losses.compile_arguments(self.source, self.compiled)
+        eagerly = eagerly or not self._needs_graph()
+        attributes = _compiled(self.source, self.optimizer, run_eagerly=eagerly, **arguments)
+        variables = {weight: weight.variable for weight in self.weights}
+        class_weight = dict(enumerate(self.class_weight)) if self.class_weight else None
+        patches = [(self.model, name, value) for name, value in attributes.items()]
+        with state.restoring(self.model), layers.patched(patches):
+            yield Learner(self.model, variables, self._pack, class_weight)
+
+    def _needs_graph(self) -> bool:
+        """A loss finds the logits behind some softmaxes only in a graph, which `fit` builds."""
+        heads = (getattr(y.node and y.node.op, "name", None) for y in self.graph.outputs)
+        return any(
+            head in ("softmax", "sigmoid") and not hasattr(output, "_keras_logits")
+            for head, output in zip(heads, flatten(self.outputs), strict=True)
+        )
+
+    def _pack(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[Any, Any]:
+        by_input = dict(zip(self.source.inputs, map(tf.constant, inputs), strict=True))
+        remaining = map(tf.constant, targets)
+        x = tf.nest.map_structure(by_input.__getitem__, self.source.structure)
+        return x, mapped(lambda _: next(remaining, None), self.outputs)
+
+
+def _outputs(source: Source, inputs: list[np.ndarray]) -> Any:
+    """As the model nests them, with what Keras attaches to each."""
+    tensors = [*map(tf.constant, inputs)]
+    with tf.device("CPU"), users_code():
+        return source.call(tensors)
+
+
+def _compiled(source: Source, optimizer: Any, **arguments: Any) -> dict[str, Any]:
+    """The attributes that `compile` would set on the source. A blank model takes them instead."""
+    names: list[str] = []
+
+    class Blank(source.keras.Model):  # type: ignore[name-defined]
+        def __setattr__(self, name: str, value: Any) -> None:
+            names.append(name)
+            super().__setattr__(name, value)
+
+    blank = Blank()
+    blank.output_names = getattr(source.model, "output_names", None)
+    names.clear()
+    with users_code():
+        blank.compile(optimizer, metrics=[], jit_compile=False, **arguments)
+    return {name: value for name, value in vars(blank).items() if name in names}

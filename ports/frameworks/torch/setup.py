@@ -1,0 +1,225 @@
+"""A PyTorch training setup as the user gives it, ready to take steps."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ports.errors import ModelError, PortsError, explained, users_code
+from ports.frameworks import user_code
+from ports.frameworks.structures import mapped
+from ports.frameworks.torch import load, losses, state
+from ports.frameworks.torch import optimizer as optimizers
+from ports.frameworks.torch.learner import Learner, as_array
+from ports.graph.core import Weight
+from ports.graph.training import Optimizer, Parts, UnportableError, rounded
+
+
+def _found(item: Any) -> Any:
+    return user_code.look_up(item)[1] if isinstance(item, str) else item
+
+
+def _made(item: Any, kind: Any, of: Any, what: str) -> Any:
+    with explained(f"The {what} cannot be made"):
+        item = _found(item)
+        made = item if item is None or isinstance(item, kind) else item(of)
+    if item is not None and not isinstance(made, kind):
+        raise PortsError(f"Expected a PyTorch {what}, and got a {type(made).__name__}.")
+    return made
+
+
+def _loss(given: Any) -> losses.Loss:
+    loss = _found(given)
+    with explained("The loss cannot be made"):
+        is_factory = inspect.isfunction(loss) and not inspect.signature(loss).parameters
+        return loss() if is_factory or inspect.isclass(loss) else loss
+
+
+class PaddingRows(torch.overrides.TorchFunctionMode):
+    """Notes each embedding's `padding_idx`. With `trains`, those rows get gradients too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+        self.trains = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.embedding and kwargs.get("padding_idx") is not None:
+            self.ids.add(kwargs["padding_idx"] % len(args[1]))
+            if self.trains:
+                kwargs = kwargs | {"padding_idx": None}
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def training(
+    model: nn.Module, call: Callable[..., Any], parts: Parts, trust: bool
+) -> Iterator["Training"]:
+    """The model, and a live optimizer and scheduler, end as they began."""
+    optimizer = _made(parts.optimizer, torch.optim.Optimizer, model, "optimizer")
+    if kinds := {p.dtype for p in model.parameters() if p.is_floating_point()} - {torch.float32}:
+        raise UnportableError(f"it trains in {kinds.pop()}, and only float32 is supported")
+    with state.restoring_model(model), state.restoring_optimizer(optimizer):
+        # Making a scheduler changes the optimizer's rates.
+        kind = torch.optim.lr_scheduler.LRScheduler
+        scheduler = _made(parts.scheduler, kind, optimizer, "scheduler")
+        with state.restoring_scheduler(scheduler):
+            yield Training(model, call, optimizer, scheduler, parts, trust)
+
+
+class Training:
+    def __init__(
+        self,
+        model: nn.Module,
+        call: Callable[..., Any],
+        optimizer: torch.optim.Optimizer,
+        scheduler: Any,
+        parts: Parts,
+        trust: bool,
+    ) -> None:
+        self.model, self.call, self.optimizer, self.scheduler = model, call, optimizer, scheduler
+        self.every, self.padding = parts.steps_per_epoch, PaddingRows()
+        self.names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if not all(id(parameter) in self.names for parameter in self.parameters):
+            raise PortsError("The optimizer has parameters that are not this model's.")
+        if parts.optimizer_state:
+            self._load(Path(parts.optimizer_state), trust)
+        self.loss, self.clip, self.taken = _loss(parts.loss), _found(parts.clip), self.step
+        self.learner = Learner(model, self._backward, self._update)
+
+    @property
+    def step(self) -> int:
+        counts = [int(state["step"]) for state in self.optimizer.state.values() if "step" in state]
+        return max(counts, default=self.scheduler.last_epoch * self.every if self.scheduler else 0)
+
+    @property
+    def hooked(self) -> bool:
+        """Whether code of the user's runs before each update, and may set rates or decay."""
+        return bool(self.optimizer._optimizer_step_pre_hooks)
+
+    @property
+    def may_constrain(self) -> bool:
+        return bool(self.hooked or self.optimizer._optimizer_step_post_hooks or self.clip)
+
+    def _backward(self, inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
+        with self.padding:
+            outputs = self.call(self.model, inputs)
+        total = self.loss(outputs, losses.shaped_as(outputs, targets))
+        total.backward()
+        return total
+
+    def _update(self) -> None:
+        if self.clip:
+            self.clip(self.model)
+        self.optimizer.step()
+        self.taken += 1
+        if self.scheduler and self.taken % self.every == 0:
+            self.scheduler.step()
+
+    def penalty(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> dict[str, np.ndarray]:
+        """The gradients that reach weights from the loss, other than through the outputs."""
+
+        def backward(inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
+            outputs = mapped(losses.detached, self.call(self.model, inputs))
+            total = self.loss(outputs, losses.shaped_as(outputs, targets))
+            total.backward()
+            return total
+
+        learner = Learner(self.model, backward, self._update)
+        found = learner.gradients(inputs, targets).gradients
+        return {name: array for name, array in found.items() if name not in learner.unreached}
+
+    def coupled_decays(self) -> dict[str, float]:
+        """For each parameter, the share of it that the optimizer adds to its gradient."""
+        return {
+            self.names[id(parameter)]: group["weight_decay"]
+            for group in self.optimizer.param_groups
+            if group.get("weight_decay") and not group.get("decoupled_weight_decay")
+            for parameter in group["params"]
+        }
+
+    def groups(self) -> list[set[str]]:
+        """The names of the parameters that train, in each group."""
+        return [
+            {self.names[id(p)] for p in group["params"] if p.requires_grad}
+            for group in self.optimizer.param_groups
+        ]
+
+    def restoring(self) -> AbstractContextManager[Any]:
+        stack = ExitStack()
+        stack.callback(setattr, self, "taken", self.taken)
+        stack.enter_context(state.restoring_model(self.model))
+        stack.enter_context(state.restoring_optimizer(self.optimizer))
+        stack.enter_context(state.restoring_scheduler(self.scheduler))
+        return stack
+
+    def rates(self, steps: int) -> np.ndarray:
+        """Each group's rate at each of the next steps, or until the scheduler ends."""
+        groups, begun = self.optimizer.param_groups, self.taken % self.every
+        epochs = [[float(group["lr"]) for group in groups]]
+        if not self.scheduler:
+            return np.repeat(epochs, steps, axis=0)
+        with self.restoring(), warnings.catch_warnings(action="ignore"):
+            try:
+                with users_code():
+                    while len(epochs) * self.every < begun + steps:
+                        self.scheduler.step()
+                        epochs.append([float(group["lr"]) for group in groups])
+            except ModelError:  # as OneCycleLR does at its end
+                pass
+        return np.repeat(epochs, self.every, axis=0)[begun : begun + steps]
+
+    def reset(self) -> None:
+        self.optimizer.state.clear()
+        self.taken = 0
+
+    def _load(self, path: Path, trust: bool) -> None:
+        content = load.read(path, trust)
+        items = [content, *content.values()] if isinstance(content, dict) else []
+        states = [item for item in items if isinstance(item, dict)]
+        saved = [state for state in states if "param_groups" in state]
+        if len(saved) != 1:
+            raise PortsError(f"{path} does not hold exactly one optimizer's state dict.")
+        with explained(f"The state in {path} does not fit the optimizer"):
+            self.optimizer.load_state_dict(saved[0])
+        if self.scheduler:
+            position = next((s["last_epoch"] for s in states if "last_epoch" in s), None)
+            self.scheduler.last_epoch = self.step // self.every if position is None else position
+            if hasattr(self.scheduler, "T_cur"):
+                with warnings.catch_warnings(action="ignore"):
+                    self.scheduler.step(self.scheduler.last_epoch)
+
+    def clipping(self) -> tuple[str, float] | None:
+        """How `clip` or a hook clips gradients, seen in what a step does to huge ones."""
+        random, huge = np.random.default_rng(0), {}
+        for place, parameter in enumerate(self.parameters):
+            signs = random.choice(np.array([-1, 0.5, 1], np.float32), parameter.shape)
+            huge[self.names[id(parameter)]] = 1e6 * (2 + place) * signs
+        with self.restoring():
+            self.learner.apply(huge)
+            after = [np.abs(as_array(p.grad)) for p in self.parameters if p.grad is not None]
+        norms = [float(np.linalg.norm(gradient)) for gradient in after]
+        if min(norms, default=np.inf) > 1e5:
+            return None
+        if all((gradient == after[0].max()).all() for gradient in after):
+            return "clipvalue", rounded(float(after[0].max()))
+        if len(norms) > 1 and np.allclose(norms, norms[0], 1e-4):
+            return "clipnorm", float(f"{norms[0]:.5g}")
+        return "global_clipnorm", float(f"{np.linalg.norm(norms):.5g}")
+
+    def describe(self, weights: list[Weight], subclasses: bool = False) -> Optimizer:
+        """With `subclasses`, one is taken for its stock base: enough to name a cause."""
+        record = optimizers.describe(self.optimizer, self.names, weights, subclasses)
+        record.step, record.clipping = self.step, self.clipping()
+        if self.scheduler:
+            record.schedule = optimizers.schedule(self.scheduler, self.step, self.every)
+        return record

@@ -1,0 +1,298 @@
+"""A `training.py` that is kept takes the source's real steps, and any other is named."""
+
+import functools
+import runpy
+import types
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+import torch
+import torch.nn.functional as F
+from keras import layers
+from torch import nn, optim
+
+from parity.conversion.porting import convert, noise
+from parity.pairs import assert_close
+from ports import tolerances
+from tests.setups import (
+    LateLoss,
+    OwnLoss,
+    both_versions,
+    causes,
+    compiled,
+    state_of,
+    with_own_step,
+)
+
+X = noise(6, 4)
+PLAIN_SGD = functools.partial(optim.SGD, lr=0.1)
+IDS = np.array([[1, 1, 2], [2, 3, 1]])
+
+
+def assert_not_ported(ported, words):
+    assert ported.report.findings[-1].cause == "not_ported"
+    assert words in ported.report.findings[-1].message
+    assert not (ported.folder / "training.py").exists()
+
+
+def assert_follows_keras(model, x, y, steps=2, source=None, **options):
+    ported = convert(source or model, **options)
+    assert ported.report.findings == []
+    training = runpy.run_path(ported.folder / "training.py")
+    optimizer, before = training["make_optimizer"](ported.model), model(x)
+    for _ in range(steps):
+        loss = training["train_step"](ported.model, optimizer, torch.tensor(x), torch.tensor(y))
+        assert float(loss) == pytest.approx(model.train_on_batch(x, y, **options), rel=1e-4)
+        model.reset_metrics()
+    assert_close(ported(x)[0] - before, model(x) - before, 10 * tolerances.UPDATES)
+
+
+def from_torch(module, loss, shape="4", make=PLAIN_SGD, **options):
+    optimizer = make(module.parameters())
+    return convert(module, input_shape=shape, optimizer=optimizer, loss=loss, **options), optimizer
+
+
+def assert_follows_torch(module, loss, x, y, shape="4", **options):
+    ported, optimizer = from_torch(module, loss, shape, **options)
+    assert ported.report.training, ported.report.findings[-1].message
+    training = runpy.run_path(ported.folder / "training.py")
+    port, before = training["compile_model"](ported.model), module(torch.tensor(x)).detach()
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss(module(torch.tensor(x)), torch.tensor(y)).backward()
+        options.get("clip", id)(module)
+        optimizer.step()
+        port.train_on_batch(x, y)
+    after = module(torch.tensor(x)).detach()
+    assert_close(port(x) - before.numpy(), after - before, 10 * tolerances.UPDATES)
+    return ported
+
+
+@pytest.mark.parametrize(
+    ("k", "kind", "loss", "words"),
+    [
+        (keras, OwnLoss, "mse", "own compute_loss"),
+        (keras, OwnLoss, None, "own compute_loss"),
+        (keras, LateLoss, "mse", "own compute_loss"),
+        (keras, with_own_step(keras), "mse", "own train_step"),
+        (tf_keras, with_own_step(tf_keras), None, "own train_step"),
+    ],
+)
+def test_a_models_own_method_is_named(k, kind, loss, words):
+    assert_not_ported(convert(compiled(k, (4,), k.layers.Dense(2), loss=loss, kind=kind)), words)
+
+
+def test_a_step_that_is_set_on_one_model_is_named():
+    model = compiled(keras, (4,), layers.Dense(2))
+    model.train_step = types.MethodType(lambda self, data: {}, model)
+    assert_not_ported(convert(model), "own train_step")
+
+
+@both_versions
+def test_a_masked_loss_is_named_from_a_file(k, tmp_path):
+    model = compiled(k, (5, 2), k.layers.Masking(-7.0), k.layers.Dense(1))
+    model.save(tmp_path / "model.keras")
+    assert_not_ported(convert(tmp_path / "model.keras"), "masks")
+
+
+def test_what_fit_does_otherwise_than_the_layers_say_is_named():
+    model = compiled(
+        tf_keras, (4,), tf_keras.layers.Dense(2, name="base"), tf_keras.layers.Dense(2)
+    )
+    model.get_layer("base").trainable = False
+    assert_not_ported(convert(model), "base.trainable")
+
+
+def test_a_namesake_of_a_stock_loss_or_schedule_is_named():
+    class ExponentialDecay(keras.optimizers.schedules.ExponentialDecay):
+        def __call__(self, step):
+            return super().__call__(tf.minimum(step, 1000))
+
+    optimizer = keras.optimizers.SGD(ExponentialDecay(0.1, 100, 0.5))
+    model = compiled(keras, (4,), layers.Dense(2), optimizer=optimizer)
+    assert_not_ported(convert(model), "schedule ExponentialDecay")
+
+
+@both_versions
+def test_a_live_model_ends_as_it_began(k):
+    model = compiled(
+        k, (4,), k.layers.BatchNormalization(), k.layers.Dropout(0.5), optimizer="adam"
+    )
+    model.compile("adam", "mse", metrics=["mae"])
+    model.train_on_batch(X, X)
+    before = state_of(model)
+    assert convert(model).report.training.step == 1
+    assert state_of(model) == before
+    model.train_on_batch(X, X)
+    assert int(model.optimizer.iterations.numpy()) == 2
+
+
+ROWS = np.float32([[1, 0, 0], [0, 0, 0], [0, 2, 1], [0.2, 0.3, 0.5], [0, 0, 0], [0, 0, 1]])
+IGNORING = functools.partial(keras.losses.SparseCategoricalCrossentropy, True, -1)
+
+
+@pytest.mark.parametrize(
+    ("k", "head", "loss", "y", "options"),
+    [
+        (keras, lambda: layers.Activation("softmax"), "categorical_crossentropy", ROWS, {}),
+        (keras, layers.Softmax, "categorical_crossentropy", ROWS, {}),
+        (tf_keras, tf_keras.layers.Softmax, "categorical_crossentropy", ROWS, {}),
+        (keras, layers.Identity, IGNORING(), [0, -1, 2, 1, -1, 1], {"class_weight": {1: 5}}),
+        (keras, layers.Identity, IGNORING(), [[0], [-1], [2], [1], [-1], [1]], {}),
+        (
+            keras,
+            lambda: layers.Dense(1, "sigmoid"),
+            "bce",
+            [0, 1, -1] * 2,
+            {"class_weight": {1: 5}},
+        ),
+    ],
+)
+def test_a_keras_loss_on_unusual_targets(k, head, loss, y, options):
+    model = compiled(k, (4,), k.layers.Dense(3), head(), optimizer=k.optimizers.SGD(0.5), loss=loss)
+    assert_follows_keras(model, X, np.array(y), **options)
+
+
+class Penalised(tf_keras.layers.Layer):
+    def __init__(self, regularizer):
+        super().__init__()
+        self.regularizer = regularizer
+
+    def build(self, shape):
+        self.w = self.add_weight("w", (4, 2), regularizer=self.regularizer)
+
+    def call(self, x):
+        return x @ self.w
+
+
+def test_a_tiny_penalty_in_a_keras_2_layer_is_carried():
+    model = compiled(tf_keras, (4,), Penalised(tf_keras.regularizers.L2(1e-7)), optimizer="adam")
+    ported = convert(model)
+    assert "regularizer" not in causes(ported.report)
+    penalty = runpy.run_path(ported.folder / "training.py")["penalty"](ported.model)
+    assert penalty.item() == pytest.approx(float(model.losses[0]), rel=1e-5)
+
+
+def test_a_tiny_penalty_that_is_no_regulariser_keeps_its_note():
+    model = compiled(tf_keras, (4,), dense := tf_keras.layers.Dense(2))
+    dense.bias.assign([0, 0])
+    dense.add_loss(lambda: 1e-7 * tf.reduce_sum(dense.bias**2))
+    ported = convert(model)
+    assert "regularizer" in causes(ported.report)
+    assert_not_ported(ported, "penalty")
+
+
+@pytest.mark.parametrize(
+    "constraint", [keras.constraints.MaxNorm(50), keras.constraints.MinMaxNorm(0.02, 1e9)]
+)
+def test_an_idle_constraint_along_other_axes_is_named(constraint):
+    x = keras.Input((3, 4))
+    model = keras.Model(x, layers.MultiHeadAttention(2, 2, kernel_constraint=constraint)(x, x))
+    model.set_weights(
+        [np.ones_like(weight) + noise(*weight.shape) / 9 for weight in model.get_weights()]
+    )
+    model.compile(keras.optimizers.SGD(1e-6), "mse")
+    assert_not_ported(convert(model), "once constrained")
+
+
+def test_an_idle_constraint_acts_later():
+    limit = keras.constraints.MaxNorm(3, axis=None)
+    model = compiled(keras, (4,), layers.Dense(3, kernel_constraint=limit))
+    assert_follows_keras(model, X, 1000 * X[:, :3])
+
+
+@pytest.mark.parametrize(
+    ("k", "make", "expected"),
+    [
+        (keras, keras.optimizers.Adam, ["sparse_gradients"]),
+        (keras, lambda: keras.optimizers.SGD(clipvalue=1), ["sparse_gradients"]),
+        (keras, lambda: keras.optimizers.SGD(momentum=0.9), []),
+        (tf_keras, tf_keras.optimizers.Adam, []),
+        (tf_keras, lambda: tf_keras.optimizers.legacy.SGD(momentum=0.9), ["sparse_gradients"]),
+    ],
+)
+def test_sparse_gradients_are_named_where_they_matter(k, make, expected):
+    model = compiled(k, (3,), k.layers.Embedding(900, 2), optimizer=make(), dtype="int32")
+    ported = convert(model)
+    assert ported.report.training
+    assert causes(ported.report) == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"make": optim.Adadelta},
+        {"clip": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1)},
+    ],
+)
+def test_a_keras_port_takes_the_dense_step_where_ids_repeat(options):
+    module = nn.Embedding(9, 2, padding_idx=0)
+    ported = assert_follows_torch(module, F.mse_loss, IDS, noise(2, 3, 2), "3:int64", **options)
+    assert causes(ported.report) == ["padding_row"]
+
+
+def shaped(y, t):
+    return 0.5 * F.cross_entropy(y.reshape(-1, y.size(-1)), t.view(-1).long())
+
+
+SHARES = np.abs(noise(2, 40, 3))
+
+
+@pytest.mark.parametrize(
+    ("loss", "x", "y"),
+    [
+        (F.cross_entropy, X, np.array([0, -100, 2, -100, 1, 1])),
+        (nn.CrossEntropyLoss(torch.tensor([1.0, 4, 2])), X, np.array([0, -100, 2, -100, 1, 1])),
+        (lambda y, t: F.cross_entropy(y, t.float()), X, ROWS),
+        (shaped, noise(2, 3, 4), np.array([[0, 1, -100], [2, -100, -100]])),
+        (nn.KLDivLoss(reduction="batchmean"), noise(2, 40, 4), SHARES),
+    ],
+)
+def test_a_pytorch_loss_on_unusual_targets_and_sizes(loss, x, y):
+    assert_follows_torch(nn.Linear(4, 3), loss, x, y, "4" if x.ndim == 2 else "?,4")
+
+
+def test_a_batch_of_ignored_labels_leaves_the_weights_alone():
+    ported, _ = from_torch(nn.Linear(4, 3), nn.CrossEntropyLoss(torch.tensor([1.0, 4, 2])))
+    port = runpy.run_path(ported.folder / "training.py")["compile_model"](ported.model)
+    before = port(X)
+    port.train_on_batch(X, np.full(6, -100))
+    assert np.array_equal(port(X), before)
+
+
+class Warming(nn.Module):
+    calls = 0
+
+    def forward(self, y, t):
+        self.calls += 1
+        return F.mse_loss(y, t) * (1 if self.calls < 1000 else 2)
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [
+        (lambda y, t: F.mse_loss(y, t, reduction="sum") / len(y), "size of the batch"),
+        (lambda y, t: F.mse_loss(y, t) * min(1, 4096 / len(y)), "size of the batch"),
+        (lambda y, t: F.mse_loss(y[~t.isnan()], t[~t.isnan()]), "`isnan`"),
+        (lambda y, t: F.mse_loss(y, t.nan_to_num()), "`nan_to_num`"),
+        (lambda y, t: F.mse_loss(y[:50_000], t[:50_000]), "`getitem`"),
+        (lambda y, t: F.mse_loss(y, t).clamp(max=1e12), "`clamp`"),
+        (Warming(), "from one call to the next"),
+    ],
+)
+def test_a_pytorch_loss_that_does_more_is_named(loss, words):
+    assert_not_ported(from_torch(nn.Linear(4, 3), loss)[0], words)
+
+
+def test_a_hook_that_bounds_pytorchs_weights_is_named():
+    module = nn.Linear(4, 3)
+
+    def make(parameters):
+        optimizer = optim.SGD(parameters, 1e-4)
+        optimizer.register_step_post_hook(lambda *_: module.weight.data.clamp_(-50, 50))
+        return optimizer
+
+    assert_not_ported(from_torch(module, F.mse_loss, make=make)[0], "once constrained")
