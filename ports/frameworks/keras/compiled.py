@@ -17,7 +17,7 @@ from ports.frameworks.keras.saved import SavedModel, archived_weights
 @dataclass
 class Compiled:
     optimizer: Any  # as Keras serialises it; of a live model, the object
-    loss: Any
+    loss: Any  # None where the model has a `train_step` or losses of its own
     loss_weights: Any
     state: list[np.ndarray] = field(default_factory=list)  # in the order of its variables
     version: str = ""
@@ -26,12 +26,13 @@ class Compiled:
 
 
 def of_model(model: Any) -> Compiled | None:
-    if getattr(model, "optimizer", None) is None or not getattr(model, "loss", None):
+    if getattr(model, "optimizer", None) is None:
         return None
-    loss = getattr(model, "_compile_loss", None) or model.compiled_loss
+    loss = getattr(model, "_compile_loss", None) or getattr(model, "compiled_loss", None)
     variables = model.optimizer.variables
     state = [np.array(v.numpy()) for v in (variables() if callable(variables) else variables)]
-    return Compiled(model.optimizer, model.loss, loss._user_loss_weights, state)
+    loss_weights = getattr(loss, "_user_loss_weights", None)
+    return Compiled(model.optimizer, getattr(model, "loss", None) or None, loss_weights, state)
 
 
 def of_file(saved: SavedModel) -> Compiled | None:
@@ -51,7 +52,7 @@ def of_file(saved: SavedModel) -> Compiled | None:
                 found.state = [group[str(place)][()] for place in range(len(group))]
         else:
             found.lost = "it is not read from a SavedModel or beside a .json; save as .keras or .h5"
-    return found if found and found.optimizer and found.loss else None
+    return found if found and found.optimizer else None
 
 
 def _compiled(config: dict[str, Any], saved: SavedModel) -> Compiled:
