@@ -32,6 +32,8 @@ class Defect(BaseException):
 
 def reason(error: BaseException) -> str:
     """The gist of a library's error, in one line."""
+    if isinstance(error, SystemExit):
+        return f"it calls sys.exit({'' if error.code is None else error.code})"
     lines = (line.strip() for line in re.sub(r"\x1b\[\d*m", "", str(error)).splitlines())
     gist = (line for line in lines if line and not line.startswith(PREAMBLES))
     return next(gist, type(error).__name__)[:300]
@@ -42,9 +44,9 @@ def explained(problem: str, *advice: str) -> Iterator[None]:
     """For calls into a framework or the user's code, which reject bad input with any exception."""
     try:
         yield
-    except PortsError:
+    except (PortsError, MemoryError):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise PortsError(f"{problem}: {reason(error)}", *advice) from error
 
 

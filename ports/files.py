@@ -213,7 +213,3 @@ def _failure_to_grow(drafts: Path) -> OSError | None:
     except OSError as error:
         return error
     return None
-
-
-def refuse_overwrite(path: Path, force: bool) -> None:
-    _refuse_overwrite(path.absolute(), force, [])

@@ -20,10 +20,13 @@ AUGMENTED_PIXELS = 2e-5
 PAIR_OUTPUTS = 1e-5
 # A model of any size against its export or port: wider sums and more layers round more.
 OUTPUTS = 1e-4
-# Some models, such as deep untrained ones, amplify rounding past that. Theirs is a few times what
-# rounding is measured to do to the source itself, and never more than this.
-UNSTEADY_OUTPUTS = 1e-3
+# Some models, such as deep untrained ones, amplify rounding past that. Their bound is this many
+# times what rounding is measured to do to the source itself.
 NOISE_MARGIN = 4
+# Two tensors this close are taken for the same one, to pair them. It decides no verdict.
+UNSTEADY_OUTPUTS = 1e-3
+# Where rounding alone moves most of an output by this much, agreeing with it proves nothing.
+CHAOTIC_OUTPUTS = 1e-2
 # Gradients sum over the batch and every position as well. An update is the difference of two
 # weights far larger than itself, so it keeps fewer digits.
 GRADIENTS = UPDATES = 1e-4
@@ -33,9 +36,15 @@ UNSTEADY_GRADIENTS = 3e-2
 EPOCH_LOSS = 1e-3
 
 
-def given_noise(noise: float) -> float:
-    """The bound for a tensor that rounding alone changes by `noise`."""
-    return min(max(OUTPUTS, NOISE_MARGIN * noise), UNSTEADY_OUTPUTS)
+def gaps(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Each value's difference. An infinity or a NaN is right only where the same is expected."""
+    kind = np.result_type(actual, expected, np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        found = np.asarray(np.abs(np.subtract(actual, expected, dtype=kind)))
+    if np.isfinite(found).all():
+        return found
+    same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    return np.where(same, 0, np.where(np.isnan(found), np.inf, found))
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike, scale: float | None = None) -> float:

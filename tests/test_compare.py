@@ -116,14 +116,14 @@ def test_two_runs(ports, finished_runs, torch_run):
     bias.raw_data = np.arange(10, dtype=np.float32).tobytes()
     onnx.save(proto, torch_run / "model.onnx")
     outcome = ports("compare", finished_runs / "keras", torch_run)
-    assert outcome.status == 1 and "Output 0 differs." in outcome.out
+    assert outcome.status == 1 and "Output logits differs by" in outcome.out
 
 
 def test_an_ambiguous_alignment_is_said_and_a_map_settles_it():
     x = keras.Input((4,))
     model = randomize(keras.Model(x, layers.Dense(3, name="p")(x) + layers.Dense(3, name="q")(x)))
     port = Net(lambda net, x: net.a(x) + net.b(x), a=nn.Linear(4, 3), b=nn.Linear(4, 3))
-    assert "which of a, b is p" in library.compare(model, port).not_compared[0]
+    assert "which of a, b is p" in library.compare(model, port, carry=True).not_compared[0]
     assert library.transfer_weights(model, port, mapping={"p": "b"}).not_compared == []
     assert np.array_equal(port.b.bias.detach(), model.get_layer("p").bias)
     with pytest.raises(library.PortsError, match="names c,"):
@@ -143,7 +143,7 @@ class Branching(keras.Model):
 @pytest.mark.parametrize(
     ("function", "traceable"),
     [
-        (lambda x: x if x.max() < 1e6 else -x, True),
+        (lambda x: x if x.isfinite().all() else -x, True),
         (lambda x: x.lgamma().clamp(0, 0) + x, True),
         (lambda x: x, False),
     ],
@@ -155,14 +155,15 @@ def test_unreadable_models_are_compared_at_weights_and_outputs(function, traceab
     randomize(model)
     model = keras.Sequential([keras.Input((4,)), model.first, model.second]) if traceable else model
     port = Net(lambda n, x: n.b(function(n.a(x))), a=nn.Linear(4, 5), b=nn.LayerNorm(5, epsilon))
-    report = library.compare(model, port, input_shape="4")
+    report = library.compare(model, port, input_shape="4", carry=True)
     assert [finding.cause for finding in report.findings] == ["epsilon"] * (epsilon == 0.5)
     assert len(report.layers) == 2 and "the steps" in report.not_compared[0]
 
 
 def test_a_difference_in_steps_that_were_not_read_still_fails():
     model = randomize(keras.Sequential([keras.Input((4,)), layers.Dense(5)]))
-    report = library.compare(model, Net(lambda n, x: n.a(x).sort().values, a=nn.Linear(4, 5)))
+    port = Net(lambda n, x: n.a(x).sort().values, a=nn.Linear(4, 5))
+    report = library.compare(model, port, carry=True)
     assert (report.ok, report.findings[0].cause) == (False, "unknown")
 
 
@@ -182,5 +183,5 @@ def test_a_cell_in_a_loop_is_compared_at_its_weights_and_the_outputs():
         return state[0]
 
     model = randomize(keras.Sequential([keras.Input((3, 4)), layers.LSTM(2)]))
-    report = library.compare(model, Net(loop, cell=nn.LSTMCell(4, 2)))
+    report = library.compare(model, Net(loop, cell=nn.LSTMCell(4, 2)), carry=True)
     assert report.ok and "cell in a loop" in report.not_compared[0]

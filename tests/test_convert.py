@@ -293,8 +293,3 @@ def test_a_fault_behind_a_saturated_softmax_is_caught(convert, monkeypatch, tmp_
     model.save(tmp_path / "m.keras")
     monkeypatch.setattr(mapping, "kernel", lambda rank: mapping.UNCHANGED)
     assert_refused(convert("m.keras"), tmp_path, "differs is last", status=1)
-
-
-def test_the_bound_widens_only_with_measured_noise():
-    bounds = [tolerances.given_noise(noise) for noise in (0, 1e-6, 1e-4, 1.0)]
-    assert bounds == [tolerances.OUTPUTS, tolerances.OUTPUTS, 4e-4, tolerances.UNSTEADY_OUTPUTS]

@@ -101,14 +101,15 @@ def test_without_a_fault(port):
 
 
 @pytest.mark.parametrize("port", FAULTS)
-def test_an_untrained_port_is_lent_the_weights_and_keeps_its_own(port):
+def test_a_port_is_lent_the_weights_if_asked_and_keeps_its_own(port):
     model = port().eval()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    report = ports.compare(original(port), model)
+    report = ports.compare(original(port), model, carry=True)
     assert (report.ok, report.findings, report.not_compared) == (True, [], [])
-    assert "PyTorch model has no trained weights" in report.carried
+    assert "PyTorch model was lent Keras's" in report.carried
     assert all(tensor.equal(before[name]) for name, tensor in model.state_dict().items())
-    assert not ports.compare(original(port), model, carry=False).ok
+    report = ports.compare(original(port), model)
+    assert (report.ok, report.only_weights_differ, report.carried) == (False, True, None)
 
 
 @pytest.mark.parametrize("port", FAULTS)

@@ -1,185 +1,292 @@
-"""What the source gives on the inputs that a port is checked on, at its outputs and inside."""
+"""The inputs that a port is checked on, with what the source gives on each."""
 
+import dataclasses
+import enum
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ports import tolerances
-from ports.checking import inputs
-from ports.errors import MismatchError, PortsError, reason
-from ports.frameworks.loaded import Sample, sample
+from ports.checking import inputs, layers
+from ports.checking.lengths import Lengths, Shapes
+from ports.checking.variations import Variations
+from ports.errors import ModelError, PortsError
+from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order
-from ports.graph.core import SIZE, Origin, Value
-from ports.graph.layout import Order, Plan
-from ports.report.result import Report
+from ports.frameworks.thresholds import Thresholds
+from ports.graph.layout import Plan
 from ports.sources.given import Given
-from ports.sources.sizes import BATCH_SIZES
+from ports.sources.sizes import BATCH_SIZES, refuse_large, shapes_to_try
 
 NEXT_FLOAT = 1 + np.finfo(np.float32).eps
+# A batch's cost is the number of values that its layers give.
+BATCH_COST, MAX_ROWS = 1 << 26, 256
+COST_OF_AN_INPUT_VALUE = 1 << 10  # for a source whose layers cannot be listened to
+ROWS_OF_A_VARIATION, TRAINING_ROWS = 16, 5
 
 
-class Source(Protocol):
-    """A live model of either framework."""
-
-    framework: str
-
-    def run(
-        self, arrays: list[np.ndarray], on_layer: Callable[[Any, list[Any]], None]
-    ) -> list[np.ndarray]: ...
-
-
-@dataclass
-class Probe:
-    """What a source layer gave, arranged and sampled as the port should have it."""
-
-    origin: Origin
-    sample: Sample
-    scale: float
-
-    @classmethod
-    def of(cls, origin: Origin, array: np.ndarray) -> "Probe":
-        shape, values = sample(array)
-        scale = max(float(array.max()), -float(array.min()))
-        if not np.isfinite(scale):
-            scale = float(np.abs(values[np.isfinite(values)]).max(initial=0))
-        return cls(origin, (shape, values), scale)
-
-    def error(self, values: np.ndarray) -> float:
-        expected = self.sample[1]
-        # Masking leaves infinities, and those must only be in the same places.
-        same = ~np.isfinite(expected) & (values == expected)
-        return tolerances.relative_error(
-            np.where(same, 0, values), np.where(same, 0, expected), self.scale
-        )
+class Kind(enum.Enum):
+    ORDINARY = enum.auto()  # checked after every layer too
+    GIVEN = enum.auto()  # the user's rows
+    REVEALING = enum.auto()  # made up to reveal differences, and maybe outside what a model takes
 
 
 @dataclass
 class Case:
     arrays: list[np.ndarray]
     outputs: list[np.ndarray]
-    probes: list[Probe]
+    kind: Kind = Kind.ORDINARY
+    # The rows that were made in one way, by words that complete "on inputs ...".
+    groups: dict[str, slice] = field(default_factory=dict)
+    first_row: int = 0  # among the user's
+    probes: list[layers.Probe] = field(default_factory=list)
+    cost: int = 0
+    noisy_outputs: list[list[np.ndarray]] = field(default_factory=list)  # with other rounding
 
     @property
-    def inner_shapes(self) -> list[tuple[int, ...]]:
-        return [array.shape[1:] for array in self.arrays]
+    def shapes(self) -> Shapes:
+        return [array.shape for array in self.arrays]
 
-
-def observe(source: Source, plan: Plan, arrays: list[np.ndarray]) -> Case:
-    graph, probes = plan.graph, []
-    unseen = {value for node in graph.nodes for value in node.outputs} & plan.held.keys()
-
-    def on_layer(key: Any, results: list[Any]) -> None:
-        origin, values = graph.layer_outputs.get(key, (None, ()))
-        for value, result in zip(values, results, strict=False):
-            if origin and isinstance(value, Value) and value in unseen and value.dtype != SIZE:
-                unseen.remove(value)
-                array = np.asarray(result)
-                if array.size and array.ndim == value.rank:  # `squeeze()` drops a batch of one
-                    probes.append(Probe.of(origin, plan.held[value].arrange(array)))
-
-    return Case(arrays, source.run(arrays, on_layer), probes)
+    @property
+    def inner_shapes(self) -> Shapes:
+        return [shape[1:] for shape in self.shapes]
 
 
 class Cases:
-    """The source's answers for each batch size, found when first asked for."""
+    """The source's answers, found when first asked for. `cases[0]` and `cases[1]` are ordinary."""
 
     def __init__(self, source: Source, plan: Plan, given: Given) -> None:
-        self.source, self.graph, self.given = source, plan.graph, given
-        self.run = functools.partial(observe, source, plan)
-        self._found: list[Case] = []
+        self.source, self.plan, self.graph, self.given = source, plan, plan.graph, given
+        self.domains = inputs.domains(self.graph)
+        # Of the source, and of any other model that the caller watches.
+        self.thresholds = Thresholds(lengths=set(self.graph.signature.thresholds))
+        self.out_of_reach: list[int] = []
+        self._ordinary: list[Case] = []
+        self._revealing: list[Case] | None = None
+
+    @functools.cached_property
+    def examples(self) -> list[np.ndarray]:
+        return (
+            self._typed(in_order(self.given.arrays, self.graph.inputs)) if self.given.arrays else []
+        )
+
+    def _typed(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        pairs = zip(arrays, self.graph.inputs, strict=True)
+        return [array.astype(value.dtype, copy=False) for array, value in pairs]
+
+    def run(self, arrays: list[np.ndarray]) -> Case:
+        """An ordinary case of these inputs."""
+        observer = layers.Observer(self.plan)
+        outputs = self.source.run(arrays, observer)
+        if observer.saw_nothing_left:
+            raise ModelError("the input is too short: a layer's result is empty")
+        cost = observer.cost or COST_OF_AN_INPUT_VALUE * sum(array.size for array in arrays)
+        return Case(arrays, outputs, probes=observer.probes, cost=cost)
 
     def forget(self) -> None:
         """For when the source's weights have changed."""
-        self._found = [self.run(case.arrays) for case in self._found]
+        self._ordinary = [self.run(case.arrays) for case in self._ordinary]
+        self._revealing = None
 
     def __getitem__(self, index: int) -> Case:
-        while len(self._found) <= index:
-            self._found.append(self._next())
-        return self._found[index]
+        if not self._ordinary:
+            with self.source.watching(self.thresholds):
+                self._ordinary.append(self._next(BATCH_SIZES[0]))
+        if index and not self._ordinary[1:]:
+            self._ordinary.append(self._next(BATCH_SIZES[1]))
+        return self._ordinary[index]
 
     def __iter__(self) -> Iterator[Case]:
-        return map(self.__getitem__, range(len(BATCH_SIZES)))
+        yield self[0]
+        yield self[1]
+        yield from self.rows_of(self.examples, "of the example")
+        yield from self.revealing()
 
-    def for_training(self) -> list[Case]:
-        """Batches of two rows or more, which differ in size and length where the source allows."""
-        case = self[1]
-        return [case, self.run([np.concatenate([x, x[:2]]) for x in case.arrays])]
-
-    def _next(self) -> Case:
+    def _next(self, rows: int) -> Case:
         """On the first inputs that the source accepts, at sizes that are new if it can."""
-        graph, given, failure = self.graph, self.given, ""
-        examples = in_order(given.arrays, graph.inputs) if given.arrays else None
-        used = [case.inner_shapes for case in self._found if graph.has_open_axes]
-        for arrays in inputs.candidates(graph, examples, given.hints, len(self._found)):
-            if [array.shape[1:] for array in arrays] in used:
+        used, failure = [case.inner_shapes for case in self._ordinary], ""
+        for arrays in self._candidates(rows):
+            if self.graph.has_open_axes and [x.shape[1:] for x in arrays] in used:
                 continue
             try:
                 case = self.run(arrays)
-            except Exception as error:  # the source rejects this size, in any way that it likes
-                failure = failure or reason(error)
+            except ModelError as error:
+                failure = failure or str(error)
                 continue
-            if case.outputs and all(y.size and np.isfinite(y).all() for y in case.outputs):
+            if case.outputs and all(_is_usable(output) for output in case.outputs):
                 return case
             failure = "its outputs are empty or not finite"
-        if not used:
+        try:
+            if self._ordinary:
+                return self.run(_rows(self._ordinary[-1].arrays, rows))
+        except ModelError as error:
+            failure = f"on a batch of {rows}, {error}"
+        raise PortsError(
+            f"{self.source.framework} cannot run the model, so nothing is checked: {failure}",
+            "Pass real inputs with --example.",
+        )
+
+    def _candidates(self, rows: int) -> Iterator[list[np.ndarray]]:
+        graph, random = self.graph, np.random.default_rng(len(self._ordinary))
+        batches = dict.fromkeys([rows, rows + 1, *(row[0][0] for row in graph.signature.examples)])
+        if self.examples and not (self._ordinary and graph.has_open_axes):
+            options = [_rows(self.examples, batch, len(self._ordinary)) for batch in batches]
+            admitted = (x for x in options if graph.signature.admits([a.shape for a in x]))
+            yield next(admitted, options[0])
+            return
+        hints = self.given.hints or [array.shape for array in self.examples]
+        usual = (row for batch in batches for row in shapes_to_try(graph.inputs, batch, hints))
+        for shapes in itertools.chain(usual, map(list, graph.signature.examples)):
+            refuse_large(shapes)
+            if graph.signature.admits(shapes):
+                yield self._drawn(shapes, random)
+
+    def _drawn(self, shapes: Shapes, random: np.random.Generator) -> list[np.ndarray]:
+        pairs = zip(self.domains, shapes, strict=True)
+        return [domain.draw(shape, random) for domain, shape in pairs]
+
+    def _like_ordinary(self, shapes: Shapes, random: np.random.Generator) -> list[np.ndarray]:
+        """The example says best what the model takes, so it is stretched to these shapes."""
+        if not self.examples:
+            return self._drawn(shapes, random)
+        arrays = _rows(self.examples, shapes[0][0], start=int(random.integers(MAX_ROWS)))
+        return [_stretched(array, shape) for array, shape in zip(arrays, shapes, strict=True)]
+
+    @property
+    def row_cost(self) -> int:
+        return max(self[0].cost // len(self[0].arrays[0]), 1)
+
+    def rows_of(self, arrays: list[np.ndarray], title: str) -> Iterator[Case]:
+        """Every row of the user's, in batches that the source takes."""
+        if not arrays:
+            return
+        if len(arrays) != len(self.graph.inputs):
             raise PortsError(
-                f"{self.source.framework} cannot run the model, so nothing is checked: {failure}",
-                "Pass real inputs with --example.",
+                f"The model has {len(self.graph.inputs)} inputs, and there is one {title}."
             )
-        return self.run([np.concatenate([array] * 3) for array in self._found[0].arrays])
+        growth = arrays[0][0].size / self[0].arrays[0][0].size
+        usual, count, start = len(self[1].arrays[0]), max(map(len, arrays)), 0
+        size = int(np.clip(BATCH_COST // (self.row_cost * growth), usual, MAX_ROWS))
+        while start < count:
+            batch = self._typed(_rows(arrays, min(size, count - start), start))
+            outputs = None
+            if self.graph.signature.admits([array.shape for array in batch]):
+                with suppress(ModelError):
+                    outputs = self.source.run(batch)
+            if outputs is None:  # so it may take only batches of the usual size
+                batch = self._typed(_rows(arrays, usual, start))
+                try:
+                    outputs = self.source.run(batch)
+                except ModelError as error:
+                    rows = f"{usual} rows {title} from row {start:,}, of shape {batch[0].shape}"
+                    raise PortsError(
+                        f"{self.source.framework} cannot run {rows}: {error}"
+                    ) from error
+            yield Case(batch, outputs, Kind.GIVEN, {title: slice(None)}, first_row=start)
+            start += len(batch[0])
 
-    def limits(self, case: Case, errors: list[float]) -> list[float]:
-        """The bound for each probe and output: wider only where the source itself is unsteady.
+    def revealing(self) -> list[Case]:
+        if self._revealing is None:
+            random = np.random.default_rng(0)
+            self._revealing = self._accepted(self._varied(random))
+            lengths = Lengths(self.graph, self[0].shapes, self.row_cost, self.thresholds)
+            for about, shapes in lengths:
+                self._revealing += self._accepted({about: self._like_ordinary(shapes, random)})
+            self.out_of_reach = lengths.out_of_reach
+        return self._revealing
 
-        To measure that, every input moves to the next float32, which makes each layer round anew.
+    def _varied(self, random: np.random.Generator) -> dict[str, list[np.ndarray]]:
+        """Some rows for each variation that changes anything, as many as the model is quick."""
+        variations = [*self._variations(random)]
+        rows = min(BATCH_COST // (self.row_cost * len(variations)), ROWS_OF_A_VARIATION)
+        if not rows:
+            rows, variations = 1, [variation for variation in variations if variation.essential]
+        shapes, domains = [(rows, *shape) for shape in self[0].inner_shapes], self._seen_domains()
+        found = {"of the usual size": self._like_ordinary(shapes, random)} if rows > 1 else {}
+        for variation in variations:
+            ordinary = self._like_ordinary(shapes, random)
+            varied = [*map(variation.change, ordinary, domains)]
+            if not all(map(np.array_equal, varied, ordinary)):
+                found[variation.about] = varied
+        if domains != self.domains and not self.examples:
+            found["of any id"] = [d.draw(s, random) for d, s in zip(domains, shapes, strict=True)]
+        return found
+
+    def _variations(self, random: np.random.Generator) -> Variations:
+        markers = self.thresholds.markers
+        kept = [marker for marker in markers if any((x == marker).any() for x in self.examples)]
+        return Variations(self.thresholds, kept, len(self.domains) == 1, random)
+
+    def _seen_domains(self) -> list[inputs.Domain]:
+        """Where the graph shows no ids but rows were looked up, the first whole input has them."""
+        domains, sizes = list(self.domains), self.thresholds.table_sizes
+        if sizes and not any(domain.ids for domain in domains):
+            for place, array in enumerate(self[0].arrays):
+                if array.dtype != bool and np.array_equal(array, array.round()):
+                    ids = min((size for size in sizes if size > array.max()), default=None)
+                    domains[place] = dataclasses.replace(domains[place], ids=ids)
+                    break
+        return domains
+
+    def _accepted(self, groups: dict[str, list[np.ndarray]]) -> list[Case]:
+        """One case of all these rows or, if the source rejects that, one of each that it takes."""
+        if not groups:
+            return []
+        arrays = [np.concatenate(parts) for parts in zip(*groups.values(), strict=True)]
+        ends = [0, *itertools.accumulate(len(group[0]) for group in groups.values())]
+        places = dict(zip(groups, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
+        try:
+            if len(groups) == 1 or self.graph.signature.admits([x.shape for x in arrays]):
+                case = self.run(arrays)
+                return [Case(arrays, case.outputs, Kind.REVEALING, places)]
+        except ModelError:
+            if len(groups) == 1:
+                return []
+        return [case for about in groups for case in self._accepted({about: groups[about]})]
+
+    def apart(self, case: Case) -> list[Case]:
+        """A case for each group of its rows."""
+        groups = ({about: [x[rows] for x in case.arrays]} for about, rows in case.groups.items())
+        return [each for group in groups for each in self._accepted(group)]
+
+    def for_training(self) -> list[Case]:
+        """Batches of two rows or more, which differ in size and length where the source allows.
+
+        The second has every model's padding, and ids that repeat.
         """
-        noise = [0.0] * (len(case.probes) + len(case.outputs))
-        if any(tolerances.OUTPUTS < error <= tolerances.UNSTEADY_OUTPUTS for error in errors):
-            again = self.run([x * NEXT_FLOAT if x.dtype.kind == "f" else x for x in case.arrays])
-            noise = [a.error(b.sample[1]) for a, b in zip(case.probes, again.probes, strict=True)]
-            noise += map(tolerances.relative_error, again.outputs, case.outputs)
-        return [tolerances.given_noise(worst) for worst in itertools.accumulate(noise, max)]
-
-    def judge(
-        self, case: Case, inner: list[float], outer: dict[str, float], report: Report
-    ) -> None:
-        """Enter the errors at the probes and outputs, or raise at the first that is too large."""
-        places = [f"The first layer that differs is {p.origin.name}:" for p in case.probes]
-        places += [f"The output {name} differs:" for name in outer]
-        errors = [*inner, *outer.values()]
-        for place, error, limit in zip(places, errors, self.limits(case, errors), strict=False):
-            if error > limit:
-                size = f"by {error:.1e} of its scale, and the limit is {limit:.0e}"
-                size = size if np.isfinite(error) else "in shape, or by values that are not finite"
-                advice = [
-                    "If an open axis is in fact fixed, give that in --input-shape."
-                ] * self.graph.has_open_axes
-                raise MismatchError(
-                    "Verification failed, and nothing was written.", f"{place} {size}.", *advice
-                )
-            if error > tolerances.OUTPUTS:
-                report.tolerance = max(report.tolerance or 0, limit)
-        report.error = max(report.error or 0, *outer.values())
-        report.checked_shapes.append([list(array.shape) for array in case.arrays])
-
-    def note_limits(self, report: Report) -> None:
-        if report.tolerance != tolerances.OUTPUTS:
-            report.not_compared.append(
-                f"differences under {report.tolerance:.0e}: rounding alone moves the source nearly "
-                "as far from itself"
-            )
-        if self.graph.has_open_axes and self[0].inner_shapes == self[1].inner_shapes:
-            report.not_compared.append(
-                "a second size of the open axes: the source accepts none that was tried"
-            )
+        random = np.random.default_rng(1)
+        plain = self._next(TRAINING_ROWS)
+        arrays = [x.copy() for x in plain.arrays]
+        for array, domain in zip(arrays, self.domains, strict=True):
+            if domain.ids:
+                array[-1] = array[-2]
+        for row, variation in enumerate(self._variations(random).paddings()):
+            rows = [row % len(arrays[0])]
+            for array, domain in zip(arrays, self.domains, strict=True):
+                array[rows] = variation.change(array[rows], domain)
+        if not all(map(np.array_equal, arrays, plain.arrays)):
+            with suppress(ModelError):  # what one model takes for padding, the source may reject
+                padded = self.run(arrays)
+                plain = padded if all(map(_is_usable, padded.outputs)) else plain
+        return [self[1], plain]
 
 
-def output_error(ours: np.ndarray, theirs: np.ndarray, order: Order | None = None) -> float:
-    """`order` arranges the source's output as ours is."""
-    if theirs.ndim == ours.ndim - 1 and len(ours) == 1:  # `squeeze()` drops a batch of one
-        theirs = theirs[None]
-    return tolerances.relative_error(ours, theirs.transpose(order) if order else theirs)
+def _is_usable(output: np.ndarray) -> bool:
+    """Masking may leave infinities."""
+    return bool(np.isfinite(output).any() and not np.isnan(output).any())
+
+
+def _rows(arrays: list[np.ndarray], count: int, start: int = 0) -> list[np.ndarray]:
+    """Going round to the first row again."""
+    return [array[np.arange(start, start + count) % len(array)] for array in arrays]
+
+
+def _stretched(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Each step is repeated or skipped, so that padding stays on its side."""
+    for axis, length in enumerate(shape):
+        if length != array.shape[axis]:
+            array = array.take(np.arange(length) * array.shape[axis] // length, axis)
+    return array

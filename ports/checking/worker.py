@@ -18,6 +18,10 @@ from ports.frameworks.loaded import LoadedPort
 from ports.frameworks.process import prepare, use_onednn, without_extras
 
 
+class PortRaisedError(MismatchError):
+    """The written code raised."""
+
+
 @dataclass(frozen=True)
 class Request:
     folder: Path
@@ -51,7 +55,7 @@ class Server:
             self.port = self.port or self.module("port").load(request.folder)
             return getattr(self.module(module), name)(self.port, *request.arguments)
         except ModelError as error:
-            raise MismatchError(f"The port does not run: {error}") from error
+            raise PortRaisedError(f"The port does not run: {error}") from error
 
 
 @contextmanager

@@ -1,13 +1,17 @@
 """Commands that work on the user's own models."""
 
+import functools
+import io
 import json
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from ports.errors import PortsError, explained
-from ports.files import refuse_overwrite, write_text
+from ports.files import new_file
 from ports.frameworks.process import silenced, use_onednn
 from ports.report.terminal import say
 
@@ -108,18 +112,37 @@ def export(
     from ports.conversion.export import export_onnx
     from ports.report.conversion import show_export
 
-    show_export(export_onnx(**options), out)
+    with redirect_stdout(io.StringIO()):  # where the exporters print the graphs that they fail on
+        report = export_onnx(**options)
+    show_export(report, out)
 
 
-def conclude(report: "Report", json_file: Path | None = None, html: Path | None = None) -> None:
+def reported(
+    compare: Callable[[], "Report"],
+    json_file: Path | None,
+    html: Path | None,
+    force: bool,
+    read: list[object],
+) -> "Report":
+    """Run a comparison and write its report's files, which replace nothing that it has `read`."""
+    if json_file and json_file == html:
+        raise PortsError("--json and --html name the same file.")
+    with ExitStack() as stack:
+        json_draft = json_file and stack.enter_context(new_file(json_file, force, read))
+        html_draft = html and stack.enter_context(new_file(html, force, read))
+        report = compare()
+        if json_draft:
+            json_draft.write_text(report.to_json(), encoding="utf-8")
+        if html_draft:
+            from ports.report.comparison_page import write_comparison
+
+            write_comparison(report, html_draft)
+    return report
+
+
+def conclude(report: "Report") -> None:
     from ports.report.comparison import comparison_lines
 
-    if json_file:
-        write_text(json_file, report.to_json())
-    if html:
-        from ports.report.comparison_page import write_comparison
-
-        write_comparison(report, html)
     print(*comparison_lines(report), sep="\n")
     if not report.ok:
         raise Exit(1)
@@ -148,6 +171,10 @@ def compare(
     steps_per_epoch: StepsPerEpoch = 1,
     clip: Clip = None,
     class_weight: ClassWeight = None,
+    carry: Annotated[
+        bool | None,
+        Option(help="Compare only the code, with the first model's weights lent to it."),
+    ] = None,
     logits: Logits = False,
     json_file: Annotated[Path | None, Option("--json", help="Write the report here.")] = None,
     html: Annotated[Path | None, Option(help="Write the report as a page.")] = None,
@@ -158,9 +185,8 @@ def compare(
     options = _keywords(dict(locals()), but=("json_file", "html", "force"))
     from ports import comparison
 
-    for path in filter(None, (json_file, html)):
-        refuse_overwrite(path, force)
-    conclude(comparison.compare(**options), json_file, html)
+    run = functools.partial(comparison.compare, **options)
+    conclude(reported(run, json_file, html, force, [*options.values()]))
 
 
 @silenced()

@@ -1,15 +1,16 @@
 """The command that compares two image pipelines."""
 
+import functools
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from ports.cli.models import Force, conclude
-from ports.files import refuse_overwrite
+from ports.cli.models import Force, conclude, reported
 from ports.frameworks.process import silenced, use_onednn
 
 
+@silenced()
 def compare_preprocessing(
     a: Annotated[
         str, Argument(metavar="FILE.py:name", help="A function from an image's path to an array.")
@@ -23,12 +24,9 @@ def compare_preprocessing(
     """Say how two functions that load an image differ."""
     from ports.comparison import preprocessing
 
-    for path in filter(None, (json_file, html)):
-        refuse_overwrite(path, force)
     use_onednn(False)
-    with silenced():
-        report = preprocessing.compare_preprocessing(a, b, images)
-    conclude(report, json_file, html)
+    run = functools.partial(preprocessing.compare_preprocessing, a, b, images)
+    conclude(reported(run, json_file, html, force, [a, b, *images]))
 
 
 COMMANDS = (compare_preprocessing,)

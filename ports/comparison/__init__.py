@@ -2,13 +2,18 @@
 
 import json
 import os
-import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ports import sources, tolerances
+import numpy as np
+
+from ports import sources
 from ports.checking.cases import Cases
-from ports.comparison import outputs
+from ports.comparison.follower import Follower, unknown_inputs
+from ports.comparison.labelled import read_data
+from ports.comparison.options import Options
+from ports.comparison.outputs import Outputs
 from ports.errors import PortsError, explained
 from ports.frameworks.host import borrowed
 from ports.graph.layout import Plan
@@ -28,7 +33,7 @@ def compare(
     mapping: dict[str, str] | str | os.PathLike[str] | None = None,
     training: bool = False,
     logits: bool = False,
-    carry: bool = True,
+    carry: bool | None = None,
     data: Any = None,
     batches: Any = None,
     **options: Any,
@@ -36,42 +41,28 @@ def compare(
     """Compare a model with its port, which is the second. The report's `ok` is the verdict.
 
     `options` are `keras_weights`, `torch_weights`, `keras_args`, `torch_args`, `custom_objects`
-    and `trust`, and those of `compare_training`. With `carry`, a model that has no trained weights
-    is lent the other's.
+    and `trust`, and those of `compare_training`. With `carry`, the port is lent the first model's
+    weights, and only its code is compared. By default that is so for a `file.py:name` without any.
     """
-    given, labelled = Given(input_shape, example), data and outputs.read_data(data)
+    given = Given(input_shape, example)
     parts = Parts(**{key: options.pop(key) for key in vars(Parts()) if key in options})
     if parts != Parts() and not (parts.optimizer and parts.loss):
         raise PortsError("To compare training, give PyTorch's --optimizer and --loss.")
-    report = Report(False, tolerance=tolerances.OUTPUTS, models=[title_of(a), title_of(b)])
+    training = training or bool(parts.optimizer)
+    labelled = None if data is None else read_data(data)
+    asked = Options(read_map(mapping), logits, training, carry, labelled, parts, batches)
     with borrowed():
         first, second = sources.open_two(a, b, options)
-        report.not_compared += [
-            line
-            for side in (first, second)
-            for line in side.not_compared
-            if line != sources.UNTRAINED
-        ]
         if {first.framework, second.framework} == {"keras", "torch"}:
-            from ports.comparison.layers import compare_layers
-
-            compare_layers(
-                first,
-                second,
-                given,
-                read_map(mapping),
-                report,
-                logits,
-                carry,
-                labelled,
-                parts,
-                batches,
-            )
-        elif parts.optimizer:
+            report = _compare_layers(first, second, given, asked)
+        elif training:
             raise PortsError("Training is compared between a Keras model and a PyTorch model.")
         else:
-            _compare_whole(first, second, given, report, logits, labelled)
-    return judged(report, training or bool(parts.optimizer))
+            report = _compare_whole(first, second, given, asked)
+    left_out = (*first.not_compared, *second.not_compared)
+    report.not_compared[:0] = (line for line in left_out if line != sources.UNTRAINED)
+    report.models = [title_of(a), title_of(b)]
+    return judged(report, training)
 
 
 def compare_training(
@@ -94,18 +85,19 @@ def compare_training(
     )
 
 
-def assert_parity(a: Any, b: Any, **options: Any) -> None:
-    """As `compare`, for a test: a difference raises an `AssertionError` with the diagnosis."""
+def assert_parity(a: Any, b: Any, *, carry: bool = False, **options: Any) -> None:
+    """As `compare`, for a test: a difference raises an `AssertionError` with the diagnosis.
+
+    It covers the weights, unless `carry` asks to compare only the code.
+    """
     __tracebackhide__ = True
-    report = compare(a, b, **options)
+    report = compare(a, b, carry=carry, **options)
     if not report.ok:
         raise AssertionError("\n".join(comparison_lines(report)))
-    if report.carried:
-        warnings.warn(f"Only the code was compared: {report.carried}", stacklevel=2)
 
 
 def judged(report: Report, training: bool) -> Report:
-    report.ok = not any(training or finding.scope == "inference" for finding in report.findings)
+    report.ok = not report.findings if training else report.agrees
     report.not_compared = list(dict.fromkeys(report.not_compared))
     return report
 
@@ -124,33 +116,46 @@ def title_of(model: Any) -> str:
     return str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
 
 
+def _compare_layers(
+    first: sources.Opened, second: sources.Opened, given: Given, options: Options
+) -> Report:
+    from ports.comparison.layers import compare_layers, twins_of
+
+    twins = twins_of(first, second, given, options.names)
+    if (data := options.data) and first.framework == "torch":
+        order = np.argsort(twins.feeds[0].order)
+        x = data.x[:, 0] if twins.feeds[0].adds_channel and data.x.ndim > len(order) else data.x
+        x = x.transpose(order) if x.ndim == len(order) else x
+        options = replace(options, data=replace(data, x=x))
+    return compare_layers(twins, second.framework, options)
+
+
 def _compare_whole(
-    first: sources.Opened,
-    second: sources.Opened,
-    given: Given,
-    report: Report,
-    logits: bool,
-    labelled: Any,
-) -> None:
+    first: sources.Opened, second: sources.Opened, given: Given, options: Options
+) -> Report:
     if not (first.trained and second.trained):
         raise PortsError("Only these models' outputs can be compared, so both need their weights.")
-    # Inputs are chosen for the model that knows its own, which a PyTorch module may not.
-    swap = first.framework == "torch" and not (given.specs or first.input_shapes)
-    leader, follower = (second, first) if swap else (first, second)
+    # A live model leads, since its rounding can be measured; but it has to know its inputs.
+    knows = [side.framework != "torch" or bool(side.input_shapes) for side in (first, second)]
+    given_as_it_is = bool(given.specs or options.data)
+    swap = not (knows[0] or given.specs) or (
+        first.framework == "onnx" and second.framework != "onnx" and knows[1] and not given_as_it_is
+    )
+    leader, other = (second, first) if swap else (first, second)
     source = sources.source_of(leader, given)
     cases = Cases(source, Plan(outline_of(source, given)), given)
-    arrays, blank = cases[0].arrays, Given(None, None)
-    blank.specs = None if follower.framework != "torch" else source.inputs
-    run = outputs.runner(sources.source_of(follower, blank))
-    last = arrays[0].shape[-1] <= arrays[0].shape[min(1, arrays[0].ndim - 1)]
-    feeds = outputs.find_feeds(run, arrays, [False] * len(arrays), last, report.models[not swap])
+    blank = Given(None, None)
+    blank.specs = unknown_inputs(source) if other.framework == "torch" else None
+    shape = cases[0].shapes[0]
+    last = shape[-1] <= shape[min(1, len(shape) - 1)]
+    images = [False] * len(source.inputs)
+    title = f"The {'first' if swap else 'second'} model"
+    follower = Follower(sources.source_of(other, blank), cases, images, last, title)
+    follower.learn_sizes(cases)
 
-    def other(arrays: Any) -> Any:
-        return run(outputs.fed(feeds, arrays))
-
-    outputs.compare_outputs(cases, other, report, logits)
+    report = Report(False)
+    outputs = Outputs(cases, follower, report)
+    outputs.compare(options.data, ("second", "first") if swap else ("first", "second"))
+    outputs.conclude(options.logits, layers_agree=False)
     report.not_compared.append("the layers: that needs a Keras model and a PyTorch model")
-    if labelled:
-        x = labelled[0].astype(source.inputs[0].dtype)
-        names = ("second", "first") if swap else ("first", "second")
-        report.accuracy = outputs.score((outputs.runner(source), other), names, x, labelled[1])
+    return report

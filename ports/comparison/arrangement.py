@@ -10,6 +10,7 @@ import numpy as np
 
 from ports import tolerances
 from ports.comparison.anchors import Anchor, weights_of
+from ports.errors import ModelError
 from ports.graph.core import Node, Value, Weight
 from ports.graph.layout import Order, source_order
 from ports.ops.activation import PReLU
@@ -217,6 +218,12 @@ class Arrangement:
     shape: tuple[int, ...] | None = None  # and their sizes, where a reshape is needed
 
     def apply(self, array: np.ndarray, is_input: bool) -> np.ndarray:
+        try:
+            return self._apply(array, is_input)
+        except (ValueError, IndexError) as error:  # NumPy's, for an axis or a size that it lacks
+            raise ModelError(f"a tensor of {array.shape} does not fit the other layer") from error
+
+    def _apply(self, array: np.ndarray, is_input: bool) -> np.ndarray:
         pair, ids = self.pair, is_input and isinstance(self.pair.keras.op, Embedding)
         array = np.moveaxis(array[..., None] if ids else array, pair.channels[0], -1)
         if pair.rows is not None and (is_input or pair.keeps_features):

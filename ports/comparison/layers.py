@@ -1,21 +1,24 @@
 """A Keras model against a PyTorch model, layer by layer."""
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from ports import sources
-from ports.comparison import outputs
+from ports import sources, tolerances
 from ports.comparison.findings import CALL_EVAL, Cause, Findings
+from ports.comparison.options import Options
+from ports.comparison.outputs import Outputs, closest
 from ports.comparison.training import compare_steps
 from ports.comparison.training_causes import initial_scales
 from ports.comparison.twins import Reading, Twins
 from ports.comparison.walk import Walk
+from ports.errors import ModelError
 from ports.graph.core import Unsupported
-from ports.graph.training import Parts
 from ports.ops.noise import ALWAYS_DROPS, Noise
 from ports.report.result import Endpoint, Report
 from ports.sources.given import Given
+
+OTHER = {"keras": "torch", "torch": "keras"}
 
 
 def twins_of(
@@ -26,75 +29,116 @@ def twins_of(
     return Twins(keras, torch, given, torch_first, names)
 
 
-def compare_layers(
-    first: sources.Opened,
-    second: sources.Opened,
-    given: Given,
-    names: dict[str, str],
-    report: Report,
-    logits: bool,
-    carry: bool,
-    labelled: Any,
-    parts: Parts,
-    batches: Any,
-) -> None:
-    twins = twins_of(first, second, given, names)
+def compare_layers(twins: Twins, port: str, options: Options) -> Report:
+    """`port` is the framework of the second model."""
     reading = twins.read(twins.cases[1].arrays)
-    target = twins.untrained(reading, second.framework) if carry else None
-    if target:
-        other = sources.TITLES["torch" if target == "keras" else "keras"]
-        report.carried = (
-            f"the {sources.TITLES[target]} model has no trained weights, and was lent {other}'s."
-        )
-    initial = list(initial_scales(reading)) if parts.optimizer and target == "torch" else []
-    with twins.holding(twins.carry(reading, target) if target else [], target):
-        diagnose(twins, reading, second.framework, report, logits or bool(parts.optimizer))
-        if parts.optimizer:
-            report.findings += initial
-            compare_steps(twins, reading, parts, batches, report)
-        if labelled:
-            x, labels = labelled
-            if first.framework == "torch":
-                x = x.transpose(np.argsort(twins.feeds[0].order))
-            runs = outputs.runner(twins.keras), twins.run_torch
-            x = x.astype(twins.graph.inputs[0].dtype)
-            x = x[..., None] if x.ndim == twins.graph.inputs[0].rank - 1 else x
-            report.accuracy = outputs.score(runs, ("Keras", "PyTorch"), x, labels)
+    if options.parts.optimizer:
+        return _compare_training(twins, reading, port, options)
+    if not reading.weights_differ:
+        return diagnose(twins, reading, port, options)
+
+    without_weights = [side for side in (port, OTHER[port]) if not twins.opened[side].trained]
+    may_lend = bool(without_weights) if options.carry is None else options.carry
+    if may_lend and not _outputs_are_close(twins):
+        return _with_lent_weights(twins, reading, port, options, [*without_weights, port][0])
+    own = diagnose(twins, reading, port, options)
+    if own.agrees:  # a layer is folded into its neighbour
+        return own
+    if may_lend:
+        return _with_lent_weights(twins, reading, port, options, [*without_weights, port][0])
+    # Only our copy of the PyTorch model takes other weights, to tell whether its code is right.
+    lent = _with_lent_weights(twins, reading, port, replace(options, data=None), "torch")
+    said = {(finding.cause, finding.keras, finding.torch) for finding in own.findings}
+    own.findings += (f for f in lent.findings if (f.cause, f.keras, f.torch) not in said)
+    own.only_weights_differ = lent.agrees
+    return own
 
 
-def diagnose(twins: Twins, reading: Reading, port: str, report: Report, logits: bool) -> None:
-    """`reading` is of the second case. Another size of the open axes gets one of its own."""
+def _outputs_are_close(twins: Twins) -> bool:
+    case = twins.cases[1]
+    try:
+        pairs = zip(case.outputs, twins.follower(case.arrays), strict=False)
+    except ModelError:
+        return False
+    return all(closest(*pair)[0] <= tolerances.UNSTEADY_OUTPUTS for pair in pairs)
+
+
+def _with_lent_weights(
+    twins: Twins, reading: Reading, port: str, options: Options, borrower: str
+) -> Report:
+    with twins.holding(twins.carry(reading, borrower), borrower):
+        report = diagnose(twins, reading, port, options)
+    report.carried = _lent(borrower)
+    return report
+
+
+def _lent(borrower: str) -> str:
+    titles = sources.TITLES[borrower], sources.TITLES[OTHER[borrower]]
+    return f"the {titles[0]} model was lent {titles[1]}'s, so only its code was compared."
+
+
+def _compare_training(twins: Twins, reading: Reading, port: str, options: Options) -> Report:
+    """Both start from Keras's weights."""
+    carried = _lent("torch") if reading.weights_differ else None
+    # Left to themselves, two models that have yet to take a step start from their own weights.
+    compiled = twins.opened["keras"].compiled
+    at_the_start = compiled is not None and not (compiled.state and compiled.state[0].any())
+    without_weights = not twins.opened["torch"].trained
+    initial = list(initial_scales(reading)) if carried and (at_the_start or without_weights) else []
+    with twins.holding(twins.carry(reading, "torch"), "torch"):
+        report = diagnose(twins, reading, port, replace(options, logits=True))
+        report.findings += initial
+        compare_steps(twins, reading, options.parts, options.batches, report)
+    report.carried = carried
+    return report
+
+
+def diagnose(twins: Twins, reading: Reading, port: str, options: Options) -> Report:
+    """`reading` is of the second case. Inputs on which the outputs differ get one of their own."""
+    report = Report(False)
     report.inputs = [
         Endpoint(ours.name, theirs.dtype, list(ours.shape), list(theirs.shape), list(feed.order))
         for ours, theirs, feed in zip(
             twins.graph.inputs, reading.graph.inputs, twins.feeds, strict=True
         )
     ]
-    findings = Findings(port, reading.layouts)
-    _check_modes(twins, reading, findings)
-    cases = [twins.cases[1], *[twins.cases[0]] * twins.graph.has_open_axes]
-    for case in cases:
-        if case is not cases[0]:
-            if any(finding.scope == "inference" for finding in findings.found):
-                break
-            try:
-                twins.run_torch(case.arrays)
-            except Exception:  # the comparison of the outputs reports it
-                break
-            reading, findings = twins.read(case.arrays), Findings(port, reading.layouts)
-            _check_modes(twins, reading, findings)
-        both = case.arrays, outputs.fed(twins.feeds, case.arrays)
-        walk = Walk(
-            (twins.graph, reading.graph), reading.alignment, both, findings, not twins.unread
-        )
-        walk.run(reading.pairs, logits)
-        report.layers, report.findings = walk.layers, findings.found
-        report.not_compared += [*walk.not_compared, *reading.alignment.doubts]
+    walk = _walk(twins, reading, twins.cases[1].arrays, port, options.logits)
+    report.layers, report.findings = walk.layers, walk.findings.found
+    report.not_compared += [*walk.not_compared, *reading.alignment.doubts]
     report.not_compared += (f"the steps between layers. {why.rstrip('.')}" for why in twins.unread)
     if twins.unread and walk.lone:
         names = sorted({node.origin.name for node in walk.lone})
         report.not_compared.append(f"{', '.join(names)}, for which no partner was found")
-    outputs.compare_outputs(twins.cases, twins.run_torch, report, logits)
+
+    outputs = Outputs(twins.cases, twins.follower, report)
+    outputs.compare(options.data, ("Keras", "PyTorch"))
+    unexplained = all(f.scope == "training" or f.cause == "logits" for f in report.findings)
+    if unexplained and outputs.arrays:
+        _locate(twins, outputs, port, report)
+    outputs.conclude(options.logits, layers_agree=not (twins.unread or walk.not_compared))
+    return report
+
+
+def _locate(twins: Twins, outputs: Outputs, port: str, report: Report) -> None:
+    """Go down the layers again, on the row where the outputs differ most."""
+    arrays = outputs.arrays
+    if not twins.graph.signature.admits([array.shape for array in arrays]):
+        return
+    walk = _walk(twins, twins.read(arrays), arrays, port, logits=True)
+    seen = f" That shows on inputs {outputs.about}." if outputs.about else ""
+    found = [finding for finding in walk.findings.found if finding.scope == "inference"]
+    report.findings += (replace(finding, message=finding.message + seen) for finding in found)
+
+
+def _walk(
+    twins: Twins, reading: Reading, arrays: list[np.ndarray], port: str, logits: bool
+) -> Walk:
+    findings = Findings(port, reading.layouts)
+    _check_modes(twins, reading, findings)
+    graphs, both = (twins.graph, reading.graph), (arrays, twins.follower.fed(arrays))
+    walk = Walk(graphs, reading.alignment, both, findings, not twins.unread)
+    walk.run(reading.pairs, logits)
+    return walk
 
 
 def _check_modes(twins: Twins, reading: Reading, findings: Findings) -> None:

@@ -1,14 +1,16 @@
 """Filling a hand-written model with the weights of its twin."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from ports import sources, tolerances
+from ports import sources
 from ports.comparison import judged, read_map, title_of
 from ports.comparison.layers import diagnose, twins_of
+from ports.comparison.options import Options
 from ports.errors import PortsError, listed
-from ports.files import atomic, refuse_overwrite
+from ports.files import new_file
 from ports.frameworks.host import borrowed
 from ports.report.result import Report
 from ports.sources.given import Given
@@ -33,9 +35,9 @@ def transfer_weights(
     Raises `PortsError`, and changes nothing, unless every weight of the target can be filled. The
     report is of a comparison of the two afterwards.
     """
-    if out:
-        refuse_overwrite(Path(out), force)
-    with borrowed():
+    read = [source, target, example, mapping, *options.values()]
+    given_weights = {side for side in SUFFIXES if options.get(f"{side}_weights")}
+    with borrowed(), new_file(Path(out), force, read) if out else nullcontext() as draft:
         first, second = sources.open_two(source, target, options)
         side = second.framework
         if {first.framework, side} != {"keras", "torch"}:
@@ -44,6 +46,8 @@ def transfer_weights(
             raise PortsError(
                 f"The source has no weights. Pass them with --{first.framework}-weights."
             )
+        if second.live and side in given_weights:
+            raise PortsError("The target is filled from the source, so it takes no weights file.")
         if not (out or second.live):
             raise PortsError("The target is not a live model, so name a file to write with `out`.")
         if out and not str(out).endswith(SUFFIXES[side]):
@@ -58,13 +62,12 @@ def transfer_weights(
                 *listed(unfilled, 30),
                 "`ports compare` shows how the two models differ.",
             )
-        report = Report(False, tolerance=tolerances.OUTPUTS, not_compared=first.not_compared)
-        report.models = [title_of(source), title_of(target)]
         second.live = False  # its mode says nothing of its weights
         with twins.holding(filled, side):
-            diagnose(twins, reading, side, report, logits)
-            if out:
-                with atomic(Path(out)) as draft:
-                    receiver.save_weights(draft)
+            report = diagnose(twins, reading, side, Options(logits=logits))
+            if draft:
+                receiver.save_weights(draft)
         receiver.assign(filled, for_good=True)
+    report.not_compared[:0] = first.not_compared
+    report.models = [title_of(source), title_of(target)]
     return judged(report, training=False)

@@ -1,6 +1,5 @@
 """A Keras model and a PyTorch model, read, aligned, and able to take each other's weights."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,10 +10,11 @@ import numpy as np
 
 from ports import sources
 from ports.checking.cases import Cases
-from ports.comparison import normal_form, outputs
+from ports.comparison import layer_causes, normal_form
 from ports.comparison.align import Alignment, align
-from ports.comparison.anchors import MAJOR, Anchor, weights_of
+from ports.comparison.anchors import MAJOR
 from ports.comparison.arrangement import Layouts, Pair
+from ports.comparison.follower import Follower, unknown_inputs
 from ports.errors import PortsError
 from ports.frameworks.keras.read import read_layers
 from ports.frameworks.structures import flatten
@@ -40,6 +40,10 @@ class Reading:
     layouts: tuple[Layouts, Layouts]
     pairs: list[Pair]
 
+    @property
+    def weights_differ(self) -> bool:
+        return any(cause for pair in self.pairs for cause in layer_causes.of_weights(pair))
+
 
 class Twins:
     def __init__(
@@ -60,25 +64,24 @@ class Twins:
             self.graph = read_layers(self.keras)
         self.cases = Cases(self.keras, Plan(self.graph), given)
         normal_form.normalise(self.graph)
-        self.torch = TorchSource(torch.model, [Value((None,)) for _ in self.graph.inputs])
+        self.torch = TorchSource(torch.model, unknown_inputs(self.keras))
         consumers = self.graph.consumers()
         images = [_is_image(value, consumers) for value in self.graph.inputs]
-        self.feeds = outputs.find_feeds(
-            outputs.runner(self.torch), self.cases[0].arrays, images, True, "The PyTorch model"
-        )
-
-    def run_torch(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        """On inputs as Keras takes them."""
-        return outputs.runner(self.torch)(outputs.fed(self.feeds, arrays))
+        self.follower = Follower(self.torch, self.cases, images, True, "The PyTorch model")
+        self.follower.learn_sizes(self.cases)
+        self.run_torch = self.follower
+        self.feeds, self.output_places = self.follower.feeds, self.follower.output_places
 
     def read(self, arrays: list[np.ndarray]) -> Reading:
-        given = outputs.fed(self.feeds, arrays)
-        self.torch.inputs = [Value((None, *x.shape[1:]), x.dtype.name) for x in given]
+        given = self.follower.fed(arrays)
+        self.follower.describe_inputs([(None, *array.shape[1:]) for array in arrays])
         try:
             graph = graph_of(self.torch, Given(None, None))
         except PortsError as error:
             self.unread.append(error.args[0])
             graph = read_one_path(self.torch, given)
+        if len(graph.outputs) == len(self.output_places):
+            graph.outputs = [graph.outputs[place] for place in self.output_places]
         cells = Counter(
             n.op.directions
             for n in graph.nodes
@@ -105,22 +108,6 @@ class Twins:
             layouts[1].inputs[theirs] = tuple(int(order[axis]) for axis in usual)
         alignment = align(self.graph, graph, self.names)
         return Reading(graph, alignment, layouts, [Pair(k, t, layouts) for k, t in alignment.pairs])
-
-    def untrained(self, reading: Reading, port: str) -> str | None:
-        """The side that is to take the other's weights, if one has none of its own."""
-        sides = {"keras": reading.alignment.keras, "torch": reading.alignment.torch}
-        order = sorted(sides, key=lambda side: side != port)
-        if named := [side for side in order if not self.opened[side].trained]:
-            return named[0]
-        # A live model does not say; its weights show it.
-        if any(k.is_major and k.fingerprint == t.fingerprint for k, t in reading.alignment.pairs):
-            return None
-        # Each step of an optimizer counts as a change to a parameter, and initialising makes few.
-        stepped = any(
-            p.grad is not None or p._version > 4 for p in self.torch.original.parameters()
-        )
-        live = (s for s in order if self.opened[s].live and not (s == "torch" and stepped))
-        return next((side for side in live if _is_as_initialised(sides[side])), None)
 
     def carry(self, reading: Reading, target: str) -> list[Weight]:
         """Fill the target's graph from the other, and give the weights that were filled."""
@@ -183,29 +170,3 @@ def _is_image(value: Value, consumers: dict[Value, list[Node]]) -> bool:
 def _image_order(value: Value, graph: Graph) -> tuple[int, ...]:
     op = _first_channel_op(value, graph.consumers())
     return op.keras_order(value.rank) if op else source_order(value.rank)
-
-
-def _is_as_initialised(anchors: list[Anchor]) -> bool:
-    """Whether there are biases or statistics, and all are as a framework starts them."""
-    signs = []
-    for anchor in anchors:
-        weights = {role: w.array for role, w in weights_of(anchor.node.op).items() if w}
-        for role in weights.keys() & NEUTRAL.keys():
-            array, kernel = weights[role], weights.get("kernel")
-            as_keras = np.isin(array, (0, 1)).all()  # 1 in an LSTM's forget gate
-            if as_keras or kernel is None:
-                signs.append(as_keras)
-                continue
-            # PyTorch draws both within a bound that training soon oversteps.
-            fan = (
-                len(weights["recurrent kernel"]) if "recurrent kernel" in weights else _fan(anchor)
-            )
-            reach = max(
-                np.abs(kernel).max(), np.abs(array).max() / (1 + ("recurrent kernel" in weights))
-            )
-            signs.append(reach <= 1.0001 / math.sqrt(fan))
-    return bool(signs) and all(signs)
-
-
-def _fan(anchor: Anchor) -> int:
-    return math.prod(anchor.sizes[:-1])

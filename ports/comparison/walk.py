@@ -14,17 +14,27 @@ from ports.comparison.arrangement import Arrangement, Pair, arrangements, as_out
 from ports.comparison.findings import TRAINING_CAUSES, Cause, Findings
 from ports.comparison.heads import logits_cause
 from ports.comparison.tensors import Glue, Tensors, array_of
+from ports.errors import ModelError
 from ports.frameworks.torch.evaluate import evaluate
 from ports.graph.core import Graph, Node, Unsupported, Value
 from ports.ops.norm import BatchNorm
 from ports.ops.recurrent import Recurrent
-from ports.report.result import Layer
+from ports.report.result import Finding, Layer
 from ports.tolerances import relative_error as distance
 
-# What PyTorch raises where a tensor from the other model does not fit.
-MISFITS = (RuntimeError, ValueError, IndexError)
+# What a layer may differ in and be right, if the steps after it are folded into it.
+FOLDED_CAUSES = ("weights", "bias")
 BY_HAND = "Compare the two by hand from the layer before to this one."
 ACROSS_THE_BATCH = "PyTorch's layer runs along the batch, and takes the steps for samples."
+
+
+@dataclasses.dataclass
+class OwnResult:
+    """Of a PyTorch layer that has other weights."""
+
+    array: np.ndarray
+    findings: list[Finding]
+    place: int  # among the layers
 
 
 class Walk:
@@ -43,6 +53,7 @@ class Walk:
         self.tensors = Tensors(graphs, inputs, None if glue_is_read else self.anchors)
         self.layers: list[Layer] = []
         self.not_compared: list[str] = []
+        self.maybe_folded: dict[Value, OwnResult] = {}
 
     def run(self, pairs: list[Pair], logits: bool) -> None:
         for pair in sorted(pairs, key=lambda pair: self.tensors.places[pair.torch]):
@@ -51,7 +62,7 @@ class Walk:
                 continue
             try:
                 self._compare_with_glue(pair) if self.glue_is_read else self._compare_alone(pair)
-            except MISFITS:
+            except ModelError:
                 self.not_compared.append(
                     f"the steps before {pair.torch.origin.name}, whose shapes differ"
                 )
@@ -59,7 +70,7 @@ class Walk:
         for ours, theirs in zip(*(graph.outputs for graph in self.graphs), strict=False):
             try:
                 self._compare_output(ours, theirs, logits)
-            except MISFITS:
+            except ModelError:
                 self.not_compared.append("the steps after the last layer, whose shapes differ")
 
     def _compare_parameter(self, pair: Pair) -> None:
@@ -103,7 +114,7 @@ class Walk:
 
     def _through(self, pair: Pair, way: Arrangement, torch: Glue) -> float:
         """The error after the layer, where it gets what PyTorch's own steps give."""
-        with contextlib.suppress(*MISFITS):
+        with contextlib.suppress(ModelError):
             return distance(evaluate(pair.torch, torch.arrays)[0], self._expected(pair, way))
         return np.inf
 
@@ -116,22 +127,25 @@ class Walk:
         node = (
             pair.torch if arrays else dataclasses.replace(pair.torch, inputs=pair.torch.inputs[:1])
         )
-        given, error, inputs, where = (
-            array_of(pair.keras.inputs[0], self.tensors.keras),
-            None,
-            None,
-            None,
-        )
-        with contextlib.suppress(*MISFITS, KeyError):
+        given = array_of(pair.keras.inputs[0], self.tensors.keras)
+        actual, error, inputs, where = None, None, None, None
+        with contextlib.suppress(ModelError):  # Keras's tensor does not fit the layer
             inputs = given, plain.apply(given, True)
-            actual = evaluate(node, ChainMap({node.inputs[0]: inputs[1]}, arrays or {}))[0]
-            error = distance(actual, expected := self._expected(pair, plain))
-            where = _error_map(actual, expected, pair.channels[1], error)
+            known = ChainMap({node.inputs[0]: inputs[1]}, arrays or {})
+            if all(value in known or value.constant is not None for value in node.uses):
+                actual = evaluate(node, known)[0]
+                error = distance(actual, expected := self._expected(pair, plain))
+                where = _error_map(actual, expected, pair.channels[1], error)
         causes = [*layer_causes.of_settings(pair, inputs), *layer_causes.of_weights(pair)]
         if error and error > tolerances.OUTPUTS and all(c.slug in TRAINING_CAUSES for c in causes):
             message = "The two layers give other results on one input."
             causes.append(Cause("unknown", message, pair.keras, pair.torch, BY_HAND))
+        earlier = len(self.findings.found)
         self._enter(pair, causes, error, where)
+        found = [f for f in self.findings.found[earlier:] if f.scope == "inference"]
+        if actual is not None and found and all(f.cause in FOLDED_CAUSES for f in found):
+            own = OwnResult(actual, found, len(self.layers) - 1)
+            self.maybe_folded[pair.torch.outputs[0]] = own
         self._hand_on(pair, way)
 
     def _enter(
@@ -175,6 +189,8 @@ class Walk:
         lone = [node for node in nodes if node in self.lone]
         causes = list(glue_causes.dropouts(keras, torch))
         if error > tolerances.OUTPUTS:
+            error = min(error, self._error_if_folded(keras, torch))
+        if error > tolerances.OUTPUTS:
             found = [_only(node, node in keras.nodes, "missing_layer") for node in lone]
             found += glue_causes.explain(keras, torch, partners, self.tensors)
             shapes = keras.result.shape, torch.result.shape
@@ -196,6 +212,20 @@ class Walk:
         for cause in causes:
             where = _error_map(torch.result, keras.result, 1, error)
             self.findings.add(cause, after if cause.keras or cause.torch else near, error, where)
+
+    def _error_if_folded(self, keras: Glue, torch: Glue) -> float:
+        """Other weights are right where they make up for the steps after them, as for BatchNorm."""
+        folded = {v: self.maybe_folded[v] for v in torch.starts if v in self.maybe_folded}
+        if not folded:
+            return np.inf
+        starts = {value: own.array for value, own in folded.items()}
+        error = distance(self.tensors.rerun(torch, starts, {}), keras.result)
+        if error > tolerances.OUTPUTS:
+            return np.inf
+        for own in folded.values():
+            self.findings.found[:] = (f for f in self.findings.found if f not in own.findings)
+            self.layers[own.place] = dataclasses.replace(self.layers[own.place], error=error)
+        return error
 
     def _layer_before(self, glue: Glue) -> Node | None:
         made = (value.node for value in glue.starts if value.node)

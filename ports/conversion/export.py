@@ -1,8 +1,6 @@
 """Exporting any model to ONNX. The file takes its name only once it has been run and checked."""
 
-import contextlib
 import importlib
-import io
 import os
 from pathlib import Path
 from typing import Any
@@ -11,9 +9,10 @@ import numpy as np
 import onnx
 
 from ports import sources, tolerances
-from ports.checking import cases
-from ports.errors import PortsError, explained
-from ports.files import atomic, refuse_overwrite
+from ports.checking.cases import Case, Cases, Kind
+from ports.checking.judge import Judge, View
+from ports.errors import ModelError, PortsError, users_code
+from ports.files import WriteError, new_file
 from ports.frameworks.host import borrowed
 from ports.frameworks.onnx import MAX_FILE_BYTES, OPSET, Names, exported, open_session
 from ports.graph.core import Graph
@@ -39,7 +38,6 @@ def export_onnx(
     `options` are `weights`, `args`, `custom_objects` and `trust`, as in `convert`.
     """
     path, opset = Path(out), opset or OPSET
-    refuse_overwrite(path, force)
     if sources.is_run(model) and not any(options.values()):
         from ports.runs.export import export_run
 
@@ -47,31 +45,28 @@ def export_onnx(
         return Report(ok=True, error=error, tolerance=tolerances.OUTPUTS)
 
     given = Given(input_shape, example)
-    with borrowed():
+    with borrowed(), new_file(path, force, [model, example, *options.values()]) as draft:
         opened = sources.open_model(model, sources.Options(**options))
         source = sources.source_of(opened, given)
         graph = outline_of(source, given)
-        checks = cases.Cases(source, Plan(graph), given)
-        report = Report(True, not_compared=opened.not_compared, source=source.framework)
+        checks = Cases(source, Plan(graph), given)
         names = _names(graph, len(checks[0].outputs))
         # An example with a batch of one would fix the batch at one.
         arrays = [np.concatenate([array, array]) for array in checks[0].arrays]
         framework = importlib.import_module(f"ports.frameworks.{opened.framework}.export")
         failures: list[PortsError] = []
         for exporter in framework.exporters(source, graph, names, arrays, opset):
+            report = Report(True, not_compared=[*opened.not_compared], source=source.framework)
             try:
-                with contextlib.redirect_stdout(io.StringIO()):  # where they print failed graphs
-                    proto = exported(exporter, opset)
-                with atomic(path) as draft:
-                    _save(proto, draft)
-                    _check(draft, names, checks, report)
-                    if (data := _data_file(draft)).exists():
-                        refuse_overwrite(_data_file(path), force)
-                        data.replace(_data_file(path))
+                _save(exported(exporter, opset), draft)
+                _check(draft, names, Judge(checks, report))
                 return report
+            except WriteError:
+                raise
             except PortsError as failure:
                 failures.append(failure)
-    raise type(failures[0])(*dict.fromkeys(line for failure in failures for line in failure.args))
+        lines = (line for failure in failures for line in failure.args)
+        raise type(failures[0])(*dict.fromkeys(lines))
 
 
 def _names(graph: Graph, outputs: int) -> Names:
@@ -86,18 +81,30 @@ def _data_file(path: Path) -> Path:
 
 
 def _save(proto: onnx.ModelProto, path: Path) -> None:
+    _data_file(path).unlink(missing_ok=True)  # onnx would add to that of an earlier attempt
     large = sum(len(tensor.raw_data) for tensor in proto.graph.initializer) > MAX_FILE_BYTES
     onnx.save(proto, path, "protobuf", save_as_external_data=large, location=_data_file(path).name)
 
 
-def _check(path: Path, names: Names, checks: cases.Cases, report: Report) -> None:
+def _check(path: Path, names: Names, judge: Judge) -> None:
     session = open_session(path)
     wanted = {entry.name for entry in session.get_inputs()}  # an unused input is left out
-    report.error, report.tolerance, report.checked_shapes = 0.0, tolerances.OUTPUTS, []
-    for case in checks:
+
+    def check(case: Case) -> None:
         feed = {n: x for n, x in zip(names.inputs, case.arrays, strict=True) if n in wanted}
-        with explained(f"onnxruntime cannot run the export on {[x.shape for x in case.arrays]}"):
-            outputs = session.run(names.outputs, feed)
-        errors = [*map(cases.output_error, outputs, case.outputs)]
-        checks.judge(case, [], dict(zip(names.outputs, errors, strict=True)), report)
-    checks.note_limits(report)
+        try:
+            with users_code():
+                outputs = session.run(names.outputs, feed)
+        except ModelError as error:
+            if case.kind is not Kind.REVEALING:
+                problem = f"onnxruntime cannot run the export on {case.shapes}"
+                raise PortsError(f"{problem}: {error}") from error
+            for part in judge.without_rejected(case, f"the export raises: {error}"):
+                check(part)
+        else:
+            views: list[View] = [np.asarray] * len(outputs)
+            judge.require(case, dict(zip(names.outputs, outputs, strict=True)), views)
+
+    for case in judge.cases:
+        check(case)
+    judge.conclude(layers_agree=False)

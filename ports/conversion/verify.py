@@ -1,41 +1,107 @@
 """Checking the written files against the source, at the outputs and after every layer."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+import functools
+import itertools
 
 import numpy as np
 
-from ports import tolerances
-from ports.checking.cases import Case, Cases, Probe, Source, output_error
-from ports.checking.worker import Runner
+from ports.checking import layers
+from ports.checking.cases import Case, Cases, Kind
+from ports.checking.judge import Difference, Judge, View
+from ports.checking.worker import PortRaisedError, Runner
 from ports.errors import MismatchError
-from ports.frameworks.loaded import Result, Sample, sample
+from ports.frameworks.loaded import Result, sample
+from ports.frameworks.source import Source
 from ports.frameworks.writing import Port
 from ports.graph.core import Value
 from ports.graph.layout import Order
 from ports.report.result import Endpoint, Finding, Layer, Report
 
+NOISY_RUNS = 3  # for the limit of a layer that amplifies rounding by itself
+
 
 def verify(source: Source, port: Port, cases: Cases, runner: Runner) -> Report:
     """The report of a port that agrees. One that does not raises `MismatchError`."""
     report = _outline(source, port)
-    errors: dict[str, float] = {}
-    given = []
-    for case in cases:
-        given.append([*map(np.transpose, case.arrays, port.input_orders)])
-        runner.ask("port.run", given[-1])
-    for case, sent in zip(cases, given, strict=True):
-        result = runner.receive()
+    verifier = Verifier(port, Judge(cases, report), runner)
+    ordinary = [cases[0], cases[1]]
+    for case in ordinary:
+        runner.ask("port.run", verifier.inputs(case), [])
+    revealing = cases.revealing()  # while the port works
+    for case, result in zip(ordinary, [runner.receive() for _ in ordinary], strict=True):
         _check_counts(port, case, result)
-        inner = list(_layer_errors(case.probes, [*map(sample, sent), *result.tensors]))
-        outer = map(output_error, result.outputs, case.outputs, port.output_orders)
-        names = (f"{place} ({end.name})" for place, end in enumerate(report.outputs))
-        cases.judge(case, inner, dict(zip(names, outer, strict=True)), report)
-        for probe, error in zip(case.probes, inner, strict=True):
-            errors[probe.origin.name] = max(errors.get(probe.origin.name, 0), error)
-    cases.note_limits(report)
-    _add_layers(report, port, errors)
+        verifier.check_layers(case, result)
+        verifier.check_outputs(case, result.outputs)
+    for case in itertools.chain(cases.rows_of(cases.examples, "of the example"), revealing):
+        verifier.check(case)
+    verifier.judge.conclude(layers_agree=True)
+    _add_layers(report, port, verifier.errors)
     return report
+
+
+class Verifier:
+    def __init__(self, port: Port, judge: Judge, runner: Runner) -> None:
+        self.port, self.judge, self.runner = port, judge, runner
+        self.errors: dict[str, float] = {}  # by the source's layer
+
+    def inputs(self, case: Case) -> list[np.ndarray]:
+        return [*map(np.transpose, case.arrays, self.port.input_orders)]
+
+    def check(self, case: Case) -> None:
+        self.runner.ask("port.outputs", self.inputs(case))
+        try:
+            outputs = self.runner.receive()
+        except PortRaisedError as error:
+            if case.kind is not Kind.REVEALING:
+                raise
+            for part in self.judge.without_rejected(case, str(error).rstrip(".")):
+                self.check(part)
+        else:
+            self.check_outputs(case, outputs)
+
+    def check_outputs(self, case: Case, outputs: list[np.ndarray]) -> None:
+        titles = (f"{place} ({end.name})" for place, end in enumerate(self.judge.report.outputs))
+        views: list[View] = [
+            functools.partial(_arranged, order=order) for order in self.port.output_orders
+        ]
+        self.judge.require(case, dict(zip(titles, outputs, strict=True)), views)
+
+    def check_layers(self, case: Case, result: Result) -> None:
+        matches = self._matches(case, case.probes, result)
+        if not all(match.fits for match in matches):
+            matches = self._each_on_the_sources_input(case)
+        for probe, match in zip(case.probes, matches, strict=False):
+            name = probe.origin.name
+            if not match.fits:
+                words = Difference(match.error, "", 0).words
+                raise self.judge.mismatch(f"The first layer that differs is {name}: {words}.")
+            self.errors[name] = max(self.errors.get(name, 0), match.error)
+
+    def _matches(
+        self, case: Case, probes: list[layers.Probe], result: Result
+    ) -> list[layers.Match]:
+        return [*layers.matches(probes, [*map(sample, self.inputs(case)), *result.tensors])]
+
+    def _each_on_the_sources_input(self, case: Case) -> list[layers.Match]:
+        source, tensors = self.judge.cases.source, layers.WholeTensors(self.port.plan)
+        source.run(case.arrays, tensors)
+        matches = self._going_on_from(case, tensors.probes)
+        if not all(match.fits for match in matches) and self.judge.is_repeatable:
+            for seed in range(NOISY_RUNS):
+                tensors.allow_for_noise(source, case.arrays, self.judge.rounding(seed))
+            matches = self._going_on_from(case, tensors.probes)
+        return matches
+
+    def _going_on_from(self, case: Case, probes: list[layers.Probe]) -> list[layers.Match]:
+        self.runner.ask("port.run", self.inputs(case), [probe.expected for probe in probes])
+        return self._matches(case, probes, self.runner.receive())
+
+
+def _arranged(output: np.ndarray, order: Order) -> np.ndarray:
+    """The source's output as the port's is."""
+    if output.ndim == len(order) - 1:  # `squeeze()` drops a batch of one
+        output = output[None]
+    return output.transpose(order) if output.ndim == len(order) else output
 
 
 def _check_counts(port: Port, case: Case, result: Result) -> None:
@@ -47,30 +113,6 @@ def _check_counts(port: Port, case: Case, result: Result) -> None:
             raise MismatchError(
                 f"The port has {ours:,} {what}, and the source {theirs:,}. Nothing was written."
             )
-
-
-def _layer_errors(probes: list[Probe], tensors: list[Sample]) -> Iterator[float]:
-    """Each probe's distance to the closest tensor that the port computed, up to a clear miss.
-
-    Matching by value needs nothing from the written code, however that was folded and nested.
-    """
-    by_shape: dict[tuple[int, ...], list[np.ndarray]] = defaultdict(list)
-    for shape, values in tensors:
-        by_shape[shape].append(values)
-    cursors: dict[tuple[int, ...], int] = defaultdict(int)
-    for probe in probes:
-        shape, best = probe.sample[0], float("inf")
-        options, start = by_shape[shape], cursors[shape]
-        # Outwards from the last match, since both sides compute in nearly the same order.
-        for distance in range(2 * len(options)):
-            place = start + (distance + 1) // 2 * (1 if distance % 2 else -1)
-            if 0 <= place < len(options) and (error := probe.error(options[place])) < best:
-                best, cursors[shape] = error, place
-                if best <= tolerances.OUTPUTS:
-                    break
-        yield best
-        if best > tolerances.UNSTEADY_OUTPUTS:
-            return
 
 
 def _outline(source: Source, port: Port) -> Report:
@@ -90,7 +132,6 @@ def _outline(source: Source, port: Port) -> Report:
     return Report(
         ok=True,
         source=source.framework,
-        tolerance=tolerances.OUTPUTS,
         inputs=[endpoint(value.name or "input", value, order) for value, order in takes],
         outputs=list(map(endpoint, names, graph.outputs, port.output_orders)),
         trainable_parameters=port.trainable_parameters,

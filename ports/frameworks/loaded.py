@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ports import tolerances
+
 SAMPLE_SIZE = 2048
+LEADING, NEAREST = 128, 8
 
 Sample = tuple[tuple[int, ...], np.ndarray]  # a tensor's shape, and some of its values
 
@@ -29,6 +32,48 @@ class LoadedPort:
     model: Any
     output_keys: list[str] | None = None  # known once it has run
     learner: Any = None  # made from its training.py, when that is first asked for
+
+
+@dataclass
+class Expected:
+    """What a layer of the source gave, arranged as the port should have it."""
+
+    sample: Sample
+    scale: float
+    limits: np.ndarray | float  # for the differences from the sampled values
+    array: np.ndarray | None = None  # all of it, where the port is to go on from it
+
+    def gaps(self, values: np.ndarray) -> np.ndarray:
+        return tolerances.gaps(values, self.sample[1])
+
+    def fits(self, values: np.ndarray) -> bool:
+        return bool((self.gaps(values) <= self.limits).all())
+
+
+class Recorder:
+    """Samples each tensor that a port computes, and finds the source's that it stands for."""
+
+    def __init__(self, expected: list[Expected]) -> None:
+        self.tensors: list[Sample] = []
+        self._by_shape: dict[tuple[int, ...], list[Expected]] = {}
+        for each in expected:
+            self._by_shape.setdefault(each.sample[0], []).append(each)
+        self._leading = {
+            shape: np.stack([each.sample[1][:LEADING].astype(np.float32) for each in alike])
+            for shape, alike in self._by_shape.items()
+        }
+
+    def record(self, array: np.ndarray) -> np.ndarray | None:
+        """The source's tensor for the port to go on from, if this is one of them."""
+        shape, values = sample(array)
+        self.tensors.append((shape, values))
+        if shape not in self._by_shape:
+            return None
+        # The first values narrow the search, which would take long among thousands of layers.
+        distances = tolerances.gaps(values[:LEADING], self._leading[shape]).max(1)
+        near = (self._by_shape[shape][place] for place in np.argsort(distances)[:NEAREST])
+        fitting = [each for each in near if each.fits(values)]
+        return min(fitting, key=lambda each: each.gaps(values).max()).array if fitting else None
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Writing and running ONNX files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,8 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnxruntime
 
-from ports.errors import PortsError, explained
+from ports.errors import PortsError, explained, users_code
 from ports.files import leading_bytes
+from ports.frameworks.rounding import Rounding
+from ports.frameworks.source import OnLayer
+from ports.frameworks.structures import Naming
+from ports.frameworks.thresholds import Thresholds
 from ports.graph.core import Value
 
 if TYPE_CHECKING:
@@ -55,7 +60,7 @@ class Source:
 
     def __init__(self, path: Path) -> None:
         leading_bytes(path)
-        self.session = open_session(path)
+        self.path, self.session = path, open_session(path)
         self.inputs = [
             Value(
                 (None, *(size if isinstance(size, int) else None for size in entry.shape[1:])),
@@ -64,6 +69,32 @@ class Source:
             )
             for entry in self.session.get_inputs()
         ]
+        self.input_naming = Naming([value.name for value in self.inputs], keyed=True)
+        self.output_naming = Naming([y.name for y in self.session.get_outputs()], keyed=True)
 
-    def run(self, arrays: list[np.ndarray], on_layer: object) -> list[np.ndarray]:
-        return self.session.run(None, {v.name: x for v, x in zip(self.inputs, arrays, strict=True)})
+    def run(
+        self,
+        arrays: list[np.ndarray],
+        on_layer: OnLayer | None = None,
+        rounding: Rounding | None = None,
+    ) -> list[np.ndarray]:
+        """The file has no layers to listen to, so it rounds otherwise only at its two ends."""
+        if rounding:
+            arrays = [rounding.before("", x, False) if x.dtype == np.float32 else x for x in arrays]
+        feed = {value.name: array for value, array in zip(self.inputs, arrays, strict=True)}
+        with users_code():
+            outputs = self.session.run(None, feed)
+        for place, y in enumerate(outputs):
+            if rounding and y.dtype == np.float32:
+                outputs[place] = rounding.after(y, min(1.0, float(np.abs(y).max(initial=0))))
+        return outputs
+
+    @contextmanager
+    def watching(self, found: Thresholds) -> Iterator[None]:
+        from ports.frameworks.onnx_thresholds import read_thresholds
+
+        read_thresholds(self.path, found)
+        yield
+
+    def caveats(self, arrays: list[np.ndarray]) -> list[str]:
+        return []

@@ -1,6 +1,7 @@
 """Models take and give tensors in lists, tuples and dicts. We work with flat lists."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from ports.errors import PortsError
@@ -34,6 +35,50 @@ def output_keys(outputs: Any) -> list[str] | None:
     if isinstance(outputs, dict) and not any(isinstance(y, nested) for y in outputs.values()):
         return [str(key) for key, output in outputs.items() if output is not None]
     return None
+
+
+@dataclass(frozen=True)
+class Naming:
+    """The names of a model's inputs or outputs, in their flat order."""
+
+    names: list[str] = field(default_factory=list)
+    keyed: bool = False  # callers go by these names, and not by position
+
+    @classmethod
+    def of(
+        cls, structure: Any, counts: Callable[[Any], bool] = lambda leaf: leaf is not None
+    ) -> "Naming":
+        leaves = zip(_paths(structure), flatten(structure), strict=True)
+        names = ["/".join(path) for path, leaf in leaves if counts(leaf)]
+        return cls(names, _holds_a_dict(structure))
+
+    def places_in(self, other: "Naming") -> list[int]:
+        """The place of each one's partner: by name where callers go by names, and else in turn."""
+        places = range(len(other.names))
+        if len(self.names) != len(other.names) or len({*self.names}) < len(self.names):
+            return list(places)
+        same_names = {*self.names} == {*other.names}
+        if not ((self.keyed and other.keyed) or (same_names and (self.keyed or other.keyed))):
+            return list(places)
+        by_name = {name: place for place, name in enumerate(other.names) if name in self.names}
+        rest = (place for place in places if place not in by_name.values())
+        return [by_name[name] if name in by_name else next(rest) for name in self.names]
+
+
+def _paths(structure: Any) -> list[list[str]]:
+    """The keys, field names or places that lead to each leaf."""
+    if not isinstance(structure, dict | list | tuple):
+        return [[]]
+    if not isinstance(structure, dict):
+        keys = getattr(structure, "_fields", range(len(structure)))
+        structure = dict(zip(keys, structure, strict=True))
+    return [[str(key), *path] for key, item in structure.items() for path in _paths(item)]
+
+
+def _holds_a_dict(structure: Any) -> bool:
+    if isinstance(structure, list | tuple):
+        return any(map(_holds_a_dict, structure))
+    return isinstance(structure, dict)
 
 
 def in_order(given: Any, inputs: list[Value]) -> list[Any]:

@@ -42,13 +42,18 @@ def verdict(report: Report) -> str:
     in_training = sum(finding.scope == "training" for finding in report.findings)
     if not report.ok:
         share = f", {in_training} of them only in training" * bool(in_training)
-        return f"Different: {count} finding{'s' * (count != 1)}{share}."
+        findings = f"{count} finding{'s' * (count != 1)}{share}"
+        if report.only_weights_differ:
+            advice = "Load or transfer them, or compare only the code with --carry (carry=True)."
+            return f"Different: the code is equal, the weights are not ({findings}). {advice}"
+        return f"Different: {findings}."
     covered = [
         "at the outputs",
         *[f"at {len(report.layers)} layers with weights"] * bool(report.layers),
     ]
     covered += [f"in {len(losses)} training steps" for losses in report.losses.values()][:1]
-    equal = f"Equal within {report.tolerance:.0e} of the scale, {' and '.join(covered)}."
+    subject = "The code is equal" if report.carried else "Equal"
+    equal = f"{subject} within {report.tolerance:.0e} of the scale, {' and '.join(covered)}."
     return equal + f" Not equal in training: {in_training} of the findings." * bool(in_training)
 
 

@@ -29,6 +29,7 @@ def show_conversion(report: Report, out: Path) -> None:
     )
     worst = max(inner, default=0)
     say(f"  outputs differ by {report.error:.1e}, and {len(inner)} layers by at most {worst:.1e}")
+    say(f"  {report.checked_rows:,} rows in all, some at other scales and sizes")
     for line in report.not_compared:
         say(f"Not compared: {line}.")
 

@@ -82,14 +82,21 @@ class Report:
     error: float | None = None  # the largest at an output
     tolerance: float | None = None
     checked_shapes: list[list[list[int]]] = field(default_factory=list)
+    checked_rows: int = 0  # of those shapes, of the user's, and at other scales and sizes
     inputs: list[Endpoint] = field(default_factory=list)
     outputs: list[Endpoint] = field(default_factory=list)
     trainable_parameters: int | None = None
     models: list[str] = field(default_factory=list)  # in a comparison
     carried: str | None = None  # which model was lent the other's weights
+    only_weights_differ: bool = False  # with the other's weights, the port would be equal
     accuracy: Accuracy | None = None
     training: Training | None = None
     losses: dict[str, list[float]] = field(default_factory=dict)  # by framework, in training
+
+    @property
+    def agrees(self) -> bool:
+        """Whether nothing was found to differ in inference."""
+        return all(finding.scope != "inference" for finding in self.findings)
 
     def to_json(self) -> str:
         content = dataclasses.asdict(self)

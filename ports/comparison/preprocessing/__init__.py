@@ -13,6 +13,7 @@ import numpy as np
 from ports.comparison.preprocessing.diagnosis import Diagnosis, layout
 from ports.comparison.preprocessing.pipeline import TOLERANCE, Function, error, load
 from ports.errors import PortsError
+from ports.frameworks.host import borrowed
 from ports.report.result import Finding, Report
 from ports.runs.data.image_folder import list_images
 
@@ -25,6 +26,7 @@ CAUSES = (  # in data-flow order
 )
 
 
+@borrowed()
 def compare_preprocessing(a: Function, b: Function, images: Place | Iterable[Place]) -> Report:
     """Name each way in which `a` and `b` differ, on `images` (files and folders) and on probes.
 

@@ -22,7 +22,7 @@ Patch = tuple[Any, str, Any]
 
 def operations(model: Any) -> list[Any]:
     """The model, every layer in it, and Keras 3's `keras.ops` nodes."""
-    layers = list(model._flatten_layers())
+    layers = list(model._flatten_layers()) if is_layer(model) else [model]
     nodes = (node for layer in layers for node in getattr(layer, "_operations", ()))
     return list({id(item): item for item in (*layers, *nodes)}.values())
 

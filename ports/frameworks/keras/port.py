@@ -1,7 +1,6 @@
 """Saving a written Keras port with its weights, and running what was saved."""
 
 import itertools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 
 from ports.errors import users_code
 from ports.frameworks.keras import layers
+from ports.frameworks.keras.listener import listening
 from ports.frameworks.keras.write import STAGED_WEIGHTS
-from ports.frameworks.loaded import LoadedPort, Result, Sample, execute, sample
+from ports.frameworks.loaded import Expected, LoadedPort, Recorder, Result, execute
 from ports.frameworks.structures import flatten
 
 
@@ -31,18 +31,20 @@ def load(folder: Path) -> LoadedPort:
         return LoadedPort(folder, execute(folder / "model.py").load())
 
 
-def run(port: LoadedPort, arrays: list[np.ndarray]) -> Result:
-    model, tensors = port.model, list[Sample]()
+def outputs(port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    with users_code():
+        results = port.model(arrays[0] if len(arrays) == 1 else arrays)
+    return [np.asarray(y) for y in flatten(results)]
 
-    def listen(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        results = call(*args, **kwargs)
-        tensors.extend(sample(np.asarray(item)) for item in flatten(results) if item is not None)
-        return results
 
-    trainable = sum(int(np.prod(weight.shape)) for weight in model.trainable_weights)
-    with (
-        layers.patched([layers.listening(item, listen) for item in model.operations]),
-        users_code(),
-    ):
-        outputs = model(arrays[0] if len(arrays) == 1 else arrays)
-    return Result([np.asarray(y) for y in flatten(outputs)], tensors, trainable)
+def run(port: LoadedPort, arrays: list[np.ndarray], expected: list[Expected]) -> Result:
+    """With what it computes on the way. It goes on from those `expected` that it comes close to."""
+    recorder = Recorder(expected)
+
+    def on_layer(key: Any, results: list[Any]) -> list[np.ndarray | None]:
+        return [None if item is None else recorder.record(np.asarray(item)) for item in results]
+
+    with layers.patched(listening(port.model, on_layer, None)):
+        results = outputs(port, arrays)
+    trainable = sum(int(np.prod(weight.shape)) for weight in port.model.trainable_weights)
+    return Result(results, recorder.tensors, trainable)

@@ -2,8 +2,8 @@
 
 import importlib
 import inspect
-from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from ports.errors import PortsError, explained, users_code
-from ports.frameworks.keras import layers
+from ports.frameworks.keras import layers, thresholds
+from ports.frameworks.keras.listener import listening
 from ports.frameworks.keras.load import keras_version
-from ports.frameworks.structures import flatten, in_order
+from ports.frameworks.rounding import Rounding
+from ports.frameworks.source import OnLayer
+from ports.frameworks.structures import Naming, flatten, in_order
+from ports.frameworks.thresholds import Thresholds
 from ports.graph.core import Value, Weight
-
-OnLayer = Callable[[Any, list[Any]], None]  # ((layer, which call), its results)
 
 
 class Source:
@@ -37,6 +39,10 @@ class Source:
         generic = layers.stock_class(model) is not None
         self.name = model.name * layers.is_named(model) if generic else type(model).__name__
         self.structure, self.inputs = self._inputs(given, closes_axes)
+        self.input_naming = Naming([value.name for value in self.inputs])
+        if isinstance(self.structure, dict):
+            self.input_naming = Naming.of(self.structure)
+        self.output_naming = Naming()
 
     def _inputs(self, given: Any, closes_axes: bool) -> tuple[Any, list[Value]]:
         declared = self._declared()
@@ -117,41 +123,28 @@ class Source:
     def save_weights(self, path: Path) -> None:
         (self.model.save if path.suffix == ".keras" else self.model.save_weights)(str(path))
 
-    def run(self, arrays: list[np.ndarray], on_layer: OnLayer) -> list[np.ndarray]:
-        """The outputs, from Keras itself on the CPU. Layers are listened to, and not changed."""
-        counts: Counter[int] = Counter()
-        distributed = 0
+    def run(
+        self,
+        arrays: list[np.ndarray],
+        on_layer: OnLayer | None = None,
+        rounding: Rounding | None = None,
+    ) -> list[np.ndarray]:
+        """The outputs, from Keras itself on the CPU."""
+        with layers.patched(listening(self.model, on_layer, rounding)), tf.device("CPU"):
+            tensors = [tf.constant(array) for array in arrays]
+            with users_code():
+                outputs = self.call(tensors)
+        self.output_naming = Naming.of(outputs)
+        layer_names = getattr(self.model, "output_names", None) or ()
+        if not self.output_naming.keyed and len(layer_names) == len(self.output_naming.names):
+            self.output_naming = Naming(list(layer_names))
+        return [np.asarray(output) for output in flatten(outputs) if output is not None]
 
-        def listen(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            nonlocal distributed
-            counted, wrapper = not distributed, type(layer).__name__ == "TimeDistributed"
-            counts[id(layer)] += counted
-            key = id(layer), counts[id(layer)]
-            distributed += wrapper
-            try:
-                results = call(*args, **kwargs)
-            except (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError):
-                if not _needs_xla(layer):
-                    raise
-                results = tf.function(lambda: call(*args, **kwargs), jit_compile=True)()
-            finally:
-                distributed -= wrapper
-            if counted and tf.executing_eagerly():
-                if hasattr(results, "_keras_logits"):  # which a saturated softmax would hide
-                    on_layer((key, "logits"), [results._keras_logits])
-                on_layer(key, flatten(results))
-            return results
+    def watching(self, found: Thresholds) -> AbstractContextManager[None]:
+        return thresholds.watching(found)
 
-        patches = [layers.listening(item, listen) for item in layers.operations(self.model)]
-        with layers.patched(patches), tf.device("CPU"), users_code():
-            outputs = self.call([tf.constant(array) for array in arrays])
-        return [np.asarray(output) for output in flatten(outputs)]
-
-
-def _needs_xla(layer: Any) -> bool:
-    """TensorFlow's own CPU kernels lack some cases of these."""
-    dilated = np.max(getattr(layer, "dilation_rate", 1)) > 1
-    return dilated or getattr(layer, "data_format", None) == "channels_first"
+    def caveats(self, arrays: list[np.ndarray]) -> list[str]:
+        return []
 
 
 def _describe(tensor: Any) -> Value:

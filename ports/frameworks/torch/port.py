@@ -8,21 +8,9 @@ import safetensors.torch  # noqa: F401  (every port needs it, and there is time 
 import torch
 
 from ports.errors import users_code
-from ports.frameworks.loaded import LoadedPort, Result, Sample, execute, sample
+from ports.frameworks.loaded import Expected, LoadedPort, Recorder, Result, execute
 from ports.frameworks.structures import flatten, output_keys
-
-
-class Recorder(torch.overrides.TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tensors: list[Sample] = []
-
-    def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        returned = func(*args, **(kwargs or {}))
-        for item in flatten(returned):
-            if isinstance(item, torch.Tensor):
-                self.tensors.append(sample(item.detach().numpy()))
-        return returned
+from ports.frameworks.torch.listener import Listener
 
 
 def load(folder: Path) -> LoadedPort:
@@ -30,13 +18,22 @@ def load(folder: Path) -> LoadedPort:
         return LoadedPort(folder, execute(folder / "model.py").load())
 
 
-def run(port: LoadedPort, arrays: list[np.ndarray]) -> Result:
-    model = port.model
-    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+def outputs(port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]:
     with torch.no_grad(), users_code():
-        # Twice, since being recorded turns PyTorch's fast paths off.
-        outputs = model(*map(torch.tensor, arrays))
-        with Recorder() as recorder:
-            model(*map(torch.tensor, arrays))
-    port.output_keys = output_keys(outputs)
-    return Result([y.detach().numpy() for y in flatten(outputs)], recorder.tensors, trainable)
+        results = port.model(*map(torch.tensor, arrays))
+    port.output_keys = output_keys(results)
+    return [y.detach().numpy() for y in flatten(results)]
+
+
+def run(port: LoadedPort, arrays: list[np.ndarray], expected: list[Expected]) -> Result:
+    """With what it computes on the way. It goes on from those `expected` that it comes close to."""
+    recorder = Recorder(expected)
+
+    def on_layer(key: Any, results: list[torch.Tensor]) -> list[np.ndarray | None]:
+        return [recorder.record(result.numpy()) for result in results]
+
+    with torch.no_grad(), Listener(on_layer, None):
+        listened = outputs(port, arrays)
+    trainable = sum(weight.numel() for weight in port.model.parameters() if weight.requires_grad)
+    # Listening turns PyTorch's fused paths off, and users will have them on.
+    return Result(listened if expected else outputs(port, arrays), recorder.tensors, trainable)

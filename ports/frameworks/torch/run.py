@@ -1,7 +1,7 @@
 """A live PyTorch model, called on flat lists of arrays."""
 
+import copy
 import inspect
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,30 +11,18 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ports.errors import PortsError, users_code
-from ports.frameworks.structures import flatten
+from ports import tolerances
+from ports.errors import ModelError, PortsError, users_code
+from ports.frameworks.rounding import Rounding
+from ports.frameworks.source import OnLayer
+from ports.frameworks.structures import Naming, flatten
+from ports.frameworks.thresholds import Thresholds
 from ports.frameworks.torch.copies import copy_sharing_parameters, on_the_cpu
-from ports.frameworks.torch.trace import call_name, tensors_in
+from ports.frameworks.torch.listener import Listener
+from ports.frameworks.torch.thresholds import Watcher
+from ports.frameworks.torch.trace import tensors_in
 from ports.graph import mapping
 from ports.graph.core import Value, Weight
-
-OnLayer = Callable[[Any, list[Any]], None]  # ((function, which call), its results)
-
-
-class Listener(torch.overrides.TorchFunctionMode):
-    """Changes nothing, but for turning PyTorch's fused paths off."""
-
-    def __init__(self, on_layer: OnLayer) -> None:
-        super().__init__()
-        self.on_layer, self.counts = on_layer, Counter[str]()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = call_name(func)
-        self.counts[name] += 1
-        returned = func(*args, **(kwargs or {}))
-        if results := tensors_in(returned):
-            self.on_layer((name, self.counts[name]), [tensor.detach() for tensor in results])
-        return returned
 
 
 class Source:
@@ -55,6 +43,8 @@ class Source:
         if not self.by_name:
             for value, name in zip(self.inputs, names, strict=False):
                 value.name = name
+        self.input_naming = Naming([value.name for value in self.inputs], self.by_name)
+        self.output_naming = Naming()
 
     def call(self, model: nn.Module, tensors: list[torch.Tensor]) -> Any:
         if self.by_name:
@@ -98,9 +88,42 @@ class Source:
         with torch.no_grad(), users_code():
             return self.call(model, [*map(torch.tensor, arrays)])
 
-    def run(self, arrays: list[np.ndarray], on_layer: OnLayer) -> list[np.ndarray]:
+    def run(
+        self,
+        arrays: list[np.ndarray],
+        on_layer: OnLayer | None = None,
+        rounding: Rounding | None = None,
+    ) -> list[np.ndarray]:
         model, tensors = copy_sharing_parameters(self.model), [*map(torch.tensor, arrays)]
-        model.eval()
-        with torch.no_grad(), Listener(on_layer), users_code():
-            outputs = self.call(model, tensors)
-        return [tensor.detach().numpy() for tensor in tensors_in(outputs)]
+        with users_code():
+            model.eval()
+            with torch.no_grad(), Listener(on_layer, rounding):
+                outputs = self.call(model, tensors)
+        self.output_naming = Naming.of(outputs, lambda leaf: isinstance(leaf, torch.Tensor))
+        return [_array(tensor) for tensor in tensors_in(outputs)]
+
+    def watching(self, found: Thresholds) -> Watcher:
+        return Watcher(found)
+
+    def caveats(self, arrays: list[np.ndarray]) -> list[str]:
+        floats = (p.dtype for p in self.original.parameters() if p.is_floating_point())
+        dtype = next((dtype for dtype in floats if dtype != torch.float32), None)
+        if dtype is None:
+            return []
+        name = str(dtype).removeprefix("torch.")
+        said = f"the PyTorch model in its own {name}: a float32 copy was run"
+        model = copy.deepcopy(self.original).cpu()
+        model.load_state_dict(self.model.state_dict())  # which may have been lent other weights
+        tensors = [x.to(dtype) if x.is_floating_point() else x for x in map(torch.tensor, arrays)]
+        try:
+            with torch.no_grad(), users_code():
+                outputs = tensors_in(self.call(model.eval(), tensors))
+        except ModelError:
+            return [said]
+        error = max(map(tolerances.relative_error, map(_array, outputs), self.run(arrays)))
+        return [f"{said}, from which the model itself differs by {error:.1e}"]
+
+
+def _array(tensor: torch.Tensor) -> np.ndarray:
+    """NumPy has no bfloat16."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()

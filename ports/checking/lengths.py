@@ -1,0 +1,73 @@
+"""Sizes that show what ordinary ones hide: the shortest, and those past each threshold."""
+
+import math
+from collections.abc import Iterator
+
+from ports.frameworks.thresholds import Thresholds
+from ports.graph.core import Graph
+from ports.ops.attention import Attending
+from ports.ops.recurrent import Recurrent
+
+Shapes = list[tuple[int, ...]]
+
+SHORT = (1, 2)
+LONG = 1100  # where no threshold is known, past the usual limits of 512 and 1,024 steps
+MAX_THRESHOLDS = 6
+# What one batch may take, in values that its layers give. Attention takes the square of a length.
+MAX_COST, QUICK_COST = 1 << 30, 1 << 24
+MAX_ATTENDED_LENGTH = 4200
+
+
+class Lengths:
+    def __init__(self, graph: Graph, usual: Shapes, row_cost: int, thresholds: Thresholds) -> None:
+        """`row_cost` is that of one row of inputs of the `usual` shapes."""
+        self.graph, self.usual, self.row_cost = graph, usual, row_cost
+        self.cuts = thresholds.lengths
+        self.limits = {abs(limit) for limit in thresholds.whole_limits}
+        self.out_of_reach: list[int] = []  # thresholds that it would take too long to pass
+
+    def __iter__(self) -> Iterator[tuple[str, Shapes]]:
+        """Each with words that complete "on inputs ..."."""
+        if self.graph.has_open_axes:
+            yield from ((f"of length {n:,}", self._of_length(n)) for n in self._lengths())
+        for threshold in sorted(self.cuts)[:MAX_THRESHOLDS]:
+            for rows in self._around(threshold):
+                if rows * self.row_cost <= MAX_COST:
+                    yield f"in a batch of {rows:,}", [(rows, *shape[1:]) for shape in self.usual]
+                elif not self.graph.has_open_axes:
+                    self.out_of_reach.append(threshold)
+
+    def _around(self, threshold: int) -> list[int]:
+        """At it, and far enough past it for the rest to count."""
+        return [threshold, threshold + 1 + threshold // 4] if threshold > 1 else []
+
+    def _lengths(self) -> Iterator[int]:
+        is_sequence = all(value.rank <= 3 for value in self.graph.inputs)
+        steps_one_by_one = any(isinstance(node.op, Recurrent) for node in self.graph.nodes)
+        if is_sequence:
+            yield from SHORT
+        limits = sorted(self.limits - self.cuts) if is_sequence else []
+        wanted = [n for n in (*sorted(self.cuts), *limits) if n > max(SHORT)][:MAX_THRESHOLDS]
+        for threshold in wanted:
+            lengths = self._around(threshold)
+            if self._affords(lengths[-1], MAX_COST if threshold in self.cuts else QUICK_COST):
+                yield from lengths
+            elif threshold in self.cuts:
+                self.out_of_reach.append(threshold)
+        if is_sequence and not steps_one_by_one and self._affords(LONG, QUICK_COST):
+            yield LONG
+
+    def _of_length(self, length: int) -> Shapes:
+        rows = 2 if length < LONG else 1
+        return [(rows, *(size or length for size in v.shape[1:])) for v in self.graph.inputs]
+
+    def _affords(self, length: int, cost: int) -> bool:
+        pairs = zip(self._of_length(length), self.usual, strict=True)
+        growth = max(math.prod(shape) / math.prod(usual[1:]) for shape, usual in pairs)
+        attends = any(
+            isinstance(node.op, Attending) or node.outputs[0].shape[1:].count(None) > 1
+            for node in self.graph.nodes
+        )
+        is_sequence = all(value.rank <= 3 for value in self.graph.inputs)
+        too_long = attends and is_sequence and length > MAX_ATTENDED_LENGTH
+        return growth * self.row_cost <= cost and not too_long

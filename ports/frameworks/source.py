@@ -1,0 +1,36 @@
+"""What the judge needs of a model, whichever framework runs it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+
+from ports.frameworks.rounding import Rounding
+from ports.frameworks.structures import Naming
+from ports.frameworks.thresholds import Thresholds
+from ports.graph.core import Value
+
+# Hears of each layer's call by a key, with its results. It may give arrays to go on with instead.
+OnLayer = Callable[[Any, list[Any]], list[np.ndarray | None] | None]
+
+
+class Source(Protocol):
+    framework: str
+    inputs: list[Value]
+    input_naming: Naming
+    output_naming: Naming  # known once it has run
+
+    def run(
+        self,
+        arrays: list[np.ndarray],
+        on_layer: OnLayer | None = None,
+        rounding: Rounding | None = None,
+    ) -> list[np.ndarray]:
+        """Its outputs in inference. Raises `ModelError` for inputs that the model rejects."""
+
+    def watching(self, found: Thresholds) -> AbstractContextManager[Any]:
+        """Around `run`: enters the thresholds that the model uses."""
+
+    def caveats(self, arrays: list[np.ndarray]) -> list[str]:
+        """How what is run differs from what the user gave, measured on these inputs."""

@@ -1,0 +1,69 @@
+"""Standing between a running PyTorch model and each function that it calls."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ports.errors import our_code
+from ports.frameworks.rounding import Rounding, rounds, saturates
+from ports.frameworks.source import OnLayer
+from ports.frameworks.structures import flatten
+from ports.frameworks.torch.trace import call_name, tensors_in
+
+IN_PLACE = re.compile(r".*[^_]_|__i(add|sub|mul|truediv|div|pow)__")
+
+
+class Listener(torch.overrides.TorchFunctionMode):
+    """A layer's key is its function, and which call of that it is. Fused paths are off."""
+
+    def __init__(self, on_layer: OnLayer | None, rounding: Rounding | None) -> None:
+        super().__init__()
+        self.on_layer, self.rounding, self.counts = on_layer, rounding, Counter[str]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = call_name(func), kwargs or {}
+        self.counts[name] += 1
+        if self.rounding and rounds(name):
+            with our_code():
+                args = _rounded(self.rounding, func, args, kwargs)
+        returned = func(*args, **kwargs)
+        with our_code():
+            results = [tensor.detach() for tensor in tensors_in(returned)]
+            if self.rounding and saturates(name):
+                for result in filter(_is_float32, results):
+                    _overwrite(result, self.rounding.after(result.numpy()))
+            if self.on_layer and results:
+                given = self.on_layer((name, self.counts[name]), results)
+                for result, array in zip(results, given or (), strict=False):
+                    if array is not None:
+                        _overwrite(result, array)
+        return returned
+
+
+def _is_float32(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and item.dtype == torch.float32 and not item.is_sparse
+
+
+def _rounded(rounding: Rounding, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments, with other last bits in the data."""
+    has_weights = any(isinstance(item, nn.Parameter) for item in flatten((args, kwargs)))
+    in_place = kwargs.get("inplace") or IN_PLACE.fullmatch(func.__name__)
+    changed = list(args)
+    for place, item in enumerate(args):
+        if _is_float32(item) and not isinstance(item, nn.Parameter):
+            array = rounding.before(call_name(func), item.detach().numpy(), has_weights)
+            if not (in_place and place == 0):
+                changed[place] = torch.empty_like(item)
+            _overwrite(changed[place], array)
+    return changed
+
+
+def _overwrite(tensor: torch.Tensor, array: np.ndarray) -> None:
+    """In place, so that views of it follow. An expanded tensor follows the one that it repeats."""
+    repeats = any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if not repeats:
+        np.copyto(tensor.detach().numpy(), array)
