@@ -57,6 +57,36 @@ class Dynamic(layers.Layer):
         return keras.KerasTensor(self.result_shape, self.result_dtype)
 
 
+class Checking(layers.Layer):
+    """Gives back its inputs, and raises on sizes for which the port does not hold."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.supports_jit = keras.backend.backend() != "tensorflow"  # whose XLA skips assertions
+
+    def require(self, condition: Any, message: str) -> None:
+        if not isinstance(condition, bool):  # in a graph of TensorFlow's, a size may be a tensor
+            import tensorflow as tf
+
+            tf.debugging.Assert(condition, [message])
+        elif not condition:
+            raise ValueError(message)
+
+    def compute_output_spec(self, *inputs: Any) -> Any:
+        outputs = tuple(keras.KerasTensor(x.shape, x.dtype) for x in inputs)
+        return outputs if len(outputs) > 1 else outputs[0]
+
+
+def smaller(a: Any, b: Any) -> Any:
+    """`min`, for sizes that may be tensors."""
+    return (a + b - abs(a - b)) // 2
+
+
+def larger(a: Any, b: Any) -> Any:
+    """`max`, for sizes that may be tensors."""
+    return (a + b + abs(a - b)) // 2
+
+
 def interpolate(x: Any, size: tuple[Any, ...], mode: str, align_corners: bool = False) -> Any:
     """PyTorch's nearest and linear resizing. Keras has no aligned corners, and another nearest."""
     for axis, new in enumerate(size, start=1):

@@ -179,13 +179,13 @@ def stale_view(x):
     [
         (lambda x: x if x.sum() > 0 else -x, r"test_models.py:\d+: .* depends on the values"),
         (lambda x: x * x.max().item(), r"test_models.py:\d+: .* depends on the values"),
-        (lambda x: x if x.size(0) < 8 else -x, r"test_models.py:\d+ branches on the batch size"),
-        (lambda x: torch.stack([row * 2 for row in x]), "other steps at another batch size"),
+        (lambda x: x if len(x) in {1, 8} else -x, r"test_models.py:\d+ takes the batch size"),
+        (lambda x: torch.stack([row * 2 for row in x]), r"test_models.py:\d+ .* on the batch size"),
         (lambda x: x[x > 0], "indexes with a mask"),
         (lambda x: x.sort().values + x.lgamma(), r"(?s)uses sort.*uses lgamma"),
         (lambda x: x + torch.randn_like(x), "uses randn_like"),
         (lambda x: F.dropout(x, 0.5), "under .eval"),
-        (lambda x: x / x.size(0) ** 0.5, "Python computed from an open size"),
+        (lambda x: x / x.size(0) ** 0.5, r"test_models.py:\d+ .* plain Python number"),
         (lambda x: x.double(), "float64"),
         (stale_view, "changed in place"),
     ],
@@ -200,7 +200,7 @@ def test_refusals(function, words):
     "function",
     [
         lambda x: sum(x[:, start : start + 64].mean(1) for start in range(0, x.size(1), 64)),
-        lambda x: x * math.ceil(x.size(1) / 4096),
+        lambda x: x * math.ceil(math.sqrt(x.size(1)) / 64),
     ],
 )
 def test_python_numbers_from_an_open_length_are_refused(function):

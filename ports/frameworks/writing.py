@@ -11,6 +11,7 @@ from ruff.__main__ import find_ruff_bin
 
 from ports.errors import PortsError
 from ports.graph.core import Graph, Value, Weight
+from ports.graph.formulas import Axis
 from ports.graph.layout import Held, LayoutConflictError, Order, Plan
 from ports.graph.mapping import Home, scatter
 from ports.graph.names import Namespace, identifier
@@ -132,6 +133,30 @@ def signature(port: Port, names: list[str]) -> str:
     takes = zip(names, map(shape, graph.inputs, port.input_orders), strict=True)
     gives = map(shape, graph.outputs, port.output_orders)
     return f"{', '.join(map(' '.join, takes))} -> {', '.join(gives)}"
+
+
+@dataclass(frozen=True)
+class SizeChecks:
+    """The parts of the code that raises where the signature's conditions do not hold."""
+
+    lengths: list[str]  # statements that name the open axes
+    conditions: list[tuple[str, str]]  # the code of each, and of the message for when it fails
+
+    @classmethod
+    def of(
+        cls, port: Port, inputs: list[str], shape: str, reserved: set[str], **functions: str
+    ) -> "SizeChecks":
+        """`shape` is the code for a tensor's shape, with {} for the tensor."""
+        conditions = port.plan.graph.signature.conditions
+        namespace, lengths = Namespace({*reserved, *inputs}), []
+        names: dict[Axis | str, str] = {**functions}  # type: ignore[dict-item]
+        spoken: dict[Axis | str, str] = {}
+        for axis in dict.fromkeys(axis for each in conditions for axis in each.formula.axes):
+            tensor, place = inputs[axis.input], port.input_orders[axis.input].index(axis.axis)
+            names[axis] = namespace.claim("length" if axis.axis else "batch")
+            spoken[axis] = f"{tensor}.shape[{place}]"
+            lengths.append(f"{names[axis]} = {shape.format(tensor)}[{place}]")
+        return cls(lengths, [(each.code(names), repr(each.message(spoken))) for each in conditions])
 
 
 def write_source(path: Path, code: str) -> None:

@@ -200,6 +200,9 @@ class Formula:
         return f"-({negative})" if positive == "0" else f"{positive} - ({negative})"
 
 
+UNKNOWN = Formula.of(Unknown("unknown"))
+
+
 def smaller(a: Formula, b: Formula, least: Values) -> Formula:
     low, high = (a - b).bounds(least)
     return a if high <= 0 else b if low >= 0 else _either("min", a, b)

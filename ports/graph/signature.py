@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from ports.graph.formulas import BATCH, DEFAULT_NAMES, Applied, Axis, Formula, Names, Values
@@ -37,6 +38,9 @@ class Condition:
         excess = difference if relation in (">", ">=") else -difference
         return cls(excess - 1 if relation in (">", "<") else excess, ">=", place)
 
+    def at(self, place: str) -> "Condition":
+        return Condition(self.formula, self.relation, place)
+
     def negated(self) -> "Condition":
         opposite = {">=": "<", "==": "!=", "!=": "=="}[self.relation]
         return Condition.that(self.formula, opposite, 0, self.place)
@@ -54,6 +58,11 @@ class Condition:
         if left.isdigit():
             parts = right, self.relation.replace(">", "<"), left
         return ast.unparse(ast.parse(" ".join(parts)))  # without needless parentheses
+
+    def message(self, names: Names) -> str:
+        """For a port that is called where it does not hold."""
+        place = PurePath(self.place).name  # generated code tells nothing of this machine
+        return f"This port needs {self.code(names)}. At other sizes its source differs ({place})."
 
     def thresholds(self, around: Values) -> Iterator[int]:
         """The last length before its truth changes, as each axis in turn grows from 1."""
@@ -90,8 +99,12 @@ class Signature:
     thresholds: set[int] = field(default_factory=set)
     # Shapes that the model is known to take, and that meet the conditions.
     examples: list[Shapes] = field(default_factory=list)
+    traced_at: Shapes = ()  # the shapes that decided which way the model's branches went
     # Why the conditions may not be all, where the model uses a size in a way that has no formula.
     unfollowed: str = ""
+    only_computes: bool = (
+        False  # with such a size, so that code which holds it in a tensor can follow
+    )
 
     @classmethod
     def taking(cls, inputs: Sequence["Value"]) -> "Signature":

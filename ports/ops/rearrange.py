@@ -1,5 +1,7 @@
 """PyTorch's many ways to move values about, read as the ops of `shape`, `indexing` and `pad`."""
 
+import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ from ports.graph.layout import channels_first, channels_last
 from ports.ops.activation import Activation
 from ports.ops.dense import Flatten
 from ports.ops.elementwise import compute, converted
-from ports.ops.indexing import ALL, Gather, indexed, is_tensor, spelled_out
+from ports.ops.indexing import ALL, Gather, along, indexed, is_tensor, spelled_out
 from ports.ops.pad import padded
 from ports.ops.recurrent import final_state
 from ports.ops.reduce import Reduce
@@ -96,15 +98,27 @@ def join(call: TorchCall, tensors: Any, dim: int = 0) -> Value:
 
 @reads_torch("chunk", "split", "split_with_sizes", "tensor_split")
 def split(call: TorchCall, x: Value, *how: Any, dim: int = 0, **named: Any) -> list[Value]:
-    """However it was asked for, the results show how long the parts are."""
+    """However it was asked for, the results show how long the parts are.
+
+    Their count is a condition of the signature, where it depends on an open size.
+    """
     axis = (how[1] if how[1:] else dim) % x.rank
     lengths = tuple(result.shape[axis] or 0 for result in call.results)
-    if len(lengths) == 1 and all(lengths):
+    if len(lengths) == 1:
         return [x]
     even = len({result.examples for result in call.results}) == 1
-    if not (all(lengths) or (even and call.kind == "torch.chunk")):
+    if all(lengths) or (even and call.kind == "torch.chunk"):
+        return call.add_many(Split(axis, None if even else lengths), [x], call.results)
+    if x.shape[axis] or call.kind == "torch.tensor_split" or not how:
         raise RefusedError("it splits off a part that is empty, or of open length")
-    return call.add_many(Split(axis, None if even else lengths), [x], call.results)
+    size = how[0]
+    if call.kind == "torch.chunk":
+        total = arithmetic(call, "+", lengths_of(call, x)[axis], arithmetic(call, "-", size, 1))
+        size = arithmetic(call, "//", total, size)
+    steps = size[:-1] if isinstance(size, list | tuple) else [size] * (len(lengths) - 1)
+    cuts = itertools.accumulate(steps, functools.partial(arithmetic, call, "+"))
+    ends = itertools.pairwise([None, *cuts, None])
+    return [along(call, x, axis, slice(start, stop)) for start, stop in ends]
 
 
 @reads_torch("unbind")

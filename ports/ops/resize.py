@@ -135,20 +135,26 @@ def resample(call: Call) -> Value:
     return call.add(Resample(True), x, *matrices)
 
 
+@dataclass(frozen=True)
+class CenterCrop(Index):
+    """Holds only for an image that is at least as large as the crop."""
+
+
 def _fits(call: Call) -> bool:
     """Keras resizes an image that is smaller than the crop."""
     spatial = ChannelOp(is_last(call.options.get("data_format"))).spatial(call.x)
     wanted = call.options["height"], call.options["width"]
-    return call.x.rank == 4 and all((a or 0) >= b for a, b in zip(spatial, wanted, strict=True))
+    return call.x.rank == 4 and all((a or b) >= b for a, b in zip(spatial, wanted, strict=True))
 
 
 @reads("CenterCrop", ignored=("bounding_box_format",), when=_fits)
 def center_crop(call: Call, *, height: int, width: int, data_format: str | None = None) -> Value:
-    items = [slice(None)] * 4
+    items, lengths, shape = [slice(None)] * 4, lengths_of(call, call.x), [*call.x.shape]
     for axis, size in enumerate((height, width), start=1 if is_last(data_format) else 2):
-        start = (call.x.shape[axis] - size) // 2
-        items[axis] = slice(start, start + size)
-    return call.add(Index(tuple(items)), call.x)
+        start = arithmetic(call, "//", arithmetic(call, "-", lengths[axis], size), 2)
+        items[axis], shape[axis] = slice(start, arithmetic(call, "+", start, size)), size
+    op = CenterCrop if None in call.x.shape[1:] else Index
+    return call.add(op(tuple(items)), call.x, shape=tuple(shape))
 
 
 @reads("tf.DepthToSpace", "tf.SpaceToDepth")

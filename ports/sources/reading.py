@@ -1,34 +1,49 @@
 """From an opened model to its graph."""
 
+from contextlib import suppress
 from typing import Any
 
 from ports.errors import PortsError
 from ports.graph.core import Graph
-from ports.graph.signature import Signature
+from ports.graph.signature import FIX_THE_SIZE, Signature
 from ports.sources.given import Given
-from ports.sources.sizes import for_tracing
+from ports.sources.sizes import for_tracing, hints_of, shapes_to_try
 
 
 def graph_of(source: Any, given: Given) -> Graph:
     if source.framework == "Keras":
-        from ports.frameworks.keras.read import read
+        graph = _keras_graph(source, given)
+        if graph.signature.unfollowed:
+            raise PortsError(graph.signature.unfollowed, FIX_THE_SIZE)
+        return graph
+    from ports.frameworks.torch.read import read
 
-        return read(source)
-    from ports.frameworks.torch.read import read as read_torch
+    return read(source, for_tracing(source.inputs, given))
 
-    return read_torch(source, for_tracing(source.inputs, given))
+
+def _keras_graph(source: Any, given: Given) -> Graph:
+    from ports.frameworks.keras.read import read
+
+    return read(source, next(shapes_to_try(source.inputs, 2, hints_of(source.inputs, given))))
 
 
 def outline_of(source: Any, given: Given) -> Graph:
-    """The graph, by which suitable inputs are chosen; where it cannot be read, only its inputs."""
+    """The graph, by which suitable inputs are chosen; where it cannot be read, its signature."""
     if source.framework == "onnxruntime":
-        return Graph("", source.inputs)
+        return Graph("", source.inputs, signature=signature_of(source, given))
     try:
         return graph_of(source, given)
     except PortsError:
-        return Graph(source.name, source.inputs)
+        return Graph(source.name, source.inputs, signature=signature_of(source, given))
 
 
 def signature_of(source: Any, given: Given) -> Signature:
-    """Also for a model whose ops cannot be read."""
-    return outline_of(source, given).signature
+    """Also for a model whose ops cannot be read. One that cannot be traced has only its inputs."""
+    with suppress(PortsError):
+        if source.framework == "PyTorch":
+            from ports.frameworks.torch.read import read_signature
+
+            return read_signature(source, for_tracing(source.inputs, given))
+        if source.framework == "Keras":
+            return _keras_graph(source, given).signature
+    return Signature.taking(source.inputs)

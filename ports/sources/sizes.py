@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from ports.errors import PortsError
-from ports.frameworks.structures import flatten
+from ports.frameworks.structures import in_order
 from ports.graph.core import Value
 from ports.sources.given import Given
 
 MAX_INPUT_VALUES = 1 << 28
-MAX_TRACED_LENGTH = 600
 BATCH_SIZES = (1, 3)
 # Lengths to try for open axes. Odd and unequal ones come first, since they show padding faults.
 LENGTHS = [
@@ -63,7 +62,7 @@ MAX_SEARCH_SECONDS = 1.0
 
 
 def shapes_to_try(
-    values: list[Value], batch: int, hints: Sequence[tuple[int | None, ...]] = ()
+    values: list[Value], batch: int, hints: Sequence[tuple[int | None, ...]] = (), skip: int = 0
 ) -> Iterator[list[tuple[int, ...]]]:
     """Shapes for the inputs, best first. The caller goes on to the next where the model fails."""
 
@@ -73,7 +72,7 @@ def shapes_to_try(
 
     open_inputs = [value for value in values if None in value.shape[1:]]
     images = any(value.rank > 3 for value in open_inputs)
-    usual = SIDES if images else LENGTHS
+    usual = (SIDES if images else LENGTHS)[skip:]
     yield shapes(usual[0], hints)
     if not open_inputs:
         return
@@ -91,44 +90,19 @@ def shapes_to_try(
                 break
 
 
-def for_tracing(values: list[Value], given: Given) -> list[Iterator[list[np.ndarray]]]:
-    """Two series of inputs, best first, the second far larger along every open axis.
+def hints_of(values: list[Value], given: Given) -> list[Any]:
+    """The shapes that the user said would work, if any."""
+    if given.hints or not given.arrays:
+        return given.hints
+    return [array.shape for array in in_order(given.arrays, values)]
 
-    A stride must not make the two alike. Their values do not matter.
-    """
-    hints = given.hints or [array.shape for array in flatten(given.arrays or [])]
-    images = any(value.rank > 3 for value in values)
 
-    def shapes(hinted: bool, pair: tuple[int, int]) -> list[tuple[int, ...]]:
-        rows = zip(values, hints if hinted else [()] * len(values), strict=True)
-        return [filled(value, 0, hint, pair)[1:] for value, hint in rows]
-
-    pairs = (SIDES if images else LENGTHS)[
-        : None if any(None in v.shape[1:] for v in values) else 1
-    ]
-    first = ([shapes(True, pairs[0])] if hints else []) + [shapes(False, pair) for pair in pairs]
-
-    def enlarged(row: list[tuple[int, ...]], times: int) -> list[tuple[int, ...]]:
-        sizes = (zip(v.shape[1:], shape, strict=True) for v, shape in zip(values, row, strict=True))
-        return [tuple(fixed or n * times for fixed, n in each) for each in sizes]
-
-    def is_modest(row: list[tuple[int, ...]]) -> bool:
-        sizes = (
-            n
-            for v, shape in zip(values, row, strict=True)
-            for f, n in zip(v.shape[1:], shape, strict=True)
-            if not f
-        )
-        return max(sizes, default=0) <= MAX_TRACED_LENGTH and max(map(math.prod, row)) <= 1 << 22
-
-    def series(rows: list[Any], batch: int) -> Iterator[list[np.ndarray]]:
-        for row in dict.fromkeys(map(tuple, rows)):
-            refuse_large(row)
-            yield [np.ones((batch, *shape), v.dtype) for v, shape in zip(values, row, strict=True)]
-
-    larger = ((enlarged(row, times), times) for row in first for times in (64, 16, 8, 4, 2))
-    second = [row for row, times in larger if times == 2 or is_modest(row)]
-    return [series(first, 2), series(second + first, 3)]
+def for_tracing(values: list[Value], given: Given) -> Iterator[Iterator[list[tuple[int, ...]]]]:
+    """Series of shapes to trace at. The second shares with the first only what the user chose."""
+    hints = hints_of(values, given)
+    refuse_large([shape[1:] for shape in next(shapes_to_try(values, 1, hints))])
+    yield shapes_to_try(values, 2, hints)
+    yield shapes_to_try(values, 5, hints, skip=1)
 
 
 def refuse_large(shapes: Any) -> None:

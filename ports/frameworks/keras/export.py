@@ -9,11 +9,15 @@ import onnx
 import tensorflow as tf
 import tf2onnx
 
+from ports.errors import PortsError
 from ports.frameworks.keras import layers
+from ports.frameworks.keras.open_sizes import Watcher
 from ports.frameworks.keras.run import Source
 from ports.frameworks.onnx import Exporter, Names
+from ports.frameworks.onnx_checks import with_checks
 from ports.frameworks.structures import flatten
 from ports.graph.core import Graph
+from ports.graph.signature import FIX_THE_SIZE, Signature
 
 LARGE_WEIGHT = 1 << 16  # values
 # tf2onnx holds some fifty copies of what it converts, so past this it never sees the weights.
@@ -23,20 +27,26 @@ MAX_CONVERTED_VALUES = 1 << 25
 def exporters(
     source: Source, graph: Graph, names: Names, example: list[np.ndarray], opset: int
 ) -> Iterator[Exporter]:
+    if graph.signature.unfollowed:
+        raise PortsError(graph.signature.unfollowed, FIX_THE_SIZE)
     owners = (layer for layer in layers.operations(source.model) if layers.is_layer(layer))
     stateless = (layer for layer in owners if not hasattr(layer, "recurrent_kernel"))
     weights = (weight for layer in stateless for weight in layers.own_weights(layer))
     large = {id(weight): weight for weight in weights if np.prod(weight.shape) >= LARGE_WEIGHT}
-    yield functools.partial(_export, source, names, opset, large)
+    yield functools.partial(_export, source, graph.signature, names, opset, large)
     if large and source.model.count_params() <= MAX_CONVERTED_VALUES:
-        yield functools.partial(_export, source, names, opset, {})  # some ops need constants
+        yield functools.partial(
+            _export, source, graph.signature, names, opset, {}
+        )  # some ops need constants
 
 
-def _export(source: Source, names: Names, opset: int, apart: dict[int, Any]) -> onnx.ModelProto:
+def _export(
+    source: Source, signature: Signature, names: Names, opset: int, apart: dict[int, Any]
+) -> onnx.ModelProto:
     """The weights that are `apart` go in as inputs, and become initialisers afterwards."""
     stored = {f"large_weight_{place}": weight for place, weight in enumerate(apart.values())}
     specs = zip([*names.inputs, *stored], [*source.inputs, *stored.values()], strict=True)
-    signature = [tf.TensorSpec(item.shape, item.dtype, name) for name, item in specs]
+    takes = [tf.TensorSpec(item.shape, item.dtype, name) for name, item in specs]
 
     # `from_keras` raises a KeyError on Sequential models, so export a function that calls it.
     @tf.function(autograph=False)
@@ -48,12 +58,14 @@ def _export(source: Source, names: Names, opset: int, apart: dict[int, Any]) -> 
             for name, item in vars(layer).items()
             if id(item) in given
         ]
-        with layers.as_one_graph(source.model), layers.patched(patches):
+        # The same branches on sizes as in the trace that the conditions come from.
+        watching = Watcher(signature.traced_at).watching(tf.compat.v1.get_default_graph())
+        with layers.as_one_graph(source.model), layers.patched(patches), watching:
             outputs = source.call(list(tensors[: len(names.inputs)]))
         return dict(zip(names.outputs, flatten(outputs), strict=True))
 
     handlers: dict[str, Any] = {"Erfc": (_erfc, [])}
-    proto, _ = tf2onnx.convert.from_function(infer, signature, opset, custom_op_handlers=handlers)
+    proto, _ = tf2onnx.convert.from_function(infer, takes, opset, custom_op_handlers=handlers)
     graph = proto.graph
     for entry in [entry for entry in graph.input if entry.name in stored]:
         graph.input.remove(entry)
@@ -63,7 +75,7 @@ def _export(source: Source, names: Names, opset: int, apart: dict[int, Any]) -> 
     graph.output.sort(
         key=lambda output: names.outputs.index(output.name)
     )  # a dict comes out sorted
-    return proto
+    return with_checks(proto, signature, names)
 
 
 def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:

@@ -10,13 +10,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ports.errors import PortsError, explained, reason
+from ports.errors import ModelError, PortsError, explained
 from ports.frameworks.keras import layers
+from ports.frameworks.keras.conditions import Conditions
+from ports.frameworks.keras.open_sizes import LIBRARIES, Watcher
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.trace import Key, LayerCall, Trace, Tracer, spec_of
 from ports.frameworks.keras.weights import Weights
+from ports.frameworks.raising import is_deliberate
 from ports.frameworks.structures import flatten, output_keys
 from ports.graph.core import Graph, Node, Note, Origin, Unsupported, Value
+from ports.graph.signature import Shapes, Signature
 from ports.ops import sizes
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
@@ -25,33 +29,52 @@ from ports.ops.registry import READERS, Call, RefusedError
 TRAINING_ONLY = ("Dropout", "Gaussian", "Random")
 
 
-def read(source: Source) -> Graph:
+def read(source: Source, shapes: Shapes | None = None) -> Graph:
+    """`shapes` are those of likely inputs, and decide which way a branch on a size goes."""
+    shapes = shapes or _any_shapes(source)
     tracer = Tracer(source.model)
     try:
-        inference = tracer.trace(source.call, source.inputs, training=False)
-    except Exception as error:  # whatever the user's `call` raises on symbolic tensors
+        inference = tracer.trace(source.call, source.inputs, False, Watcher(shapes))
+    except ModelError as error:
         origin = tracer.open[-1].origin if tracer.open else Origin(source.model.name, "model", 0)
         raise PortsError(
-            f"{origin.name} ({origin.kind}) cannot be traced: {reason(error)}",
+            f"{origin.name} ({origin.kind}) cannot be traced: {error}",
             "A layer that branches on values, or leaves TensorFlow, needs ports.register.",
         ) from error
     try:
-        training = tracer.trace(source.call, source.inputs, training=True)
-        differing = _differing(inference, training)
-    except Exception:
+        training = tracer.trace(source.call, source.inputs, True, Watcher(shapes))
+    except ModelError:
         training, differing = inference, [call.origin for call in tracer.open[-1:]]
+    else:
+        differing = _differing(inference, training)
+
+    def raises(flipped: int) -> bool:
+        watcher, in_training = Watcher(shapes, flipped), reader.trace is not inference
+        try:
+            tracer.trace(source.call, source.inputs, in_training, watcher)
+        except ModelError as error:
+            at_once = len(watcher.decisions) == flipped + 1
+            return at_once and is_deliberate(error.__cause__ or error, LIBRARIES)
+        return False
 
     weights = Weights(source.keras, source.model)
     # The training trace also has the dropout that stands under `if training:`.
     reader = Reader(source, weights, inference if differing else training)
     reader.trains = {call.key for call in training.calls if call.training}
     reader.always_trains = {call.key for call in inference.calls if call.training}
-    graph = reader.read()
+    graph = reader.read(raises, shapes)
+    graph.signature.traced_at = shapes
+    _refuse_writes(inference, weights, graph)
 
     fix = "Add that to the port by hand."
     for origin in differing:
         message = "It computes something else in training; the port always does as in inference."
         graph.notes.append(Note("training_branch", origin.name, message, fix))
+    for call in training.calls:
+        is_norm = call.whole and call.whole.kind == "BatchNormalization"
+        if is_norm and call.key in training.stepwise and call.training and call.layer.trainable:
+            message = "In training Keras normalises each step by itself; the port pools the steps."
+            graph.notes.append(Note("training_branch", call.origin.name, message, fix))
     for origin in training.adds_loss:
         graph.notes.append(Note("extra_loss", origin.name, "It adds a term to the loss.", fix))
     used = set(graph.weights())
@@ -65,10 +88,35 @@ def read(source: Source) -> Graph:
     return graph
 
 
+def _any_shapes(source: Source) -> Shapes:
+    return [(2, *(size or 32 for size in value.shape[1:])) for value in source.inputs]
+
+
+def _refuse_writes(inference: Trace, weights: Weights, graph: Graph) -> None:
+    """An assignment has no result that an output could depend on, but the next call sees it."""
+    captured = {inner.name: outer for outer, inner in inference.graph.captures}
+    for op, call in zip(inference.graph.get_operations(), _owners(inference), strict=True):
+        handles = [id(captured[x.name]) for x in op.inputs if x.name in captured]
+        if call and not call.whole and weights.by_handle.keys() & handles and _assigns(op):
+            problem = Unsupported("it assigns to a variable in inference, and so keeps state")
+            graph.nodes.append(Node(problem, (), (), call.origin))
+
+
+def _assigns(op: tf.Operation) -> bool:
+    """Itself, or in the body of a loop or a branch."""
+    names = [op.get_attr(each.name).name for each in op.op_def.attr if each.type == "func"]
+    bodies = (op.graph._get_function(name).graph for name in names)
+    inside = (inner for body in bodies for inner in body.get_operations())
+    takes_variable = any(x.dtype == tf.resource for x in op.inputs)
+    return any(map(_assigns, inside)) if names else takes_variable and not op.outputs
+
+
 def read_layers(source: Source) -> Graph:
     """For a model that cannot be traced: its stock layers with weights, as they run."""
     graph, calls = Graph(source.name, source.inputs), dict[int, None]()
-    ones = [np.ones([2, *(size or 32 for size in v.shape[1:])], v.dtype) for v in source.inputs]
+    ones = [
+        np.ones(shape, v.dtype) for shape, v in zip(_any_shapes(source), source.inputs, strict=True)
+    ]
     with explained("Keras cannot run the model"):
         source.run(ones, lambda key, results: calls.setdefault(key[0]))
     by_id, last = {id(layer): layer for layer in layers.operations(source.model)}, source.inputs
@@ -121,12 +169,15 @@ class Reader:
         self.source, self.weights, self.trace = source, weights, trace
         self.trains: set[Key] = set()
         self.always_trains: set[Key] = set()
-        self.graph = Graph(source.name, inputs=source.inputs)
+        self.graph = Graph(
+            source.name, inputs=source.inputs, signature=Signature.taking(source.inputs)
+        )
+        self.assertions: list[tuple[tf.Operation, Origin]] = []
         self.values = {t.name: v for t, v in zip(trace.inputs, source.inputs, strict=True)}
         self.captured = {inner.name: outer for outer, inner in trace.graph.captures}
         self.root = Origin(source.model.name, type(source.model).__name__, 0, named=False)
 
-    def read(self) -> Graph:
+    def read(self, raises: Callable[[int], bool], shapes: Shapes) -> Graph:
         for index, (op, call) in enumerate(
             zip(self.trace.graph.get_operations(), _owners(self.trace), strict=True)
         ):
@@ -147,8 +198,16 @@ class Reader:
                 last = getattr(results[0], "node", None) if results else None
                 if last and isinstance(last.op, Activation):
                     graph.layer_outputs[call.key[:2], "logits"] = call.origin, [*last.inputs]
+        graph.signature.give(graph.outputs, graph.output_keys)
         graph.prune()
         graph.straighten()
+
+        conditions = Conditions(graph, self.trace.graph, self.values)
+        conditions.from_decisions(self.trace.decisions, raises)
+        for assertion in self.assertions:
+            conditions.from_assertion(*assertion)
+        conditions.from_nodes()
+        conditions.settle(shapes)
         return graph
 
     def _value(self, item: Any) -> Any:
@@ -199,6 +258,9 @@ class Reader:
         self._apply(call, tf.nest.flatten(traced.outputs), read)
 
     def _read_op(self, op: tf.Operation, origin: Origin) -> None:
+        # TensorFlow puts an assertion in a branch, where its message holds floats.
+        if op.type == "Assert" or (op.type == "If" and "AssertGuard" in op.name):
+            self.assertions.append((op, origin))
         if op.type == "Placeholder" or not op.outputs:
             return
         if op.type == "Const":

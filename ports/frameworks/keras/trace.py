@@ -14,7 +14,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from ports.errors import our_code, users_code
 from ports.frameworks.keras import layers
+from ports.frameworks.keras.open_sizes import Decision, Watcher
 from ports.graph.core import Origin, Value
 from ports.ops import activation
 from ports.ops.custom import REGISTERED
@@ -43,6 +45,9 @@ class Trace:
     outputs: Any = None
     calls: list[LayerCall] = field(default_factory=list)  # in the order in which they began
     adds_loss: list[Origin] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    # Layers that Keras calls once for each step, and we on all the steps at once.
+    stepwise: set[Key] = field(default_factory=set)
 
 
 def spec_of(tensor: Any) -> Any:
@@ -54,6 +59,13 @@ def spec_of(tensor: Any) -> Any:
 @functools.cache
 def _signature(call: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(call)
+
+
+def _calls_each_step(layer: Any) -> bool:
+    """Keras 2 pools the steps for its own layers, and Keras 3 for none."""
+    stock = layers.stock_class(layer)
+    distributes = stock is not None and stock.__name__ == "TimeDistributed"
+    return distributes and not getattr(layer, "_always_use_reshape", False)
 
 
 class Tracer:
@@ -83,8 +95,11 @@ class Tracer:
         kind = stock.__name__ if layers.is_layer(layer) else f"ops.{stock.__name__}"
         return kind, stock.get_config(layer) if kind in READERS else None
 
-    def trace(self, call_model: Callable[..., Any], specs: list[Value], training: bool) -> Trace:
-        self.result, self.open = Trace(tf.__internal__.FuncGraph("model")), []
+    def trace(
+        self, call_model: Callable[..., Any], specs: list[Value], training: bool, watcher: Watcher
+    ) -> Trace:
+        graph = tf.__internal__.FuncGraph("model")
+        self.result, self.open = Trace(graph, decisions=watcher.decisions), []
         self.counts: Counter[tuple[int, bool]] = Counter()
         self.inside_whole, self.distributed = False, False
         patches = [layers.listening(item, self._on_call) for item in self.operations]
@@ -97,21 +112,26 @@ class Tracer:
         with (
             layers.as_one_graph(self.model),
             layers.patched(patches),
-            self.result.graph.as_default(),
+            graph.as_default(),
+            watcher.watching(graph),
         ):
             inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
-            self.result.inputs, self.result.outputs = inputs, call_model(inputs, training)
+            with users_code():
+                self.result.inputs, self.result.outputs = inputs, call_model(inputs, training)
         return self.result
 
     def _on_loss(self, *args: Any, **kwargs: Any) -> None:
         if self.open and not self.inside_whole:
             self.result.adds_loss.append(self.open[-1].origin)
 
+    @our_code()
     def _begin(self, layer: Any) -> LayerCall:
         self.counts[id(layer), self.distributed] += 1
         key = id(layer), self.counts[id(layer), self.distributed], self.distributed
         call = LayerCall(layer, key, self._origin(layer), self.result.graph.version)
         self.result.calls.append(call)
+        if self.distributed and any(_calls_each_step(around.layer) for around in self.open):
+            self.result.stepwise.add(key)
         self.open.append(call)
         return call
 
@@ -173,7 +193,9 @@ class Tracer:
             if mask is not None and whole.arguments.get(f"{name}_mask") is None:
                 whole.arguments[f"{name}_mask"] = mask
         specs = tf.nest.map_structure(spec_of, whole.arguments)
-        if not READERS[whole.kind].when(Call(whole.kind, whole.options, specs, call.origin)):
+        with our_code():
+            fits = READERS[whole.kind].when(Call(whole.kind, whole.options, specs, call.origin))
+        if not fits:
             return run(*bound.args[1:], **bound.kwargs)
 
         # The real call tells the shapes of the results. A second trace need not ask again.
@@ -194,6 +216,7 @@ class Tracer:
             return call.layer.activation(outputs)
         return outputs
 
+    @our_code()
     def _stand_in(self, call: LayerCall, whole: Call, specs: Any) -> Any:
         """Placeholders for the results, as a call of its own within `call`."""
         outputs = tf.nest.map_structure(lambda s: tf.compat.v1.placeholder(s.dtype, s.shape), specs)

@@ -17,10 +17,19 @@ from ports.graph.folding import fold
 from ports.graph.keras_site import CONSTANT, KerasSite, KerasState
 from ports.graph.layout import Held, Plan, channels_last, source_order
 from ports.graph.names import Namespace, class_name, identifier, input_names
-from ports.graph.program import MAX_WRITTEN_CONSTANT, Argument, Member, Unless, invoke, literal
+from ports.graph.program import (
+    MAX_WRITTEN_CONSTANT,
+    MEMBER,
+    Argument,
+    Member,
+    Unless,
+    invoke,
+    literal,
+)
 from ports.graph.statements import substitute, tidy
 
 STAGED_WEIGHTS = "staged.npz"  # beside the folder, until `model.keras` is made from them
+CHECK_SIZES = "CheckSizes"
 IMPORTS = {
     "Path": "from pathlib import Path",
     "Any": "from typing import Any",
@@ -76,6 +85,9 @@ def _lower(plan: Plan, state: KerasState, keep_layout: bool) -> writing.Lowered:
         image = not keep_layout and writing.is_image(value, plan, channels_last=False)
         order = (channels_last if image else source_order)(value.rank)
         plan.held[value] = Held(plan.variable(), order)
+    inputs = [plan.held[value] for value in graph.inputs]
+    if graph.signature.conditions:
+        _pass_through_checks(KerasSite(plan, state, Origin("check_sizes", "", 0), None))
     state.latest, state.fused, state.dynamic = plan.held[graph.inputs[0]].code, set(), {}
     for node in graph.nodes:
         if node not in state.fused:
@@ -87,10 +99,27 @@ def _lower(plan: Plan, state: KerasState, keep_layout: bool) -> writing.Lowered:
         if keep_layout or value.rank < 4 or order != channels_last(value.rank):
             order = source_order(value.rank)
         code = site.get(value, order)
-        if any(code == held.code for held in (*outputs, *map(plan.held.get, graph.inputs)) if held):
+        if any(code == held.code for held in (*outputs, *inputs)):
             code = site.layer("layers.Identity", code)  # each output needs a layer of its own
         outputs.append(Held(code, order))
-    return plan, [plan.held[value] for value in graph.inputs], outputs
+    return plan, inputs, outputs
+
+
+def _pass_through_checks(site: KerasSite) -> None:
+    inputs, held = site.plan.graph.inputs, site.plan.held
+    call = invoke(MEMBER, *(held[value].code for value in inputs))
+    checked = site.unpack(call, ", ".join(["{}"] * len(inputs)), Member.module(CHECK_SIZES, {}))
+    for value, code in zip(inputs, checked, strict=True):
+        held[value] = Held(code, held[value].order)
+
+
+def _checking_class(port: Port) -> str:
+    names = input_names(len(port.input_orders))
+    checks = writing.SizeChecks.of(port, names, "ops.shape({})", set(), min="smaller", max="larger")
+    requirements = (f"self.require({code}, {message})" for code, message in checks.conditions)
+    body = [*checks.lengths, *requirements, f"return {', '.join(names)}"]
+    lines = [f"class {CHECK_SIZES}(Checking):", f"    def call(self, {', '.join(names)}):"]
+    return "\n".join([*lines, *(f"        {line}" for line in body)])
 
 
 def _function_name(title: str) -> str:
@@ -104,6 +133,7 @@ def _module(port: Port, state: KerasState) -> str:
         code = tidy(substitute(body, {f"${place}": name for place, name in enumerate(names)}))
         call = f"    def call(self, {', '.join(names)}):\n        return {code}"
         definitions[name] = helpers.Definition(f"class {name}(Dynamic):\n{call}")
+    definitions[CHECK_SIZES] = helpers.Definition(_checking_class(port))
     reserved = {*definitions, *dir(builtins), "build", "load", "HERE", "l", "I", "O"}
     *inner, root = writing.blocks(port.model, {})
     function_names = Namespace({*reserved, *(p for block in inner for p in block.parameters)})

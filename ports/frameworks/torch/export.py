@@ -10,11 +10,15 @@ import onnx
 import torch
 from torch import nn
 
+from ports.errors import PortsError
 from ports.frameworks.onnx import Exporter, Names
+from ports.frameworks.onnx_checks import with_checks
 from ports.frameworks.torch.copies import copy_sharing_parameters
+from ports.frameworks.torch.guards import LIBRARIES
 from ports.frameworks.torch.run import Source
-from ports.frameworks.torch.trace import LIBRARIES, tensors_in
+from ports.frameworks.torch.trace import tensors_in
 from ports.graph.core import Graph
+from ports.graph.signature import FIX_THE_SIZE
 
 
 class Flat(nn.Module):
@@ -32,6 +36,11 @@ def exporters(
     source: Source, graph: Graph, names: Names, example: list[np.ndarray], opset: int
 ) -> Iterator[Exporter]:
     """The tracing exporter is far quicker, and keeps an RNN's length open. Dynamo reads more."""
+    signature = graph.signature
+    if signature.unfollowed and not signature.only_computes:
+        raise PortsError(signature.unfollowed, FIX_THE_SIZE)
+    if not signature.admits([array.shape for array in example]):
+        example = [*map(np.resize, example, signature.traced_at)]
     model, tensors = Flat(source).eval(), tuple(map(torch.tensor, example))
     axes = [
         {axis: f"{name}_{axis}" if axis else "batch" for axis, n in enumerate(value.shape) if not n}
@@ -51,11 +60,13 @@ def exporters(
                 LIBRARIES
             ):
                 raise ValueError(f"{warning.filename}:{warning.lineno}: {warning.message}")
-        return onnx.load_from_string(file.getvalue())
+        return with_checks(onnx.load_from_string(file.getvalue()), signature, names)
 
     def by_dynamo() -> onnx.ModelProto:
         program = torch.onnx.export(model, tensors, dynamic_shapes=(tuple(axes),), **options)
         assert program is not None
-        return program.model_proto
+        return with_checks(program.model_proto, signature, names)
 
-    yield from (by_tracing, by_dynamo)
+    yield by_tracing
+    if not signature.unfollowed:  # dynamo would assume what it needs of such a size, and not say
+        yield by_dynamo

@@ -2,27 +2,38 @@
 
 import functools
 import inspect
-import operator
+import math
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partialmethod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from ports.errors import PortsError
+from ports.errors import PortsError, our_code, users_code
 from ports.frameworks.structures import flatten, mapped
 from ports.frameworks.torch import dropping
 from ports.frameworks.torch.copies import copy_sharing_parameters
+from ports.frameworks.torch.events import Event, Ref, Trace, fingerprint, sizes_of_results
+from ports.frameworks.torch.guards import LIBRARIES, Guards, caller
+from ports.frameworks.torch.lengths import (
+    Length,
+    Quotient,
+    Shadows,
+    Symbol,
+    ask_for_shadow,
+    sample_of,
+)
+from ports.frameworks.torch.shapes.probing import Probes
+from ports.frameworks.torch.shapes.rules import Context, Sizes
 from ports.graph.core import Origin
+from ports.graph.formulas import Formula
+from ports.graph.signature import Condition, Signature
 
-LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
 # These tell nothing of a tensor's values.
 FACTS: tuple[str, ...] = (
     "is_",
@@ -33,91 +44,25 @@ FACTS: tuple[str, ...] = (
     "layout",
     "requires_grad",
     "grad",
-    "stride",
 )
 FACTS += ("data_ptr", "element_size", "get_device", "hash", "repr", "format", "_base", "_version")
+MEASURES = ("shape", "size", "numel", "nelement", "len", "stride")
 ONLY_SHAPED = ("zeros_like", "ones_like", "full_like", "empty_like", "new_")
 MAX_CALLS = 200_000
 
 
-@dataclass(eq=False)
-class Ref:
-    """A tensor, as it was at one moment."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    array: np.ndarray | None  # its values, unless they depend on an input or a parameter
-    name: str = ""  # of a parameter or a buffer
-    stale: bool = False  # changed in place through another view of it
-
-
-class Length(int):
-    """An integer that remembers which tensor's axis it is, or how it was computed from some."""
-
-    recipe: tuple[Any, ...]
-    tracer: "Tracer"
-
-    def __deepcopy__(self, memo: Any) -> int:
-        return int(self)
-
-    def _compute(self, name: str, sign: str, swap: bool, other: Any) -> Any:
-        a, b = (other, self) if swap else (self, other)
-        if not isinstance(other, int):
-            return NotImplemented
-        return self.tracer.length(getattr(operator, name)(int(a), int(b)), sign, a, b)
-
-    def _compare(self, name: str, other: Any) -> Any:
-        if not isinstance(other, int):
-            return NotImplemented
-        if not sys._getframe(1).f_code.co_filename.startswith(LIBRARIES):
-            self.tracer.trace.comparisons.append((self, other, user_place()))
-        return getattr(operator, name)(int(self), int(other))
-
-    def __neg__(self) -> int:
-        return 0 - self
-
-    def __truediv__(self, other: Any) -> Any:
-        """Rounding the quotient may give one number at both sizes that are traced."""
-        if isinstance(other, int | float):
-            self.tracer.trace.quotients.append((self, user_place()))
-        return int(self) / other
-
-    def __bool__(self) -> bool:
-        if not sys._getframe(1).f_code.co_filename.startswith(LIBRARIES):
-            self.tracer.trace.comparisons.append((self, 0, user_place()))
-        return int(self) != 0
-
-    __hash__ = int.__hash__
-
-
-for _name, _sign in {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}.items():
-    setattr(Length, f"__{_name}__", partialmethod(Length._compute, _name, _sign, False))
-    setattr(Length, f"__r{_name}__", partialmethod(Length._compute, _name, _sign, True))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Length, f"__{_name}__", partialmethod(Length._compare, _name))
-
-
-@dataclass(eq=False)
-class Event:
-    name: str
-    function: Any
-    args: Any  # with a Ref for each tensor
-    kwargs: dict[str, Any]
-    origin: Origin
-    key: tuple[Any, ...]  # the same in another trace, whatever that does elsewhere
-    ordinal: tuple[str, int] | None  # as `Source.run` counts the outermost calls
-    results: list[Ref] = field(default_factory=list)
-    inner: list["Event"] = field(default_factory=list)  # what a function written in Python called
-    inner_results: list[Ref] = field(default_factory=list)
+class Diverged(BaseException):
+    """A run has left the steps of the trace that it was expected to repeat."""
 
 
 @dataclass
-class Trace:
-    inputs: list[Ref] = field(default_factory=list)
-    outputs: Any = None
-    events: list[Event] = field(default_factory=list)
-    comparisons: list[tuple[Length, int, str]] = field(default_factory=list)
-    quotients: list[tuple[Length, str]] = field(default_factory=list)
+class Memory:
+    """What the traces of one model learn from each other."""
+
+    passing: set[str] = field(default_factory=set)  # modules that give back their input untouched
+    shadows: Shadows = field(default_factory=list)
+    probes: Probes = field(default_factory=dict)
+    gave_symbols: bool = False
 
 
 def call_name(function: Any) -> str:
@@ -138,12 +83,12 @@ def user_place() -> str:
 
 class Tracer(torch.overrides.TorchFunctionMode):
     def __init__(
-        self, model: nn.Module, training: bool, passing: set[str], follows_values: bool = False
+        self, model: nn.Module, training: bool, memory: Memory, guards: Guards, follows_values: bool
     ) -> None:
-        """`passing` collects, in inference, the modules that give back their input untouched."""
         super().__init__()
-        self.model, self.training, self.passing = copy_sharing_parameters(model), training, passing
-        self.trace, self.follows_values = Trace(), follows_values
+        self.model, self.training, self.memory = copy_sharing_parameters(model), training, memory
+        self.trace, self.guards, self.follows_values = Trace(guards), guards, follows_values
+        self._expected: Trace | None = None
         self._events = self.trace.events
         self._known: dict[int, tuple[Any, Ref, int]] = {}
         self._counts: Counter[Any] = Counter()
@@ -153,8 +98,17 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self._inside: Any = None
         self._paused = False
 
-    def run(self, arrays: list[np.ndarray], call: Callable[..., Any]) -> Trace:
-        self.model.train(self.training)
+    def run(
+        self,
+        arrays: list[np.ndarray],
+        call: Callable[..., Any],
+        signature: Signature | None = None,
+        expected: Trace | None = None,
+    ) -> Trace:
+        """Without a `signature`, every size is fixed."""
+        self._expected = expected
+        with users_code():
+            self.model.train(self.training)
         for name, tensor in self.model.named_parameters():
             self._bind(tensor, data=True).name = name
         for name, buffer in self.model.named_buffers():
@@ -171,18 +125,20 @@ class Tracer(torch.overrides.TorchFunctionMode):
                 module.register_forward_hook(self._leave)
         tensors = [torch.tensor(array) for array in arrays]
         self.trace.inputs = [self._bind(tensor, data=True) for tensor in tensors]
+        for ref, described in zip(
+            self.trace.inputs, signature.inputs if signature else (), strict=False
+        ):
+            ref.sizes = tuple(Formula.of(size or 0) for size in described.shape)
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.manual_seed(len(arrays[0]))  # so that what is random differs between traces
-            with self:
+            with self, users_code():
                 outputs = call(self.model, tensors)
         self.trace.outputs = mapped(self._ref, outputs)
+        if expected and self.trace.ending != expected.ending:
+            raise Diverged
         return self.trace
 
-    def length(self, number: int, *recipe: Any) -> Length:
-        made = Length(number)
-        made.recipe, made.tracer = recipe, self
-        return made
-
+    @our_code()
     def _enter(self, name: str, number: int, module: nn.Module, args: Any) -> None:
         scopes = self._open[-1].scopes
         attribute = name.removeprefix(f"{scopes[-1].name}.") if scopes else name
@@ -191,42 +147,49 @@ class Tracer(torch.overrides.TorchFunctionMode):
         if children and not isinstance(module, nn.MultiheadAttention):
             origin = Origin(name, origin.kind, number, (*scopes, origin), False, "_", origin.place)
         self._open.append(origin)
-        if self.training and module.training and name in self.passing:
+        if self.training and module.training and name in self.memory.passing:
             self._paused = True
             self._drops = dropping.measure(module, args)
             self._paused, module.training = False, not self._drops
 
+    @our_code()
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         origin = self._open[-1]
         plain = not (module._modules or type(module).__module__.startswith("torch.nn."))
         if plain and args and output is args[0] and isinstance(output, torch.Tensor):
             # It may be stochastic depth, which needs a place in the graph.
             self._paused, drops, self._drops = True, self._drops, {}
-            self.passing.add(origin.name)
+            self.memory.passing.add(origin.name)
             event = self._event("dropping", None, (output,), drops, counted=False)
             output = output.view_as(output)
-            event.results = [self._bind(output, event.args[0].array is None)]
+            event.results = [self._bind(output, event.args[0].array is None, event.args[0])]
             self._paused, module.training = False, module.training or bool(drops)
         self._open.pop()
         return output
 
-    def _bind(self, tensor: torch.Tensor, data: bool) -> Ref:
+    def _bind(self, tensor: torch.Tensor, data: bool, like: Ref | None = None) -> Ref:
         dtype = str(tensor.dtype).removeprefix("torch.")
         plain = not (data or tensor.is_sparse or dtype == "bfloat16")
-        ref = Ref(tuple(tensor.shape), dtype, tensor.detach().numpy().copy() if plain else None)
+        array, shape = tensor.detach().numpy().copy() if plain else None, tuple(tensor.shape)
+        sizes = like.sizes if like else tuple(map(Formula.of, shape))
+        self._counts["tensors"] += 1
+        ref = Ref(shape, sizes, dtype, array, self._counts["tensors"])
+        ref.follows_sizes = bool(like and like.follows_sizes)
         self._known[id(tensor)] = weakref.ref(tensor), ref, tensor._version
         return ref
 
     def _ref(self, item: Any) -> Any:
-        if isinstance(item, Length) and item.tracer is not self:
-            return int(item)
+        if isinstance(item, Symbol) and item.guards is not self.guards:
+            return item.sample  # kept from an earlier run
+        if isinstance(item, Quotient):
+            return item.numerator if item.denominator == 1 else item.fixed()
         if not isinstance(item, torch.Tensor):
             return item
         alive, ref, version = self._known.get(id(item), (lambda: None, None, 0))
         if ref is None or id(alive()) != id(item):
             return self._bind(item, data=False)
         if version != item._version:
-            return Ref(ref.shape, ref.dtype, None, stale=True)
+            return Ref(ref.shape, ref.sizes, ref.dtype, None, ref.number, stale=True)
         return ref
 
     def _event(self, name: str, function: Any, args: Any, kwargs: Any, counted: bool) -> Event:
@@ -240,20 +203,23 @@ class Tracer(torch.overrides.TorchFunctionMode):
         ordinal = (name, self._counts[name]) if counted else None
         args, kwargs = mapped(self._ref, (args, kwargs))
         event = Event(name, function, args, kwargs, origin, key, ordinal)
+        if outermost and self._expected:
+            steps = self._expected.events[len(self._events) :][:1]
+            if [*map(fingerprint, steps)] != [fingerprint(event)]:
+                raise Diverged
         self._events.append(event)
         return event
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = call_name(func), kwargs or {}
         if self._paused or name.startswith(FACTS):
-            return func(*args, **kwargs)
-        if name in ("shape", "size", "numel", "nelement", "len"):
+            return _call_plainly(func, args, kwargs)
+        if name in MEASURES:
             return self._measure(name, func(*args, **kwargs), *args, **kwargs)
 
         outer = self._events
-        event = self._event(name, func, args, kwargs, counted=outer is self.trace.events)
-        given = [ref for ref in flatten((event.args, event.kwargs)) if isinstance(ref, Ref)]
-        data = any(ref.array is None for ref in given) and not name.startswith(ONLY_SHAPED)
+        with our_code():
+            event = self._event(name, func, args, kwargs, counted=outer is self.trace.events)
         if "dropout" in name and inspect.isfunction(func):
             # A tensor of its own, since the input may be used again without the dropout.
             returned = args[0] if kwargs.get("inplace") else args[0].view_as(args[0])
@@ -266,19 +232,44 @@ class Tracer(torch.overrides.TorchFunctionMode):
                 self._inside, self._events = around, outer
             event.inner_results = [self._ref(tensor) for tensor in tensors_in(returned)]
         else:
-            returned = func(*args, **kwargs)
+            returned = _call_plainly(func, args, kwargs)
+        return self._finish(event, args, kwargs, returned)
+
+    @our_code()
+    def _finish(self, event: Event, args: Any, kwargs: Any, returned: Any) -> Any:
+        name, given = event.name, event.refs
+        takes_values = not name.startswith(ONLY_SHAPED)
+        data = "dropout" in name or (takes_values and any(ref.array is None for ref in given))
+        sized = event.takes_lengths or (takes_values and any(ref.follows_sizes for ref in given))
         results = tensors_in(args[0] if name == "setitem" else returned)
-        if data and not results and returned is not None and not self.follows_values:
-            _refuse_branch(name, self._open[-1])
+        if not results and returned is not None:
+            if data and not self.follows_values:
+                _refuse_branch(name, self._open[-1])
+            return self._python_value(returned) if sized and not data else returned
+
         event.results = [self._bind(tensor, data) for tensor in results]
+        context = Context(name, self.guards, [ref.shape for ref in event.results], user_place)
+        found = sizes_of_results(event, context, self.memory.probes)
+        for ref, sizes in zip(event.results, found, strict=True):
+            ref.sizes, ref.follows_sizes = sizes, sized or _is_open(sizes)
+            self.trace.formulas.update(size for size in sizes if size.constant is None)
         if name == "getitem":
             self._slices[event.results[0]] = args
-        elif given and given[0] in self._slices and func.__name__ == f"{name}_":
+        elif given and given[0] in self._slices and event.function.__name__ == f"{name}_":
             self._write_back(returned, *self._slices[given[0]])
         elif name.endswith("_norm"):  # in training these update their statistics
             for tensor in tensors_in((args[1:], kwargs)):
                 self._known[id(tensor)] = *self._known[id(tensor)][:2], tensor._version
         return returned
+
+    def _python_value(self, value: Any) -> Any:
+        """For what Python takes from a tensor that was computed from open sizes."""
+        if not caller():
+            return value
+        if isinstance(value, bool):
+            return self.guards.decide(Condition(self.guards.unknown(value), "!="))
+        self.guards.fix(self.guards.unknown(0))
+        return value
 
     def _write_back(self, part: torch.Tensor, whole: torch.Tensor, index: Any) -> None:
         """A change in place to `whole[index]` is an assignment to `whole`, if that is a view."""
@@ -287,15 +278,37 @@ class Tracer(torch.overrides.TorchFunctionMode):
             self._known[id(whole)] = alive, ref, whole._version
             event = self._event("setitem", None, (whole, index, part), {}, counted=False)
             data = ref.array is None or event.args[2].array is None
-            event.results = [self._bind(whole, data)]
+            event.results = [self._bind(whole, data, ref)]
+            event.results[0].follows_sizes |= event.args[2].follows_sizes
             self._slices[event.args[2]] = whole, index
 
+    @our_code()
     def _measure(self, name: str, result: Any, tensor: torch.Tensor, dim: Any = None) -> Any:
         ref = self._ref(tensor)
-        lengths = [self.length(size, ref, axis) for axis, size in enumerate(tensor.shape)]
+        if name in ("len", "stride"):  # these can give only numbers
+            for size in ref.sizes[:1] if name == "len" else ref.sizes[1:]:
+                if size.constant is None:
+                    ask_for_shadow("len", self.guards)
+                    self.guards.fix(size)
+            return result
+        if not _is_open(ref.sizes):
+            return result
+        self.memory.gave_symbols = self.memory.gave_symbols or bool(caller())
+        lengths: list[Any] = [
+            Length(self.guards, size, ref, axis) if size.constant is None else size.constant
+            for axis, size in enumerate(ref.sizes)
+        ]
         if name in ("numel", "nelement"):
-            return functools.reduce(operator.mul, lengths, 1)
-        return result if name == "len" else torch.Size(lengths) if dim is None else lengths[dim]
+            return math.prod(lengths)
+        return torch.Size(lengths) if dim is None else lengths[dim]
+
+
+def _is_open(sizes: Sizes) -> bool:
+    return any(size.constant is None for size in sizes)
+
+
+def _call_plainly(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*mapped(sample_of, args), **mapped(sample_of, kwargs))
 
 
 def tensors_in(structure: Any) -> list[torch.Tensor]:
@@ -303,9 +316,8 @@ def tensors_in(structure: Any) -> list[torch.Tensor]:
 
 
 def _refuse_branch(name: str, origin: Origin) -> None:
-    caller: Any = sys._getframe(2)
     # PyTorch's own modules look at a mask only to choose between kernels that agree.
-    if not (caller.f_code.co_filename.startswith(LIBRARIES) and "Transformer" in origin.kind):
+    if caller() or "Transformer" not in origin.kind:
         raise PortsError(
             f"{user_place()}: {origin.name} takes a Python value from a tensor ({name}), so what "
             "it does depends on the values in that tensor. A port cannot follow that.",

@@ -138,6 +138,14 @@ def _is_deep_cnn(graph: Graph, port: Port) -> bool:
     return ends and graph.inputs[0].dtype == "float32" and convolutions >= DEEP_CNN
 
 
+def _size_checks(port: Port, inputs: list[str], reserved: set[str]) -> list[str]:
+    checks = writing.SizeChecks.of(port, inputs, "{}.shape", reserved)
+    lines = checks.lengths
+    for condition, message in checks.conditions:
+        lines += [f"if not ({condition}):", f"    raise ValueError({message})"]
+    return lines
+
+
 def _root_class(writer: ClassWriter, graph: Graph, port: Port) -> list[str]:
     block = writer.block
     namespace = Namespace({*writer.reserved, "y", "z"})
@@ -160,6 +168,7 @@ def _root_class(writer: ClassWriter, graph: Graph, port: Port) -> list[str]:
         body.insert(
             0, "x = x.contiguous(memory_format=torch.channels_last)  # quicker convolutions"
         )
+    body = [*_size_checks(port, names, writer.reserved), *body]
     if not any(heads):
         return lines + method("forward", parameters, returns, body)
 

@@ -1,0 +1,120 @@
+"""What a trace holds: the calls that a module made, and the tensors that passed between them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ports.frameworks.structures import flatten, mapped
+from ports.frameworks.torch.guards import Guards
+from ports.frameworks.torch.lengths import Length
+from ports.frameworks.torch.shapes.probing import Probes, by_probing
+from ports.frameworks.torch.shapes.rules import Context, Operand, Sizes, by_rule
+from ports.graph.core import Origin
+from ports.graph.formulas import Formula
+from ports.graph.signature import Shapes
+
+MAX_FORMULA_CHARACTERS = 1000  # nested slices can double a formula each time
+
+
+@dataclass(eq=False)
+class Ref:
+    """A tensor, as it was at one moment."""
+
+    shape: tuple[int, ...]
+    sizes: Sizes  # its shape for any input
+    dtype: str
+    array: np.ndarray | None  # its values, unless they depend on an input or a parameter
+    number: int  # in the order in which tensors were first seen
+    name: str = ""  # of a parameter or a buffer
+    stale: bool = False  # changed in place through another view of it
+    follows_sizes: bool = False  # its shape or its values were computed from open sizes
+
+
+@dataclass(eq=False)
+class Event:
+    name: str
+    function: Any
+    args: Any  # with a Ref for each tensor
+    kwargs: dict[str, Any]
+    origin: Origin
+    key: tuple[Any, ...]  # the same in another trace, whatever that does elsewhere
+    ordinal: tuple[str, int] | None  # as `Source.run` counts the outermost calls
+    results: list[Ref] = field(default_factory=list)
+    inner: list["Event"] = field(default_factory=list)  # what a function written in Python called
+    inner_results: list[Ref] = field(default_factory=list)
+
+    @property
+    def refs(self) -> list[Ref]:
+        return [item for item in flatten((self.args, self.kwargs)) if isinstance(item, Ref)]
+
+    @property
+    def takes_lengths(self) -> bool:
+        kinds: set[type] = set()
+        mapped(lambda item: kinds.add(type(item)), (self.args, self.kwargs))  # in slices too
+        return Length in kinds
+
+
+@dataclass
+class Trace:
+    guards: Guards
+    inputs: list[Ref] = field(default_factory=list)
+    outputs: Any = None
+    events: list[Event] = field(default_factory=list)
+    formulas: set[Formula] = field(default_factory=set)  # of every open axis of every tensor
+
+    @property
+    def shapes(self) -> Shapes:
+        return [ref.shape for ref in self.inputs]
+
+    @property
+    def ending(self) -> Any:
+        return len(self.events), mapped(_identity, self.outputs)
+
+
+def walk(events: list[Event]) -> Iterator[Event]:
+    for event in events:
+        yield event
+        yield from walk(event.inner)
+
+
+def fingerprint(event: Event) -> Any:
+    """Equal for the same step, in two runs on the same inputs."""
+    return event.name, mapped(_identity, (event.args, event.kwargs))
+
+
+def _identity(item: Any) -> Any:
+    if isinstance(item, Ref):
+        return item.number, None if item.name else _identity(item.array)
+    if isinstance(item, np.ndarray):
+        return item.shape, item.tobytes()
+    return item.formula if isinstance(item, Length) else repr(item)
+
+
+def sizes_of_results(event: Event, context: Context, probes: Probes) -> list[Sizes]:
+    """By a rule, else by the calls inside the function, else by probing it."""
+    if not event.takes_lengths and all(n.constant is not None for r in event.refs for n in r.sizes):
+        return [ref.sizes for ref in event.results]
+
+    def operand(item: Any) -> Any:
+        if isinstance(item, Ref):
+            return Operand(item.sizes, item.dtype)
+        return item.formula if isinstance(item, Length) else item
+
+    args, kwargs = mapped(operand, (event.args, event.kwargs))
+    found = by_rule(context, args, kwargs)
+    if found is None or [tuple(map(context.sample, sizes)) for sizes in found] != context.shapes:
+        if event.inner:
+            return [ref.sizes for ref in event.inner_results]
+        found = by_probing(context, event.function, args, kwargs, probes)
+    return [tuple(_unless_huge(size, context) for size in sizes) for sizes in found]
+
+
+def _unless_huge(size: Formula, context: Context) -> Formula:
+    characters = sum(len(variable.name) for product, _ in size.terms for variable in product)
+    return (
+        context.guards.unknown(context.sample(size))
+        if characters > MAX_FORMULA_CHARACTERS
+        else size
+    )

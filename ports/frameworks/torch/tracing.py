@@ -1,0 +1,156 @@
+"""The traces that a module is read from, and the signature that they share."""
+
+import traceback
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ports.errors import ModelError, PortsError
+from ports.frameworks.torch.conditions import Branches, most_telling, other_lengths
+from ports.frameworks.torch.copies import on_the_cpu
+from ports.frameworks.torch.events import Trace
+from ports.frameworks.torch.guards import LIBRARIES, Guards
+from ports.frameworks.torch.lengths import NeedsShadow, shadowed
+from ports.frameworks.torch.run import Source
+from ports.frameworks.torch.trace import Memory, Tracer
+from ports.graph.formulas import Values
+from ports.graph.signature import Condition, Shapes, Signature, turning_points
+
+OPEN_SIZE = "the batch size or the size of an open axis"
+
+
+class UnfollowedError(PortsError):
+    """The model does something with an open size that no condition covers."""
+
+
+@dataclass
+class Tracing:
+    source: Source
+    follows_values: bool = False
+    memory: Memory = field(default_factory=Memory)
+
+    def __post_init__(self) -> None:
+        self.signature = Signature.taking(self.source.inputs)
+
+    def first(self, attempts: Iterable[Iterable[Shapes]]) -> Trace:
+        """A trace at the first sizes that the model takes, which settles the signature.
+
+        A branch may hold at one size only, so later attempts begin elsewhere.
+        """
+        outcomes = []
+        for series in attempts:
+            trace = self._first_accepted(series)
+            outcomes.append((trace, self._signature(trace)))
+            if not outcomes[-1][1].unfollowed or trace.guards.numbers:
+                break
+        trace, self.signature = outcomes[0] if outcomes[-1][1].unfollowed else outcomes[-1]
+        return trace
+
+    def second(self, first: Trace) -> Trace:
+        """A trace at other sizes, where the first one's conditions hold."""
+        signature, lengths = self.signature, self._lengths(first)
+        admitted = [*self._admitted(signature, first)]
+        choices = most_telling(signature, lengths, first.formulas, admitted)
+        trace = self._first_accepted(map(signature.shapes, choices))
+        signature.examples.append(trace.shapes)
+        return trace
+
+    def in_training(self, first: Trace) -> tuple[Trace, list[Condition]]:
+        """The trace in training mode, and the branches on sizes that only it takes."""
+        try:
+            trace = self._trace(first.shapes, training=True)
+        except (ModelError, PortsError):  # it wants targets, say; all of it is then reported
+            return Trace(Guards({})), []
+        own = [branch for branch in trace.guards.branches if branch not in first.guards.branches]
+        return trace, self._branches(trace, training=True).that_matter(own)
+
+    def _lengths(self, trace: Trace) -> Values:
+        return self.signature.lengths(trace.shapes)
+
+    def _run(
+        self, shapes: Shapes, training: bool, guards: Guards, expected: Trace | None = None
+    ) -> Trace:
+        inputs = zip(shapes, self.source.inputs, strict=True)
+        arrays = [np.ones(shape, value.dtype) for shape, value in inputs]
+        # In training a model may change its weights.
+        model = on_the_cpu(self.source.model) if training else self.source.model
+        tracer = Tracer(model, training, self.memory, guards, self.follows_values)
+        with shadowed(self.memory.shadows):
+            return tracer.run(arrays, self.source.call, self.signature, expected)
+
+    def _trace(self, shapes: Shapes, training: bool = False) -> Trace:
+        while True:
+            try:
+                return self._run(shapes, training, Guards({**self.signature.lengths(shapes)}))
+            except NeedsShadow as need:
+                self.memory.shadows.append(need.shadow)
+
+    def _branches(self, trace: Trace, training: bool = False) -> Branches:
+        def rerun(guards: Guards) -> None:
+            self._run(trace.shapes, training, guards, expected=trace)
+
+        return Branches(trace, rerun)
+
+    def _first_accepted(self, series: Iterable[Shapes]) -> Trace:
+        failure = ""
+        for shapes in series:
+            try:
+                return self._trace(shapes)
+            except ModelError as error:
+                self._blame_symbols(shapes, error)
+                failure = failure or f"{', '.join(map(str, shapes))}: {error}"
+        raise PortsError(
+            f"PyTorch cannot run the model on inputs of {failure or 'a second size'}",
+            "--input-shape has no batch axis, and has the channels first. "
+            "Integer inputs need :int64.",
+        )
+
+    def _blame_symbols(self, shapes: Shapes, error: ModelError) -> None:
+        """Refuse a model that fails on symbols, and not on the numbers that they stand for."""
+        if not self.memory.gave_symbols:
+            return
+        inputs = zip(shapes, self.source.inputs, strict=True)
+        try:
+            self.source.outputs([np.ones(shape, value.dtype) for shape, value in inputs])
+        except ModelError:
+            return
+        frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+        outside = (*LIBRARIES, np.__path__[0])
+        own = [frame for frame in frames if not frame.filename.startswith(outside)][-1]
+        raise UnfollowedError(
+            f"{own.filename}:{own.lineno} needs {OPEN_SIZE} as a plain Python number ({error}). "
+            "A port cannot follow that."
+        )
+
+    def _signature(self, trace: Trace) -> Signature:
+        guards, lengths = trace.guards, self._lengths(trace)
+        signature = Signature.taking(self.source.inputs)
+        signature.examples, signature.traced_at = [trace.shapes], trace.shapes
+        signature.only_computes = not guards.hashed
+        signature.note_thresholds([*guards.branches, *guards.required], lengths)
+        signature.note_thresholds(turning_points(trace.formulas), lengths)
+        branches = self._branches(trace).that_matter(guards.branches)
+        reasons = (
+            (guards.numbers, f"takes {OPEN_SIZE} as a plain Python number"),
+            (guards.required, f"makes a count of tensors or of axes that depends on {OPEN_SIZE}"),
+            (branches, f"branches on {OPEN_SIZE}"),
+        )
+        for conditions, reason in reasons:
+            for condition in conditions:
+                if condition in signature.conditions:
+                    continue
+                signature.conditions.append(condition)
+                if not (condition.formula.is_known and any(self._admitted(signature, trace))):
+                    signature.conditions.pop()
+                    signature.only_computes &= conditions is guards.numbers
+                    signature.unfollowed = signature.unfollowed or (
+                        f"{condition.place} {reason}, so its steps are known for one size only. "
+                        "A port cannot follow that."
+                    )
+        signature.note_thresholds(signature.conditions, lengths)
+        return signature
+
+    def _admitted(self, signature: Signature, trace: Trace) -> Iterator[Values]:
+        choices = other_lengths(signature, self._lengths(trace))
+        return (choice for choice in choices if signature.admits(signature.shapes(choice)))

@@ -1,0 +1,110 @@
+"""The length of an axis anywhere in a graph, as a formula in the inputs' axes."""
+
+import functools
+
+from ports.graph.core import Graph, Node, Size, Value
+from ports.graph.formulas import UNKNOWN, Formula, larger, smaller
+from ports.graph.signature import Condition
+from ports.ops import sizes
+from ports.ops.activation import Activation, PReLU
+from ports.ops.attention import Attending
+from ports.ops.augmentation import Augmentation
+from ports.ops.conv import ConvTranspose
+from ports.ops.dense import Dense, Embedding, Flatten
+from ports.ops.elementwise import Cast, Elementwise
+from ports.ops.indexing import ALL, Flip, Index
+from ports.ops.noise import Noise
+from ports.ops.norm import Norm
+from ports.ops.pad import Pad
+from ports.ops.recurrent import Recurrent
+from ports.ops.reduce import Cumsum, Reduce
+from ports.ops.shape import Join, Transpose
+from ports.ops.windows import Window
+
+# The open axes of their first result are those of their first input.
+KEEP_OPEN_AXES = (
+    Activation, PReLU, Attending, Cast, Cumsum, Dense, Embedding, Flip, Noise, Norm, Recurrent
+)  # fmt: skip
+
+
+class Lengths:
+    """An axis that has passed through any op but the common ones is `UNKNOWN`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.inputs = dict(zip(graph.inputs, graph.signature.inputs, strict=True))
+        self.of_axis = functools.cache(self._of_axis)
+
+    def of_size(self, size: Size) -> Formula:
+        if not isinstance(size, Value):
+            return Formula.of(size)
+        if size.constant is not None:
+            is_whole = size.constant.size == 1 and size.constant.dtype.kind == "i"
+            return Formula.of(size.constant.item()) if is_whole else UNKNOWN
+        match size.node:
+            case Node(sizes.Length(axis), [x]):
+                return self.of_axis(x, axis)
+            case Node(sizes.Arithmetic(sign, operands)):
+                return combined(sign, *map(self.of_size, operands))
+        return UNKNOWN
+
+    def _of_axis(self, value: Value, axis: int) -> Formula:
+        if (length := value.shape[axis]) is not None:
+            return Formula.of(length)
+        if value in self.inputs:
+            return Formula.of(self.inputs[value].shape[axis] or 0)
+        if not (value.node and value.node.inputs):
+            return UNKNOWN
+        op, inputs, x = value.node.op, value.node.inputs, value.node.inputs[0]
+        match op:
+            case Elementwise():
+                back = axis - value.rank
+                aligned = [self.of_axis(v, v.rank + back) for v in inputs if v.rank >= -back]
+                return functools.reduce(functools.partial(combined, "max"), aligned or [UNKNOWN])
+            case Transpose(axes):
+                return self.of_axis(x, axes[axis])
+            case Reduce(_, axes, keep):
+                return self.of_axis(x, [a for a in range(x.rank) if keep or a not in axes][axis])
+            case Join(along, False) if along == axis:
+                return sum((self.of_axis(part, axis) for part in inputs), Formula.of(0))
+            case Join(_, False):
+                return self.of_axis(x, axis)
+            case Pad(pads):
+                return sum(map(self.of_size, pads[axis]), self.of_axis(x, axis))
+            case Index(items) if None not in items:
+                source = [a for a, item in enumerate(items) if isinstance(item, slice)][axis]
+                return self.of_axis(x, source) if items[source] == ALL else UNKNOWN
+            case Window() | Flatten() | Augmentation() if axis == 0:
+                return self.of_axis(x, 0)
+            case Window() if not isinstance(op, ConvTranspose):
+                return _slid(op, self.of_axis(x, axis), op.order(x.rank).index(axis) - 2)
+        follows = isinstance(op, KEEP_OPEN_AXES) and (axis == 0 or value is value.node.outputs[0])
+        return self.of_axis(x, axis) if follows and axis < x.rank else UNKNOWN
+
+
+def combined(sign: str, a: Formula, b: Formula) -> Formula:
+    if not (a.is_known and b.is_known):
+        return UNKNOWN
+    if sign in ("min", "max"):
+        return (smaller if sign == "min" else larger)(a, b, {})
+    return sizes.OPERATORS[sign](a, b)
+
+
+def _slid(window: Window, length: Formula, place: int) -> Formula:
+    if place < 0 or not length.is_known:
+        return UNKNOWN
+    if window.padding not in ("same", "causal"):
+        padding = 0 if isinstance(window.padding, str) else sum(window.padding[place])
+        length += padding - window.extents[place] + 1
+    return length.divided_up(window.strides[place])
+
+
+def require(graph: Graph, condition: Condition) -> None:
+    """Enter a condition in the signature, or why the port cannot check it."""
+    signature = graph.signature
+    if not condition.formula.is_known:
+        signature.unfollowed = signature.unfollowed or (
+            f"{condition.place} branches on the size of an open axis that earlier layers have "
+            "changed. A port cannot follow that."
+        )
+    elif not condition.always_holds({}) and condition not in signature.conditions:
+        signature.conditions.append(condition)
