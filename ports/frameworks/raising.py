@@ -4,7 +4,10 @@ import dis
 from types import FrameType
 
 
-def package_of(frame: FrameType) -> str:
+def package_of(frame: FrameType) -> str | None:
+    """None for code from elsewhere, such as a saved lambda, which Keras runs in its own globals."""
+    if frame.f_code.co_filename != frame.f_globals.get("__file__"):
+        return None
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 

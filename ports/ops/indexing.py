@@ -6,7 +6,7 @@ from typing import Any
 from ports.graph.core import SIZE, Op, Size, Value
 from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site, without
-from ports.graph.program import compact, invoke
+from ports.graph.program import Code, compact, invoke
 from ports.ops.elementwise import CASTS
 from ports.ops.registry import Call, RefusedError, axes, numbers, reads, reads_torch, sizes
 from ports.ops.sizes import arithmetic, spread
@@ -58,16 +58,23 @@ class Flip(Op):
 
 @dataclass(frozen=True)
 class Roll(Op):
-    shifts: tuple[int, ...]
+    shifts: tuple[Size, ...]
     axes: tuple[int, ...]
+
+    def amounts(self, site: Site) -> tuple[Code, ...]:
+        return tuple(Code(site.size(shift)) for shift in self.shifts)
 
     def to_torch(self, site: Site) -> None:
         x, order = site.as_held(site.x)
-        site.give(invoke(f"{x}.roll", self.shifts, tuple(map(order.index, self.axes))), order)
+        site.give(
+            invoke(f"{x}.roll", self.amounts(site), tuple(map(order.index, self.axes))), order
+        )
 
     def to_keras(self, site: KerasSite) -> None:
         x, order = site.as_held(site.x)
-        site.give(invoke("ops.roll", x, self.shifts, tuple(map(order.index, self.axes))), order)
+        site.give(
+            invoke("ops.roll", x, self.amounts(site), tuple(map(order.index, self.axes))), order
+        )
 
 
 @dataclass(frozen=True)

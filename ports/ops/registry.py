@@ -167,11 +167,14 @@ def reads_torch(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any
                 k: v for k, v in kwargs.items() if k not in ABOUT_MEMORY and (k, v) != ("out", None)
             }
             try:
-                signature.bind(*args, **kwargs)
+                bound = signature.bind(*args, **kwargs)
             except TypeError as error:
                 raise RefusedError(
                     f"its call of {args[0].kind} is not supported: {error}"
                 ) from None
+            for name, item in bound.arguments.items():
+                if isinstance(item, Value) and signature.parameters[name].annotation is int:
+                    raise RefusedError(f"its {name} is an open size or a tensor, and not a number")
             result = function(*args, **kwargs)
             return result if isinstance(result, list) else [result]
 

@@ -7,7 +7,7 @@ from ports.errors import PortsError
 from ports.graph.core import Graph
 from ports.graph.signature import FIX_THE_SIZE, Signature
 from ports.sources.given import Given
-from ports.sources.sizes import for_tracing, hints_of, shapes_to_try
+from ports.sources.sizes import for_tracing
 
 
 def graph_of(source: Any, given: Given) -> Graph:
@@ -24,7 +24,11 @@ def graph_of(source: Any, given: Given) -> Graph:
 def _keras_graph(source: Any, given: Given) -> Graph:
     from ports.frameworks.keras.read import read
 
-    return read(source, next(shapes_to_try(source.inputs, 2, hints_of(source.inputs, given))))
+    for series in for_tracing(source.inputs, given):  # a branch may hold at the first size only
+        graph = read(source, next(series))
+        if not graph.signature.unfollowed:
+            break
+    return graph
 
 
 def outline_of(source: Any, given: Given) -> Graph:

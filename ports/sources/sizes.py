@@ -41,20 +41,7 @@ SIDES = [
     (512, 512),
 ]
 # For a model that takes none of those. Raw audio needs many steps, often in whole frames.
-LONG_LENGTHS = [
-    2400,
-    4096,
-    8192,
-    16000,
-    32768,
-    44100,
-    48000,
-    65536,
-    131072,
-    288000,
-    524288,
-    1 << 20,
-]
+LONG_LENGTHS = [2400, 4096, 8192, 16000, 32768, 44100, 48000, 65536, 131072, 288000, 1 << 20]
 LONG_SIDES = [192, 240, 336, 384, 448, 480, 640, 1024]
 MULTIPLES = range(33, 129)  # of any number up to 128
 MAX_SEARCHED_VALUES = 1 << 23
@@ -68,7 +55,7 @@ def shapes_to_try(
 
     def shapes(pair: tuple[int, int], hints: Sequence[Any] = ()) -> list[tuple[int, ...]]:
         rows = zip(values, hints or [()] * len(values), strict=True)
-        return [(batch, *filled(value, 0, hint, pair)[1:]) for value, hint in rows]
+        return [(batch, *_filled(value, hint, pair)) for value, hint in rows]
 
     open_inputs = [value for value in values if None in value.shape[1:]]
     images = any(value.rank > 3 for value in open_inputs)
@@ -90,7 +77,13 @@ def shapes_to_try(
                 break
 
 
-def hints_of(values: list[Value], given: Given) -> list[Any]:
+def _filled(value: Value, hint: Any, pair: tuple[int, int]) -> Iterator[int]:
+    for axis, size in enumerate(value.shape[1:], start=1):
+        hinted = hint[axis] if axis < len(hint) else None
+        yield size or hinted or pair[(axis - 1) % 2]
+
+
+def _hints(values: list[Value], given: Given) -> list[Any]:
     """The shapes that the user said would work, if any."""
     if given.hints or not given.arrays:
         return given.hints
@@ -99,7 +92,7 @@ def hints_of(values: list[Value], given: Given) -> list[Any]:
 
 def for_tracing(values: list[Value], given: Given) -> Iterator[Iterator[list[tuple[int, ...]]]]:
     """Series of shapes to trace at. The second shares with the first only what the user chose."""
-    hints = hints_of(values, given)
+    hints = _hints(values, given)
     refuse_large([shape[1:] for shape in next(shapes_to_try(values, 1, hints))])
     yield shapes_to_try(values, 2, hints)
     yield shapes_to_try(values, 5, hints, skip=1)
@@ -108,11 +101,3 @@ def for_tracing(values: list[Value], given: Given) -> Iterator[Iterator[list[tup
 def refuse_large(shapes: Any) -> None:
     if sum(np.prod(shape, dtype=float) for shape in shapes) > MAX_INPUT_VALUES:
         raise PortsError(f"Inputs of {shapes} hold over {MAX_INPUT_VALUES:,} values, the limit.")
-
-
-def filled(value: Value, case: int, hint: Any, pair: tuple[int, int]) -> tuple[int, ...]:
-    shape = [BATCH_SIZES[case]]
-    for axis, size in enumerate(value.shape[1:], start=1):
-        hinted = hint[axis] if hint else None
-        shape.append(size or hinted or pair[(axis - 1) % 2])
-    return tuple(shape)

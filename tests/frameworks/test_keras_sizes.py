@@ -70,6 +70,15 @@ def test_a_branch_on_a_size_is_checked_by_the_port(version, function, inside, ou
 
 
 @both_versions
+def test_a_saved_lambda_is_the_models_own_code(k, tmp_path):
+    negates = k.layers.Lambda(lambda x: -x if x.shape[1] == 7 else x, output_shape=(None, 4))
+    k.Sequential([k.Input((None, 4)), negates]).save(tmp_path / "m.keras")
+    ported = convert(tmp_path / "m.keras", trust=True)
+    with pytest.raises(ValueError, match=r"x.shape\[1\] != 7"):
+        ported(noise(2, 7, 4))
+
+
+@both_versions
 def test_the_branch_for_a_known_size_is_the_one_that_is_ported(k):
     model = model_of(k, lambda x: x if x.shape[0] is None else 2 * x)
     assert_agrees(model, convert(model), noise(4, 9, 4))
@@ -95,6 +104,15 @@ def test_a_centre_crop_raises_on_an_image_that_keras_would_enlarge(k):
 def test_what_has_no_condition_is_refused(function):
     with pytest.raises(ports.PortsError, match="open axis"):
         convert(model_of(VERSIONS["keras3"], function))
+
+
+def test_a_branch_that_only_a_known_size_reaches_is_refused():
+    def negates(x):
+        length = VERSIONS["keras3"].ops.shape(x)[1]
+        return -x if isinstance(length, int) and length > 9000 else x
+
+    with pytest.raises(ports.PortsError, match="cannot be traced"):
+        convert(model_of(VERSIONS["keras3"], negates))
 
 
 def test_an_assertion_on_values_is_named():

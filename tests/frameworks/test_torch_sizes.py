@@ -47,6 +47,7 @@ def followed(x):
         x[:, : int(n * 0.5) + 1].reshape(int(x.size(0)), -1),
         x.reshape(-1, int(np.prod(x.shape[1:]))),
         x.mean(1) * (torch.arange(n) > 1000).any(),
+        x.roll(n // 2, 1),
         torch.cat([x, -x]).chunk(2)[1],
     ]
 
@@ -121,9 +122,17 @@ def test_the_port_raises_however_it_is_called():
 
     ported.model.compile("sgd", "mse")
     assert ported.model.predict(batches(long[:, :20]), verbose=0).shape == (2, 4)
+    ported.model.fit(batches(long[:, :20]), verbose=0)  # the first call builds, on known sizes
     for method in (ported.model.predict, ported.model.fit):
         with pytest.raises(tf.errors.InvalidArgumentError, match=words):
             method(batches(long), verbose=0)
+
+
+def in_frames_if_it_can(x):
+    try:
+        return x.view(len(x), -1, 160 * 4)
+    except RuntimeError:
+        return x
 
 
 @pytest.mark.parametrize(
@@ -137,6 +146,7 @@ def test_the_port_raises_however_it_is_called():
         lambda x: -x if torch.tensor(x.size(1)) > 1000 else x,
         lambda x: x * torch.from_numpy(np.arange(x.size(1)) > 1000).any(),
         lambda x: x * min(x.stride(0), 4),
+        in_frames_if_it_can,
     ],
 )
 def test_what_holds_for_one_size_only_is_refused_with_its_line(function):

@@ -29,10 +29,10 @@ SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
 RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
-def _user_frame() -> FrameType | None:
+def _user_frame(getters: tuple[str, ...] = GETTERS) -> FrameType | None:
     """The frame that called into this module, if it is the model's own code."""
     frame = sys._getframe(1)
-    while frame.f_back and (frame.f_globals is globals() or frame.f_code.co_name in GETTERS):
+    while frame.f_back and (frame.f_globals is globals() or frame.f_code.co_name in getters):
         frame = frame.f_back
     return None if package_of(frame) in LIBRARIES else frame
 
@@ -74,9 +74,12 @@ class Watcher:
 
         def shape(tensor: tf.Tensor) -> tf.TensorShape:
             plain = tf.Tensor.shape.fget(tensor)
-            if plain.rank and None in plain._dims and _is_within(tensor, graph) and _user_frame():
+            if not (plain.rank and None in plain._dims and _is_within(tensor, graph)):
+                return plain
+            if _user_frame():
                 return WatchedShape(self, tensor, range(plain.rank), plain._dims)
-            return plain
+            asks_keras = sys._getframe(1).f_code.co_name == "shape" and _user_frame(("shape",))
+            return OpsShape(tensor, plain._dims) if asks_keras else plain
 
         SymbolicTensor.shape = property(shape)
         try:
@@ -90,6 +93,29 @@ def _is_within(tensor: tf.Tensor, graph: tf.Graph) -> bool:
     while owner is not None and owner is not graph:
         owner = getattr(owner, "outer_graph", None)
     return owner is graph
+
+
+class SizeTensor(SymbolicTensor):
+    """Passes for the `int` that `keras.ops.shape` gives in a real call."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return int if _user_frame() else SymbolicTensor
+
+
+class OpsShape(tf.TensorShape):
+    """For `keras.ops.shape`, which would put plain tensors in place of None."""
+
+    def __init__(self, tensor: tf.Tensor, sizes: Any) -> None:
+        super().__init__(sizes)
+        self.tensor = tensor
+
+    def as_list(self) -> list[Any]:
+        sizes, dynamic = list(self._dims), tf.shape(self.tensor)
+        for axis in (axis for axis, size in enumerate(self._dims) if size is None):
+            sizes[axis] = dynamic[axis]
+            sizes[axis].__class__ = SizeTensor
+        return sizes
 
 
 class WatchedShape(tf.TensorShape):
@@ -123,6 +149,10 @@ class WatchedShape(tf.TensorShape):
 
     __hash__ = tf.TensorShape.__hash__
 
+    @property
+    def dims(self) -> list[Any]:
+        return [n if type(n) is OpenSize else tf.compat.v1.Dimension(n) for n in self.as_list()]
+
     def is_fully_defined(self) -> bool:
         return bool(_user_frame()) or None not in self._dims
 
@@ -133,8 +163,6 @@ class WatchedShape(tf.TensorShape):
 class OpenSize:
     """`recipe` is a tensor and its axis, or the name of an operator and its two operands."""
 
-    value = None  # as a `Dimension`
-
     def __init__(self, watcher: Watcher, *recipe: Any) -> None:
         self.watcher, self.recipe = watcher, recipe
 
@@ -144,6 +172,11 @@ class OpenSize:
         if sys._getframe(1).f_globals.get("__name__") == tf.TensorShape.__module__:
             return tf.compat.v1.Dimension
         return int if _user_frame() else SymbolicTensor
+
+    @property
+    def value(self) -> Any:
+        """As a `Dimension` has."""
+        return self if _user_frame() else None
 
     @property
     def sample(self) -> int:

@@ -43,8 +43,7 @@ class Guards:
     least: dict[Axis | Unknown, int] = field(default_factory=dict)  # below this an op has raised
     branches: list[Condition] = field(default_factory=list)  # comparisons, as they came out
     numbers: list[Condition] = field(default_factory=list)  # sizes that became plain numbers
-    required: list[Condition] = field(default_factory=list)  # by ops, for their count of results
-    hashed: bool = False  # a size was looked up in a set or a dict
+    required: list[Condition] = field(default_factory=list)  # by ops, as for their count of results
 
     def decide(self, condition: Condition) -> bool:
         """The outcome of a comparison in Python."""

@@ -76,9 +76,8 @@ class Symbol:
         ask_for_shadow("float", self.guards)
         return float(self.fixed())
 
-    def __hash__(self) -> int:
-        self.guards.hashed = True
-        return hash(self.fixed())
+    # As for PyTorch's own symbols. Libraries such as einops then do without their caches.
+    __hash__ = None  # type: ignore[assignment]
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self

@@ -76,7 +76,8 @@ def settings(event: Event) -> str:
 
 def _work(events: list[Event], outputs: Any) -> Counter[tuple[str, str, str]]:
     """The work on data that reaches the outputs or a buffer."""
-    needed, found = set(flatten(outputs)), Counter[tuple[str, str, str]]()
+    needed = {item for item in flatten(outputs) if isinstance(item, Ref)}
+    found = Counter[tuple[str, str, str]]()
     for event in reversed(events):
         refs = event.refs
         stores = refs and refs[0].name and getattr(event.function, "__name__", "").endswith("_")

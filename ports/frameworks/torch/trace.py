@@ -31,7 +31,7 @@ from ports.frameworks.torch.lengths import (
 from ports.frameworks.torch.shapes.probing import Probes
 from ports.frameworks.torch.shapes.rules import Context, Sizes
 from ports.graph.core import Origin
-from ports.graph.formulas import Formula
+from ports.graph.formulas import UNKNOWN, Formula
 from ports.graph.signature import Condition, Signature
 
 # These tell nothing of a tensor's values.
@@ -217,23 +217,33 @@ class Tracer(torch.overrides.TorchFunctionMode):
         if name in MEASURES:
             return self._measure(name, func(*args, **kwargs), *args, **kwargs)
 
-        outer = self._events
         with our_code():
-            event = self._event(name, func, args, kwargs, counted=outer is self.trace.events)
-        if "dropout" in name and inspect.isfunction(func):
-            # A tensor of its own, since the input may be used again without the dropout.
-            returned = args[0] if kwargs.get("inplace") else args[0].view_as(args[0])
-        elif inspect.isfunction(func) and func is not self._inside:  # `super()` comes back as it
-            around, self._inside, self._events = self._inside, func, event.inner
-            try:
-                with self:
-                    returned = torch.overrides.redispatch_function(func, types, args, kwargs)
-            finally:
-                self._inside, self._events = around, outer
-            event.inner_results = [self._ref(tensor) for tensor in tensors_in(returned)]
-        else:
-            returned = _call_plainly(func, args, kwargs)
+            event = self._event(name, func, args, kwargs, self._events is self.trace.events)
+        try:
+            returned = self._call(event, types, args, kwargs)
+        except Exception:
+            # Should the model catch this, it has branched on a size without comparing it.
+            if event.takes_lengths or any(_is_open(ref.sizes) for ref in event.refs):
+                self.guards.require(Condition(UNKNOWN, "==", user_place()))
+            raise
         return self._finish(event, args, kwargs, returned)
+
+    def _call(self, event: Event, types: Any, args: Any, kwargs: Any) -> Any:
+        function = event.function
+        if not inspect.isfunction(function) or function is self._inside:  # as `super()` comes back
+            return _call_plainly(function, args, kwargs)
+        if "dropout" in event.name:
+            # A tensor of its own, since the input may be used again without the dropout.
+            return args[0] if kwargs.get("inplace") else args[0].view_as(args[0])
+        around = self._inside, self._events
+        self._inside, self._events = function, event.inner
+        try:
+            with self:
+                returned = torch.overrides.redispatch_function(function, types, args, kwargs)
+        finally:
+            self._inside, self._events = around
+        event.inner_results = [self._ref(tensor) for tensor in tensors_in(returned)]
+        return returned
 
     @our_code()
     def _finish(self, event: Event, args: Any, kwargs: Any, returned: Any) -> Any:
@@ -308,7 +318,11 @@ def _is_open(sizes: Sizes) -> bool:
 
 
 def _call_plainly(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return function(*mapped(sample_of, args), **mapped(sample_of, kwargs))
+    def plain(item: Any) -> Any:
+        numbers = mapped(sample_of, item)
+        return torch.Size(numbers) if isinstance(item, torch.Size) else numbers
+
+    return function(*map(plain, args), **{name: plain(item) for name, item in kwargs.items()})
 
 
 def tensors_in(structure: Any) -> list[torch.Tensor]:

@@ -127,13 +127,13 @@ class Tracing:
         guards, lengths = trace.guards, self._lengths(trace)
         signature = Signature.taking(self.source.inputs)
         signature.examples, signature.traced_at = [trace.shapes], trace.shapes
-        signature.only_computes = not guards.hashed
+        signature.only_computes = True
         signature.note_thresholds([*guards.branches, *guards.required], lengths)
         signature.note_thresholds(turning_points(trace.formulas), lengths)
         branches = self._branches(trace).that_matter(guards.branches)
         reasons = (
             (guards.numbers, f"takes {OPEN_SIZE} as a plain Python number"),
-            (guards.required, f"makes a count of tensors or of axes that depends on {OPEN_SIZE}"),
+            (guards.required, f"has a call whose outcome depends on {OPEN_SIZE}"),
             (branches, f"branches on {OPEN_SIZE}"),
         )
         for conditions, reason in reasons:
