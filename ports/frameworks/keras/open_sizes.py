@@ -23,8 +23,8 @@ from ports.frameworks.raising import package_of
 from ports.graph.signature import Shapes
 
 LIBRARIES = ("keras", "tf_keras", "tensorflow", "numpy", "optree", "ports")
-# They hand a shape on to their caller.
-GETTERS = ("get_shape", "int_shape")
+# They ask on behalf of their caller.
+GETTERS = ("get_shape", "int_shape", "__instancecheck__")
 SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
 RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
@@ -229,7 +229,7 @@ class OpenSize:
 
 
 def _is_size(item: Any) -> bool:
-    return type(item) is OpenSize or isinstance(item, numbers.Integral)
+    return type(item) is OpenSize or issubclass(type(item), numbers.Integral)
 
 
 def _plain(item: Any) -> Any:
