@@ -22,6 +22,7 @@ PATTERN = np.random.default_rng(0).uniform(-1, 1, 10_007).astype(np.float32)
 CANCELLATION_MARGIN = 100
 # Where they cancel exactly in the source, the port may leave this share of the largest tensor.
 RESIDUE = 1e-5
+PLAIN = 1e-3  # of the largest tensor
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,12 @@ def judge(actual: Arrays, expected: Arrays, rerun: Callable[[Nudge], Arrays]) ->
     return gaps()
 
 
+def plainly_different(actual: Arrays, expected: Arrays) -> list[Any]:
+    """The tensors that are off by much, even beside the largest of them."""
+    limit = PLAIN * max(map(_size, expected.values()))
+    return [key for key, array in expected.items() if _distance(actual[key], array) > limit]
+
+
 def _gap(distance: float, size: float, noise: float, largest: float) -> Gap:
     negligible = tolerances.GRADIENTS * largest
     allowed = max(
@@ -84,7 +91,7 @@ def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
     if np.shape(actual) != np.shape(expected):
         return math.inf
     with np.errstate(invalid="ignore", over="ignore"):
-        difference = np.subtract(actual, expected)
+        difference = np.subtract(actual, expected, dtype=np.result_type(expected, np.float32))
     distance = _root_mean_square(difference)
     if not math.isfinite(distance):
         distance = _root_mean_square(difference[np.isfinite(expected)])
@@ -100,5 +107,7 @@ def _nudged(array: np.ndarray, amount: float) -> np.ndarray:
     """Whole numbers stay, since they may be ids, masks or padding."""
     if array.dtype.kind != "f":
         return array
+    if array.ndim == 1 and not array.any():  # a new bias puts a row of zeros right on a kink
+        return np.full_like(array, amount * 1e-9)
     moved = array * (1 + amount * np.resize(PATTERN, array.shape))
     return np.where(array == np.round(array), array, moved).astype(array.dtype)

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from ports import sources
+from ports.checking import effects
 from ports.checking.cases import Cases
 from ports.checking.worker import Runner
-from ports.conversion import training
+from ports.conversion import backward, training
 from ports.conversion.verify import verify
 from ports.errors import PortsError, listed
 from ports.frameworks.keras import write as keras_writer
@@ -37,14 +38,17 @@ def write_verified(
     parts = opened.parts if opened.parts and parts == Parts() else parts
     training.check_parts(opened, parts)
     source = sources.source_of(opened, given)
-    graph = graph_of(source, given)
-    _refuse_unsupported(graph, WAYS_OUT[to])
-    port = WRITERS[to](graph, draft, keep_layout)
-    runner.folder = draft
-    cases = Cases(source, port.plan, given)
-    report = verify(source, port, cases, runner)
-    training.carry(opened, source, port, parts, cases, runner, draft, report)
-    report.not_compared += opened.not_compared
+    with effects.stateless(source, given) as forget_calls:
+        graph = graph_of(source, given)
+        forget_calls()
+        _refuse_unsupported(graph, WAYS_OUT[to])
+        port = WRITERS[to](graph, draft, keep_layout)
+        runner.folder = draft
+        cases = Cases(source, port.plan, given)
+        in_training = backward.check(source, port, cases, runner)  # first, for the notes it makes
+        report = verify(source, port, cases, runner)
+        training.carry(opened, source, port, parts, cases, runner, draft, report)
+    report.not_compared += [*in_training.not_compared, *opened.not_compared]
     return report
 
 

@@ -117,7 +117,8 @@ class MultiHeadAttention(Attending):
             dropout=Unless(self.dropout, 0.0),
             use_bias=Unless(bool(self.biases), True),
         )
-        scores = site.is_used(site.outputs[1])
+        # Keras gives zeros to a query that may attend to nothing only where it has the weights.
+        scores = site.is_used(site.outputs[1]) or (self.zero_masked and not self.dropout)
         code = invoke(
             MEMBER,
             query,
@@ -248,6 +249,11 @@ def _allowed(call: TorchCall, mask: Value) -> Value:
     return compute(call, "LogicalNot", mask, dtype="bool")
 
 
+def _may_block_a_row(masks: list[Value], is_causal: bool) -> bool:
+    fixed = masks[0].constant
+    return is_causal or len(masks) > 1 or fixed is None or not fixed.any(-1).all()
+
+
 def _projections(
     call: TorchCall, tensors: list[Value], last: Value, heads: int
 ) -> tuple[Weight, ...]:
@@ -320,7 +326,7 @@ def torch_multi_head(
         if masks[1:]
         else next(iter(masks), None),
         causal=is_causal,
-        zero_masked=False,
+        zero_masked=bool(masks) and _may_block_a_row(masks, is_causal),
         kernels=_projections(call, kernels, output, heads),
         biases=_projections(call, [stacked_bias], output_bias, heads) if stacked_bias else (),
     )
@@ -356,12 +362,17 @@ def dot_product_attention(
     if is_causal:
         every = call.add(Elementwise("OnesLike"), scores, shape=shape)
         attn_mask = compute(call, "Greater", call.add(Triangle(None, 0), every, shape=shape), 0)
-    reached = None
+    reached = None  # a query that may attend to nothing gets zeros
     if attn_mask and attn_mask.dtype == "bool":
         scores = compute(call, "SelectV2", attn_mask, scores, LOWEST)
-        # A query that may attend to nothing gets zeros.
         reached = None if is_causal else reduced(call, "any", attn_mask, -1, True)
     elif attn_mask:
+        if attn_mask.constant is None or np.isneginf(attn_mask.constant).all(-1).any():
+            finite = call.add(
+                Elementwise("IsFinite"), attn_mask, shape=attn_mask.shape, dtype="bool"
+            )
+            reached = reduced(call, "any", finite, -1, True)
+            attn_mask = compute(call, "SelectV2", reached, attn_mask, 0)
         scores = compute(call, "AddV2", scores, attn_mask)
     weights = dropped(
         call, call.add(Activation("softmax", axis=len(shape) - 1), scores, shape=shape), dropout_p

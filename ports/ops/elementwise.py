@@ -63,6 +63,8 @@ KERAS_NAMES |= {"FloorDiv": "floor_divide", "FloorMod": "mod", "Pow": "power"}
 KERAS_NAMES |= {"LogicalAnd": "logical_and", "LogicalOr": "logical_or"}
 COMPARISONS = {"eq": "Equal", "ne": "NotEqual", "lt": "Less", "le": "LessEqual"}
 COMPARISONS |= {"gt": "Greater", "ge": "GreaterEqual"}
+# TensorFlow lets a gradient of zero through these at zero, where PyTorch makes it NaN.
+STEEP_AT_ZERO = ("tf.Sqrt", "tf.Rsqrt", "tf.Reciprocal")
 CLAMPS = {"Maximum": "min", "Minimum": "max"}
 NEUTRAL = {"AddV2": 0, "Sub": 0, "Mul": 1, "RealDiv": 1, "Pow": 1}  # as the second operand
 CONSTANT_NAMES = {"AddV2": "offset", "Sub": "mean", "Mul": "scale", "RealDiv": "std"}
@@ -112,6 +114,18 @@ class Elementwise(Op):
             site.give(
                 invoke(f"ops.{KERAS_NAMES.get(self.name, self.name.lower())}", *operands), order
             )
+
+
+@dataclass(frozen=True)
+class Guarded(Elementwise):
+    """A root or a reciprocal whose gradient stays finite at zero."""
+
+    def to_torch(self, site: Site) -> None:
+        x, order = site.as_held(site.x)
+        site.give(invoke(f"safe_{self.name.lower()}", x), order)
+
+    def to_keras(self, site: KerasSite) -> None:
+        self.to_torch(site)  # the helpers have one name in both
 
 
 @dataclass(frozen=True)
@@ -216,10 +230,26 @@ def _divisor(factor: Value) -> np.float32 | None:
     return np.float32(divisor) if exact else None
 
 
+def _is_positive(value: Value) -> bool:
+    """Whether its author has kept it from zero: it is a size, or has an epsilon or a floor."""
+    if value.dtype == SIZE:
+        return True
+    if value.constant is not None:
+        return value.constant.dtype != object and bool(np.all(value.constant > 0))
+    op, operands = (value.node.op, value.node.inputs) if value.node else (None, ())
+    if op in (Elementwise("AddV2"), Elementwise("Maximum")):
+        return any(_is_positive(item) for item in operands if item.constant is not None)
+    if op == Elementwise("ClipByValue"):
+        return _is_positive(operands[1])
+    return isinstance(op, Cast) and _is_positive(operands[0])
+
+
 @reads(*(f"tf.{name}" for name in CODE), "tf.Add", ignored=("incompatible_shape_error",))
 def elementwise(call: Call) -> Value:
     if call.kind == "tf.Bitcast" and (call.x.dtype, call.result.dtype) != ("float32", "int32"):
         raise RefusedError("it reads the bits of one type as another")
+    if call.kind in STEEP_AT_ZERO and not (is_number(call.x) or _is_positive(call.x)):
+        return call.add(Guarded(call.kind[3:]), call.x)
     return combine(call, "AddV2" if call.kind == "tf.Add" else call.kind[3:], *call.inputs)
 
 

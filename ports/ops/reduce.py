@@ -8,7 +8,7 @@ from ports.graph.core import Op, Value
 from ports.graph.keras_site import KerasSite
 from ports.graph.layout import Site, without
 from ports.graph.program import Unless, compact, invoke
-from ports.ops.elementwise import compute, converted
+from ports.ops.elementwise import Guarded, compute, converted
 from ports.ops.registry import Call, RefusedError, axes, reads, reads_torch
 from ports.ops.sizes import arithmetic, lengths_of, product
 from ports.ops.torch_call import TorchCall
@@ -117,6 +117,11 @@ def torch_extreme(call: TorchCall, x: Value, dim: Any = None, keepdim: bool = Fa
     )
 
 
+def _root(call: TorchCall, squares: Value) -> Value:
+    """PyTorch gives a norm or a deviation of zero a gradient of zero."""
+    return call.add(Guarded("Sqrt"), squares, shape=squares.shape, dtype=squares.dtype)
+
+
 @reads_torch("var", "std", "var_mean", "std_mean")
 def variance(
     call: TorchCall,
@@ -137,7 +142,7 @@ def variance(
         else:
             spread = compute(call, "Mul", spread, count)
             spread = compute(call, "RealDiv", spread, arithmetic(call, "-", count, lost))
-    spread = compute(call, "Sqrt", spread) if "std" in call.kind else spread
+    spread = _root(call, spread) if "std" in call.kind else spread
     return [spread, reduced(call, "mean", x, dim, keepdim)][: len(call.results)]
 
 
@@ -157,7 +162,7 @@ def vector_norm(
     if p not in (1, 2, math.inf) or of_a_matrix:
         raise RefusedError("only the 1, 2 and infinity norms of vectors are supported")
     if p == 2:
-        return compute(call, "Sqrt", reduced(call, "sum", compute(call, "Square", x), dim, keepdim))
+        return _root(call, reduced(call, "sum", compute(call, "Square", x), dim, keepdim))
     return reduced(call, "sum" if p == 1 else "amax", compute(call, "Abs", x), dim, keepdim)
 
 

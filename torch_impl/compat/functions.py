@@ -13,6 +13,21 @@ def divide_no_nan(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return torch.where(y == 0, 0, x / torch.where(y == 0, 1, y))
 
 
+def safe_sqrt(x: torch.Tensor) -> torch.Tensor:
+    """With a gradient of zero, and not NaN, where the slope is infinite."""
+    return torch.where(x > 0, torch.where(x > 0, x, 1).sqrt(), x.detach().sqrt())
+
+
+def safe_rsqrt(x: torch.Tensor) -> torch.Tensor:
+    """With a gradient of zero, and not NaN, where the slope is infinite."""
+    return torch.where(x > 0, torch.where(x > 0, x, 1).rsqrt(), x.detach().rsqrt())
+
+
+def safe_reciprocal(x: torch.Tensor) -> torch.Tensor:
+    """With a gradient of zero, and not NaN, where the slope is infinite."""
+    return torch.where(x != 0, torch.where(x != 0, x, 1).reciprocal(), x.detach().reciprocal())
+
+
 def depth_to_space(x: torch.Tensor, size: int) -> torch.Tensor:
     """TensorFlow's, whose channels go by place in the block first; `pixel_shuffle`'s do not."""
     return F.pixel_shuffle(x.unflatten(1, (size * size, -1)).transpose(1, 2).flatten(1, 2), size)

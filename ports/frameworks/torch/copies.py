@@ -9,25 +9,41 @@ from torch import nn
 from ports.errors import PortsError, explained
 
 
+class Detaching(torch.overrides.TorchFunctionMode):
+    """A computed tensor, such as `weight_norm` leaves or a module keeps, refuses to be copied."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def copy_sharing_parameters(model: nn.Module) -> nn.Module:
     """A model whose flags, hooks, buffers and caches may change, and leave the original alone."""
-    memo: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
-    for module in model.modules():  # `weight_norm` leaves tensors that refuse to be copied
-        computed = (t for t in vars(module).values() if isinstance(t, torch.Tensor) and t.grad_fn)
-        memo |= {id(tensor): tensor.detach() for tensor in computed}
-    return copy.deepcopy(model, memo)
+    return _copy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def on_the_cpu(model: nn.Module) -> nn.Module:
-    """A float32 copy. Parameters that are so already share their memory with the caller's."""
+    """A float32 copy with weights of its own, since a forward pass may change them."""
+    if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
+        raise PortsError("The model has lazy layers. Call it once, or give it weights.")
     with explained(f"{type(model).__name__} cannot be copied"):
-        copied = copy_sharing_parameters(model)
-    moved: dict[torch.Tensor, nn.Parameter] = {}
-    for module in copied.modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if isinstance(parameter, nn.UninitializedParameter):
-                raise PortsError("The model has lazy layers. Call it once, or give it weights.")
-            if parameter not in moved:
-                moved[parameter] = nn.Parameter(parameter.detach(), parameter.requires_grad)
-            setattr(module, name, moved[parameter])
+        copied = _copy(model, {id(p): _clone(p) for p in model.parameters()})
     return copied.cpu().float()
+
+
+def _copy(model: nn.Module, parameters: dict[int, Any]) -> nn.Module:
+    with Detaching():
+        return copy.deepcopy(model, parameters)
+
+
+def _clone(parameter: nn.Parameter) -> nn.Parameter:
+    """With the hooks on its gradient, which copying drops."""
+    dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
+    clone = nn.Parameter(parameter.detach().to("cpu", dtype, copy=True), parameter.requires_grad)
+    if clone.requires_grad:
+        for hook in (parameter._backward_hooks or {}).values():
+            clone.register_hook(hook)
+        for hook in (parameter._post_accumulate_grad_hooks or {}).values():
+            clone.register_post_accumulate_grad_hook(hook)
+    return clone

@@ -1,0 +1,141 @@
+"""Effects that a port cannot have: state between calls, changed weights, and random branches."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ports.checking.inputs import Domain
+from ports.checking.memory import Memory
+from ports.errors import ModelError, PortsError
+from ports.frameworks.rehearsal import Arrays, Rehearsal
+from ports.frameworks.slots import Kind, State
+from ports.frameworks.structures import in_order
+from ports.graph.core import Graph, Note
+from ports.ops.norm import BatchNorm
+from ports.sources.given import Given
+from ports.sources.sizes import hints_of, refuse_large, shapes_to_try
+
+PACKAGES = {"Keras": "keras", "PyTorch": "torch"}
+ROWS = 2
+BY_HAND = "Add that to the port by hand."
+
+
+@dataclass
+class Effects:
+    notes: list[Note] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)
+    overrides_gradients: bool = False  # somewhere, and perhaps with the true ones
+
+
+def _adapter(source: Any) -> Any:
+    return importlib.import_module(f"ports.frameworks.{PACKAGES[source.framework]}.rehearsal")
+
+
+def rehearsal_of(source: Any) -> Rehearsal:
+    return _adapter(source).of_source(source)
+
+
+def _has_own_code(source: Any) -> bool:
+    return source.framework in PACKAGES and _adapter(source).has_own_code(source)
+
+
+@contextmanager
+def stateless(source: Any, given: Given) -> Iterator[Callable[[], None]]:
+    """Around all use of a source, from before it is read. Refuses one whose outputs in inference
+    depend on earlier calls.
+
+    A Keras model is run live, so what its layers note down in our calls is undone at the end. The
+    function that this gives does so earlier: tracing leaves symbolic tensors behind.
+    """
+    state = _checked_state(source, given) if _has_own_code(source) else None
+    if state is None:
+        yield lambda: None
+        return
+    try:
+        yield state.restore
+    finally:
+        state.restore()
+
+
+def _checked_state(source: Any, given: Given) -> State | None:
+    """What our calls may change of the caller's model. None for PyTorch, which runs as a copy."""
+    rehearsal, changed = rehearsal_of(source), {}
+    for arrays in _guesses(source, given):
+        with suppress(ModelError):
+            changed = _refusing_state(rehearsal, arrays).changes
+            break
+    if source.framework == "PyTorch":
+        return None
+    if weights := [slot for slot in changed if slot.kind is Kind.WEIGHT]:
+        raise PortsError(
+            f"{weights[0].layer} changes its weight {weights[0].name} when it is called.",
+            "Call the model once beforehand, so that the weight has settled.",
+        )
+    unchanged = rehearsal.state.saved.keys() - changed.keys()
+    rehearsal.state.release(slot for slot in unchanged if slot.kind in (Kind.WEIGHT, Kind.VALUES))
+    return rehearsal.state
+
+
+def _guesses(source: Any, given: Given) -> Iterator[Arrays]:
+    """Inputs for a model that has not been read yet."""
+    values, random = source.inputs, np.random.default_rng(0)
+    if given.arrays:
+        examples = zip(in_order(given.arrays, values), values, strict=True)
+        yield [x[:ROWS].astype(value.dtype) for x, value in examples]
+    for shapes in shapes_to_try(values, ROWS, hints_of(values, given)):
+        refuse_large(shapes)
+        pairs = zip(values, shapes, strict=True)
+        yield [Domain(value.dtype).draw(shape, random) for value, shape in pairs]
+        # For one that takes ids as floats.
+        yield [np.ones(shape, value.dtype) for value, shape in zip(values, shapes, strict=True)]
+
+
+def _refusing_state(rehearsal: Rehearsal, arrays: Arrays) -> Memory:
+    memory = Memory(rehearsal, arrays, training=False)
+    if acting := memory.acting(training=False):
+        raise PortsError(
+            f"{acting[0].layer} changes {acting[0].name} when it is called, so its outputs depend "
+            "on earlier calls. That cannot be ported, exported or compared.",
+            "Pass the state in and out as tensors. If only the first call sets it, call the model "
+            "once beforehand.",
+        )
+    return memory
+
+
+def find(source: Any, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> Effects:
+    """On inputs that suit the model, which `stateless` could only guess at."""
+    found = Effects()
+    if not _has_own_code(source):
+        return found
+    norms = [node.op for node in graph.nodes if isinstance(node.op, BatchNorm)]
+    homes = [rehearsal.homes(weight) for op in norms for weight in (op.mean, op.variance)]
+    statistics = {id(rehearsal.tensors[home.name]) for (home,) in homes}  # which the port updates
+    try:
+        for layer in _refusing_state(rehearsal, arrays).journal.drawing:
+            found.not_compared.append(
+                f"other outcomes of what {layer} draws at random in inference"
+            )
+        memory = Memory(rehearsal, arrays, training=True, ignored=statistics)
+    except ModelError:  # checking the gradients says that it cannot run in training
+        return found
+    found.overrides_gradients = any(step.overrides_gradient for step in memory.journal.steps)
+    for layer, message in dict.fromkeys(_in_training(memory)):
+        found.notes.append(Note("training_branch", layer, message, BY_HAND))
+    return found
+
+
+def _in_training(memory: Memory) -> Iterator[tuple[str, str]]:
+    for layer in memory.journal.drawing:
+        yield layer, "It draws random numbers in training; the port does not."
+    for slot in memory.state.saved:
+        is_written = slot in memory.changes or slot.holder in memory.journal.written
+        if slot.kind is Kind.WEIGHT and is_written:
+            yield slot.layer, f"The forward pass changes its {slot.name}; the port's does not."
+    for slot in [*memory.acting(training=True), *memory.acting(training=False)]:
+        if slot.kind is not Kind.WEIGHT:
+            change = f"In training it changes {slot.name}, which acts on later calls"
+            yield slot.layer, f"{change}; the port does not."

@@ -1,0 +1,125 @@
+"""What calls of a model leave behind, and which of that acts on a later call.
+
+Nothing is judged by its name. A cache or a record may change freely, as long as the outputs on
+another input stay those of a model that was never called.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from ports import tolerances
+from ports.errors import ModelError
+from ports.frameworks.rehearsal import Arrays, Journal, Rehearsal
+from ports.frameworks.slots import Changes, Items, Kind, Slot
+
+SAME_OUTPUTS = 1e-6  # of one model, which may round otherwise once it has filled a cache
+# Calls that a counter leaps over: past any threshold, and up to a multiple of most periods.
+LEAPS = tuple(2**7 * 3**2 * 5**5 * 7 + shift for shift in (-2, -1, 0))
+LONG_HISTORY = 1024
+
+
+class Memory:
+    def __init__(
+        self, rehearsal: Rehearsal, arrays: Arrays, training: bool, ignored: Collection[int] = ()
+    ) -> None:
+        """`ignored` are tensors, by identity. Raises `ModelError` if the model rejects the call."""
+        self.rehearsal, self.state, self.ignored = rehearsal, rehearsal.state, ignored
+        self.journal = Journal(self.state, rehearsal.root)
+        self.positions = self.state.positions()
+        self.later_inputs = [*map(_another, arrays)]
+        try:
+            rehearsal.call(arrays, training, self.journal)
+            self.changes = self._changes()
+            # States that the model reaches, sooner or later.
+            self.futures = [self.changes, *self._futures(arrays, training)] if self.changes else []
+        finally:
+            self.state.restore()
+
+    def acting(self, training: bool) -> list[Slot]:
+        """The slots that change the outputs of a later call in this mode."""
+        if not self.futures:
+            return []
+        fresh = self._outputs({}, training)
+
+        def acts(changes: Changes) -> bool:
+            return not _agree(self._outputs(changes, training), fresh)
+
+        def culprits(changes: Changes) -> list[Slot]:
+            """By halving. Where slots act only together, the first stands for them."""
+            pairs, half = list(changes.items()), len(changes) // 2
+            halves = [dict(pairs[:half]), dict(pairs[half:])] if half else []
+            found = [slot for part in halves if acts(part) for slot in culprits(part)]
+            return found or [pairs[0][0]]
+
+        future = next(filter(acts, self.futures), None)
+        # A model that differs from itself is random, which is another matter.
+        return [] if not future or acts({}) else culprits(future)
+
+    def _changes(self) -> Changes:
+        return {
+            slot: value
+            for slot, value in self.state.changes().items()
+            if slot.kind not in (Kind.STREAM, Kind.SEED) and slot.holder not in self.ignored
+        }
+
+    def _futures(self, arrays: Arrays, training: bool) -> list[Changes]:
+        try:
+            self.rehearsal.call(arrays, training)
+        except ModelError:  # what the first call left is in its way, as `acting` will find
+            return []
+        first, second = self.changes, self._changes()
+        moving = [slot for slot in second if slot in first and _moves(first[slot], second[slot])]
+        leaps = [
+            {slot: _leap(first[slot], second[slot], calls) for slot in moving} for calls in LEAPS
+        ]
+        return [second, *(second | leap for leap in leaps if leap)]
+
+    def _outputs(self, changes: Changes, training: bool) -> Arrays | None:
+        try:
+            self.state.rewind(self.positions)
+            for slot, value in changes.items():
+                slot.access.write(value)
+            return self.rehearsal.call(self.later_inputs, training)
+        except ModelError:
+            return None
+        finally:
+            self.state.restore()
+
+
+def _another(array: np.ndarray) -> np.ndarray:
+    """An input of the same shape that is as valid, and has other statistics."""
+    first_row = np.repeat(array[:1], len(array), axis=0)
+    is_continuous = array.dtype.kind == "f" and not np.array_equal(array, array.round())
+    return first_row / 2 if is_continuous else first_row
+
+
+def _moves(first: Any, second: Any) -> bool:
+    """Whether what a slot held after two calls makes it a counter or a growing history."""
+    if isinstance(first, Items) and isinstance(second, Items):
+        return len(second) > len(first)
+    return _is_number(first) and _is_number(second) and bool(first != second)
+
+
+def _is_number(item: Any) -> bool:
+    if hasattr(item, "shape") and hasattr(item, "dtype"):
+        return tuple(item.shape) in ((), (1,)) and "bool" not in str(item.dtype)
+    return type(item) in (int, float)
+
+
+def _leap(first: Any, second: Any, calls: int) -> Any:
+    """Where a counter or a history will be after many calls."""
+    if isinstance(second, Items):
+        return Items(second + second[-1:] * LONG_HISTORY)
+    return second + (second - first) * (calls - 2)
+
+
+def _agree(outputs: Arrays | None, expected: Arrays | None) -> bool:
+    if outputs is None or expected is None or len(outputs) != len(expected):
+        return outputs is expected
+    return all(
+        np.array_equal(y, wanted, equal_nan=y.dtype.kind == "f")
+        or tolerances.relative_error(y, wanted) <= SAME_OUTPUTS
+        for y, wanted in zip(outputs, expected, strict=True)
+    )

@@ -1,0 +1,58 @@
+"""Differences in training that the notes already state, or that are a matter of convention.
+
+Each function takes them out of the port's tensors, so that only the rest is judged.
+"""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from ports.graph.core import Graph, Node, Weight
+from ports.ops.dense import Embedding
+from ports.ops.indexing import Gather
+from ports.ops.norm import BatchNorm
+from ports.ops.torch_call import parameter
+
+Tensors = dict[Any, np.ndarray]  # by weight, or by the place of an input or an output
+
+
+def _noted(graph: Graph, cause: str) -> list[Node]:
+    layers = {note.layer for note in graph.notes if note.cause == cause}
+    return [node for node in graph.nodes if node.origin.name in layers]
+
+
+def running_variance(graph: Graph, rows: int, ours: Tensors, theirs: Tensors) -> None:
+    """One side takes n / (n - 1) times the batch's variance, for n values in each channel."""
+    calls: dict[Weight, list[tuple[float, int]]] = defaultdict(list)
+    for node in _noted(graph, "running_variance"):
+        if isinstance(node.op, BatchNorm):
+            sizes = [n for axis, n in enumerate(node.inputs[0].shape) if axis not in node.op.axes]
+            at_least = math.prod(filter(None, sizes)) * (rows if None in sizes else 1)
+            calls[node.op.variance].append((node.op.momentum, at_least))
+    for variance, uses in calls.items():
+        momenta, counts = zip(*uses, strict=True)
+        added = np.maximum(ours[variance], theirs[variance]) - variance.array * math.prod(momenta)
+        slack = np.abs(added) / max(min(counts), 2)
+        ours[variance] = ours[variance] + np.clip(theirs[variance] - ours[variance], -slack, slack)
+
+
+def padding_rows(graph: Graph, ours: Tensors, theirs: Tensors) -> None:
+    """PyTorch gives one row of such an embedding no gradient."""
+    nodes = _noted(graph, "padding_row")
+    tables = {node.op.table for node in nodes if isinstance(node.op, Embedding)}
+    tied = {parameter(node.inputs[0]) for node in nodes if isinstance(node.op, Gather)}
+    for table in theirs.keys() & (tables | tied):
+        row = np.abs(ours[table] - theirs[table]).max(1).argmax()
+        ours[table] = ours[table].copy()
+        ours[table][row] = theirs[table][row]
+
+
+def tied_maxima(arrays: list[np.ndarray], ours: Tensors, theirs: Tensors) -> None:
+    """On padding or a plain background maxima are tied, and any of them may take the gradient."""
+    for place, x in enumerate(arrays):
+        if place in theirs:
+            values, counts = np.unique(x, return_counts=True)
+            if counts.max() > 2 * np.median(counts) or len(values) == 2:
+                ours[place] = np.where(x == values[counts.argmax()], theirs[place], ours[place])

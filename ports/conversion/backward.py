@@ -1,0 +1,256 @@
+"""Checking the written port in training, against the source's own forward and backward pass."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ports import tolerances
+from ports.checking import effects, gradients
+from ports.checking.cases import Cases
+from ports.checking.gradients import Gap
+from ports.checking.worker import Runner
+from ports.conversion import allowances, blame, trials
+from ports.conversion.allowances import Tensors
+from ports.conversion.trials import Trial
+from ports.frameworks.rehearsal import Pass
+from ports.frameworks.writing import Port
+from ports.graph import mapping
+from ports.graph.core import Note, Weight
+from ports.graph.mapping import Home
+
+# Notes that explain why the outputs in training differ, and why the statistics do.
+OTHER_OUTPUTS = ("training_branch", "masked_statistics", "frozen_statistics")
+OTHER_STATISTICS = (*OTHER_OUTPUTS, "momentum")
+FIXES = {
+    "training_branch": effects.BY_HAND,
+    "custom_gradient": "Give the port that gradient by hand, or change the model.",
+}
+
+
+@dataclass
+class Outcome:
+    not_compared: list[str] = field(default_factory=list)
+    output_error: float | None = None
+    gradient_error: float | None = None
+
+
+class Settled(Exception):
+    """A difference or an obstacle was entered, which further trials would only meet again."""
+
+
+def check(source: Any, port: Port, cases: Cases, runner: Runner) -> Outcome:
+    """Enters in the graph's notes what the port does otherwise in training."""
+    graph, batches = port.plan.graph, cases.for_training()
+    ordinary, at_zero = trials.ordinary(port, batches), trials.with_a_row_of_zeros(port, batches[0])
+    for trial in (*ordinary, *at_zero):
+        runner.ask("rehearsal.on_port", "backward", *trial.as_ported(port))
+    checker = Checker(source, port, runner)
+    found = effects.find(source, checker.rehearsal, graph, batches[0].arrays)
+    graph.notes += found.notes
+    checker.outcome.not_compared += found.not_compared
+    passes = [checker.both_passes(trial) for trial in (*ordinary, *at_zero)]
+    try:
+        for trial, (expected, actual) in zip(ordinary, passes, strict=False):
+            checker.judge_forward(trial, expected, actual)
+            checker.judge_backward(trial, expected, actual)
+        if at_zero:
+            checker.judge_finiteness(*passes[-1])
+        if found.overrides_gradients:
+            checker.judge_far_from_zero(trials.stretched(batches[0]))
+            checker.note_idle_weights(passes[0][0])
+    except Settled:
+        pass
+    checker.outcome.not_compared = list(dict.fromkeys(checker.outcome.not_compared))
+    return checker.outcome
+
+
+class Checker:
+    def __init__(self, source: Any, port: Port, runner: Runner) -> None:
+        self.port, self.graph, self.runner = port, port.plan.graph, runner
+        self.framework, self.rehearsal = source.framework, effects.rehearsal_of(source)
+        self.outcome = Outcome()
+        self.layers = {  # the last layer to use each weight
+            part: node.origin.name
+            for node in self.graph.nodes
+            for part in node.op.parts()
+            if isinstance(part, Weight)
+        }
+
+    def both_passes(self, trial: Trial) -> tuple[Pass, Pass]:
+        """The source's, and the port's, which was asked for before."""
+        return self._source_pass(trial), self.runner.receive()
+
+    def judge_forward(self, trial: Trial, expected: Pass, actual: Pass) -> None:
+        if not expected.outputs:
+            self._skip("training mode", f"{self.framework} cannot run it: {expected.failure}")
+            raise Settled
+        if not actual.outputs and actual.lacks_kernel:
+            self._skip("training mode", f"TensorFlow cannot run it on a CPU: {actual.failure}")
+            raise Settled
+        gaps = self._forward_gaps(trial, expected, actual)
+        outputs = [gap for key, gap in gaps.items() if not isinstance(key, Weight)]
+        if not all(gap.ok for gap in outputs):
+            self._note_outputs(trial, max(gap.error for gap in outputs))
+            self._skip("gradients", "the outputs differ in training")
+            raise Settled
+        self.outcome.output_error = self._worst(
+            "outputs in training", outputs, self.outcome.output_error
+        )
+        for weight, layer in self.layers.items():
+            if (
+                weight in gaps
+                and not gaps[weight].ok
+                and layer not in self._noted(*OTHER_STATISTICS)
+            ):
+                message = "In training the port updates its statistics otherwise."
+                self._note("training_branch", layer, message, gaps[weight].error)
+
+    def judge_backward(self, trial: Trial, expected: Pass, actual: Pass) -> None:
+        if expected.failure:
+            self._skip("gradients", f"{self.framework} gives none here: {expected.failure}")
+            raise Settled
+        if actual.lacks_kernel:
+            self._skip("gradients", f"TensorFlow gives none on a CPU: {actual.failure}")
+            raise Settled
+        if actual.failure:
+            message = f"The port's backward pass fails: {actual.failure.rstrip('.')}."
+            self._note("custom_gradient", self.rehearsal.root, message)
+            raise Settled
+        gaps = self._gradient_gaps(trial, expected, actual)
+        self._note_gradients(trial, {key: gap for key, gap in gaps.items() if not gap.ok})
+        self.outcome.gradient_error = self._worst(
+            "gradients", [*gaps.values()], self.outcome.gradient_error
+        )
+
+    def judge_finiteness(self, expected: Pass, actual: Pass) -> None:
+        """At zero many functions have a kink, where any finite gradient is as right as another."""
+        theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
+        if not theirs or not all(
+            np.isfinite(x).all() for x in (*expected.outputs, *theirs.values())
+        ):
+            return
+        if broken := [key for key, array in ours.items() if not np.isfinite(array).all()]:
+            message = "For a row of zeros its gradient is finite, and the port's is not."
+            self._note("custom_gradient", blame.last_layers(self.graph, broken)[0], message)
+            raise Settled
+
+    def judge_far_from_zero(self, trial: Trial) -> None:
+        """Only for plain differences: what is left of a saturated gradient is all rounding."""
+        self.runner.ask("rehearsal.on_port", "backward", *trial.as_ported(self.port))
+        expected, actual = self.both_passes(trial)
+        theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
+        finite = all(np.isfinite(x).all() for x in (*theirs.values(), *ours.values()))
+        if not (theirs and ours and finite):
+            return
+        plain = gradients.plainly_different(ours, theirs)
+        if plain and all(gap.ok for gap in self._forward_gaps(trial, expected, actual).values()):
+            gaps = self._gradient_gaps(trial, expected, actual)
+            self._note_gradients(trial, {key: gaps[key] for key in plain if not gaps[key].ok})
+
+    def note_idle_weights(self, expected: Pass) -> None:
+        """A layer that starts at zero hides any fault in the gradients of those before it."""
+        found = self._source_gradients(expected)
+        idle = [layer for w, layer in self.layers.items() if w in found and not found[w].any()]
+        if idle and any(
+            w.trainable and w.array.ndim > 1 and not w.array.any() for w in self.layers
+        ):
+            self._skip(f"the gradients of {idle[-1]}", "weights of zero let none reach it yet")
+
+    def _forward_gaps(self, trial: Trial, expected: Pass, actual: Pass) -> dict[Any, Gap]:
+        if len(expected.outputs) != len(actual.outputs):
+            return {0: Gap(math.inf, 0.0)}
+        ours = self._by_weight(actual.statistics, self.port.homes.__getitem__)
+        ours |= enumerate(map(_as_in_source, actual.outputs, self.port.output_orders))
+
+        def results(found: Pass) -> Tensors:
+            statistics = self._by_weight(found.statistics, self.rehearsal.homes)
+            shared = {weight: statistics[weight] for weight in statistics if weight in ours}
+            return dict(enumerate(found.outputs)) | shared
+
+        theirs = results(expected)
+        allowances.running_variance(self.graph, len(trial.arrays[0]), ours, theirs)
+        return self._gaps(ours, theirs, dataclasses.replace(trial, cotangents=[]), results)
+
+    def _gradient_gaps(self, trial: Trial, expected: Pass, actual: Pass) -> dict[Any, Gap]:
+        theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
+        ours |= {key: np.zeros_like(theirs[key]) for key in theirs.keys() - ours.keys()}
+        allowances.padding_rows(self.graph, ours, theirs)
+        allowances.tied_maxima(trial.arrays, ours, theirs)
+        return self._gaps(ours, theirs, trial, self._source_gradients)
+
+    def _gaps(
+        self, ours: Tensors, theirs: Tensors, trial: Trial, results: Callable[[Pass], Tensors]
+    ) -> dict[Any, Gap]:
+        def rerun(nudge: gradients.Nudge) -> Tensors:
+            return theirs | results(self._source_pass(trial, nudge))
+
+        return gradients.judge(ours, theirs, rerun)
+
+    def _source_pass(self, trial: Trial, *nudges: gradients.Nudge) -> Pass:
+        return self.rehearsal.backward(trial.arrays, trial.cotangents, trial.adjustments + nudges)
+
+    def _by_weight(self, tensors: Tensors, homes: Callable[[Weight], tuple[Home, ...]]) -> Tensors:
+        places = {weight: homes(weight) for weight in self.layers}
+        return {
+            w: mapping.gather_one(at, tensors) for w, at in places.items() if at[0].name in tensors
+        }
+
+    def _source_gradients(self, found: Pass) -> Tensors:
+        return self._by_weight(found.gradients, self.rehearsal.homes) | found.input_gradients
+
+    def _port_gradients(self, found: Pass) -> Tensors:
+        orders = self.port.input_orders
+        inputs = {i: _as_in_source(x, orders[i]) for i, x in found.input_gradients.items()}
+        return self._by_weight(found.gradients, self.port.homes.__getitem__) | inputs
+
+    def _steps(self, trial: Trial, training: bool) -> blame.Sides:
+        self.runner.ask("rehearsal.on_port", "steps", trial.as_ported(self.port)[0], training)
+        return self.rehearsal.steps(trial.arrays, training), self.runner.receive()
+
+    def _note_outputs(self, trial: Trial, error: float) -> None:
+        """Unless a note explains it: one of a layer that runs no later than they first differ."""
+        noted, root = self._noted(*OTHER_OUTPUTS), self.rehearsal.root
+        if root in noted:
+            return
+        layer, later = blame.first_to_differ(self._steps(trial, False), self._steps(trial, True))
+        if noted <= later:
+            message = "In training it gives other values than the port does."
+            self._note("training_branch", layer or root, message, error)
+
+    def _note_gradients(self, trial: Trial, wrong: dict[Any, Gap]) -> None:
+        if not wrong:
+            return
+        names = [f"{self.layers[w]}'s {w.name}" for w in reversed(self.layers) if w in wrong]
+        names += ["an input" for key in wrong if key not in self.layers]
+        more = f" and {len(names) - 1} more" if names[1:] else ""
+        message = f"The source's gradient differs from the port's, for {names[0]}{more}."
+        if not self._noted("custom_gradient"):
+            steps = self.rehearsal.steps(trial.arrays, True)
+            for layer in blame.for_gradients(self.graph, [*wrong], steps):
+                self._note("custom_gradient", layer, message, max(g.error for g in wrong.values()))
+        raise Settled
+
+    def _noted(self, *causes: str) -> set[str]:
+        return {note.layer for note in self.graph.notes if note.cause in causes}
+
+    def _note(self, cause: str, layer: str, message: str, error: float = math.inf) -> None:
+        size = error if error < 1e3 else None  # past that, the source's is as good as zero
+        self.graph.notes.append(Note(cause, layer, message, FIXES[cause], size))
+
+    def _skip(self, what: str, why: str) -> None:
+        self.outcome.not_compared.append(f"{what}, since {why.rstrip('.')}")
+
+    def _worst(self, what: str, gaps: list[Gap], so_far: float | None) -> float | None:
+        """The largest error. Where noise made the limits too wide to mean much, that is said."""
+        limit = max((gap.limit for gap in gaps if gap.error > tolerances.GRADIENTS), default=0.0)
+        if limit > tolerances.UNSTEADY_GRADIENTS:
+            self._skip(f"small differences in {what}", "rounding alone moves the source's far")
+        return max([so_far or 0.0, *(gap.error for gap in gaps)]) if gaps else so_far
+
+
+def _as_in_source(array: np.ndarray, order: tuple[int, ...]) -> np.ndarray:
+    return array.transpose(np.argsort(order)) if array.ndim == len(order) else array

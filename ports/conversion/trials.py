@@ -1,0 +1,63 @@
+"""The batches that a port is checked on in training, each with a made-up gradient to pass back."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ports.checking.cases import Case
+from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents
+from ports.frameworks.writing import Port
+from ports.ops.elementwise import Elementwise
+
+LARGE_MODEL = 1_000_000  # trainable parameters, past which a pass is dear
+COTANGENT_SIZES = (1e4, 1e-2)  # a hook may clip what is large, or drop what is small
+SINGULAR_AT_ZERO = ("Sqrt", "Rsqrt", "Pow", "Log", "Reciprocal", "Atan2")
+STRETCH = 8
+
+
+@dataclass(frozen=True)
+class Trial:
+    arrays: Arrays
+    cotangents: Cotangents
+    adjustments: tuple[Adjustment, ...] = ()
+
+    def as_ported(self, port: Port) -> tuple[Arrays, Cotangents, tuple[Adjustment, ...]]:
+        given = zip(self.cotangents, port.output_orders, strict=True)
+        cotangents = [None if array is None else array.transpose(order) for array, order in given]
+        return [*map(np.transpose, self.arrays, port.input_orders)], cotangents, self.adjustments
+
+
+def ordinary(port: Port, batches: list[Case]) -> list[Trial]:
+    sizes = COTANGENT_SIZES[:1] if port.trainable_parameters > LARGE_MODEL else COTANGENT_SIZES
+    pairs = zip(batches, sizes, strict=False)
+    return [Trial(case.arrays, _cotangents(case, size)) for case, size in pairs]
+
+
+def with_a_row_of_zeros(port: Port, case: Case) -> list[Trial]:
+    """None for a large model that has no step whose slope is infinite there."""
+    names = (node.op.name for node in port.plan.graph.nodes if isinstance(node.op, Elementwise))
+    if port.trainable_parameters > LARGE_MODEL and set(names).isdisjoint(SINGULAR_AT_ZERO):
+        return []
+    arrays = [np.concatenate([np.zeros_like(x[:1]), x[1:]]) for x in case.arrays]
+    return [Trial(arrays, _cotangents(case, 1))]
+
+
+def stretched(case: Case) -> Trial:
+    """With far larger inputs and weights: a gradient may be the true one only near zero."""
+    return Trial(case.arrays, _cotangents(case, 1), (_stretch,))
+
+
+def _stretch(array: np.ndarray) -> np.ndarray:
+    """Whole numbers stay, since they may be ids, masks or padding."""
+    return np.where(array == np.round(array), array, STRETCH * array).astype(array.dtype)
+
+
+def _cotangents(case: Case, size: float) -> Cotangents:
+    """Each output counts alike, however large it is."""
+    random = np.random.default_rng(0)
+    return [
+        np.asarray(size * random.standard_normal(y.shape) / np.abs(y).max(initial=1), y.dtype)
+        if y.dtype.kind == "f"
+        else None
+        for y in case.outputs
+    ]

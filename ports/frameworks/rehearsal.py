@@ -1,0 +1,132 @@
+"""Calls of a model that can be undone, in inference or in training, and what they show."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ports.errors import ModelError
+from ports.frameworks.slots import Kind, State
+from ports.graph.core import Weight
+from ports.graph.mapping import Home
+
+Arrays = list[np.ndarray]
+Cotangents = list[np.ndarray | None]  # for each output: the gradient that it is given, if any
+Adjustment = Callable[[np.ndarray], np.ndarray]  # of each input and trainable weight
+
+
+@dataclass
+class Pass:
+    """A forward pass in training, and the backward pass after it. Weights go by name."""
+
+    outputs: Arrays = field(default_factory=list)
+    statistics: dict[str, np.ndarray] = field(default_factory=dict)  # as the pass left them
+    gradients: dict[str, np.ndarray] = field(default_factory=dict)
+    input_gradients: dict[int, np.ndarray] = field(default_factory=dict)
+    failure: str = ""  # of the forward pass if there are no outputs, and else of the backward pass
+    lacks_kernel: bool = False  # it failed only because the framework cannot do that on a CPU
+
+
+@dataclass(frozen=True)
+class Step:
+    """Something that a layer did."""
+
+    layer: str
+    key: Any = None  # of a result, the same in training and in inference
+    size: int = 0
+    moments: tuple[float, ...] = ()  # of that result, the same in any layout
+    overrides_gradient: bool = False
+
+    @classmethod
+    def of(cls, layer: str, key: Any, array: np.ndarray) -> "Step":
+        sizes = np.abs(array[np.isfinite(array)], dtype=np.float64)
+        moments = sizes.sum(), np.square(sizes).sum(), sizes.max(initial=0)
+        return cls(layer, key, array.size, moments)
+
+
+class Journal:
+    """What a call does beside giving its outputs, by the layer that does it."""
+
+    def __init__(self, state: State, root: str, keeps_results: bool = False) -> None:
+        self.state, self.keeps_results = state, keeps_results
+        self.open = [root]
+        self.steps = [Step(root)]
+        self.drawing: dict[str, None] = {}  # the layers that draw random numbers
+        self.written: set[int] = set()  # the identities of the weights that are assigned to
+        self._positions = state.positions()
+
+    @property
+    def layer(self) -> str:
+        return self.open[-1]
+
+    def enter(self, layer: str) -> None:
+        self.notice_draws()
+        self.open.append(layer)
+        self.steps.append(Step(layer))
+
+    def leave(self) -> None:
+        self.notice_draws()
+        self.open.pop()
+
+    def notice_draws(self) -> None:
+        before, self._positions = self._positions, self.state.positions()
+        if before != self._positions:
+            self.drawing[self.layer] = None
+
+
+class Rehearsal(ABC):
+    """In training, every dropout has the outcome that it keeps all its values."""
+
+    root: str  # the model's name as a layer
+    state: State
+    tensors: dict[str, Any]  # its weights and statistics, by name
+
+    @abstractmethod
+    def homes(self, weight: Weight) -> tuple[Home, ...]:
+        """Where among `tensors` the source keeps a weight of its graph."""
+
+    @abstractmethod
+    def call(self, arrays: Arrays, training: bool, journal: Journal | None = None) -> Arrays:
+        """The outputs. What the call changes stays so, until the state is restored."""
+
+    @abstractmethod
+    def _differentiate(self, arrays: Arrays, cotangents: Cotangents, found: Pass) -> None:
+        """Fill in `found`, as far as the model goes."""
+
+    def backward(
+        self, arrays: Arrays, cotangents: Cotangents, adjustments: tuple[Adjustment, ...] = ()
+    ) -> Pass:
+        found = Pass()
+        try:
+            for adjust in adjustments:
+                arrays = [adjust(x) if x.dtype.kind == "f" else x for x in arrays]
+                for slot in self.state.saved:
+                    if slot.kind is Kind.WEIGHT:
+                        slot.access.write(adjust(slot.access.read()))
+            self._differentiate(arrays, cotangents, found)
+        except ModelError as error:
+            found.failure = str(error)
+        finally:
+            self.state.restore()
+        return found
+
+    def steps(self, arrays: Arrays, training: bool) -> list[Step]:
+        """As far as the model goes."""
+        journal = Journal(self.state, self.root, keeps_results=True)
+        try:
+            with suppress(ModelError):
+                self.call(arrays, training, journal)
+        finally:
+            self.state.restore()
+        return journal.steps
+
+
+def seeds(outputs: list[Any], cotangents: Cotangents) -> list[tuple[Any, np.ndarray]]:
+    """The outputs that get a gradient, with it. There are none if training gives other shapes."""
+    if len(outputs) != len(cotangents):
+        return []
+    pairs = [(y, given) for y, given in zip(outputs, cotangents, strict=True) if given is not None]
+    return pairs if all(tuple(y.shape) == given.shape for y, given in pairs) else []

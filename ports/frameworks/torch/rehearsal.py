@@ -1,0 +1,105 @@
+"""Rehearsing a PyTorch model: the source, or in the worker its written port."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ports.errors import users_code
+from ports.frameworks import rehearsal
+from ports.frameworks.loaded import LoadedPort
+from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass
+from ports.frameworks.torch.copies import copy_sharing_parameters
+from ports.frameworks.torch.journal import journalled
+from ports.frameworks.torch.slots import as_array, state_of
+from ports.frameworks.torch.steady import steady
+from ports.frameworks.torch.trace import tensors_in
+from ports.graph.core import Weight
+from ports.graph.mapping import Home
+
+
+class Rehearsal(rehearsal.Rehearsal):
+    def __init__(self, model: nn.Module, invoke: Callable[[nn.Module, list[Any]], Any]) -> None:
+        self.model, self.invoke = copy_sharing_parameters(model), invoke
+        self.root = type(model).__name__
+        self.state = state_of({name or self.root: m for name, m in self.model.named_modules()})
+        self.buffers = dict(self.model.named_buffers(remove_duplicate=False))
+        self.tensors = dict(self.model.named_parameters(remove_duplicate=False)) | self.buffers
+
+    def homes(self, weight: Weight) -> tuple[Home, ...]:
+        return weight.homes
+
+    def call(self, arrays: Arrays, training: bool, journal: Journal | None = None) -> Arrays:
+        # With gradients, a journal can tell where the model itself turns them off.
+        with torch.set_grad_enabled(training and journal is not None):
+            return [*map(_copied, self._forward(_leaves(arrays), training, journal))]
+
+    def _forward(self, inputs: list[Any], training: bool, journal: Journal | None) -> list[Any]:
+        tensors = [x.clone() for x in inputs]  # which the model may change in place
+        listening = journalled(self.model, journal) if journal else nullcontext()
+        with steady(self.model, keeping=True), listening, users_code():
+            self.model.train(training)
+            return tensors_in(self.invoke(self.model, tensors))
+
+    def _differentiate(self, arrays: Arrays, cotangents: Cotangents, found: Pass) -> None:
+        inputs = _leaves(arrays)
+        outputs = self._forward(inputs, True, None)
+        found.outputs = [*map(_copied, outputs)]
+        found.statistics = {name: _copied(buffer) for name, buffer in self.buffers.items()}
+        if not (seeds := rehearsal.seeds(outputs, cotangents)):
+            return
+        try:
+            self._backpropagate([(y, given) for y, given in seeds if y.requires_grad])
+            found.gradients = _gradients(self.tensors)
+            found.input_gradients = _gradients(dict(enumerate(inputs)))
+        finally:
+            self.model.zero_grad()
+
+    def _backpropagate(self, seeds: list[tuple[torch.Tensor, np.ndarray]]) -> None:
+        """Steady too, since a checkpointed block runs anew. A plain call would turn that off."""
+        arguments = [y for y, _ in seeds], [torch.tensor(given) for _, given in seeds]
+        if seeds:
+            with steady(self.model, keeping=True), users_code():
+                backward = torch.autograd.backward
+                torch.overrides.redispatch_function(backward, (torch.Tensor,), arguments, {})
+
+
+def _leaves(arrays: Arrays) -> list[torch.Tensor]:
+    return [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in arrays]
+
+
+def _copied(tensor: torch.Tensor) -> np.ndarray:
+    return as_array(tensor.to_dense()).copy()
+
+
+def _gradients(tensors: dict[Any, torch.Tensor]) -> dict[Any, np.ndarray]:
+    return {
+        key: as_array(torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense())
+        for key, tensor in tensors.items()
+        if tensor.requires_grad
+    }
+
+
+def _is_custom(module: nn.Module) -> bool:
+    is_stock = type(module).__module__.startswith("torch.nn.modules.")
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    has_functions = any(
+        callable(item) and not getattr(item, "__module__", "").startswith("torch")
+        for item in vars(module).values()
+    )
+    return bool(has_hooks) or has_functions or not is_stock
+
+
+def has_own_code(source: Any) -> bool:
+    return any(map(_is_custom, source.model.modules()))
+
+
+def of_source(source: Any) -> Rehearsal:
+    return Rehearsal(source.model, source.call)
+
+
+def on_port(port: LoadedPort, method: str, *arguments: Any) -> Any:
+    return getattr(Rehearsal(port.model, lambda model, xs: model(*xs)), method)(*arguments)
