@@ -17,7 +17,7 @@ from ports.frameworks.structures import in_order
 from ports.graph.core import Graph, Note
 from ports.ops.norm import BatchNorm
 from ports.sources.given import Given
-from ports.sources.sizes import hints_of, refuse_large, shapes_to_try
+from ports.sources.sizes import for_tracing
 
 PACKAGES = {"Keras": "keras", "PyTorch": "torch"}
 ROWS = 2
@@ -86,8 +86,7 @@ def _guesses(source: Any, given: Given) -> Iterator[Arrays]:
     if given.arrays:
         examples = zip(in_order(given.arrays, values), values, strict=True)
         yield [x[:ROWS].astype(value.dtype) for x, value in examples]
-    for shapes in shapes_to_try(values, ROWS, hints_of(values, given)):
-        refuse_large(shapes)
+    for shapes in next(for_tracing(values, given)):
         pairs = zip(values, shapes, strict=True)
         yield [Domain(value.dtype).draw(shape, random) for value, shape in pairs]
         # For one that takes ids as floats.
