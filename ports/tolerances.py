@@ -23,6 +23,8 @@ OUTPUTS = 1e-4
 # Some models, such as deep untrained ones, amplify rounding past that. Their bound is this many
 # times what rounding is measured to do to the source itself.
 NOISE_MARGIN = 4
+# Far from its usual values, a channel may be all but zero, and have no scale of its own.
+LAST_DIGIT = 1e-6
 # Two tensors this close are taken for the same one, to pair them. It decides no verdict.
 UNSTEADY_OUTPUTS = 1e-3
 # Where rounding alone moves most of an output by this much, agreeing with it proves nothing.

@@ -38,6 +38,17 @@ def own_scales(expected: np.ndarray) -> np.ndarray:
     return np.maximum(_own_largest(expected), SMALLEST / tolerances.OUTPUTS)
 
 
+def negligible(usual: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """For a tensor of this shape: what is lost in the rounding of each channel's `usual` values."""
+    magnitudes = _finite(usual)
+    found = [magnitudes.max(initial=0)]
+    for axis in range(1, usual.ndim) if usual.ndim == len(shape) else ():
+        if usual.shape[axis] == shape[axis]:
+            others = tuple(other for other in range(usual.ndim) if other != axis)
+            found.append(magnitudes.max(others, keepdims=True, initial=0))
+    return tolerances.LAST_DIGIT * functools.reduce(np.minimum, found)
+
+
 def for_noise(noisy: list[np.ndarray], expected: np.ndarray) -> np.ndarray:
     """From the source's results with other rounding. It is tight wherever the source is steady."""
     moved = np.max([tolerances.gaps(array, expected) for array in noisy], axis=0)

@@ -69,6 +69,10 @@ class Judge:
         if not expected.size:
             return None
         actual, expected = np.atleast_1d(actual, expected)
+        floors = np.asarray(floor)
+        if case.kind is Kind.REVEALING:
+            usual = np.atleast_1d(view(self.cases[1].outputs[place]))
+            floors = np.maximum(floor, bounds.negligible(usual, expected.shape))
         has_rows = len(expected) == len(case.arrays[0])
         groups = case.groups if case.groups and has_rows else {", ".join(case.groups): slice(None)}
         for about, rows in groups.items():
@@ -76,7 +80,7 @@ class Judge:
             def part(outputs: list[np.ndarray], rows: slice = rows) -> np.ndarray:
                 return np.atleast_1d(view(outputs[place]))[rows]
 
-            if excess := self._excess(case, actual[rows], part, floor):
+            if excess := self._excess(case, actual[rows], part, floors):
                 row = (rows.start or 0) + excess[1] if has_rows else 0
                 if case.kind is Kind.GIVEN and has_rows:
                     about = f"{about}, in row {case.first_row + row:,}"
@@ -88,7 +92,7 @@ class Judge:
         case: Case,
         actual: np.ndarray,
         part: Callable[[list[np.ndarray]], np.ndarray],
-        floor: float,
+        floors: np.ndarray,
     ) -> tuple[float, int] | None:
         """The error and the row of the worst value that is past its limit."""
         expected = part(case.outputs)
@@ -96,7 +100,8 @@ class Judge:
         if case.kind is Kind.REVEALING:  # past what the source can compute, nothing is right
             gaps[~np.isfinite(expected)] = 0
             gaps[np.isnan(expected).reshape(len(expected), -1).any(1)] = 0
-        limits = np.maximum(tolerances.OUTPUTS * scales, floor)
+            floors = np.maximum(floors, bounds.negligible(expected, expected.shape))
+        limits = np.maximum(tolerances.OUTPUTS * scales, floors)
         if expected.dtype.kind in "biu":  # a class or an id is right or wrong
             limits = np.zeros_like(limits)
         for runs in range(1, MAX_NOISY_RUNS + 1):
@@ -133,7 +138,7 @@ class Judge:
         pairs = zip(again, first, strict=True)
         return all(
             a.shape == b.shape
-            and tolerances.gaps(a, b).max() <= tolerances.PIXELS * bounds.largest(b)
+            and tolerances.gaps(a, b).max() <= tolerances.LAST_DIGIT * bounds.largest(b)
             for a, b in pairs
         )
 

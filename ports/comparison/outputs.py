@@ -16,9 +16,6 @@ from ports.comparison.labelled import Labelled
 from ports.errors import ModelError
 from ports.report.result import Finding, Report
 
-# Both sides go through a head in NumPy, whose tails are more exact than the frameworks'.
-HEAD_ROUNDING = 1e-6
-
 
 @dataclass(frozen=True)
 class Form:
@@ -120,7 +117,8 @@ class Outputs:
             self.forms = [closest(*pair)[1:] for pair in zip(case.outputs, outputs, strict=True)]
         naming = self.cases.source.output_naming
         for place, (ours, theirs) in enumerate(self.forms):
-            floor = HEAD_ROUNDING if ours.head or theirs.head else 0.0
+            # A head in NumPy has more exact tails than the frameworks' own.
+            floor = tolerances.LAST_DIGIT if ours.head or theirs.head else 0.0
             found = self.judge.difference(case, place, theirs(outputs[place]), ours, floor)
             if found and not self.finding:
                 name = naming.names[place] if naming.keyed else place

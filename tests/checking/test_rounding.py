@@ -48,10 +48,10 @@ def test_a_fault_that_the_piled_up_rounding_would_hide(monkeypatch):
 
 def test_a_recurrent_layer_on_ids_that_amplifies_rounding_by_itself():
     steps = [layers.Embedding(40, 8), layers.LSTM(64, return_sequences=True)]
-    model = keras.Sequential([keras.Input((80,), dtype="int32"), *steps])
+    model = keras.Sequential([keras.Input((50,), dtype="int32"), *steps])
     random = np.random.default_rng(1)
     model.set_weights([random.normal(size=w.shape) for w in model.get_weights()])
-    ported, ids = convert(model), random.integers(40, size=(4, 80))
+    ported, ids = convert(model), random.integers(40, size=(4, 50))
     assert ported.report.error > 1e-4
     assert np.abs(ported(ids)[0] - model(ids))[:, :5].max() < 1e-4
 

@@ -61,7 +61,7 @@ def test_a_port_that_raises_on_long_inputs_says_so():
 
     model = dense(keras, (None, 4), layers.GlobalAveragePooling1D())
     report = ports.compare(model, filled(forward, model, places=torch.zeros(512, 3)))
-    assert report.ok and "of length 1,100: one model raises" in report.not_compared[0]
+    assert report.ok and "of length 641: one model raises" in report.not_compared[0]
 
 
 def test_a_class_is_right_or_wrong():
