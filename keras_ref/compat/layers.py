@@ -62,10 +62,12 @@ class Checking(layers.Layer):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.supports_jit = keras.backend.backend() != "tensorflow"  # whose XLA skips assertions
+        # TensorFlow's XLA skips assertions.
+        self.supports_jit = keras.backend.backend() != "tensorflow"
 
     def require(self, condition: Any, message: str) -> None:
-        if not isinstance(condition, bool):  # in a graph of TensorFlow's, a size may be a tensor
+        # In a graph of TensorFlow's, a size may be a tensor.
+        if not isinstance(condition, bool):
             import tensorflow as tf
 
             tf.debugging.Assert(condition, [message])

@@ -146,6 +146,19 @@ def test_a_layer_that_assigns_in_inference_is_refused(k, in_a_branch):
 
 
 @both_versions
+def test_a_variable_that_is_only_written_is_no_obstacle(k):
+    class Counts(k.layers.Layer):
+        def build(self, shape):
+            self.calls = self.add_weight(name="n", shape=(), initializer="zeros", trainable=False)
+
+        def call(self, x):
+            self.calls.assign(self.calls + 1)
+            return 2 * x
+
+    assert convert(k.Sequential([k.Input((4,)), Counts()])).report.ok
+
+
+@both_versions
 def test_batch_statistics_for_each_step_are_named_where_keras_keeps_them_apart(k):
     norm = k.layers.TimeDistributed(k.layers.BatchNormalization())
     model, x = k.Sequential([k.Input((5, 3)), norm]), noise(32, 5, 3) + np.arange(5)[:, None]

@@ -48,6 +48,8 @@ def _export(
     specs = zip([*names.inputs, *stored], [*source.inputs, *stored.values()], strict=True)
     takes = [tf.TensorSpec(item.shape, item.dtype, name) for name, item in specs]
 
+    watcher = Watcher(signature.traced_at)
+
     # `from_keras` raises a KeyError on Sequential models, so export a function that calls it.
     @tf.function(autograph=False)
     def infer(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -59,13 +61,15 @@ def _export(
             if id(item) in given
         ]
         # The same branches on sizes as in the trace that the conditions come from.
-        watching = Watcher(signature.traced_at).watching(tf.compat.v1.get_default_graph())
+        watching = watcher.watching(tf.compat.v1.get_default_graph())
         with layers.as_one_graph(source.model), layers.patched(patches), watching:
             outputs = source.call(list(tensors[: len(names.inputs)]))
         return dict(zip(names.outputs, flatten(outputs), strict=True))
 
     handlers: dict[str, Any] = {"Erfc": (_erfc, [])}
     proto, _ = tf2onnx.convert.from_function(infer, takes, opset, custom_op_handlers=handlers)
+    if watcher.decisions and not signature.traced_at:  # so no condition was found for it
+        raise PortsError(f"{watcher.decisions[0].place} branches on an open size.", FIX_THE_SIZE)
     graph = proto.graph
     for entry in [entry for entry in graph.input if entry.name in stored]:
         graph.input.remove(entry)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from ports.errors import ModelError, PortsError, explained
 from ports.frameworks.keras import layers
+from ports.frameworks.keras.assignments import assigned, influential
 from ports.frameworks.keras.conditions import Conditions
 from ports.frameworks.keras.open_sizes import LIBRARIES, Watcher
 from ports.frameworks.keras.run import Source
@@ -93,22 +94,15 @@ def _any_shapes(source: Source) -> Shapes:
 
 
 def _refuse_writes(inference: Trace, weights: Weights, graph: Graph) -> None:
-    """An assignment has no result that an output could depend on, but the next call sees it."""
+    """Unless nothing depends on the variable, as on a counter of calls or a metric."""
     captured = {inner.name: outer for outer, inner in inference.graph.captures}
+    used = set(graph.weights())
     for op, call in zip(inference.graph.get_operations(), _owners(inference), strict=True):
-        handles = [id(captured[x.name]) for x in op.inputs if x.name in captured]
-        if call and not call.whole and weights.by_handle.keys() & handles and _assigns(op):
-            problem = Unsupported("it assigns to a variable in inference, and so keeps state")
-            graph.nodes.append(Node(problem, (), (), call.origin))
-
-
-def _assigns(op: tf.Operation) -> bool:
-    """Itself, or in the body of a loop or a branch."""
-    names = [op.get_attr(each.name).name for each in op.op_def.attr if each.type == "func"]
-    bodies = (op.graph._get_function(name).graph for name in names)
-    inside = (inner for body in bodies for inner in body.get_operations())
-    takes_variable = any(x.dtype == tf.resource for x in op.inputs)
-    return any(map(_assigns, inside)) if names else takes_variable and not op.outputs
+        for handle in assigned(op) if call and not call.whole else ():
+            weight = weights.by_handle.get(id(captured.get(handle.name)))
+            if call and (weight in used or handle.name in influential(inference)):
+                problem = Unsupported("it assigns to a variable in inference, and so keeps state")
+                graph.nodes.append(Node(problem, (), (), call.origin))
 
 
 def read_layers(source: Source) -> Graph:

@@ -96,7 +96,7 @@ for _name in RELATIONS:
     setattr(Symbol, f"__{_name}__", partialmethod(Symbol.plainly, _name, False))
 
 
-class Length(Symbol, torch.SymInt):  # type: ignore[override]
+class Length(Symbol, torch.SymInt):  # type: ignore[override, misc]
     """An open size. `recipe` is a tensor and its axis, or a sign and its two operands."""
 
     __class__ = int  # type: ignore[assignment]  # for `isinstance(n, int)`
@@ -173,7 +173,7 @@ for _name in RELATIONS:
     setattr(Length, f"__{_name}__", partialmethod(Length.compare, _name))
 
 
-class Quotient(Symbol, torch.SymFloat):  # type: ignore[override]
+class Quotient(Symbol, torch.SymFloat):  # type: ignore[override, misc]
     """`n / 4`, which is a size again once it is rounded."""
 
     __class__ = float  # type: ignore[assignment]
