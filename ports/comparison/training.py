@@ -29,6 +29,7 @@ from ports.graph.training import Parts, Term, UnportableError
 from ports.report.result import Finding, Report
 
 ADDED_LOSSES = ("extra_loss", "activity_regularizer")
+HOOKED_RATES = "the learning rate in later steps, which a hook may set"
 LATER = 1_000_000  # steps
 
 
@@ -47,7 +48,7 @@ def compare_steps(
         )
         with torch_setup.training(opened.model, twins.torch.call, parts, opened.trust) as torch:
             # Each keeps its own state only where both have come equally far.
-            if keras.step != torch.step:
+            if keras.step != torch.step or (torch.has_momentum and not keras.step):
                 keras.reset()
                 torch.reset()
                 report.not_compared.append(
@@ -157,7 +158,12 @@ class Comparison:
 
         self.report.losses = {"keras": [], "torch": []}
         for batch, size in zip(batches, itertools.cycle(GRADIENT_SIZES)):
-            expected, actual = steps.compare_gradients(batch)
+            try:
+                expected, actual = steps.compare_gradients(batch)
+            except ModelError:
+                if batch.about:  # it is made up
+                    continue
+                raise
             if math.isfinite(expected.loss + actual.loss):
                 self.report.losses["keras"].append(expected.loss)
                 self.report.losses["torch"].append(actual.loss)
@@ -171,14 +177,14 @@ class Comparison:
         )
         described = self.records.keras and self.records.keras.optimizer.schedule
         if not (schedule or described or scheduler):
-            return
-        if self.torch.hooked and not scheduler:
-            self.report.not_compared.append(
-                "the learning rate in later steps, which a hook may set"
-            )
+            if self.torch.hooked:
+                self.report.not_compared.append(HOOKED_RATES)
             return
         start, doubled = self.keras.step, self.links.doubled()
         in_torch = self.torch.rates(schedules.horizon(schedule, scheduler, self.torch.every, start))
+        if not len(in_torch):
+            self.report.not_compared.append(HOOKED_RATES)
+            return
         in_keras = keras_optimizer.rates(self.keras.optimizer, start + np.arange(len(in_torch)))
         restarts = bool(described and described.kind == "CosineDecayRestarts")
         for names, rates in zip(self.torch.groups(), in_torch.T, strict=True):
@@ -209,7 +215,7 @@ class Comparison:
             if finding.cause not in said and not (finding in rates and "learning_rate" in said):
                 report.findings.append(finding)
         if steps.alone and all(finding.cause == "initial_scale" for finding in report.findings):
-            message = f"{steps.alone[0]} learns, and the other model has no such weight."
+            message = f"{steps.alone[0]} learns, and was paired with no weight of the other model."
             fix = "Give both models that weight, or freeze it."
             report.findings.append(
                 Finding("training", "frozen", None, None, message, fix, stage="gradients")

@@ -14,6 +14,7 @@ from ports.frameworks.structures import flatten
 from ports.graph.training import Term, made_up_targets, marked
 
 MAX_STEPS = 20
+ELEMENTWISE = ("binary", "mse", "mae", "huber")
 MANY_ROWS, MANY_VALUES = 1031, 1 << 16  # the bounds of the one large batch
 
 Form = Callable[[np.ndarray], np.ndarray]
@@ -25,7 +26,8 @@ class Batch:
 
     inputs: list[np.ndarray]
     targets: list[np.ndarray]
-    about: str = ""  # what is unusual in it
+    about: str = ""  # what it holds, if it is made up
+    is_odd: bool = False  # so that a right setup may reject it
 
     def with_rows(self, rows: Iterable[int], about: str) -> "Batch":
         inputs, targets = (
@@ -58,7 +60,11 @@ def generated(cases: list[Case], terms: list[Term | None]) -> list[Batch]:
     """One for each case, and at least one for each size of gradient."""
     random, count = np.random.default_rng(0), max(len(cases), len(GRADIENT_SIZES))
     return [
-        Batch(case.arrays, made_up_targets(terms, case.outputs, random))
+        Batch(
+            case.arrays,
+            made_up_targets(terms, case.outputs, random),
+            f"inputs of {case.arrays[0].shape}",
+        )
         for case in itertools.islice(itertools.cycle(cases), count)
     ]
 
@@ -80,7 +86,7 @@ def padded(batch: Batch, mask_values: set[float], padding_ids: set[int]) -> Iter
             ends = copied[1:, x.shape[1] // 2 :] if x.ndim > 1 else copied[1:]
             ends[...] = np.array(value).astype(x.dtype)
             inputs = [*batch.inputs[:place], copied, *batch.inputs[place + 1 :]]
-            yield Batch(inputs, batch.targets, f"{value:g} as padding")
+            yield Batch(inputs, batch.targets, f"{value:g} as padding", is_odd=True)
 
 
 def with_unusual_targets(
@@ -88,29 +94,28 @@ def with_unusual_targets(
 ) -> Iterator[Batch]:
     """`markers` are values that one of the losses may skip."""
     for place, (term, usual) in enumerate(zip(terms, batch.targets, strict=False)):
-        if term is None:
+        # On rows of shares the stock losses agree only where those sum to one, and class weights
+        # mean the same only for labels.
+        if not term or not (term.sparse or (term.kind in ELEMENTWISE and not term.class_weight)):
             continue
-        values = markers | {term.ignored} if term.ignored is not None else markers
+        values = markers if term.ignored is None else markers | {term.ignored}
         options = [
             (f"{value:g} among the targets", marked(usual, value))
             for value in values
             if np.can_cast(np.min_scalar_type(value), usual.dtype)
         ]
-        # Rows of shares are left as they are: the stock losses agree only where those sum to one.
-        if term.kind in ("cross_entropy", "kl") and not term.sparse:
-            options = []
-        elif not term.sparse:
+        if not term.sparse:
             options += term.unusual_targets(usual.astype(np.float32), np.random.default_rng(0))
         for about, target in options:
             targets = [*batch.targets[:place], target, *batch.targets[place + 1 :]]
-            yield Batch(batch.inputs, targets, about)
+            yield Batch(batch.inputs, targets, about, is_odd=True)
 
 
 def target_forms(target: np.ndarray, output: np.ndarray) -> list[Form]:
     """The ways in which a PyTorch loss of this output may take Keras's target, likeliest first."""
     moved = np.moveaxis(target, -1, 1) if target.ndim > 2 else target
+    # Where either layout fits, images have their channels first, and sequences last.
     first = moved.shape == output.shape and (target.ndim > 3 or target.shape != output.shape)
-    first = first and target.ndim > 2
     column = target.shape[1:] == (1,)
 
     def as_given(array: np.ndarray) -> np.ndarray:

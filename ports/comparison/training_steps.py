@@ -105,12 +105,12 @@ class Steps:
         left_out = self._left_out()
         try:
             expected = self.keras.gradients(batch.inputs, batch.targets)
-            actual = self.torch.learner.gradients(
-                *self.torch_batch(batch), Replay(self.keras.draws)
-            )
+            actual = self._torch_gradients(batch)
             self._compare_statistics()
         finally:
             self.keras.assign(weights)
+        if math.isnan(expected.loss) and math.isnan(actual.loss):  # neither trains on this
+            return expected, actual
         rerun = steps.rerunning(self.keras, batch.inputs, batch.targets)
         ours = self.links.of_torch(actual.gradients, mapping.gather_one)
         for link, array in self.links.of_keras(left_out.gradients).items():
@@ -133,6 +133,15 @@ class Steps:
         if errors or "train_step" not in self.keras.own_methods:
             self._compare_losses(actual.loss + left_out.loss, expected.loss, rerun, batch.about)
         return expected, actual
+
+    def _torch_gradients(self, batch: Batch) -> Gradients:
+        try:
+            return self.torch.learner.gradients(*self.torch_batch(batch), Replay(self.keras.draws))
+        except ModelError as error:
+            if not batch.is_odd:
+                about = f"{batch.about}, which PyTorch rejects: {str(error).rstrip('.')}"
+                self._note("loss", {None: math.inf}, 0, about)
+            raise
 
     def _compare_losses(
         self, actual: float, expected: float, rerun: steps.Rerun, about: str

@@ -49,11 +49,13 @@ def torch_teacher(
 
     weights = graph.weights()
     with setup.training(opened.model, source.call, parts, opened.trust) as training:
+        if training.hooked:
+            raise UnportableError("its optimizer has a hook, which may act in any later step")
         terms = losses.exact_terms(training.loss, source.outputs(case.arrays), graph.outputs)
         # A finding says that the port trains these rows. All else is still to be checked.
         training.padding.trains = any(note.cause == "padding_row" for note in graph.notes)
         learner = ByWeight(training.learner, [weight for weight in weights if weight.trainable])
-        yield Teacher(Setup(terms, training.describe(weights)), learner, training.may_constrain)
+        yield Teacher(Setup(terms, training.describe(weights)), learner, bool(training.clip))
 
 
 @dataclass

@@ -110,6 +110,7 @@ def test_sparse_gradients():
         lambda y, t: F.mse_loss(y[t != -999], t[t != -999]),
         lambda y, t: F.mse_loss(y, t.nan_to_num()),
         lambda y, t: F.mse_loss(y, t).clamp(max=1000),
+        lambda y, t: F.mse_loss(y + torch.zeros(256, 1)[: len(y)], t),
     ],
 )
 def test_a_loss_that_differs_only_on_some_batches(loss):
@@ -184,6 +185,25 @@ def test_a_drop_one_step_late_when_the_rate_is_tiny():
 )
 def test_rounding_in_a_schedule_is_no_difference(schedule, scheduler):
     assert scheduled(schedule, scheduler) == []
+
+
+@pytest.mark.parametrize(("drop", "expected"), [(700, []), (701, ["schedule"])])
+def test_a_rate_that_a_hook_sets(drop, expected, monkeypatch):
+    monkeypatch.setattr("ports.comparison.schedules.MIN_STEPS", 1)
+    taken = 0
+
+    def set_rate(optimizer, *_):
+        nonlocal taken
+        optimizer.param_groups[0]["lr"] = 0.01 if taken < drop else 0.001
+        taken += 1
+
+    def make(parameters):
+        optimizer = optim.SGD(parameters, 0.01)
+        optimizer.register_step_pre_hook(set_rate)
+        return optimizer
+
+    schedule = schedules.PiecewiseConstantDecay([699], [0.01, 0.001])
+    assert (scheduled(schedule, None, make=make), taken) == (expected, 0)
 
 
 def test_the_rate_of_every_group():

@@ -287,12 +287,14 @@ def test_a_pytorch_loss_that_does_more_is_named(loss, words):
     assert_not_ported(from_torch(nn.Linear(4, 3), loss)[0], words)
 
 
-def test_a_hook_that_bounds_pytorchs_weights_is_named():
-    module = nn.Linear(4, 3)
+def test_what_runs_around_pytorchs_step_is_named():
+    def bound(model):
+        model.weight.data.clamp_(-5000, 5000)
 
-    def make(parameters):
-        optimizer = optim.SGD(parameters, 1e-4)
-        optimizer.register_step_post_hook(lambda *_: module.weight.data.clamp_(-50, 50))
+    def hooked(parameters):
+        optimizer = optim.SGD(parameters, 0.1)
+        optimizer.register_step_post_hook(lambda *_: None)
         return optimizer
 
-    assert_not_ported(from_torch(module, F.mse_loss, make=make)[0], "once constrained")
+    assert_not_ported(from_torch(nn.Linear(4, 3), F.mse_loss, clip=bound)[0], "once constrained")
+    assert_not_ported(from_torch(nn.Linear(4, 3), F.mse_loss, make=hooked)[0], "hook")

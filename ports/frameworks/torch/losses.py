@@ -242,5 +242,5 @@ def _numbers_held(loss: Any) -> list[Any]:
     if inspect.isfunction(loss):
         named = inspect.getclosurevars(loss)
         held += [*named.nonlocals.values(), *named.globals.values()]
-    held += (item.tolist() for item in [*held] if isinstance(item, torch.Tensor) and not item.dim())
-    return [item for item in flatten(held) if isinstance(item, int | float)]
+    values = (x.item() if torch.is_tensor(x) and x.numel() == 1 else x for x in flatten(held))
+    return [value for value in values if isinstance(value, int | float) and math.isfinite(value)]

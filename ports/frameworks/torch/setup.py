@@ -1,9 +1,10 @@
 """A PyTorch training setup as the user gives it, ready to take steps."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from ports.frameworks.torch import optimizer as optimizers
 from ports.frameworks.torch.learner import Learner, as_array
 from ports.graph.core import Weight
 from ports.graph.training import Optimizer, Parts, UnportableError, rounded
+
+MAX_HOOKED_STEPS = 300_000
 
 
 def _found(item: Any) -> Any:
@@ -98,21 +101,25 @@ class Training:
 
     @property
     def step(self) -> int:
-        counts = [int(state["step"]) for state in self.optimizer.state.values() if "step" in state]
+        counts = [int(slots["step"]) for slots in self.optimizer.state.values() if "step" in slots]
         return max(counts, default=self.scheduler.last_epoch * self.every if self.scheduler else 0)
 
     @property
     def hooked(self) -> bool:
-        """Whether code of the user's runs before each update, and may set rates or decay."""
-        return bool(self.optimizer._optimizer_step_pre_hooks)
+        """Whether code of the user's runs around each update, and may set rates or decay."""
+        return bool(state.step_hooks(self.optimizer))
 
     @property
-    def may_constrain(self) -> bool:
-        return bool(self.hooked or self.optimizer._optimizer_step_post_hooks or self.clip)
+    def has_momentum(self) -> bool:
+        """SGD counts no steps, but this shows that it has taken some."""
+        return any("momentum_buffer" in slots for slots in self.optimizer.state.values())
 
-    def _backward(self, inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
+    def _backward(
+        self, inputs: list[torch.Tensor], targets: list[torch.Tensor], detach: bool = False
+    ) -> torch.Tensor:
         with self.padding:
             outputs = self.call(self.model, inputs)
+        outputs = mapped(losses.detached, outputs) if detach else outputs
         total = self.loss(outputs, losses.shaped_as(outputs, targets))
         total.backward()
         return total
@@ -127,14 +134,7 @@ class Training:
 
     def penalty(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> dict[str, np.ndarray]:
         """The gradients that reach weights from the loss, other than through the outputs."""
-
-        def backward(inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
-            outputs = mapped(losses.detached, self.call(self.model, inputs))
-            total = self.loss(outputs, losses.shaped_as(outputs, targets))
-            total.backward()
-            return total
-
-        learner = Learner(self.model, backward, self._update)
+        learner = Learner(self.model, functools.partial(self._backward, detach=True), self._update)
         found = learner.gradients(inputs, targets).gradients
         return {name: array for name, array in found.items() if name not in learner.unreached}
 
@@ -167,16 +167,36 @@ class Training:
         groups, begun = self.optimizer.param_groups, self.taken % self.every
         epochs = [[float(group["lr"]) for group in groups]]
         if not self.scheduler:
-            return np.repeat(epochs, steps, axis=0)
-        with self.restoring(), warnings.catch_warnings(action="ignore"):
-            try:
-                with users_code():
-                    while len(epochs) * self.every < begun + steps:
-                        self.scheduler.step()
-                        epochs.append([float(group["lr"]) for group in groups])
-            except ModelError:  # as OneCycleLR does at its end
-                pass
+            return self._rates_in_steps(steps) if self.hooked else np.repeat(epochs, steps, axis=0)
+        # OneCycleLR raises at its end.
+        with (
+            self.restoring(),
+            warnings.catch_warnings(action="ignore"),
+            suppress(ModelError),
+            users_code(),
+        ):
+            while len(epochs) * self.every < begun + steps:
+                self.scheduler.step()
+                epochs.append([float(group["lr"]) for group in groups])
         return np.repeat(epochs, self.every, axis=0)[begun : begun + steps]
+
+    def _rates_in_steps(self, steps: int) -> np.ndarray:
+        """A hook may set them, so the steps are taken, on the smallest parameter alone."""
+        found: list[list[float]] = []
+
+        def note_rates(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            found.append([float(group["lr"]) for group in optimizer.param_groups])
+
+        with self.restoring(), self.optimizer.register_step_pre_hook(note_rates):
+            self.model.zero_grad()
+            smallest = min(self.parameters, key=torch.numel)
+            smallest.grad = torch.zeros_like(smallest)
+            rates = []
+            with suppress(ModelError), users_code():  # a hook may need every gradient
+                for _ in range(min(steps, MAX_HOOKED_STEPS)):
+                    self.optimizer.step()
+                    rates.append(found[-1])  # a subclass's step calls the hooks again
+        return np.reshape(rates, (len(rates), len(self.optimizer.param_groups)))
 
     def reset(self) -> None:
         self.optimizer.state.clear()
@@ -186,7 +206,7 @@ class Training:
         content = load.read(path, trust)
         items = [content, *content.values()] if isinstance(content, dict) else []
         states = [item for item in items if isinstance(item, dict)]
-        saved = [state for state in states if "param_groups" in state]
+        saved = [item for item in states if "param_groups" in item]
         if len(saved) != 1:
             raise PortsError(f"{path} does not hold exactly one optimizer's state dict.")
         with explained(f"The state in {path} does not fit the optimizer"):

@@ -1,6 +1,7 @@
 """All that a training step in PyTorch can change of live objects, and putting it back."""
 
 import copy
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -48,7 +49,26 @@ def restoring_optimizer(optimizer: torch.optim.Optimizer) -> Iterator[None]:
         for group in optimizer.param_groups:
             stack.enter_context(_entries_kept(group))
             group |= {key: copy.deepcopy(item) for key, item in group.items() if key != "params"}
+        for hook in step_hooks(optimizer):
+            _keep_counts(hook, stack)
         yield
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [*before.values(), *after.values()]
+
+
+def _keep_counts(hook: Any, stack: ExitStack) -> None:
+    """A hook may count steps in its attributes or its closure."""
+    stack.enter_context(_entries_kept(getattr(getattr(hook, "__self__", hook), "__dict__", {})))
+    for cell in hook.__closure__ or () if inspect.isfunction(hook) else ():
+        held = cell.cell_contents
+        stack.callback(setattr, cell, "cell_contents", held)
+        if isinstance(held, dict):
+            stack.enter_context(_entries_kept(held))
+        elif isinstance(held, list):
+            stack.callback(held.__setitem__, slice(None), list(held))
 
 
 @contextmanager
