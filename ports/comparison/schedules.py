@@ -5,11 +5,18 @@ import inspect
 import math
 import numbers
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ports import tolerances
+from ports.comparison.layer_causes import differ
+from ports.comparison.training_causes import ASK
+from ports.frameworks.keras import optimizer as keras_optimizer
+from ports.frameworks.keras import setup as keras_setup
+from ports.frameworks.torch import setup as torch_setup
+from ports.report.result import Finding
 
 MIN_STEPS = 50_000
 MAX_STEPS = 10_000_000
@@ -17,9 +24,42 @@ MAX_SCHEDULER_STEPS = 3_000_000  # PyTorch's are taken one by one
 # A scheduler's position and its optimizer are no part of its plan.
 UNPLANNED = ("optimizer", "last_epoch", "_step_count")
 ROUNDING = float(np.finfo(np.float32).eps)
+HOOKED = "the learning rate in later steps, which a hook may set"
 
 
-def horizon(schedule: Any, scheduler: Any, every: int, start: int) -> int:
+@dataclass
+class Outcome:
+    finding: Finding | None = None
+    not_compared: list[str] = field(default_factory=list)
+    warm_up: int = 0  # the steps until a scheduler has raised the rate to its peak
+
+
+def compare(keras: keras_setup.Training, torch: torch_setup.Training, doubled: set[str]) -> Outcome:
+    """`doubled` are the biases that PyTorch holds in two parts, which need half the rate."""
+    schedule, start = keras_optimizer.schedule_of(keras.optimizer), keras.step
+    if not (schedule or keras_optimizer.decays(keras.optimizer) or torch.scheduler):
+        return Outcome(not_compared=[HOOKED] if torch.hooked else [])
+    in_torch = torch.rates(_horizon(schedule, torch.scheduler, torch.every, start))
+    if len(in_torch) < 2:
+        return Outcome(not_compared=[HOOKED])
+    in_keras = keras_optimizer.rates(keras.optimizer, start + np.arange(len(in_torch)))
+    restarts = type(schedule).__name__ == "CosineDecayRestarts"
+    for names, rates in zip(torch.groups(), in_torch.T, strict=True):
+        expected = in_keras / 2 if names <= doubled else in_keras
+        later = _first_difference(expected, rates, start, restarts) if names else None
+        if later is not None:
+            both = f"{expected[later]:.4g}", f"{rates[later]:.4g}"
+            message = differ(f"After {later:,} steps the learning rate", *both)
+            return Outcome(
+                Finding("training", "schedule", None, None, message, ASK, stage="update")
+            )
+    outcome = Outcome(not_compared=[f"the learning rate after {len(in_torch):,} steps"])
+    if schedule and torch.scheduler and in_keras.max() > 2 * in_keras[0]:
+        outcome.warm_up = math.ceil(in_keras.argmax() / torch.every) * torch.every
+    return outcome
+
+
+def _horizon(schedule: Any, scheduler: Any, every: int, start: int) -> int:
     """How many steps to compare from `start`: twice as far as any number in either schedule."""
     most = min(MAX_STEPS, every * MAX_SCHEDULER_STEPS) if scheduler else MAX_STEPS
     named = [*_numbers(schedule), *(every * number for number in _numbers(scheduler))]
@@ -50,7 +90,7 @@ def _numbers(item: Any, depth: int = 6) -> Iterator[float]:
         yield from _numbers(part, depth - 1)
 
 
-def first_difference(
+def _first_difference(
     keras: np.ndarray, torch: np.ndarray, start: int, restarts: bool
 ) -> int | None:
     """The first place at which the rates differ by more than Keras's float32 explains."""

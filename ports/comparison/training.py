@@ -11,12 +11,11 @@ import numpy as np
 
 from ports import tolerances
 from ports.checking.steps import GRADIENT_SIZES
-from ports.comparison import outputs, schedules, training_batches, training_causes
+from ports.comparison import schedules, training_batches, training_causes
 from ports.comparison.findings import CALL_EVAL
-from ports.comparison.layer_causes import differ
 from ports.comparison.linked_weights import LinkedWeights
 from ports.comparison.training_batches import Batch
-from ports.comparison.training_causes import ASK, Records
+from ports.comparison.training_causes import Records
 from ports.comparison.training_steps import Steps
 from ports.comparison.twins import Reading, Twins
 from ports.conversion.training import class_weights
@@ -29,7 +28,6 @@ from ports.graph.training import Parts, Term, UnportableError
 from ports.report.result import Finding, Report
 
 ADDED_LOSSES = ("extra_loss", "activity_regularizer")
-HOOKED_RATES = "the learning rate in later steps, which a hook may set"
 LATER = 1_000_000  # steps
 
 
@@ -37,7 +35,6 @@ def compare_steps(
     twins: Twins, reading: Reading, parts: Parts, batches: Any, report: Report
 ) -> None:
     report.findings = [finding for finding in report.findings if finding.fix != CALL_EVAL]
-    vars(twins).setdefault("output_places", list(range(len(twins.graph.outputs))))
     compiled, opened = twins.opened["keras"].compiled, twins.opened["torch"]
     if not compiled:
         raise PortsError("To compare training, the Keras model must be compiled.")
@@ -78,14 +75,19 @@ class Comparison:
     def run(self, given: Any) -> None:
         self._describe()
         batches = self._batches(given)
-        rates = list(self._compare_rates())
+        rates = schedules.compare(self.keras, self.torch, self.links.doubled())
         with self.keras.running(eagerly=True) as learner:
             learner.replays = True
             steps = Steps(self.twins, self.links, learner, self.torch)
             steps.prepare(batches[0])
             markers = self._watch_loss(*steps.torch_batch(batches[0]))
-            self._take_steps(steps, batches, markers)
-        self._report(steps, rates)
+            self._probe_updates(steps, batches[0], rates.warm_up)
+            # Made-up batches hold padding already.
+            padding = set() if given is None else self.twins.cases.thresholds.markers
+            self._probe_gradients(steps, batches[0], padding, markers)
+            self._take_steps(steps, batches)
+        self._enter_findings(steps, rates)
+        self._enter_limits(steps, rates)
 
     def _describe(self) -> None:
         """A setup that has no record is still run, but no causes can be named."""
@@ -96,7 +98,7 @@ class Comparison:
             self.report.not_compared.append(f"Keras's settings, since {error}")
         weights = list(dict.fromkeys(weight.root for weight in self.reading.graph.weights()))
         try:
-            self.records.torch = self.torch.describe(weights, subclasses=True)
+            self.records.torch = self.torch.describe(weights, lenient=True)
         except UnportableError as error:
             self.report.not_compared.append(f"PyTorch's optimizer settings, since {error}")
 
@@ -116,7 +118,7 @@ class Comparison:
 
     def _torch_terms(self, inputs: list[np.ndarray]) -> list[Term | None]:
         """They say what targets there are, where a step of Keras's own holds its loss."""
-        structure = self.twins.torch.outputs(outputs.fed(self.twins.feeds, inputs))
+        structure = self.twins.torch.outputs(self.twins.follower.fed(inputs))
         terms = losses.first_terms(self.torch.loss, structure, losses.Watcher.terms)
         in_order = (terms[place] for place in self.twins.output_places)
         return [term and replace(term, axis=-1) for term in in_order]
@@ -134,28 +136,40 @@ class Comparison:
                 self.records.torch_terms = [terms[place] for place in self.twins.output_places]
         return set() if self.is_stock_loss else {*watcher.markers, -1, 0, math.nan}
 
-    def _take_steps(self, steps: Steps, batches: list[Batch], markers: set[float]) -> None:
-        first = batches[0]
-        steps.compare_gradients(first)
-        # With a loss from the model itself, what bypasses PyTorch's outputs is not only penalties.
-        steps.compare_at_made_up_weights(first, not (self.added_losses or steps.keras.own_methods))
-        if steps.keras.rows:
-            with suppress(ModelError):  # the models take no batch of this size
-                steps.compare_sparse_update(first.with_rows([0, 0, 1], "repeated ids"))
-        for batch in (
-            training_batches.resized(first),
-            *training_batches.padded(first, self.keras.mask_values(), self.torch.padding.ids),
-            *training_batches.with_unusual_targets(first, self.records.keras_terms, markers),
+    def _probe_updates(self, steps: Steps, batch: Batch, warm_up: int) -> None:
+        real = steps.compare_gradients(batch)[0].gradients
+        # With a loss from the model itself, more than penalties may bypass PyTorch's outputs.
+        if not (self.added_losses or steps.keras.own_methods):
+            steps.compare_penalties(batch)
+        # During a warm-up, rounding hides most of an update.
+        with (
+            steps.restoring(),
+            keras_optimizer.moved_on(self.keras.source, self.keras.optimizer, warm_up),
+        ):
+            self.torch.move_on(warm_up)
+            steps.compare_at_made_up_weights()
+            for size in GRADIENT_SIZES if warm_up else ():
+                steps.compare_update(real, size)
+            if steps.keras.rows:
+                with suppress(ModelError):  # the models take no batch of this size
+                    steps.compare_sparse_update(batch.with_rows([0, 0, 1], "repeated ids"))
+
+    def _probe_gradients(
+        self, steps: Steps, batch: Batch, padding: set[float], markers: set[float]
+    ) -> None:
+        for variant in (
+            training_batches.resized(batch),
+            *training_batches.padded(batch, padding),
+            *training_batches.with_unusual_targets(batch, self.records.keras_terms, markers),
         ):
             with suppress(ModelError), steps.restoring():  # one of them never trains on such
-                steps.compare_gradients(batch)
+                steps.compare_gradients(variant)
         if steps.keras.own_methods:
             with steps.restoring():
                 steps.keras.skip_ahead(LATER)
-                steps.compare_gradients(
-                    Batch(first.inputs, first.targets, f"{LATER:,} steps taken")
-                )
+                steps.compare_gradients(replace(batch, about=f"{LATER:,} steps taken"))
 
+    def _take_steps(self, steps: Steps, batches: list[Batch]) -> None:
         self.report.losses = {"keras": [], "torch": []}
         for batch, size in zip(batches, itertools.cycle(GRADIENT_SIZES)):
             try:
@@ -169,62 +183,33 @@ class Comparison:
                 self.report.losses["torch"].append(actual.loss)
             steps.compare_update(expected.gradients, size)
 
-    def _compare_rates(self) -> Iterator[Finding]:
-        """A schedule may part from the other's long after the steps that are taken."""
-        schedule, scheduler = (
-            keras_optimizer.schedule_of(self.keras.optimizer),
-            self.torch.scheduler,
-        )
-        described = self.records.keras and self.records.keras.optimizer.schedule
-        if not (schedule or described or scheduler):
-            if self.torch.hooked:
-                self.report.not_compared.append(HOOKED_RATES)
-            return
-        start, doubled = self.keras.step, self.links.doubled()
-        in_torch = self.torch.rates(schedules.horizon(schedule, scheduler, self.torch.every, start))
-        if not len(in_torch):
-            self.report.not_compared.append(HOOKED_RATES)
-            return
-        in_keras = keras_optimizer.rates(self.keras.optimizer, start + np.arange(len(in_torch)))
-        restarts = bool(described and described.kind == "CosineDecayRestarts")
-        for names, rates in zip(self.torch.groups(), in_torch.T, strict=True):
-            if not names:
-                continue
-            expected = in_keras / 2 if names <= doubled else in_keras  # two biases move as one
-            if (later := schedules.first_difference(expected, rates, start, restarts)) is not None:
-                message = differ(
-                    f"After {later:,} steps the learning rate",
-                    f"{expected[later]:.4g}",
-                    f"{rates[later]:.4g}",
-                )
-                yield Finding("training", "schedule", None, None, message, ASK, stage="update")
-                return
-        self.report.not_compared.append(f"the learning rate after {len(in_torch):,} steps")
-
-    def _report(self, steps: Steps, rates: list[Finding]) -> None:
-        records, report = self.records, self.report
+    def _enter_findings(self, steps: Steps, rates: schedules.Outcome) -> None:
+        records, findings = self.records, self.report.findings
         records.apart, records.own_methods = steps.apart, steps.keras.own_methods
-        records.padding_ids = self.torch.padding.ids
+        records.rates_agree = not rates.finding
         found = [*self._unmeasured(steps), *training_causes.explain(steps.differences, records)]
         # What other findings explain needs no more.
-        if any(f.cause not in ("initial_scale", "unknown") for f in (*report.findings, *found)):
+        if {finding.cause for finding in (*findings, *found)} - {"initial_scale", "unknown"}:
             found = [finding for finding in found if finding.cause != "unknown"]
-        report.findings += found
-        for finding in (*training_causes.unseen(records), *rates):
-            said = {finding.cause for finding in report.findings}
-            if finding.cause not in said and not (finding in rates and "learning_rate" in said):
-                report.findings.append(finding)
-        if steps.alone and all(finding.cause == "initial_scale" for finding in report.findings):
+        findings += found
+        said = {finding.cause for finding in findings}
+        findings += (f for f in training_causes.unseen(records) if f.cause not in said)
+        if rates.finding and not said & {"learning_rate", "schedule"}:
+            findings.append(rates.finding)
+        if steps.alone and all(finding.cause == "initial_scale" for finding in findings):
             message = f"{steps.alone[0]} learns, and was paired with no weight of the other model."
             fix = "Give both models that weight, or freeze it."
-            report.findings.append(
+            findings.append(
                 Finding("training", "frozen", None, None, message, fix, stage="gradients")
             )
-        report.not_compared += steps.not_compared
-        if names := " and ".join(records.own_methods):
-            report.not_compared.append(f"what Keras's own {names} may do in other steps")
+
+    def _enter_limits(self, steps: Steps, rates: schedules.Outcome) -> None:
+        lines = self.report.not_compared
+        lines += [*steps.not_compared, *rates.not_compared]
+        if names := " and ".join(steps.keras.own_methods):
+            lines.append(f"what Keras's own {names} may do in other steps")
         if steps.excess > tolerances.OUTPUTS:
-            report.not_compared.append(
+            lines.append(
                 "BatchNorm's running variance, which PyTorch's unbiased rule makes up to "
                 f"{steps.excess:.1e} larger in a step"
             )

@@ -77,11 +77,10 @@ def resized(batch: Batch) -> Batch:
     return batch.with_rows(range(count), f"{count} rows")
 
 
-def padded(batch: Batch, mask_values: set[float], padding_ids: set[int]) -> Iterator[Batch]:
+def padded(batch: Batch, values: set[float]) -> Iterator[Batch]:
     """With each value at the end of all rows but the first, in each input in turn."""
     for place, x in enumerate(batch.inputs):
-        holds_ids = np.array_equal(x, x.round())
-        for value in sorted(mask_values | padding_ids if holds_ids else mask_values):
+        for value in sorted(values):
             copied = x.copy()
             ends = copied[1:, x.shape[1] // 2 :] if x.ndim > 1 else copied[1:]
             ends[...] = np.array(value).astype(x.dtype)

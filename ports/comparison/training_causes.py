@@ -37,7 +37,7 @@ class Records:
     torch_terms: list[Term | None] = field(default_factory=list)
     apart: bool = False  # PyTorch's loss leaves out the penalties that Keras's has
     own_methods: list[str] = field(default_factory=list)  # of the Keras model
-    padding_ids: set[int] = field(default_factory=set)  # of PyTorch's embeddings
+    rates_agree: bool = True
 
 
 def _of_loss(ours: Term, theirs: Term, heads: tuple[str | None, str | None]) -> Iterator[Cause]:
@@ -186,9 +186,9 @@ def _of_update(setup: Setup, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
     yield from _of_decay(ours, theirs, apart)
 
 
-def _last_resort(setup: Setup, theirs: Optimizer) -> Iterator[Cause]:
+def _last_resort(setup: Setup, theirs: Optimizer, rates_agree: bool) -> Iterator[Cause]:
     ours = setup.optimizer
-    if ours.schedule or theirs.schedule:
+    if (ours.schedule or theirs.schedule) and (ours.settings.get("momentum") or not rates_agree):
         kinds = (o.schedule.kind if o.schedule else "none" for o in (ours, theirs))
         message = differ("The learning rate's schedule", *kinds)
         if ours.settings.get("momentum"):
@@ -197,6 +197,11 @@ def _last_resort(setup: Setup, theirs: Optimizer) -> Iterator[Cause]:
                 "and PyTorch's past gradients."
             )
         yield "schedule", message, ASK
+    elif ours.weight_decay and len(ours.undecayed) != len(theirs.undecayed):
+        message = differ(
+            "The number of weights that do not decay", len(ours.undecayed), len(theirs.undecayed)
+        )
+        yield "weight_decay", message, "Spare the same weights in both."
     elif setup.constraints:
         yield "constraint", "Keras constrains weights after each step.", ASK
     elif "epsilon" in ours.settings:
@@ -284,12 +289,13 @@ def _likeliest(stage: str, difference: Difference, records: Records) -> Cause:
         fix = "Leave the same steps out of PyTorch's loss."
         return "loss", f"{message} Keras leaves masked steps out of its loss.", fix
     embeds = difference.pair and isinstance(difference.pair.torch.op, Embedding)
-    if stage == "gradients" and embeds and records.padding_ids:
+    has_padding_row = any(note.cause == "padding_row" for note in records.reading.graph.notes)
+    if stage == "gradients" and embeds and has_padding_row:
         message = "PyTorch never updates the row of its padding_idx, and Keras does."
         return "padding_row", message, "Leave out padding_idx, or mask those steps in both."
     unknown = "unknown", message, "Mend any other finding first."
     if stage == "update" and records.keras and records.torch:
-        return next(_last_resort(records.keras, records.torch), unknown)
+        return next(_last_resort(records.keras, records.torch, records.rates_agree), unknown)
     return unknown
 
 

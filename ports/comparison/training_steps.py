@@ -15,7 +15,6 @@ import numpy as np
 
 from ports import tolerances
 from ports.checking import gradients, steps
-from ports.comparison import outputs
 from ports.comparison.arrangement import Pair
 from ports.comparison.dropout_replay import Replay
 from ports.comparison.linked_weights import Linked, LinkedWeights
@@ -55,12 +54,12 @@ class Steps:
         rows = zip(places, self.forms, batch.targets, strict=False)
         by_place = {place: form(target) for place, form, target in rows}
         targets = [by_place[place] for place in sorted(by_place)]
-        return outputs.fed(self.twins.feeds, batch.inputs), targets
+        return self.twins.follower.fed(batch.inputs), targets
 
     def prepare(self, batch: Batch) -> None:
         """Find the first form of the targets that PyTorch's loss accepts, and its penalties."""
         self._lend(self.keras.weights())
-        options = map(target_forms, batch.targets, self.twins.run_torch(batch.inputs))
+        options = map(target_forms, batch.targets, self.twins.follower(batch.inputs))
         failure = ""
         for self.forms in itertools.islice(itertools.product(*options), 64):
             try:
@@ -73,8 +72,8 @@ class Steps:
                 f"The PyTorch loss cannot be called as loss(outputs, targets): {failure}"
             )
         # A step of the model's own may leave the penalties out too.
-        expected = self.torch.coupled_decays() or not self.keras.own_methods
-        if expected and self.keras.penalty().gradients:
+        is_penalised = self.torch.coupled_decays() or not self.keras.own_methods
+        if is_penalised and self.keras.penalty().gradients:
             self.apart = not self.torch.penalty(*self.torch_batch(batch))
 
     @contextmanager
@@ -196,27 +195,31 @@ class Steps:
         trained = [link for link in linked if self.links.torch[link].trainable]
         return {k: actual[k] for k in trained}, {k: after[k] for k in trained}, before
 
-    def compare_at_made_up_weights(self, batch: Batch, with_penalties: bool) -> None:
+    def _made_up_weights(self, size: float) -> Arrays:
         """The models' own may be zero, where no penalty shows, or within every constraint."""
-        like = {w: array for w, array in self.keras.weights().items() if w in self.keras.trained}
-        zeros = {weight: np.zeros_like(array) for weight, array in like.items()}
+        own = {w: array for w, array in self.keras.weights().items() if w in self.keras.trained}
+        return steps.made_up(own, size, self.random)
+
+    def compare_at_made_up_weights(self) -> None:
+        """Updates from no gradient, which leave only decay and constraints."""
         for size in (steps.SMALL_WEIGHTS, steps.LARGE_WEIGHTS):
             with self.restoring():
-                self._lend(steps.made_up(like, size, self.random))
-                if with_penalties and size == steps.SMALL_WEIGHTS:
-                    self._compare_penalties(batch)
-                actual, expected, before = self._update(zeros)
+                self._lend(weights := self._made_up_weights(size))
+                actual, expected, before = self._update({w: 0 * x for w, x in weights.items()})
             self._note(
                 "update", steps.own_scale_errors(actual, expected), steps.CONSTRAINED_WEIGHTS
             )
             if size == steps.LARGE_WEIGHTS:  # an idle constraint of Keras's moves small ones
                 self._note_update("update", actual, expected, before)
 
-    def _compare_penalties(self, batch: Batch) -> None:
-        expected = self.links.of_keras(self.keras.penalty().gradients)
-        in_torch = self.torch.penalty(*self.torch_batch(batch))
-        if self.apart:
-            weights = self.torch.learner.weights()
-            in_torch = {n: decay * weights[n] for n, decay in self.torch.coupled_decays().items()}
+    def compare_penalties(self, batch: Batch) -> None:
+        with self.restoring():
+            self._lend(self._made_up_weights(steps.SMALL_WEIGHTS))
+            expected = self.links.of_keras(self.keras.penalty().gradients)
+            if self.apart:
+                weights, decays = self.torch.learner.weights(), self.torch.coupled_decays()
+                in_torch = {name: decay * weights[name] for name, decay in decays.items()}
+            else:
+                in_torch = self.torch.penalty(*self.torch_batch(batch))
         actual = self.links.of_torch(in_torch, mapping.gather_one)
         self._note("penalty", steps.own_scale_errors(actual, expected), tolerances.GRADIENTS)

@@ -53,7 +53,7 @@ def torch_teacher(
             raise UnportableError("its optimizer has a hook, which may act in any later step")
         terms = losses.exact_terms(training.loss, source.outputs(case.arrays), graph.outputs)
         # A finding says that the port trains these rows. All else is still to be checked.
-        training.padding.trains = any(note.cause == "padding_row" for note in graph.notes)
+        training.trains_padding_rows = any(note.cause == "padding_row" for note in graph.notes)
         learner = ByWeight(training.learner, [weight for weight in weights if weight.trainable])
         yield Teacher(Setup(terms, training.describe(weights)), learner, bool(training.clip))
 

@@ -87,6 +87,7 @@ def test_a_masked_loss(k):
     model = compiled(k, (6, 4), k.layers.Masking(-7.0), k.layers.Dense(2))
     port = Net(lambda m, x: m.fc(x * (x != -7).any(-1, keepdim=True)), fc=nn.Linear(4, 2))
     assert compare(model, port) == ["loss"]
+    assert compare(model, port, batches=[(noise(3, 6, 4), noise(3, 6, 2))]) == ["loss"]
 
 
 def embedding(optimizer):
@@ -204,6 +205,19 @@ def test_a_rate_that_a_hook_sets(drop, expected, monkeypatch):
 
     schedule = schedules.PiecewiseConstantDecay([699], [0.01, 0.001])
     assert (scheduled(schedule, None, make=make), taken) == (expected, 0)
+
+
+class WarmUp(schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 0.01 * tf.minimum(tf.cast(step, "float32") / 20_000, 1)
+
+
+@pytest.mark.parametrize(("beta", "equal"), [(0.9, True), (0.8, False)])
+def test_an_optimizer_is_compared_after_its_warm_up(beta, equal):
+    model = dense(optimizer=keras.optimizers.Adam(WarmUp()))
+    scheduler = P(lr_scheduler.LambdaLR, lr_lambda=lambda step: min(step / 20_000, 1))
+    make = P(KerasAdam, lr=0.01, betas=(beta, 0.999), eps=1e-7)
+    assert (compare(model, make=make, scheduler=scheduler) == []) == equal
 
 
 def test_the_rate_of_every_group():

@@ -59,8 +59,10 @@ def _stock_loss(source: Source, given: Any) -> Any:
         raise UnportableError(f"the loss {name} has no port")
     if isinstance(given, source.keras.losses.Loss):
         return given
+    # Keras would deserialise a dict, such as a dtype policy, and so import what it names.
+    options = {k: v for k, v in config.items() if k != "fn" and not isinstance(v, dict)}
     with users_code():
-        return getattr(source.keras.losses, kind)(**{k: v for k, v in config.items() if k != "fn"})
+        return getattr(source.keras.losses, kind)(**options)
 
 
 def compile_arguments(source: Source, compiled: Compiled) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A Keras optimizer of our own, in the state that was saved, and its record."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,10 @@ def copy_of(source: Source, compiled: Compiled) -> Any:
         return _from_file(source, given)
     with users_code():
         given = source.keras.optimizers.get(given)
-        schedule, config = schedule_of(given), given.get_config()
+        schedule = schedule_of(given)
+        # A schedule need not have a config.
+        with _with_rate(given, 0.0) if schedule else nullcontext():
+            config = given.get_config()
         copied = _eager(type(given), config | {"learning_rate": schedule} if schedule else config)
     # What is spared from weight decay is in no config.
     vars(copied).update(
@@ -97,13 +101,34 @@ def schedule_of(optimizer: Any) -> Any:
     return rate if callable(rate) else None
 
 
+def _with_rate(optimizer: Any, rate: Any) -> AbstractContextManager[None]:
+    if _is_legacy(optimizer):
+        return layers.patched([(optimizer, "_hyper", {**optimizer._hyper, "learning_rate": rate})])
+    return layers.patched([(optimizer, "_learning_rate", rate)])
+
+
+def moved_on(source: Source, optimizer: Any, steps: int) -> AbstractContextManager[None]:
+    """Meanwhile its schedule is this many steps ahead of its own count."""
+    schedule = schedule_of(optimizer)
+
+    class Ahead(source.keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[name-defined]
+        def __call__(self, step: Any) -> Any:
+            return schedule(step + steps)
+
+    return _with_rate(optimizer, Ahead()) if steps else nullcontext()
+
+
+def decays(optimizer: Any) -> bool:
+    """Whether its rate falls by the `decay` of old Keras. Nadam's is something else."""
+    return bool(getattr(optimizer, "_initial_decay", 0)) and not hasattr(optimizer, "_m_cache")
+
+
 def rates(optimizer: Any, steps: np.ndarray) -> np.ndarray:
     """Its learning rate at each of these steps."""
     schedule = schedule_of(optimizer)
-    decays = _is_legacy(optimizer) and not hasattr(optimizer, "_m_cache")  # all but Nadam
 
     def rate_at(step: Any) -> Any:
-        if decays:
+        if decays(optimizer):
             with layers.patched([(optimizer, "_iterations", step)]):
                 return optimizer._decayed_lr(tf.float32)
         if hasattr(schedule, "get_config"):

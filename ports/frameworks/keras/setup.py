@@ -70,12 +70,6 @@ class Training:
         """For each output, whether Keras leaves its masked steps out of the loss."""
         return [getattr(y, "_keras_mask", None) is not None for y in flatten(self.outputs)]
 
-    def mask_values(self) -> set[float]:
-        """The values of an input that mask an output."""
-        if not any(self.masked()):
-            return set()
-        return {float(getattr(layer, "mask_value", 0)) for layer in layers.operations(self.model)}
-
     def surprises(self) -> Iterator[tuple[str, str]]:
         """Where `fit` does not do what the layers say: each cause, and a clause about it."""
         model = self.model

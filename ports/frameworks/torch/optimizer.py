@@ -33,10 +33,13 @@ SCHEDULES = {
 
 
 def describe(
-    optimizer: torch.optim.Optimizer, names: dict[int, str], weights: list[Weight], subclasses: bool
+    optimizer: torch.optim.Optimizer, names: dict[int, str], weights: list[Weight], lenient: bool
 ) -> Optimizer:
-    """Its settings and moments. `names` has each parameter's, by its id."""
-    classes = type(optimizer).__mro__ if subclasses else [type(optimizer)]
+    """Its settings and moments. `names` has each parameter's, by its id.
+
+    With `lenient`, a subclass is taken for its stock base.
+    """
+    classes = type(optimizer).__mro__ if lenient else [type(optimizer)]
     kind = next((c for c in classes if c.__module__.startswith("torch.")), classes[0])
     if kind.__name__ not in KINDS or not kind.__module__.startswith("torch."):
         raise UnportableError(f"the optimizer {kind.__name__} has no port")
@@ -89,10 +92,12 @@ def _slot(
     }
 
 
-def schedule(scheduler: Any, step: int, every: int) -> Schedule:
+def schedule(scheduler: Any, step: int, every: int, lenient: bool) -> Schedule:
     """Of a scheduler that moves on after `every` steps, when the optimizer is at `step`."""
     name = type(scheduler).__name__
     if name not in SCHEDULES or not type(scheduler).__module__.startswith("torch."):
+        if lenient:
+            return Schedule(name, {})
         raise UnportableError(f"the scheduler {name} has no port")
     settings = {key: getattr(scheduler, key) for key in SCHEDULES[name]}
     # The scheduler may have started later than the optimizer.

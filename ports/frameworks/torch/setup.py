@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,21 +45,12 @@ def _loss(given: Any) -> losses.Loss:
         return loss() if is_factory or inspect.isclass(loss) else loss
 
 
-class PaddingRows(torch.overrides.TorchFunctionMode):
-    """Notes each embedding's `padding_idx`. With `trains`, those rows get gradients too."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.ids: set[int] = set()
-        self.trains = False
+class WithoutPaddingRows(torch.overrides.TorchFunctionMode):
+    """The row of an embedding's `padding_idx` gets a gradient, as it does in Keras."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.embedding and kwargs.get("padding_idx") is not None:
-            self.ids.add(kwargs["padding_idx"] % len(args[1]))
-            if self.trains:
-                kwargs = kwargs | {"padding_idx": None}
-        return func(*args, **kwargs)
+        changes = {"padding_idx": None} if func is F.embedding else {}
+        return func(*args, **(kwargs or {}) | changes)
 
 
 @contextmanager
@@ -89,7 +80,7 @@ class Training:
         trust: bool,
     ) -> None:
         self.model, self.call, self.optimizer, self.scheduler = model, call, optimizer, scheduler
-        self.every, self.padding = parts.steps_per_epoch, PaddingRows()
+        self.every, self.trains_padding_rows = parts.steps_per_epoch, False
         self.names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
         if not all(id(parameter) in self.names for parameter in self.parameters):
@@ -117,7 +108,7 @@ class Training:
     def _backward(
         self, inputs: list[torch.Tensor], targets: list[torch.Tensor], detach: bool = False
     ) -> torch.Tensor:
-        with self.padding:
+        with WithoutPaddingRows() if self.trains_padding_rows else nullcontext():
             outputs = self.call(self.model, inputs)
         outputs = mapped(losses.detached, outputs) if detach else outputs
         total = self.loss(outputs, losses.shaped_as(outputs, targets))
@@ -198,6 +189,12 @@ class Training:
                     rates.append(found[-1])  # a subclass's step calls the hooks again
         return np.reshape(rates, (len(rates), len(self.optimizer.param_groups)))
 
+    def move_on(self, steps: int) -> None:
+        """Advance the scheduler alone, by whole epochs."""
+        with warnings.catch_warnings(action="ignore"), users_code():
+            for _ in range(steps // self.every):
+                self.scheduler.step()
+
     def reset(self) -> None:
         self.optimizer.state.clear()
         self.taken = 0
@@ -236,10 +233,10 @@ class Training:
             return "clipnorm", float(f"{norms[0]:.5g}")
         return "global_clipnorm", float(f"{np.linalg.norm(norms):.5g}")
 
-    def describe(self, weights: list[Weight], subclasses: bool = False) -> Optimizer:
-        """With `subclasses`, one is taken for its stock base: enough to name a cause."""
-        record = optimizers.describe(self.optimizer, self.names, weights, subclasses)
+    def describe(self, weights: list[Weight], lenient: bool = False) -> Optimizer:
+        """A `lenient` record is enough to name a cause, and not to write a port."""
+        record = optimizers.describe(self.optimizer, self.names, weights, lenient)
         record.step, record.clipping = self.step, self.clipping()
         if self.scheduler:
-            record.schedule = optimizers.schedule(self.scheduler, self.step, self.every)
+            record.schedule = optimizers.schedule(self.scheduler, self.step, self.every, lenient)
         return record
