@@ -33,16 +33,28 @@ def _arranged(
 ) -> Iterator[tuple[float, np.ndarray]]:
     """The draws in each arrangement that `x` could have, after how far `seen` then is from `x`."""
     if seen.shape == x.shape and x.ndim == 2:  # flattened features, in another order
-        ranks = np.argsort(np.argsort(x.sum(0), kind="stable"))
-        places = np.argsort(seen.sum(0), kind="stable")[ranks]
-        error = tolerances.relative_error(seen[:, places], x)
-        yield 2 * error + tolerances.PAIR_OUTPUTS, drawn[:, places]  # a tie goes to the others
+        for places in _feature_orders(seen, x):
+            yield _distance(seen[:, places], x), drawn[:, places]
     for order in itertools.islice(itertools.permutations(range(seen.ndim)), 120):
         if seen.transpose(order).squeeze().shape == x.squeeze().shape:
-            moved = seen.transpose(order).reshape(x.shape)
-            # A ReLU may stand on either side of a dropout.
-            error = min(
-                tolerances.relative_error(moved, x),
-                tolerances.relative_error(moved.clip(0), x.clip(0)),
-            )
-            yield error, drawn.transpose(order).reshape(x.shape)
+            moved, draws = (array.transpose(order).reshape(x.shape) for array in (seen, drawn))
+            yield _distance(moved, x), draws
+
+
+def _feature_orders(seen: np.ndarray, x: np.ndarray) -> Iterator[np.ndarray]:
+    """Channels first for each possible number of channels, and then whatever the values suggest."""
+    count = x.shape[1]
+    for channels in range(1, count):
+        if count % channels == 0:
+            yield np.arange(count).reshape(-1, channels).T.ravel()
+    ranks = np.argsort(np.argsort(x.sum(0), kind="stable"))
+    yield np.argsort(seen.sum(0), kind="stable")[ranks]
+
+
+def _distance(seen: np.ndarray, x: np.ndarray) -> float:
+    """Rounding counts as none, so that the earlier of two fits wins."""
+    # A ReLU may stand on either side of a dropout.
+    error = min(
+        tolerances.relative_error(seen, x), tolerances.relative_error(seen.clip(0), x.clip(0))
+    )
+    return max(error, tolerances.OUTPUTS)

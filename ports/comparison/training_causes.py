@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ports.comparison.arrangement import Pair
 from ports.comparison.heads import head_of
 from ports.comparison.layer_causes import differ
+from ports.comparison.optimizer_causes import Cause, last_resort, of_decay, of_update
 from ports.comparison.training_steps import Difference
 from ports.comparison.twins import Reading
 from ports.conversion.training import SPARSE_GRADIENTS
@@ -15,12 +16,11 @@ from ports.graph.training import Optimizer, Setup, Term
 from ports.ops.dense import Embedding
 from ports.report.result import Finding
 
-Cause = tuple[str, str, str]  # its slug, the message and the fix
-ASK = "`ports convert` writes a training.py that takes the source's steps."
 SCALE_RATIO = 1.25  # of initial deviations, beyond which they are not one draw's luck
 MIN_SAMPLE = 200
+# A difference in one of these parts of a step says nothing new after one in those.
+FOLLOWS_FROM = {"gradients": ["loss"], "weights": ["update"], "sparse": ["update", "weights"]}
 DEFAULT_IGNORED = -100  # PyTorch's
-STAGES = {"penalty": "loss", "sparse": "update"}  # of the parts of a step that are not one
 
 
 @dataclass
@@ -117,25 +117,10 @@ def unseen(records: Records) -> Iterator[Finding]:
     setup, optimizer = records.keras, records.torch
     if setup and optimizer and (optimizer.weight_decay or not records.hooked):
         found += (
-            ("update", cause) for cause in _of_decay(setup.optimizer, optimizer, records.apart)
+            ("update", cause) for cause in of_decay(setup.optimizer, optimizer, records.apart)
         )
     for stage, (slug, message, fix) in found:
         yield Finding("training", slug, None, None, message, fix, stage=stage)
-
-
-def _of_decay(ours: Optimizer, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
-    """With `apart`, PyTorch's decay stands for Keras's penalties, and is compared with those."""
-    if apart and theirs.weight_decay:
-        return
-    # Under plain SGD it makes no difference whether the decay goes through the gradient.
-    is_plain = theirs.kind == "SGD" and not theirs.settings["momentum"]
-    coupled = theirs.weight_decay and theirs.coupled and not is_plain
-    if coupled or not math.isclose(ours.weight_decay, theirs.weight_decay, rel_tol=1e-5):
-        how = "added to the gradient" if theirs.coupled else "decoupled"
-        message = differ(
-            "The weight decay", f"{ours.weight_decay} (decoupled)", f"{theirs.weight_decay} ({how})"
-        )
-        yield "weight_decay", message, "Use decoupled decay, as AdamW has, by the same amount."
 
 
 def _of_penalties(records: Records) -> Cause:
@@ -153,85 +138,16 @@ def _of_penalties(records: Records) -> Cause:
     return "l2_or_weight_decay", message, "Add the penalty to the loss."
 
 
-def _of_update(setup: Setup, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
-    ours = setup.optimizer
-    if ours.kind != theirs.kind:
-        yield "optimizer", differ("The optimizer", ours.kind, theirs.kind), ASK
-        return
-    if not math.isclose(ours.rate, theirs.rate, rel_tol=1e-5) and not (
-        ours.schedule or theirs.schedule
-    ):
-        message = (
-            differ("The learning rate", ours.rate, theirs.rate)
-            + " Their defaults are not the same."
-        )
-        yield "learning_rate", message, f"Pass lr={ours.rate}."
-    for name in sorted(ours.settings.keys() & theirs.settings.keys() - {"epsilon"}):
-        if not math.isclose(ours.settings[name], theirs.settings[name], rel_tol=1e-5):
-            yield (
-                "optimizer",
-                differ(f"The optimizer's {name}", ours.settings[name], theirs.settings[name]),
-                ASK,
-            )
-    if ours.clipping != theirs.clipping:
-        message = differ(
-            "The clipping", *(" ".join(map(str, o.clipping or ["none"])) for o in (ours, theirs))
-        )
-        yield (
-            "clipping",
-            f"{message} Keras's clipnorm takes each tensor by itself, and clip_grad_norm_ all at "
-            "once.",
-            ASK,
-        )
-    yield from _of_decay(ours, theirs, apart)
-
-
-def _last_resort(setup: Setup, theirs: Optimizer, rates_agree: bool) -> Iterator[Cause]:
-    ours = setup.optimizer
-    if (ours.schedule or theirs.schedule) and (ours.settings.get("momentum") or not rates_agree):
-        kinds = (o.schedule.kind if o.schedule else "none" for o in (ours, theirs))
-        message = differ("The learning rate's schedule", *kinds)
-        if ours.settings.get("momentum"):
-            message += (
-                " Even at equal rates the steps differ: Keras's momentum holds past steps, "
-                "and PyTorch's past gradients."
-            )
-        yield "schedule", message, ASK
-    elif ours.weight_decay and len(ours.undecayed) != len(theirs.undecayed):
-        message = differ(
-            "The number of weights that do not decay", len(ours.undecayed), len(theirs.undecayed)
-        )
-        yield "weight_decay", message, "Spare the same weights in both."
-    elif setup.constraints:
-        yield "constraint", "Keras constrains weights after each step.", ASK
-    elif "epsilon" in ours.settings:
-        values = differ(
-            f"{ours.kind}'s epsilon", ours.settings["epsilon"], theirs.settings.get("epsilon")
-        )
-        where = {
-            "Adam": "before the bias correction",
-            "RMSprop": "inside the root",
-            "Adagrad": "inside the root",
-            "Adamax": "after the maximum",
-        }
-        placed = (
-            f" Keras adds it {where[ours.kind]}, so no value makes the two agree on small "
-            "gradients."
-            if ours.kind in where
-            else ""
-        )
-        yield "optimizer_epsilon", values + placed, ASK
-
-
 def explain(differences: dict[str, Difference], records: Records) -> Iterator[Finding]:
-    for part in ("penalty", "loss", "gradients", "update", "sparse", "statistics"):
-        follows = {"gradients": "loss", "sparse": "update"}.get(part)
-        if part not in differences or follows in differences:
+    stages = {"weights": "update", "sparse": "update"}
+    stages["penalty"] = "update" if records.apart else "loss"
+    for part in ("penalty", "loss", "gradients", "update", "weights", "sparse", "statistics"):
+        if part not in differences or differences.keys() & FOLLOWS_FROM.get(part, ()):
             continue
-        difference, stage = differences[part], STAGES.get(part, part)
+        difference, stage = differences[part], stages.get(part, part)
         causes, pair = _causes(part, records), difference.pair
         doubled = [p for p in records.reading.pairs if _has_two_biases(p)]
-        if part == "update" and doubled:
+        if part in ("update", "weights") and doubled:
             message = (
                 "PyTorch's two biases both train, so their sum moves twice as far as Keras's one."
             )
@@ -264,8 +180,8 @@ def _causes(part: str, records: Records) -> list[Cause]:
         return [_of_penalties(records)]
     if part == "sparse":
         return [("sparse_gradients", *SPARSE_GRADIENTS)]
-    if part == "update" and records.keras and records.torch:
-        return list(_of_update(records.keras, records.torch, records.apart))
+    if part in ("update", "weights") and records.keras and records.torch:
+        return list(of_update(records.keras, records.torch, records.apart))
     if part != "loss":
         return []
     outputs = records.graph.outputs, records.reading.graph.outputs
@@ -295,7 +211,7 @@ def _likeliest(stage: str, difference: Difference, records: Records) -> Cause:
         return "padding_row", message, "Leave out padding_idx, or mask those steps in both."
     unknown = "unknown", message, "Mend any other finding first."
     if stage == "update" and records.keras and records.torch:
-        return next(_last_resort(records.keras, records.torch, records.rates_agree), unknown)
+        return next(last_resort(records.keras, records.torch, records.rates_agree), unknown)
     return unknown
 
 

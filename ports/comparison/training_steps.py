@@ -43,7 +43,7 @@ class Steps:
         self.random = np.random.default_rng(0)
         self.forms: tuple[Form, ...] = ()
         self.apart = False  # PyTorch's loss leaves out the penalties that Keras's has
-        # The first in each part of a step: the loss, the gradients, the update, and so on.
+        # The largest in each part of a step: the loss, the gradients, the update, and so on.
         self.differences: dict[str, Difference] = {}
         self.alone: list[str] = []  # weights that learn, and have no partner
         self.not_compared: list[str] = []
@@ -90,8 +90,9 @@ class Steps:
 
     def _note(self, part: str, errors: dict[Any, float], limit: float, about: str = "") -> None:
         link, error = steps.worst(errors)
-        if error > limit:
-            self.differences.setdefault(part, Difference(error, self.links.pairs.get(link), about))
+        largest = self.differences[part].error if part in self.differences else 0.0
+        if error > max(limit, largest):
+            self.differences[part] = Difference(error, self.links.pairs.get(link), about)
 
     def _left_out(self) -> Gradients:
         """Keras's penalties, where PyTorch can have them only in its optimizer."""
@@ -207,10 +208,10 @@ class Steps:
                 self._lend(weights := self._made_up_weights(size))
                 actual, expected, before = self._update({w: 0 * x for w, x in weights.items()})
             self._note(
-                "update", steps.own_scale_errors(actual, expected), steps.CONSTRAINED_WEIGHTS
+                "weights", steps.own_scale_errors(actual, expected), steps.CONSTRAINED_WEIGHTS
             )
             if size == steps.LARGE_WEIGHTS:  # an idle constraint of Keras's moves small ones
-                self._note_update("update", actual, expected, before)
+                self._note_update("weights", actual, expected, before)
 
     def compare_penalties(self, batch: Batch) -> None:
         with self.restoring():

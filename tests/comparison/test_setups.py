@@ -71,8 +71,9 @@ def test_what_a_step_does_after_the_update_is_run():
 def test_a_second_optimizer_is_named_and_left_alone():
     class Second(keras.Sequential):
         def train_step(self, data):
+            x, y = data
             with tf.GradientTape() as tape:
-                loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+                loss = tf.reduce_mean((self(x) - y) ** 2)
             self.second.apply(tape.gradient(loss, self.weights), self.weights)
             return {"loss": loss}
 
@@ -88,6 +89,13 @@ def test_a_masked_loss(k):
     port = Net(lambda m, x: m.fc(x * (x != -7).any(-1, keepdim=True)), fc=nn.Linear(4, 2))
     assert compare(model, port) == ["loss"]
     assert compare(model, port, batches=[(noise(3, 6, 4), noise(3, 6, 2))]) == ["loss"]
+
+
+def test_dropout_on_many_flattened_features():
+    stack = layers.Conv2D(16, 1, activation="relu"), layers.Flatten(), layers.Dropout(0.5)
+    model = compiled(keras, (24, 24, 2), *stack, layers.Dense(2))
+    port = nn.Sequential(nn.Conv2d(2, 16, 1), nn.ReLU(), nn.Flatten(), nn.Dropout(0.5))
+    assert compare(model, port.append(nn.Linear(24 * 24 * 16, 2))) == []
 
 
 def embedding(optimizer):

@@ -121,6 +121,8 @@ class Learner:
         """The loss that Keras reports. What an optimizer is given goes to `receive` instead."""
         self.draws = []
         patches = [patch for item in self.optimizers for patch in _diverted(item, receive)]
+        if "train_step" in self.own_methods:
+            patches.append(_fed_as_by_fit(self.model))
         with ExitStack() as stack:
             stack.enter_context(steady(self.model, self.draws if self.replays else None))
             stack.enter_context(layers.patched(patches))
@@ -147,6 +149,12 @@ class Learner:
                     if isinstance(gradient, tf.IndexedSlices):
                         tensors.append(gradient.indices)
                     tf.numpy_function(functools.partial(keep, key), tensors, [])  # in a graph too
+
+
+def _fed_as_by_fit(model: Any) -> layers.Patch:
+    """`train_on_batch` adds None for the sample weights, which a step need not expect."""
+    train_step = model.train_step
+    return model, "train_step", lambda data: train_step(tuple(x for x in data if x is not None))
 
 
 def _entry_points(optimizer: Any) -> list[str]:
