@@ -188,6 +188,7 @@ def stale_view(x):
         (lambda x: x / x.size(0) ** 0.5, r"test_models.py:\d+ .* plain Python number"),
         (lambda x: x.double(), "float64"),
         (stale_view, "changed in place"),
+        (torch.inference_mode()(lambda x: 2 * x), "inference_mode"),
     ],
 )
 def test_refusals(function, words):

@@ -168,6 +168,12 @@ class Tracer(torch.overrides.TorchFunctionMode):
         return output
 
     def _bind(self, tensor: torch.Tensor, data: bool, like: Ref | None = None) -> Ref:
+        if tensor.is_inference():  # which keeps no count of its changes in place
+            raise PortsError(
+                f"{user_place()}: {self._open[-1].name} uses a tensor of torch.inference_mode(), "
+                "whose changes cannot be followed.",
+                "Use torch.no_grad() in its place.",
+            )
         dtype = str(tensor.dtype).removeprefix("torch.")
         plain = not (data or tensor.is_sparse or dtype == "bfloat16")
         array, shape = tensor.detach().numpy().copy() if plain else None, tuple(tensor.shape)
