@@ -99,6 +99,7 @@ def worst(errors: dict[Any, float]) -> tuple[Any, float]:
 
 def too_noisy(gaps: dict[Any, Gap]) -> list[str]:
     """A line for the report, if rounding alone moves some gradient too far to judge it."""
-    if all(gap.limit <= tolerances.UNSTEADY_GRADIENTS for gap in gaps.values()):
+    excused = (gap for gap in gaps.values() if gap.error > tolerances.GRADIENTS)
+    if all(gap.limit <= tolerances.UNSTEADY_GRADIENTS for gap in excused):
         return []
     return ["some gradients of the loss, which rounding alone moves too far in the source itself"]
