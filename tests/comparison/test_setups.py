@@ -160,6 +160,21 @@ def test_what_only_keras_asks_of_the_weights(k, layer, expected):
     assert compare(dense(k, layer)) == [expected]
 
 
+def test_what_an_optimizers_config_lacks():
+    class Scaled(SGD):
+        def __init__(self, factor=1.0, **options):
+            super().__init__(**options)
+            self.factor = factor
+
+        def update_step(self, gradient, variable, learning_rate):
+            super().update_step(self.factor * gradient, variable, learning_rate)
+
+    halve = [lambda pairs: [(gradient / 2, variable) for gradient, variable in pairs]]
+    legacy = tf_keras.optimizers.legacy.SGD(gradient_transformers=halve)
+    for model in (dense(optimizer=Scaled(0.5)), dense(tf_keras, optimizer=legacy)):
+        assert compare(model)
+
+
 def scheduled(schedule, scheduler, k=keras, **options):
     return compare(dense(k, optimizer=k.optimizers.SGD(schedule)), scheduler=scheduler, **options)
 

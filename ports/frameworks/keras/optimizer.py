@@ -54,14 +54,20 @@ def copy_of(source: Source, compiled: Compiled) -> Any:
         with _with_rate(given, 0.0) if schedule else nullcontext():
             config = given.get_config()
         copied = _eager(type(given), config | {"learning_rate": schedule} if schedule else config)
-    # What is spared from weight decay is in no config.
-    vars(copied).update(
-        (k, v) for k, v in vars(given).items() if k.startswith("_exclude_from_weight")
-    )
+    vars(copied).update(item for item in vars(given).items() if _is_setting(*item))
     if getattr(given, "built", False) and source.version == 3:
         spared = [v for v in source.model.trainable_weights if not given._use_weight_decay(v)]
         copied.exclude_from_weight_decay(spared)
     return copied
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Whether a copy needs this attribute, which the config may lack."""
+    if name.startswith("_exclude_from_weight") or name == "gradient_transformers":
+        return True
+    return (
+        isinstance(value, int | float) and name[0] != "_" and name not in ("built", "jit_compile")
+    )
 
 
 def _from_file(source: Source, saved: dict[str, Any]) -> Any:
