@@ -22,6 +22,7 @@ PATTERN = np.random.default_rng(0).uniform(-1, 1, 10_007).astype(np.float32)
 CANCELLATION_MARGIN = 100
 # Where they cancel exactly in the source, the port may leave this share of the largest tensor.
 RESIDUE = 1e-5
+UNDERFLOW = 1e-25  # TensorFlow takes for zero what is under 1e-38, and PyTorch goes on with it
 PLAIN = 1e-3  # of the largest tensor
 
 
@@ -70,13 +71,14 @@ def plainly_different(actual: Arrays, expected: Arrays) -> list[Any]:
 def _gap(distance: float, size: float, noise: float, largest: float) -> Gap:
     negligible = tolerances.GRADIENTS * largest
     allowed = max(
+        UNDERFLOW,
         tolerances.GRADIENTS * size,
         tolerances.NOISE_MARGIN * noise,
         min(CANCELLATION_MARGIN * noise, negligible) if size else RESIDUE * largest,
     )
     # A tensor that holds only rounding has no size of its own.
     is_rounding = size * tolerances.UNSTEADY_GRADIENTS <= allowed <= negligible
-    scale = max(largest if is_rounding else size, 1e-30)
+    scale = max(largest if is_rounding else size, UNDERFLOW / tolerances.GRADIENTS)
     return Gap(distance / scale, allowed / scale)
 
 

@@ -5,6 +5,7 @@ another input stay those of a model that was never called.
 """
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ SAME_OUTPUTS = 1e-6  # of one model, which may round otherwise once it has fille
 # Calls that a counter leaps over: past any threshold, and up to a multiple of most periods.
 LEAPS = tuple(2**7 * 3**2 * 5**5 * 7 + shift for shift in (-2, -1, 0))
 LONG_HISTORY = 1024
+RECORD = 1e4  # times the usual inputs
+STEP = 1.01  # what an update does to the weights
 
 
 class Memory:
@@ -26,14 +29,16 @@ class Memory:
     ) -> None:
         """`ignored` are tensors, by identity. Raises `ModelError` if the model rejects the call."""
         self.rehearsal, self.state, self.ignored = rehearsal, rehearsal.state, ignored
+        self.training = training
         self.journal = Journal(self.state, rehearsal.root)
         self.positions = self.state.positions()
         self.later_inputs = [*map(_another, arrays)]
         try:
             rehearsal.call(arrays, training, self.journal)
             self.changes = self._changes()
-            # States that the model reaches, sooner or later.
-            self.futures = [self.changes, *self._futures(arrays, training)] if self.changes else []
+            # An assignment that changes nothing here may do so on other inputs.
+            is_active = self.changes or (self.journal.written and not training)
+            self.futures = self._futures(arrays) if is_active else []
         finally:
             self.state.restore()
 
@@ -64,21 +69,28 @@ class Memory:
             if slot.kind not in (Kind.STREAM, Kind.SEED) and slot.holder not in self.ignored
         }
 
-    def _futures(self, arrays: Arrays, training: bool) -> list[Changes]:
+    def _futures(self, arrays: Arrays) -> list[Changes]:
+        """States that the model reaches after this call, sooner or later."""
         try:
-            self.rehearsal.call(arrays, training)
+            self.rehearsal.call(arrays, self.training)
         except ModelError:  # what the first call left is in its way, as `acting` will find
-            return []
+            return [self.changes]
         first, second = self.changes, self._changes()
         moving = [slot for slot in second if slot in first and _moves(first[slot], second[slot])]
         leaps = [
             {slot: _leap(first[slot], second[slot], calls) for slot in moving} for calls in LEAPS
         ]
-        return [second, *(second | leap for leap in leaps if leap)]
+        futures = [first, second, *(second | leap for leap in leaps if leap)]
+        with suppress(ModelError):  # a running maximum moves only for a new record
+            self.rehearsal.call([_scaled(array, RECORD) for array in arrays], self.training)
+            futures.append(self._changes())
+        return [future for future in futures if future]
 
     def _outputs(self, changes: Changes, training: bool) -> Arrays | None:
         try:
             self.state.rewind(self.positions)
+            if self.training:  # the weights move on, and a cache of them may go stale
+                self.rehearsal.adjust_weights(lambda weight: weight * STEP)
             for slot, value in changes.items():
                 slot.access.write(value)
             return self.rehearsal.call(self.later_inputs, training)
@@ -90,9 +102,12 @@ class Memory:
 
 def _another(array: np.ndarray) -> np.ndarray:
     """An input of the same shape that is as valid, and has other statistics."""
-    first_row = np.repeat(array[:1], len(array), axis=0)
+    return _scaled(np.repeat(array[:1], len(array), axis=0), 0.5)
+
+
+def _scaled(array: np.ndarray, factor: float) -> np.ndarray:
     is_continuous = array.dtype.kind == "f" and not np.array_equal(array, array.round())
-    return first_row / 2 if is_continuous else first_row
+    return array * factor if is_continuous else array
 
 
 def _moves(first: Any, second: Any) -> bool:

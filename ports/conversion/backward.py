@@ -46,9 +46,9 @@ def check(source: Any, port: Port, cases: Cases, runner: Runner) -> Outcome:
     """Enters in the graph's notes what the port does otherwise in training."""
     graph, batches = port.plan.graph, cases.for_training()
     ordinary, at_zero = trials.ordinary(port, batches), trials.with_a_row_of_zeros(port, batches[0])
-    for trial in (*ordinary, *at_zero):
-        runner.ask("rehearsal.on_port", "backward", *trial.as_ported(port))
     checker = Checker(source, port, runner)
+    for trial in (*ordinary, *at_zero):
+        checker.ask(trial)
     found = effects.find(source, checker.rehearsal, graph, batches[0].arrays)
     graph.notes += found.notes
     checker.outcome.not_compared += found.not_compared
@@ -60,7 +60,7 @@ def check(source: Any, port: Port, cases: Cases, runner: Runner) -> Outcome:
         if at_zero:
             checker.judge_finiteness(*passes[-1])
         if found.overrides_gradients:
-            checker.judge_far_from_zero(trials.stretched(batches[0]))
+            checker.judge_far_from_zero(trials.stretched(ordinary[0]))
             checker.note_idle_weights(passes[0][0])
     except Settled:
         pass
@@ -80,6 +80,9 @@ class Checker:
             if isinstance(part, Weight)
         }
 
+    def ask(self, trial: Trial) -> None:
+        self.runner.ask("rehearsal.on_port", "backward", *trial.as_ported(self.port))
+
     def both_passes(self, trial: Trial) -> tuple[Pass, Pass]:
         """The source's, and the port's, which was asked for before."""
         return self._source_pass(trial), self.runner.receive()
@@ -93,8 +96,11 @@ class Checker:
             raise Settled
         gaps = self._forward_gaps(trial, expected, actual)
         outputs = [gap for key, gap in gaps.items() if not isinstance(key, Weight)]
-        if not all(gap.ok for gap in outputs):
-            self._note_outputs(trial, max(gap.error for gap in outputs))
+        error = max(gap.error for gap in outputs)
+        # What a noted layer draws at random would pass for the noise of rounding.
+        is_as_noted = self._noted(*OTHER_OUTPUTS) and error > tolerances.UNSTEADY_OUTPUTS
+        if is_as_noted or not all(gap.ok for gap in outputs):
+            self._note_outputs(trial, error)
             self._skip("gradients", "the outputs differ in training")
             raise Settled
         self.outcome.output_error = self._worst(
@@ -121,7 +127,11 @@ class Checker:
             self._note("custom_gradient", self.rehearsal.root, message)
             raise Settled
         gaps = self._gradient_gaps(trial, expected, actual)
-        self._note_gradients(trial, {key: gap for key, gap in gaps.items() if not gap.ok})
+        wrong = {key: gap for key, gap in gaps.items() if not gap.ok}
+        if wrong and self._is_only_saturation(trial, wrong, expected, actual):
+            self._skip("the finer differences in some gradients", "they show only at these weights")
+            return
+        self._note_gradients(trial, wrong)
         self.outcome.gradient_error = self._worst(
             "gradients", [*gaps.values()], self.outcome.gradient_error
         )
@@ -140,11 +150,11 @@ class Checker:
 
     def judge_far_from_zero(self, trial: Trial) -> None:
         """Only for plain differences: what is left of a saturated gradient is all rounding."""
-        self.runner.ask("rehearsal.on_port", "backward", *trial.as_ported(self.port))
+        self.ask(trial)
         expected, actual = self.both_passes(trial)
         theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
         finite = all(np.isfinite(x).all() for x in (*theirs.values(), *ours.values()))
-        if not (theirs and ours and finite):
+        if not theirs or actual.failure or not finite:
             return
         plain = gradients.plainly_different(ours, theirs)
         if plain and all(gap.ok for gap in self._forward_gaps(trial, expected, actual).values()):
@@ -152,13 +162,29 @@ class Checker:
             self._note_gradients(trial, {key: gaps[key] for key in plain if not gaps[key].ok})
 
     def note_idle_weights(self, expected: Pass) -> None:
-        """A layer that starts at zero hides any fault in the gradients of those before it."""
+        """A layer that starts at zero, say, hides any fault in the gradients of those before it."""
         found = self._source_gradients(expected)
-        idle = [layer for w, layer in self.layers.items() if w in found and not found[w].any()]
-        if idle and any(
-            w.trainable and w.array.ndim > 1 and not w.array.any() for w in self.layers
-        ):
-            self._skip(f"the gradients of {idle[-1]}", "weights of zero let none reach it yet")
+        if idle := [layer for w, layer in self.layers.items() if w in found and not found[w].any()]:
+            self._skip(f"the gradients of {idle[-1]}", "none reaches it with these weights")
+
+    def _is_only_saturation(
+        self, trial: Trial, wrong: dict[Any, Gap], expected: Pass, actual: Pass
+    ) -> bool:
+        """Near 1 each framework's tanh is off by a last digit, which is all of its slope there."""
+        theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
+        if not wrong.keys().isdisjoint(gradients.plainly_different(ours, theirs)):
+            return False
+        self.ask(smaller := trials.shrunk(trial))
+        expected, actual = self.both_passes(smaller)
+        if expected.failure or actual.failure:
+            return False
+        gaps, theirs = (
+            self._gradient_gaps(smaller, expected, actual),
+            self._source_gradients(expected),
+        )
+        return all(
+            gaps[key].ok and np.abs(theirs[key]).max() > gradients.UNDERFLOW for key in wrong
+        )
 
     def _forward_gaps(self, trial: Trial, expected: Pass, actual: Pass) -> dict[Any, Gap]:
         if len(expected.outputs) != len(actual.outputs):
@@ -177,7 +203,6 @@ class Checker:
 
     def _gradient_gaps(self, trial: Trial, expected: Pass, actual: Pass) -> dict[Any, Gap]:
         theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
-        ours |= {key: np.zeros_like(theirs[key]) for key in theirs.keys() - ours.keys()}
         allowances.padding_rows(self.graph, ours, theirs)
         allowances.tied_maxima(trial.arrays, ours, theirs)
         return self._gaps(ours, theirs, trial, self._source_gradients)
@@ -205,7 +230,9 @@ class Checker:
     def _port_gradients(self, found: Pass) -> Tensors:
         orders = self.port.input_orders
         inputs = {i: _as_in_source(x, orders[i]) for i, x in found.input_gradients.items()}
-        return self._by_weight(found.gradients, self.port.homes.__getitem__) | inputs
+        weights = self._by_weight(found.gradients, self.port.homes.__getitem__)
+        frozen = [weight for weight in self.layers if weight.trainable and weight not in weights]
+        return {weight: np.zeros_like(weight.array) for weight in frozen} | weights | inputs
 
     def _steps(self, trial: Trial, training: bool) -> blame.Sides:
         self.runner.ask("rehearsal.on_port", "steps", trial.as_ported(self.port)[0], training)
@@ -248,7 +275,7 @@ class Checker:
         """The largest error. Where noise made the limits too wide to mean much, that is said."""
         limit = max((gap.limit for gap in gaps if gap.error > tolerances.GRADIENTS), default=0.0)
         if limit > tolerances.UNSTEADY_GRADIENTS:
-            self._skip(f"small differences in {what}", "rounding alone moves the source's far")
+            self._skip(f"the finer differences in some {what}", "the source amplifies rounding")
         return max([so_far or 0.0, *(gap.error for gap in gaps)]) if gaps else so_far
 
 

@@ -1,5 +1,7 @@
 """The batches that a port is checked on in training, each with a made-up gradient to pass back."""
 
+import dataclasses
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +14,7 @@ from ports.ops.elementwise import Elementwise
 LARGE_MODEL = 1_000_000  # trainable parameters, past which a pass is dear
 COTANGENT_SIZES = (1e4, 1e-2)  # a hook may clip what is large, or drop what is small
 SINGULAR_AT_ZERO = ("Sqrt", "Rsqrt", "Pow", "Log", "Reciprocal", "Atan2")
-STRETCH = 8
+STRETCH, SHRINK = 8, 1 / 64
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,19 @@ def with_a_row_of_zeros(port: Port, case: Case) -> list[Trial]:
     return [Trial(arrays, _cotangents(case, 1))]
 
 
-def stretched(case: Case) -> Trial:
+def stretched(trial: Trial) -> Trial:
     """With far larger inputs and weights: a gradient may be the true one only near zero."""
-    return Trial(case.arrays, _cotangents(case, 1), (_stretch,))
+    return dataclasses.replace(trial, adjustments=(functools.partial(_scaled, STRETCH),))
 
 
-def _stretch(array: np.ndarray) -> np.ndarray:
+def shrunk(trial: Trial) -> Trial:
+    """With far smaller ones, at which nothing saturates."""
+    return dataclasses.replace(trial, adjustments=(functools.partial(_scaled, SHRINK),))
+
+
+def _scaled(factor: float, array: np.ndarray) -> np.ndarray:
     """Whole numbers stay, since they may be ids, masks or padding."""
-    return np.where(array == np.round(array), array, STRETCH * array).astype(array.dtype)
+    return np.where(array == np.round(array), array, factor * array).astype(array.dtype)
 
 
 def _cotangents(case: Case, size: float) -> Cotangents:

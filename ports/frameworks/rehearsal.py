@@ -55,7 +55,7 @@ class Journal:
         self.open = [root]
         self.steps = [Step(root)]
         self.drawing: dict[str, None] = {}  # the layers that draw random numbers
-        self.written: set[int] = set()  # the identities of the weights that are assigned to
+        self.written: set[int] = set()  # the identities of the tensors that are assigned to
         self._positions = state.positions()
 
     @property
@@ -96,6 +96,11 @@ class Rehearsal(ABC):
     def _differentiate(self, arrays: Arrays, cotangents: Cotangents, found: Pass) -> None:
         """Fill in `found`, as far as the model goes."""
 
+    def adjust_weights(self, adjust: Adjustment) -> None:
+        for slot in self.state.saved:
+            if slot.kind is Kind.WEIGHT:
+                slot.access.write(adjust(slot.access.read()))
+
     def backward(
         self, arrays: Arrays, cotangents: Cotangents, adjustments: tuple[Adjustment, ...] = ()
     ) -> Pass:
@@ -103,9 +108,7 @@ class Rehearsal(ABC):
         try:
             for adjust in adjustments:
                 arrays = [adjust(x) if x.dtype.kind == "f" else x for x in arrays]
-                for slot in self.state.saved:
-                    if slot.kind is Kind.WEIGHT:
-                        slot.access.write(adjust(slot.access.read()))
+                self.adjust_weights(adjust)
             self._differentiate(arrays, cotangents, found)
         except ModelError as error:
             found.failure = str(error)

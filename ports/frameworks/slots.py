@@ -7,7 +7,7 @@ import random
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import SimpleNamespace
@@ -60,9 +60,31 @@ class Owner:
     """A layer, and the live dicts of what it holds itself."""
 
     name: str
-    namespaces: list[dict[str, Any]]
+    namespaces: Sequence[MutableMapping[str, Any]]
     internals: frozenset[str] = frozenset()  # the names in those that are the framework's own
     code: type = object
+
+
+class ClassAttributes(MutableMapping[str, Any]):
+    """A class's own, which its instances share."""
+
+    def __init__(self, code: type) -> None:
+        self.code = code
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self.code)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self.code, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self.code, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in vars(self.code) if not name.startswith("__"))
+
+    def __len__(self) -> int:
+        return len([*self.__iter__()])
 
 
 class Items(list[Any]):
@@ -77,8 +99,11 @@ class State:
     """As it is when this is made."""
 
     def __init__(self, owners: list[Owner], access_to: AccessTo, generators: Iterable[Any] = ()):
-        self.owners, self.access_to = owners, access_to
-        self.holders = {id(names): names for owner in owners for names in owner.namespaces}
+        self.access_to = access_to
+        self.namespaces = [(owner, names) for owner in owners for names in owner.namespaces]
+        by_class = {owner.code: owner for owner in reversed(owners) if not _is_stock(owner.code)}
+        self.namespaces += [(owner, ClassAttributes(code)) for code, owner in by_class.items()]
+        self.holders = {id(names): names for _, names in self.namespaces}
         self.saved = {slot: slot.value() for slot in self._slots(self.holders)}
         shared = map(self._access, (random, np.random, *generators, *_globals_of(owners)))
         accesses = [*shared, *(slot.access for slot in self.saved)]
@@ -113,12 +138,11 @@ class State:
         return (slot for slot in self._slots({}) if slot.kind is Kind.REFERENCE)
 
     def _slots(self, seen: dict[int, Any]) -> Iterator[Slot]:
-        for owner in self.owners:
-            for names in owner.namespaces:
-                for name in [name for name in names if name not in owner.internals]:
-                    yield Slot(id(names), name, owner.name, name, _entry(names, name))
-                    for holder, key, access in self._inside(names[name], seen, 0):
-                        yield Slot(id(holder), key, owner.name, name, access)
+        for owner, names in self.namespaces:
+            for name in [name for name in names if name not in owner.internals]:
+                yield Slot(id(names), name, owner.name, name, _entry(names, name))
+                for holder, key, access in self._inside(names[name], seen, 0):
+                    yield Slot(id(holder), key, owner.name, name, access)
 
     def _inside(self, item: Any, seen: dict[int, Any], depth: int) -> Iterator[tuple[Any, ...]]:
         if isinstance(item, int | float | str | None) or depth > MAX_DEPTH:
@@ -151,7 +175,7 @@ class State:
         return self.access_to(item)
 
 
-def _entry(holder: dict[Any, Any], key: Any) -> Access:
+def _entry(holder: MutableMapping[Any, Any], key: Any) -> Access:
     def write(value: Any) -> None:
         if value is MISSING:
             holder.pop(key, None)
@@ -177,6 +201,10 @@ def _stream(get_state: Callable[[], Any], set_state: Callable[[Any], Any]) -> Ac
     return Access(
         Kind.STREAM, lambda: pickle.dumps(get_state()), lambda at: set_state(pickle.loads(at))
     )
+
+
+def _is_stock(code: type) -> bool:
+    return str(code.__module__).partition(".")[0] in LIBRARIES
 
 
 def _is_users_object(item: Any) -> bool:

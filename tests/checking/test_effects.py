@@ -80,12 +80,19 @@ def clamping_afterwards(m, x):
     return y
 
 
+def record_keeping(m, x):
+    m.peak.data = torch.maximum(m.peak, x.detach().abs().max())
+    return m.fc(x / m.peak)
+
+
 STATEFUL = [hidden, warming_up, periodic, averaging, initialised_by_data, clamping_afterwards]
+STATEFUL.append(record_keeping)
 
 
 def stateful(forward):
     box = types.SimpleNamespace(calls=0)
-    return around(forward, memory=None, calls=0, box=box, average=torch.zeros(4))
+    buffers = {"average": torch.zeros(4), "peak": torch.tensor(50.0)}
+    return around(forward, memory=None, calls=0, box=box, **buffers)
 
 
 @pytest.mark.parametrize("forward", STATEFUL)
@@ -95,6 +102,28 @@ def test_state_in_inference_is_refused(forward):
     with pytest.raises(ports.PortsError, match=r"^1(\.fc)? changes \w+ when it is called"):
         convert(model, input_shape="4")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_state_on_the_class_is_refused_though_eval_resets_it():
+    class Counting(nn.Linear):
+        calls = 0
+
+        def train(self, mode=True):
+            Counting.calls = 0
+            return super().train(mode)
+
+        def forward(self, x):
+            Counting.calls += 1
+            return super().forward(x) * min(Counting.calls, 9)
+
+    with pytest.raises(ports.PortsError, match="Counting changes calls"):
+        convert(Counting(4, 2), input_shape="4")
+
+
+def caching_weights(m, x):
+    if m.memory is None:
+        m.memory = m.fc.weight.detach().clone()
+    return m.fc(x) + F.linear(x, m.memory)
 
 
 def counting_steps(m, x):
@@ -108,7 +137,7 @@ def averaging_in_training(m, x):
     return m.fc(x - m.average)
 
 
-@pytest.mark.parametrize("forward", [counting_steps, averaging_in_training])
+@pytest.mark.parametrize("forward", [caching_weights, counting_steps, averaging_in_training])
 def test_state_in_training_is_named(forward):
     ported = convert(stateful(forward), input_shape="4")
     assert differences(ported) == {("training_branch", "1")}

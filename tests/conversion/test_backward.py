@@ -132,6 +132,12 @@ def test_a_large_gradient_does_not_hide_a_fault_in_a_small_one():
     assert differences(convert(model, input_shape="4")) == {("custom_gradient", "flip")}
 
 
+def test_a_saturated_activation_is_no_difference():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Tanh(), nn.Linear(1, 2))
+    model[0].weight.data.fill_(0.7)
+    assert not differences(convert(model, example=10.5 + noise(8, 1) / 9))
+
+
 def tied():
     words, head = nn.Embedding(9, 4, padding_idx=0), nn.Linear(4, 9)
     head.weight = words.weight

@@ -128,7 +128,7 @@ def _seed_generators(layer: Any) -> list[Any]:
 
 def _is_custom(layer: Any) -> bool:
     stock = layers.stock_class(layer)
-    return stock is None or stock.__name__ == "Lambda" or vars(layer).get("stateful", False)
+    return stock is None or stock.__name__ == "Lambda" or getattr(layer, "stateful", False)
 
 
 @functools.cache
@@ -145,7 +145,8 @@ def _owner(layer: Any) -> Owner:
         return Owner(layer.name, namespaces)
     stock = (base for base in type(layer).__mro__ if layers.STOCK_MODULES.match(base.__module__))
     base = next(base for base in stock if base.__name__ in ("Model", "Layer"))
-    return Owner(layer.name, [*namespaces, vars(layer)], _internals(base), type(layer))
+    tracking = {name for name in vars(layer) if name.startswith("_self_")}  # TensorFlow's
+    return Owner(layer.name, [*namespaces, vars(layer)], _internals(base) | tracking, type(layer))
 
 
 def _name(variable: Any) -> str:

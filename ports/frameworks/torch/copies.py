@@ -13,9 +13,10 @@ class Detaching(torch.overrides.TorchFunctionMode):
     """A computed tensor, such as `weight_norm` leaves or a module keeps, refuses to be copied."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():  # copying is nothing for a listener around it to hear
+            if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+                return args[0].detach().clone()
+            return func(*args, **(kwargs or {}))
 
 
 def copy_sharing_parameters(model: nn.Module) -> nn.Module:

@@ -33,7 +33,7 @@ class Keeper(torch.overrides.TorchFunctionMode):
     def __init__(self, model: nn.Module, journal: Journal) -> None:
         super().__init__()
         self.journal, self.counts = journal, Counter[tuple[str, str]]()
-        self.weights = {_storage(parameter): parameter for parameter in model.parameters()}
+        self.tensors = {_storage(t): t for t in (*model.parameters(), *model.buffers())}
         # For each open layer, the outermost one around it that was called under `no_grad`.
         self.frozen_by: list[str | None] = [None]
         self.hooked: str | None = None  # the layer just left, if PyTorch now sets up its hooks
@@ -62,8 +62,8 @@ class Keeper(torch.overrides.TorchFunctionMode):
         with our_code():
             for tensor, version, storage in aliases:
                 is_written = tensor._version != version or _storage(tensor) != storage
-                if is_written and storage in self.weights:
-                    self.journal.written.add(id(self.weights[storage]))
+                if is_written and storage in self.tensors:
+                    self.journal.written.add(id(self.tensors[storage]))
             self._record(func.__name__, given, tensors_in(returned))
         return returned
 

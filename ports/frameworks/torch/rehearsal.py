@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from ports.errors import users_code
+from ports.errors import explained, users_code
 from ports.frameworks import rehearsal
 from ports.frameworks.loaded import LoadedPort
 from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.journal import journalled
 from ports.frameworks.torch.slots import as_array, state_of
-from ports.frameworks.torch.steady import steady
+from ports.frameworks.torch.steady import Steady, steady
 from ports.frameworks.torch.trace import tensors_in
 from ports.graph.core import Weight
 from ports.graph.mapping import Home
@@ -24,6 +24,8 @@ from ports.graph.mapping import Home
 class Rehearsal(rehearsal.Rehearsal):
     def __init__(self, model: nn.Module, invoke: Callable[[nn.Module, list[Any]], Any]) -> None:
         self.model, self.invoke = copy_sharing_parameters(model), invoke
+        with explained(f"{type(model).__name__}.eval() fails"):
+            self.model.eval()  # once, since a model may reset its state there
         self.root = type(model).__name__
         self.state = state_of({name or self.root: m for name, m in self.model.named_modules()})
         self.buffers = dict(self.model.named_buffers(remove_duplicate=False))
@@ -40,8 +42,8 @@ class Rehearsal(rehearsal.Rehearsal):
     def _forward(self, inputs: list[Any], training: bool, journal: Journal | None) -> list[Any]:
         tensors = [x.clone() for x in inputs]  # which the model may change in place
         listening = journalled(self.model, journal) if journal else nullcontext()
-        with steady(self.model, keeping=True), listening, users_code():
-            self.model.train(training)
+        mode = steady(self.model, keeping=True) if training else Steady(None, keeping=True)
+        with mode, listening, users_code():
             return tensors_in(self.invoke(self.model, tensors))
 
     def _differentiate(self, arrays: Arrays, cotangents: Cotangents, found: Pass) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ports.errors import our_code
+from ports.errors import our_code, users_code
 from ports.frameworks.structures import mapped
 from ports.frameworks.torch import dropping
 from ports.frameworks.torch.slots import state_of
@@ -85,7 +85,8 @@ def steady(model: nn.Module, draws: Draws | None = None, keeping: bool = False) 
             stack.callback(setattr, module, "training", module.training)
             if _may_be_noise(module):
                 _silence(module, mode, stack)
-        model.train()
+        with users_code():
+            model.train()
         with mode:
             yield
 
