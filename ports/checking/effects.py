@@ -45,39 +45,46 @@ def _has_own_code(source: Any) -> bool:
 
 @contextmanager
 def stateless(source: Any, given: Given) -> Iterator[Callable[[], None]]:
-    """Around all use of a source, from before it is read. Refuses one whose outputs in inference
-    depend on earlier calls.
+    """Around all use of a source, from before it is read. Gives a function to call once it is.
 
-    A Keras model is run live, so what its layers note down in our calls is undone at the end. The
-    function that this gives does so earlier: tracing leaves symbolic tensors behind.
+    That refuses a source whose outputs in inference depend on earlier calls: only then, so that
+    a reader can first list all that it refuses. A Keras model is run live, so what its layers
+    note down in our calls is undone there, and again at the end.
     """
-    state = _checked_state(source, given) if _has_own_code(source) else None
-    if state is None:
-        yield lambda: None
-        return
+    refusal, state = _examined(source, given) if _has_own_code(source) else (None, None)
+
+    def once_read() -> None:
+        if state:
+            state.restore()
+        if refusal:
+            raise refusal
+
     try:
-        yield state.restore
+        yield once_read
     finally:
-        state.restore()
+        if state:
+            state.restore()
 
 
-def _checked_state(source: Any, given: Given) -> State | None:
-    """What our calls may change of the caller's model. None for PyTorch, which runs as a copy."""
-    rehearsal, changed = rehearsal_of(source), {}
+def _examined(source: Any, given: Given) -> tuple[PortsError | None, State | None]:
+    """Any refusal, and what our calls may change of the caller's model."""
+    rehearsal, changed, refusal = rehearsal_of(source), {}, None
     for arrays in _guesses(source, given):
         with suppress(ModelError):
-            changed = _refusing_state(rehearsal, arrays).changes
+            memory = Memory(rehearsal, arrays, training=False)
+            changed, refusal = memory.changes, _refusal(memory)
             break
-    if source.framework == "PyTorch":
-        return None
-    if weights := [slot for slot in changed if slot.kind is Kind.WEIGHT]:
-        raise PortsError(
+    if source.framework == "PyTorch":  # which is run as a copy
+        return refusal, None
+    weights = [slot for slot in changed if slot.kind is Kind.WEIGHT]
+    if weights and not refusal:
+        refusal = PortsError(
             f"{weights[0].layer} changes its weight {weights[0].name} when it is called.",
             "Call the model once beforehand, so that the weight has settled.",
         )
     unchanged = rehearsal.state.saved.keys() - changed.keys()
     rehearsal.state.release(slot for slot in unchanged if slot.kind in (Kind.WEIGHT, Kind.VALUES))
-    return rehearsal.state
+    return refusal, rehearsal.state
 
 
 def _guesses(source: Any, given: Given) -> Iterator[Arrays]:
@@ -93,16 +100,15 @@ def _guesses(source: Any, given: Given) -> Iterator[Arrays]:
         yield [np.ones(shape, value.dtype) for value, shape in zip(values, shapes, strict=True)]
 
 
-def _refusing_state(rehearsal: Rehearsal, arrays: Arrays) -> Memory:
-    memory = Memory(rehearsal, arrays, training=False)
-    if acting := memory.acting(training=False):
-        raise PortsError(
-            f"{acting[0].layer} changes {acting[0].name} when it is called, so its outputs depend "
-            "on earlier calls. That cannot be ported, exported or compared.",
-            "Pass the state in and out as tensors. If only the first call sets it, call the model "
-            "once beforehand.",
-        )
-    return memory
+def _refusal(memory: Memory) -> PortsError | None:
+    if not (acting := memory.acting(training=False)):
+        return None
+    return PortsError(
+        f"{acting[0].layer} changes {acting[0].name} when it is called, so its outputs depend on "
+        "earlier calls. That cannot be ported, exported or compared.",
+        "Pass the state in and out as tensors. If only the first call sets it, call the model once "
+        "beforehand.",
+    )
 
 
 def find(source: Any, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> Effects:
@@ -114,7 +120,10 @@ def find(source: Any, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> Eff
     homes = [rehearsal.homes(weight) for op in norms for weight in (op.mean, op.variance)]
     statistics = {id(rehearsal.tensors[home.name]) for (home,) in homes}  # which the port updates
     try:
-        for layer in _refusing_state(rehearsal, arrays).journal.drawing:
+        inference = Memory(rehearsal, arrays, training=False)
+        if refusal := _refusal(inference):
+            raise refusal
+        for layer in inference.journal.drawing:
             found.not_compared.append(
                 f"other outcomes of what {layer} draws at random in inference"
             )

@@ -38,10 +38,10 @@ def write_verified(
     parts = opened.parts if opened.parts and parts == Parts() else parts
     training.check_parts(opened, parts)
     source = sources.source_of(opened, given)
-    with effects.stateless(source, given) as forget_calls:
+    with effects.stateless(source, given) as once_read:
         graph = graph_of(source, given)
-        forget_calls()
         _refuse_unsupported(graph, WAYS_OUT[to])
+        once_read()
         port = WRITERS[to](graph, draft, keep_layout)
         runner.folder = draft
         cases = Cases(source, port.plan, given)

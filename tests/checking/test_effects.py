@@ -64,7 +64,7 @@ def periodic(m, x):
 
 
 def averaging(m, x):
-    m.average.lerp_(x.detach().mean(0), 0.001)
+    m.average.mul_(0.999).add_(0.001 * x.detach().mean(0))
     return m.fc(x - m.average)
 
 
@@ -217,7 +217,7 @@ def keras_summing(layer, x, training):
 @pytest.mark.parametrize("call", [keras_counting, keras_summing])
 def test_a_keras_layers_state_in_inference_is_refused(k, call):
     model = keras_model(k, call)
-    with pytest.raises(ports.PortsError, match=r"^own changes (calls|total)"):
+    with pytest.raises(ports.PortsError, match=r"own.* (changes calls|assigns to a variable)"):
         convert(model)
     assert (model.layers[-1].calls, model.layers[-1].total.numpy()) == (0, 0)
 

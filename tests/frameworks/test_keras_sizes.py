@@ -140,8 +140,7 @@ def test_a_layer_that_assigns_in_inference_is_refused(k, in_a_branch):
             tf.cond(tf.reduce_max(x) > 1e9, remember, lambda: 0) if in_a_branch else remember()
             return y
 
-    why = "assigns to a variable" if in_a_branch else "changes peak when it is called"
-    with pytest.raises(ports.PortsError, match=why):
+    with pytest.raises(ports.PortsError, match="assigns to a variable"):
         convert(k.Sequential([k.Input((4,)), Remembers()]))
 
 

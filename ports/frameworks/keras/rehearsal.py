@@ -114,7 +114,8 @@ class Rehearsal(rehearsal.Rehearsal):
             op_callbacks.remove_op_callback(on_op)
 
     def _access_to(self, item: Any) -> Access | None:
-        is_variable = hasattr(type(item), "assign_add")  # TensorFlow's, or Keras 3's
+        # TensorFlow's, or Keras 3's. An optimizer has the method too.
+        is_variable = hasattr(type(item), "assign_add") and hasattr(item, "dtype")
         if not is_variable or "string" in str(item.dtype):
             return None
         kind = Kind.WEIGHT if id(item) in self.trainable else Kind.VALUES
