@@ -1,7 +1,7 @@
 """Effects that a port cannot have: state between calls, changed weights, and random branches."""
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from ports.checking.inputs import Domain
 from ports.checking.memory import Memory
 from ports.errors import ModelError, PortsError
+from ports.frameworks.host import borrowed
 from ports.frameworks.rehearsal import Arrays, Rehearsal
 from ports.frameworks.slots import Kind, State
 from ports.frameworks.structures import in_order
@@ -44,26 +45,22 @@ def _has_own_code(source: Any) -> bool:
 
 
 @contextmanager
-def stateless(source: Any, given: Given) -> Iterator[Callable[[], None]]:
-    """Around all use of a source, from before it is read. Gives a function to call once it is.
+def stateless(source: Any, given: Given) -> Iterator[None]:
+    """Around reading a source. Refuses one whose outputs in inference depend on earlier calls:
+    afterwards, so that a reader can first list all that it refuses.
 
-    That refuses a source whose outputs in inference depend on earlier calls: only then, so that
-    a reader can first list all that it refuses. A Keras model is run live, so what its layers
-    note down in our calls is undone there, and again at the end.
+    A Keras model is run live, so what its layers note down in our calls is undone once it is read,
+    and again when the library call returns.
     """
     refusal, state = _examined(source, given) if _has_own_code(source) else (None, None)
-
-    def once_read() -> None:
-        if state:
-            state.restore()
-        if refusal:
-            raise refusal
-
-    try:
-        yield once_read
-    finally:
-        if state:
-            state.restore()
+    if state:
+        with borrowed() as on_return:
+            on_return.callback(state.restore)
+    yield
+    if state:
+        state.restore()
+    if refusal:
+        raise refusal
 
 
 def _examined(source: Any, given: Given) -> tuple[PortsError | None, State | None]:

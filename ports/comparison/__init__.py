@@ -10,6 +10,7 @@ import numpy as np
 
 from ports import sources
 from ports.checking.cases import Cases
+from ports.checking.effects import stateless
 from ports.comparison.follower import Follower, unknown_inputs
 from ports.comparison.labelled import read_data
 from ports.comparison.options import Options
@@ -143,7 +144,8 @@ def _compare_whole(
     )
     leader, other = (second, first) if swap else (first, second)
     source = sources.source_of(leader, given)
-    cases = Cases(source, Plan(outline_of(source, given)), given)
+    with stateless(source, given):
+        cases = Cases(source, Plan(outline_of(source, given)), given)
     blank = Given(None, None)
     blank.specs = unknown_inputs(source) if other.framework == "torch" else None
     shape = cases[0].shapes[0]
@@ -151,7 +153,7 @@ def _compare_whole(
     images = [False] * len(source.inputs)
     title = f"The {'first' if swap else 'second'} model"
     follower = Follower(sources.source_of(other, blank), cases, images, last, title)
-    follower.learn_sizes(cases)
+    follower.examine(cases)
 
     report = Report(False)
     outputs = Outputs(cases, follower, report)

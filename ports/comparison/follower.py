@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ports.checking.cases import Cases
+from ports.checking.effects import stateless
 from ports.errors import ModelError, PortsError
 from ports.frameworks.source import Source
 from ports.graph.core import Value
@@ -77,13 +78,13 @@ class Follower:
             for value, place in places
         ]
 
-    def learn_sizes(self, cases: Cases) -> None:
-        """Add the sizes at which its code acts otherwise to those that are tried."""
-        given = Given(None, None)
+    def examine(self, cases: Cases) -> None:
+        """Refuse state, and add the sizes at which its code acts otherwise to those to try."""
         if self.source.framework == "PyTorch":
             self.describe_inputs([value.shape for value in cases.graph.inputs])
-        given.hints = [array.shape for array in self.fed(cases[0].arrays)]
-        signature = signature_of(self.source, given)
+        given = Given(None, self.fed(cases[1].arrays))
+        with stateless(self.source, given):
+            signature = signature_of(self.source, given)
         cases.thresholds.lengths |= signature.thresholds
         self.unfollowed = signature.unfollowed
 

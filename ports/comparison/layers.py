@@ -10,6 +10,7 @@ from ports.comparison.options import Options
 from ports.comparison.outputs import Outputs, closest
 from ports.comparison.training import compare_steps
 from ports.comparison.training_causes import initial_scales
+from ports.comparison.training_mode import TrainingMode
 from ports.comparison.twins import Reading, Twins
 from ports.comparison.walk import Walk
 from ports.errors import ModelError
@@ -47,7 +48,9 @@ def compare_layers(twins: Twins, port: str, options: Options) -> Report:
     if may_lend:
         return _with_lent_weights(twins, reading, port, options, [*without_weights, port][0])
     # Only our copy of the PyTorch model takes other weights, to tell whether its code is right.
-    lent = _with_lent_weights(twins, reading, port, replace(options, data=None), "torch")
+    lent = _with_lent_weights(
+        twins, reading, port, replace(options, data=None, training=False), "torch"
+    )
     said = {(finding.cause, finding.keras, finding.torch) for finding in own.findings}
     own.findings += (f for f in lent.findings if (f.cause, f.keras, f.torch) not in said)
     own.only_weights_differ = lent.agrees
@@ -116,6 +119,10 @@ def diagnose(twins: Twins, reading: Reading, port: str, options: Options) -> Rep
     if unexplained and outputs.arrays:
         _locate(twins, outputs, port, report)
     outputs.conclude(options.logits, layers_agree=not (twins.unread or walk.not_compared))
+    if options.training and all(finding.fix == CALL_EVAL for finding in report.findings):
+        # With an optimizer, the gradients are compared step by step.
+        with_gradients = not options.parts.optimizer
+        TrainingMode(twins, reading, outputs.forms, report).compare(with_gradients)
     return report
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -148,7 +147,3 @@ class Outputs:
         for why in filter(None, (self.cases.graph.signature.unfollowed, self.follower.unfollowed)):
             report.not_compared.append(f"sizes that were not tried, since {why.rstrip('.')}")
         report.not_compared += self.follower.source.caveats(self.follower.fed(self.cases[1].arrays))
-
-
-def fed(feeds: list[Any], arrays: list[np.ndarray]) -> list[np.ndarray]:
-    return [feed(array) for feed, array in zip(feeds, arrays, strict=True)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from ports import sources
 from ports.checking.cases import Cases
+from ports.checking.effects import stateless
 from ports.comparison import layer_causes, normal_form
 from ports.comparison.align import Alignment, align
 from ports.comparison.anchors import MAJOR
@@ -57,19 +58,19 @@ class Twins:
         self.opened, self.names = {"keras": keras, "torch": torch}, names
         self.unread: list[str] = []  # why a model's glue is not in its graph
         self.keras, given = _keras_source(keras, given, torch_first)
-        try:
-            self.graph = graph_of(self.keras, given)
-        except PortsError as error:
-            self.unread.append(error.args[0])
-            self.graph = read_layers(self.keras)
+        with stateless(self.keras, given):
+            try:
+                self.graph = graph_of(self.keras, given)
+            except PortsError as error:
+                self.unread.append(error.args[0])
+                self.graph = read_layers(self.keras)
         self.cases = Cases(self.keras, Plan(self.graph), given)
         normal_form.normalise(self.graph)
         self.torch = TorchSource(torch.model, unknown_inputs(self.keras))
         consumers = self.graph.consumers()
         images = [_is_image(value, consumers) for value in self.graph.inputs]
         self.follower = Follower(self.torch, self.cases, images, True, "The PyTorch model")
-        self.follower.learn_sizes(self.cases)
-        self.run_torch = self.follower
+        self.follower.examine(self.cases)
         self.feeds, self.output_places = self.follower.feeds, self.follower.output_places
 
     def read(self, arrays: list[np.ndarray]) -> Reading:

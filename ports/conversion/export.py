@@ -10,6 +10,7 @@ import onnx
 
 from ports import sources, tolerances
 from ports.checking.cases import Case, Cases, Kind
+from ports.checking.effects import stateless
 from ports.checking.judge import Judge, View
 from ports.errors import ModelError, PortsError, users_code
 from ports.files import WriteError, new_file
@@ -48,7 +49,8 @@ def export_onnx(
     with borrowed(), new_file(path, force, [model, example, *options.values()]) as draft:
         opened = sources.open_model(model, sources.Options(**options))
         source = sources.source_of(opened, given)
-        graph = outline_of(source, given)
+        with stateless(source, given):
+            graph = outline_of(source, given)
         checks = Cases(source, Plan(graph), given)
         names = _names(graph, len(checks[0].outputs))
         # An example with a batch of one would fix the batch at one.

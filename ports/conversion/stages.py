@@ -38,16 +38,17 @@ def write_verified(
     parts = opened.parts if opened.parts and parts == Parts() else parts
     training.check_parts(opened, parts)
     source = sources.source_of(opened, given)
-    with effects.stateless(source, given) as once_read:
+    with effects.stateless(source, given):
         graph = graph_of(source, given)
         _refuse_unsupported(graph, WAYS_OUT[to])
-        once_read()
-        port = WRITERS[to](graph, draft, keep_layout)
-        runner.folder = draft
-        cases = Cases(source, port.plan, given)
-        in_training = backward.check(source, port, cases, runner)  # first, for the notes it makes
-        report = verify(source, port, cases, runner)
-        training.carry(opened, source, port, parts, cases, runner, draft, report)
+    port = WRITERS[to](graph, draft, keep_layout)
+    runner.folder = draft
+    cases = Cases(source, port.plan, given)
+    in_training = backward.check(source, port, cases, runner)  # first, for the notes that it makes
+    report = verify(source, port, cases, runner)
+    report.training_error = in_training.output_error
+    report.gradient_error = in_training.gradient_error
+    training.carry(opened, source, port, parts, cases, runner, draft, report)
     report.not_compared += [*in_training.not_compared, *opened.not_compared]
     return report
 

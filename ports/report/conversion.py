@@ -30,6 +30,11 @@ def show_conversion(report: Report, out: Path) -> None:
     worst = max(inner, default=0)
     say(f"  outputs differ by {report.error:.1e}, and {len(inner)} layers by at most {worst:.1e}")
     say(f"  {report.checked_rows:,} rows in all, some at other scales and sizes")
+    if report.gradient_error is not None:
+        say(
+            f"  in training, outputs differ by {report.training_error or 0:.1e}, "
+            f"and gradients by {report.gradient_error:.1e}"
+        )
     for line in report.not_compared:
         say(f"Not compared: {line}.")
 

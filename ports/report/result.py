@@ -81,6 +81,8 @@ class Report:
     source: str | None = None  # in a conversion: Keras or PyTorch
     error: float | None = None  # the largest at an output
     tolerance: float | None = None
+    training_error: float | None = None  # of a conversion: at an output, in training mode
+    gradient_error: float | None = None
     checked_shapes: list[list[list[int]]] = field(default_factory=list)
     checked_rows: int = 0  # of those shapes, of the user's, and at other scales and sizes
     inputs: list[Endpoint] = field(default_factory=list)

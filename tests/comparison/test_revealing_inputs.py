@@ -203,3 +203,34 @@ def test_a_batch_norm_that_is_folded_into_a_convolution(epsilon):
     port.load_state_dict(dict(zip(port.state_dict(), weights, strict=True)))
     assert ports.compare(model, port).ok == right
     assert not ports.compare(model, port, training=True).ok
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda n, x: n.fc(x), None),
+        (lambda n, x: n.fc(x + 0.1 * n.training), "training_branch"),
+        (lambda n, x: n.fc(x) * (not n.training or torch.rand([]) > 1e-3), "training_branch"),
+        (lambda n, x: 0.5 * (y := n.fc(x)) + 0.5 * y.detach(), "custom_gradient"),
+    ],
+)
+def test_what_differs_only_in_training_mode(function, cause):
+    port = filled(function, model := dense())
+    report = ports.compare(model, port, training=True)
+    assert [finding.cause for finding in report.findings] == ([cause] if cause else [])
+    assert report.ok == (cause is None)
+    assert ports.compare(model, port).ok
+
+
+def test_state_between_calls_is_not_equal_to_none(tmp_path):
+    def forward(net, x):
+        y, net.last = net.fc(x) + net.last, x.detach().mean()
+        return y
+
+    port = filled(forward, model := dense(), last=0.0)
+    for check in (
+        ports.compare,
+        lambda _, port: ports.export_onnx(port, tmp_path / "m.onnx", input_shape="4"),
+    ):
+        with pytest.raises(ports.PortsError, match="depend on earlier calls"):
+            check(model, port)
