@@ -85,7 +85,7 @@ def after_strides(x):
         (lambda x: sum(x[:, :4].unbind(1)), (2, 4), (2, 3)),
         (lambda x: x * len(range(x.size(1) // 1000)), (2, 999), (2, 1000)),
         (lambda x: x.squeeze(1), (2, 2), (2, 1)),
-        (lambda x: x.mean(1, keepdim=True).squeeze(), (2, 5), (1, 5)),
+        (lambda x: x.squeeze(), (1, 5), (2, 1)),
         (both_large, (11, 100), (11, 101)),
         (after_strides, (2, 202), (2, 203)),
     ],

@@ -9,7 +9,7 @@ import numpy as np
 
 from ports.frameworks.structures import flatten
 from ports.frameworks.torch.shapes.rules import ONE, ZERO, Context, Operand, Sizes, rule
-from ports.graph.formulas import Formula
+from ports.graph.formulas import BATCH, Formula
 from ports.ops.sizes import spread
 
 KEEP_THE_SHAPE = """
@@ -91,7 +91,11 @@ def squeeze(context: Context, x: Operand, *dims: Any, dim: Any = None) -> Sizes:
     asked = [axis % x.rank for axis in spread(dims if dim is None else (dim,))] or range(x.rank)
     gone = [axis for axis in asked if context.sample(x.sizes[axis]) == 1]
     for axis in asked:
-        context.require(x.sizes[axis], "==" if axis in gone else "!=", 1)
+        # A bare `squeeze()` drops a batch of one by accident. The port keeps that axis, and its
+        # values are verified on one row.
+        is_the_batch = not dims and dim is None and x.sizes[axis] == Formula.of(BATCH)
+        if axis in gone or not is_the_batch:
+            context.require(x.sizes[axis], "==" if axis in gone else "!=", 1)
     return tuple(size for axis, size in enumerate(x.sizes) if axis not in gone)
 
 
