@@ -257,7 +257,7 @@ class Cases:
 
         The second has every model's padding, and ids that repeat.
         """
-        random = np.random.default_rng(1)
+        first, random = self[1], np.random.default_rng(1)
         plain = self._next(TRAINING_ROWS)
         arrays = [x.copy() for x in plain.arrays]
         for array, domain in zip(arrays, self.domains, strict=True):
@@ -271,7 +271,7 @@ class Cases:
             with suppress(ModelError):  # what one model takes for padding, the source may reject
                 padded = self.run(arrays)
                 plain = padded if all(map(_is_usable, padded.outputs)) else plain
-        return [self[1], plain]
+        return [first, plain]
 
 
 def _is_usable(output: np.ndarray) -> bool:

@@ -44,8 +44,8 @@ class Settled(Exception):
 
 def check(source: Any, port: Port, cases: Cases, runner: Runner) -> Outcome:
     """Enters in the graph's notes what the port does otherwise in training."""
-    graph, batches = port.plan.graph, cases.for_training()
-    ordinary, at_zero = trials.ordinary(port, batches), trials.with_a_row_of_zeros(port, batches[0])
+    graph, batches = port.plan.graph, trials.batches_for(port, cases)
+    ordinary, at_zero = trials.ordinary(batches), trials.with_a_row_of_zeros(port, batches[0])
     checker = Checker(source, port, runner)
     for trial in (*ordinary, *at_zero):
         checker.ask(trial)

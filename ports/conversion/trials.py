@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ports.checking.cases import Case
+from ports.checking.cases import Case, Cases
 from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents
 from ports.frameworks.writing import Port
 from ports.ops.elementwise import Elementwise
@@ -29,9 +29,12 @@ class Trial:
         return [*map(np.transpose, self.arrays, port.input_orders)], cotangents, self.adjustments
 
 
-def ordinary(port: Port, batches: list[Case]) -> list[Trial]:
-    sizes = COTANGENT_SIZES[:1] if port.trainable_parameters > LARGE_MODEL else COTANGENT_SIZES
-    pairs = zip(batches, sizes, strict=False)
+def batches_for(port: Port, cases: Cases) -> list[Case]:
+    return [cases[1]] if port.trainable_parameters > LARGE_MODEL else cases.for_training()
+
+
+def ordinary(batches: list[Case]) -> list[Trial]:
+    pairs = zip(batches, COTANGENT_SIZES, strict=False)
     return [Trial(case.arrays, _cotangents(case, size)) for case, size in pairs]
 
 
