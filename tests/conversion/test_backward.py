@@ -15,7 +15,9 @@ from torchvision.ops import StochasticDepth
 
 from parity.conversion.porting import VERSIONS, convert, noise, randomize
 from parity.to_keras.porting import Net
+from ports.ops.elementwise import Elementwise, Guarded
 from ports.ops.noise import Noise
+from ports.ops.norm import BatchNorm
 
 both_versions = pytest.mark.parametrize("k", VERSIONS.values(), ids=VERSIONS)
 
@@ -200,6 +202,21 @@ def test_a_dropout_that_is_written_with_another_rate_is_named():
     model = nn.Sequential(nn.Dropout(0.2), nn.Linear(4, 4), nn.Dropout(0.1), nn.Linear(4, 2))
     with mock.patch.object(Noise, "to_keras", slip):
         assert differences(convert(model, input_shape="4")) == {("training_branch", "2")}
+
+
+def test_statistics_that_are_written_to_update_otherwise_are_named():
+    def slip(self, site, write=BatchNorm.to_keras):
+        write(dataclasses.replace(self, momentum=0.91), site)
+
+    model = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3))
+    with mock.patch.object(BatchNorm, "to_keras", slip):
+        assert differences(convert(model, input_shape="2,9")) == {("training_branch", "1")}
+
+
+def test_a_gradient_that_is_not_finite_for_a_row_of_zeros_is_named():
+    model = Net(lambda m, x: m.fc(x).norm(dim=1), fc=nn.Linear(4, 3, bias=False))
+    with mock.patch.object(Guarded, "to_keras", Elementwise.to_keras):
+        assert differences(convert(model, input_shape="4")) == {("custom_gradient", "fc")}
 
 
 def test_statistics_for_each_step_are_named():

@@ -39,13 +39,14 @@ def steady(model: Any, draws: Draws | None = None, keeping: bool = False) -> Ite
     def on_call(layer: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         graphs.add(tf.compat.v1.get_default_graph())
         kind = layers.stock_class(layer).__name__
+        x = args[0] if args else next(iter(kwargs.values()), None)
         if kind.startswith(("Dropout", "SpatialDropout")):
             trains = args[1] if args[1:] else kwargs.get("training")
             if draws is not None and layer.rate and trains and id(layer) not in in_attention:
                 with our_code():
-                    return _dropped(layer, args[0], draws)
+                    return _dropped(layer, x, draws)
         elif any(word in kind for word in TRAINING_ONLY):
-            return call(args[0], training=False) if "Random" in kind else args[0]
+            return call(x, training=False) if "Random" in kind else x
         return call(*args, **kwargs)
 
     patches = [(nn_ops, "_dropout", dropout)]
