@@ -67,10 +67,6 @@ def _largest(array: np.ndarray) -> float:
     return max(float(array.max()), -float(array.min()))
 
 
-def gradients_given_noise(noise: float) -> float:
-    return min(max(GRADIENTS, NOISE_MARGIN * noise), UNSTEADY_GRADIENTS)
-
-
 def _norm(arrays: Iterable[np.ndarray]) -> float:
     return float(
         np.linalg.norm([np.linalg.norm(array.astype(np.float64).ravel()) for array in arrays])

@@ -1,6 +1,5 @@
 """The inputs that a port is checked on, with what the source gives on each."""
 
-import dataclasses
 import enum
 import functools
 import itertools
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ports.checking import inputs, layers
-from ports.checking.lengths import Lengths, Shapes
+from ports.checking.lengths import Shapes
 from ports.checking.variations import Variations
 from ports.errors import ModelError, PortsError
 from ports.frameworks.source import Source
@@ -21,11 +20,10 @@ from ports.graph.layout import Plan
 from ports.sources.given import Given
 from ports.sources.sizes import BATCH_SIZES, refuse_large, shapes_to_try
 
-NEXT_FLOAT = 1 + np.finfo(np.float32).eps
 # A batch's cost is the number of values that its layers give.
 BATCH_COST, MAX_ROWS = 1 << 26, 256
 COST_OF_AN_INPUT_VALUE = 1 << 10  # for a source whose layers cannot be listened to
-ROWS_OF_A_VARIATION, TRAINING_ROWS = 16, 5
+TRAINING_ROWS = 5
 
 
 class Kind(enum.Enum):
@@ -63,15 +61,13 @@ class Cases:
         self.domains = inputs.domains(self.graph)
         # Of the source, and of any other model that the caller watches.
         self.thresholds = Thresholds(lengths=set(self.graph.signature.thresholds))
-        self.out_of_reach: list[int] = []
         self._ordinary: list[Case] = []
-        self._revealing: list[Case] | None = None
 
     @functools.cached_property
     def examples(self) -> list[np.ndarray]:
-        return (
-            self._typed(in_order(self.given.arrays, self.graph.inputs)) if self.given.arrays else []
-        )
+        if not self.given.arrays:
+            return []
+        return self._typed(in_order(self.given.arrays, self.graph.inputs))
 
     def _typed(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         pairs = zip(arrays, self.graph.inputs, strict=True)
@@ -89,7 +85,6 @@ class Cases:
     def forget(self) -> None:
         """For when the source's weights have changed."""
         self._ordinary = [self.run(case.arrays) for case in self._ordinary]
-        self._revealing = None
 
     def __getitem__(self, index: int) -> Case:
         if not self._ordinary:
@@ -98,12 +93,6 @@ class Cases:
         if index and not self._ordinary[1:]:
             self._ordinary.append(self._next(BATCH_SIZES[1]))
         return self._ordinary[index]
-
-    def __iter__(self) -> Iterator[Case]:
-        yield self[0]
-        yield self[1]
-        yield from self.rows_of(self.examples, "of the example")
-        yield from self.revealing()
 
     def _next(self, rows: int) -> Case:
         """On the first inputs that the source accepts, at sizes that are new if it can."""
@@ -148,7 +137,7 @@ class Cases:
         pairs = zip(self.domains, shapes, strict=True)
         return [domain.draw(shape, random) for domain, shape in pairs]
 
-    def _like_ordinary(self, shapes: Shapes, random: np.random.Generator) -> list[np.ndarray]:
+    def like_ordinary(self, shapes: Shapes, random: np.random.Generator) -> list[np.ndarray]:
         """The example says best what the model takes, so it is stretched to these shapes."""
         if not self.examples:
             return self._drawn(shapes, random)
@@ -188,69 +177,13 @@ class Cases:
             yield Case(batch, outputs, Kind.GIVEN, {title: slice(None)}, first_row=start)
             start += len(batch[0])
 
-    def revealing(self) -> list[Case]:
-        if self._revealing is None:
-            random = np.random.default_rng(0)
-            self._revealing = self._accepted(self._varied(random))
-            lengths = Lengths(self.graph, self[0].shapes, self.row_cost, self.thresholds)
-            for about, shapes in lengths:
-                self._revealing += self._accepted({about: self._like_ordinary(shapes, random)})
-            self.out_of_reach = lengths.out_of_reach
-        return self._revealing
+    def example_rows(self) -> Iterator[Case]:
+        return self.rows_of(self.examples, "of the example")
 
-    def _varied(self, random: np.random.Generator) -> dict[str, list[np.ndarray]]:
-        """Some rows for each variation that changes anything, as many as the model is quick."""
-        variations = [*self._variations(random)]
-        rows = min(BATCH_COST // (self.row_cost * len(variations)), ROWS_OF_A_VARIATION)
-        if not rows:
-            rows, variations = 1, [variation for variation in variations if variation.essential]
-        shapes, domains = [(rows, *shape) for shape in self[0].inner_shapes], self._seen_domains()
-        found = {"of the usual size": self._like_ordinary(shapes, random)} if rows > 1 else {}
-        for variation in variations:
-            ordinary = self._like_ordinary(shapes, random)
-            varied = [*map(variation.change, ordinary, domains)]
-            if not all(map(np.array_equal, varied, ordinary)):
-                found[variation.about] = varied
-        if domains != self.domains and not self.examples:
-            found["of any id"] = [d.draw(s, random) for d, s in zip(domains, shapes, strict=True)]
-        return found
-
-    def _variations(self, random: np.random.Generator) -> Variations:
+    def variations(self, random: np.random.Generator) -> Variations:
         markers = self.thresholds.markers
         kept = [marker for marker in markers if any((x == marker).any() for x in self.examples)]
         return Variations(self.thresholds, kept, len(self.domains) == 1, random)
-
-    def _seen_domains(self) -> list[inputs.Domain]:
-        """Where the graph shows no ids but rows were looked up, the first whole input has them."""
-        domains, sizes = list(self.domains), self.thresholds.table_sizes
-        if sizes and not any(domain.ids for domain in domains):
-            for place, array in enumerate(self[0].arrays):
-                if array.dtype != bool and np.array_equal(array, array.round()):
-                    ids = min((size for size in sizes if size > array.max()), default=None)
-                    domains[place] = dataclasses.replace(domains[place], ids=ids)
-                    break
-        return domains
-
-    def _accepted(self, groups: dict[str, list[np.ndarray]]) -> list[Case]:
-        """One case of all these rows or, if the source rejects that, one of each that it takes."""
-        if not groups:
-            return []
-        arrays = [np.concatenate(parts) for parts in zip(*groups.values(), strict=True)]
-        ends = [0, *itertools.accumulate(len(group[0]) for group in groups.values())]
-        places = dict(zip(groups, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
-        try:
-            if len(groups) == 1 or self.graph.signature.admits([x.shape for x in arrays]):
-                case = self.run(arrays)
-                return [Case(arrays, case.outputs, Kind.REVEALING, places)]
-        except ModelError:
-            if len(groups) == 1:
-                return []
-        return [case for about in groups for case in self._accepted({about: groups[about]})]
-
-    def apart(self, case: Case) -> list[Case]:
-        """A case for each group of its rows."""
-        groups = ({about: [x[rows] for x in case.arrays]} for about, rows in case.groups.items())
-        return [each for group in groups for each in self._accepted(group)]
 
     def for_training(self) -> list[Case]:
         """Batches of two rows or more, which differ in size and length where the source allows.
@@ -263,7 +196,7 @@ class Cases:
         for array, domain in zip(arrays, self.domains, strict=True):
             if domain.ids:
                 array[-1] = array[-2]
-        for row, variation in enumerate(self._variations(random).paddings()):
+        for row, variation in enumerate(self.variations(random).paddings()):
             rows = [row % len(arrays[0])]
             for array, domain in zip(arrays, self.domains, strict=True):
                 array[rows] = variation.change(array[rows], domain)

@@ -1,7 +1,8 @@
 """Whether outputs are the source's: each value on its own scale, or within the source's noise."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ports import tolerances
 from ports.checking import bounds
 from ports.checking.cases import Case, Cases, Kind
+from ports.checking.revealing import Revealing
 from ports.errors import MismatchError, ModelError, PortsError
 from ports.frameworks.rounding import Rounding
 from ports.report.result import Report
@@ -16,6 +18,7 @@ from ports.report.result import Report
 MAX_NOISY_RUNS = 8
 HOPELESS = 30  # times the limit: more runs would not raise it that far for many values
 
+Run = Callable[[list[np.ndarray]], list[np.ndarray]]
 View = Callable[[np.ndarray], np.ndarray]  # from the source's output to what the other's should be
 
 
@@ -38,7 +41,7 @@ class Judge:
     """It enters in the report what was checked, and how closely it agreed."""
 
     def __init__(self, cases: Cases, report: Report) -> None:
-        self.cases, self.report = cases, report
+        self.cases, self.report, self.revealing = cases, report, Revealing(cases)
         report.error, report.tolerance = None, tolerances.OUTPUTS
         report.checked_shapes, report.checked_rows = [], 0
         self._rejected: dict[str, list[str]] = {}
@@ -46,6 +49,31 @@ class Judge:
 
     def rounding(self, seed: int) -> Rounding:
         return Rounding(seed, self.cases.thresholds.markers | self.cases.thresholds.limits)
+
+    def further_cases(self) -> Iterator[Case]:
+        """Those after the two ordinary ones."""
+        return itertools.chain(self.cases.example_rows(), self.revealing)
+
+    def answers(
+        self, cases: Iterable[Case], run: Run, rejection: type[Exception] = ModelError
+    ) -> Iterator[tuple[Case, list[np.ndarray]]]:
+        """Each case with the other model's outputs.
+
+        That may raise on revealing inputs: it is no wrong result, so the report only lists them.
+        """
+        for case in cases:
+            try:
+                outputs = run(case.arrays)
+            except rejection as error:
+                if case.kind is not Kind.REVEALING:
+                    raise
+                if len(case.groups) > 1:
+                    yield from self.answers(self.revealing.apart(case), run, rejection)
+                elif self.cases.graph.signature.admits(case.shapes):
+                    self._rejected.setdefault(str(error).rstrip("."), []).extend(case.groups)
+            else:
+                self.count(case)
+                yield case, outputs
 
     def count(self, case: Case) -> None:
         self.report.checked_rows += len(case.arrays[0])
@@ -153,7 +181,6 @@ class Judge:
 
     def require(self, case: Case, outputs: dict[str, np.ndarray], views: list[View]) -> None:
         """Raise unless these outputs, by their titles, are the source's."""
-        self.count(case)
         for place, (title, actual) in enumerate(outputs.items()):
             if found := self.difference(case, place, actual, views[place]):
                 raise self.mismatch(f"The output {title} differs {found.words}.")
@@ -163,17 +190,6 @@ class Judge:
         if self.cases.graph.has_open_axes:
             lines.append("If an open axis is in fact fixed, give that in --input-shape.")
         return MismatchError(*lines)
-
-    def without_rejected(self, case: Case, why: str) -> list[Case]:
-        """For revealing inputs that only the source takes: the parts that are still to be tried.
-
-        An error is no wrong result, so the report lists them, and they decide nothing.
-        """
-        if len(case.groups) > 1:
-            return self.cases.apart(case)
-        if self.cases.graph.signature.admits(case.shapes):
-            self._rejected.setdefault(why, []).extend(case.groups)
-        return []
 
     def conclude(self, layers_agree: bool) -> None:
         """Enter what the verdict leaves out. Raises if that is everything."""
@@ -193,10 +209,13 @@ class Judge:
             left_out.append(
                 "a second size of the open axes: the source accepts none that was tried"
             )
-        if cases.out_of_reach:
-            left_out.append(f"sizes past {min(cases.out_of_reach):,}, which would take too long")
+        if self.revealing.out_of_reach:
+            left_out.append(
+                f"sizes past {min(self.revealing.out_of_reach):,}, which would take too long"
+            )
         left_out += (
-            f"inputs {' or '.join(abouts)}: {why}" for why, abouts in self._rejected.items()
+            f"inputs {' or '.join(abouts)}, which only one of the two takes: {why}"
+            for why, abouts in self._rejected.items()
         )
         left_out += cases.source.caveats(cases[1].arrays)
 

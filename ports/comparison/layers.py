@@ -7,7 +7,7 @@ import numpy as np
 from ports import sources, tolerances
 from ports.comparison.findings import CALL_EVAL, Cause, Findings
 from ports.comparison.options import Options
-from ports.comparison.outputs import Outputs, closest
+from ports.comparison.outputs import Outputs, closest, is_unexplained
 from ports.comparison.training import compare_steps
 from ports.comparison.training_causes import initial_scales
 from ports.comparison.training_mode import TrainingMode
@@ -115,8 +115,7 @@ def diagnose(twins: Twins, reading: Reading, port: str, options: Options) -> Rep
 
     outputs = Outputs(twins.cases, twins.follower, report)
     outputs.compare(options.data, ("Keras", "PyTorch"))
-    unexplained = all(f.scope == "training" or f.cause == "logits" for f in report.findings)
-    if unexplained and outputs.arrays:
+    if is_unexplained(report) and outputs.arrays:
         _locate(twins, outputs, port, report)
     outputs.conclude(options.logits, layers_agree=not (twins.unread or walk.not_compared))
     if options.training and all(finding.fix == CALL_EVAL for finding in report.findings):
@@ -134,6 +133,7 @@ def _locate(twins: Twins, outputs: Outputs, port: str, report: Report) -> None:
     walk = _walk(twins, twins.read(arrays), arrays, port, logits=True)
     seen = f" That shows on inputs {outputs.about}." if outputs.about else ""
     found = [finding for finding in walk.findings.found if finding.scope == "inference"]
+    found = [finding for finding in found if finding.fix != CALL_EVAL]
     report.findings += (replace(finding, message=finding.message + seen) for finding in found)
 
 

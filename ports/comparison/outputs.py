@@ -7,9 +7,10 @@ import numpy as np
 
 from ports import tolerances
 from ports.checking.bounds import SMALLEST, largest
-from ports.checking.cases import Case, Cases, Kind
+from ports.checking.cases import Case, Cases
 from ports.checking.judge import Judge
 from ports.comparison import heads
+from ports.comparison.findings import CALL_EVAL
 from ports.comparison.follower import Follower
 from ports.comparison.labelled import Labelled
 from ports.errors import ModelError
@@ -50,6 +51,13 @@ def closest(expected: np.ndarray, actual: np.ndarray) -> tuple[float, Form, Form
     return error(*best), *best
 
 
+def is_unexplained(report: Report) -> bool:
+    """Whether no finding so far would make the outputs differ. Both models are run in inference."""
+    return all(
+        f.scope == "training" or f.cause == "logits" or f.fix == CALL_EVAL for f in report.findings
+    )
+
+
 class Outputs:
     """Runs both models on every case, up to the first on which they differ."""
 
@@ -57,61 +65,52 @@ class Outputs:
         self.cases, self.follower, self.judge = cases, follower, Judge(cases, report)
         self.forms: list[tuple[Form, Form]] = []
         self.finding: Finding | None = None
+        self._shapes: list[list[int]] = []  # of the latest inputs
         self.about = ""  # the inputs that it was found on, unless they are ordinary
         self.arrays: list[np.ndarray] = []  # and the row of those where the two differ most
 
     def compare(self, data: Labelled | None, titles: tuple[str, str]) -> None:
-        cases = self.cases
-        for case in (cases[1], cases[0]):  # more rows tell better how the outputs are laid out
-            self._check(case)
-        if data:
-            self._check_data(data, titles)
-        for case in cases.rows_of(cases.examples, "of the example"):
-            if not self.finding:
-                self._check(case)
-        for case in [] if self.finding else cases.revealing():
-            if not self.finding:
-                self._check(case)
+        # The case of more rows comes first: it tells better how the outputs are laid out.
+        ordinary = self.cases[1], self.cases[0]
+        try:
+            for case, outputs in self.judge.answers(ordinary, self._run):
+                self._judge(case, outputs)
+            if data:
+                self._compare_on(data, titles)
+            further = self.judge.answers(self.judge.further_cases(), self._run)
+            while not self.finding and (answer := next(further, None)):
+                self._judge(*answer)
+        except ModelError as error:
+            message = f"Only one of the two runs on inputs of {self._shapes}: {error}"
+            self._found("shape", message, "Leave the same axes open.")
 
-    def lacking_heads(self) -> Finding | None:
+    def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        self._shapes = [list(array.shape) for array in arrays]
+        return self.follower(arrays)
+
+    def _lacking_heads(self) -> Finding | None:
         for ours, theirs in self.forms:
             if ours.head or theirs.head:
                 message = heads.convention(theirs.head, ours.head)
                 return Finding("inference", "logits", None, None, message, heads.FIX)
         return None
 
-    def _check_data(self, data: Labelled, titles: tuple[str, str]) -> None:
+    def _compare_on(self, data: Labelled, titles: tuple[str, str]) -> None:
         x, rank = data.x, self.cases.graph.inputs[0].rank
+        rows = self.cases.rows_of([x[..., None] if x.ndim == rank - 1 else x], "of the data")
         scores: dict[str, list[np.ndarray]] = {title: [] for title in titles}
-        for case in self.cases.rows_of([x[..., None] if x.ndim == rank - 1 else x], "of the data"):
-            if not (outputs := self._check(case)):
-                return
+        for case, outputs in self.judge.answers(rows, self._run):
+            self._judge(case, outputs)
             for title, given in zip(titles, (case.outputs, outputs), strict=True):
                 scores[title].append(given[0].reshape(len(case.arrays[0]), -1))
         self.judge.report.accuracy = data.accuracy(scores)
 
-    def _check(self, case: Case) -> list[np.ndarray]:
-        """Gives the follower's outputs, if it has any."""
-        try:
-            outputs = self.follower(case.arrays)
-        except ModelError as error:
-            if case.kind is Kind.REVEALING:
-                for part in self.judge.without_rejected(case, f"one model raises: {error}"):
-                    self._check(part)
-            else:
-                shapes = [list(shape) for shape in case.shapes]
-                message = f"Only one of the two runs on inputs of {shapes}: {error}"
-                self._found("shape", message, "Leave the same axes open.")
-            return []
-        self.judge.count(case)
+    def _judge(self, case: Case, outputs: list[np.ndarray]) -> None:
         if len(outputs) != len(case.outputs):
             message = f"One model gives {len(case.outputs)} outputs, and the other {len(outputs)}."
             self._found("shape", message, "Return the same tensors.")
-        elif not self.finding or case.kind is Kind.GIVEN:
-            self._judge(case, outputs)
-        return outputs
-
-    def _judge(self, case: Case, outputs: list[np.ndarray]) -> None:
+        if self.finding:
+            return
         if not self.forms:
             self.forms = [closest(*pair)[1:] for pair in zip(case.outputs, outputs, strict=True)]
         naming = self.cases.source.output_naming
@@ -136,11 +135,9 @@ class Outputs:
     def conclude(self, logits: bool, layers_agree: bool) -> None:
         """Enter what was found, unless the layers have explained it."""
         report = self.judge.report
-        if not logits and all(finding.cause != "logits" for finding in report.findings):
-            lacking = self.lacking_heads()
-        else:
-            lacking = None
-        if all(f.scope == "training" or f.cause == "logits" for f in report.findings):
+        if is_unexplained(report):
+            is_settled = logits or any(finding.cause == "logits" for finding in report.findings)
+            lacking = None if is_settled else self._lacking_heads()
             report.findings += filter(None, (self.finding, lacking))
         self.judge.conclude(layers_agree or not report.agrees)
         report.not_compared += self.follower.unlike_names()

@@ -1,6 +1,7 @@
 """Exporting any model to ONNX. The file takes its name only once it has been run and checked."""
 
 import importlib
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import onnx
 
 from ports import sources, tolerances
-from ports.checking.cases import Case, Cases, Kind
+from ports.checking.cases import Cases
 from ports.checking.effects import stateless
 from ports.checking.judge import Judge, View
 from ports.errors import ModelError, PortsError, users_code
@@ -92,21 +93,16 @@ def _check(path: Path, names: Names, judge: Judge) -> None:
     session = open_session(path)
     wanted = {entry.name for entry in session.get_inputs()}  # an unused input is left out
 
-    def check(case: Case) -> None:
-        feed = {n: x for n, x in zip(names.inputs, case.arrays, strict=True) if n in wanted}
-        try:
-            with users_code():
-                outputs = session.run(names.outputs, feed)
-        except ModelError as error:
-            if case.kind is not Kind.REVEALING:
-                problem = f"onnxruntime cannot run the export on {case.shapes}"
-                raise PortsError(f"{problem}: {error}") from error
-            for part in judge.without_rejected(case, f"the export raises: {error}"):
-                check(part)
-        else:
-            views: list[View] = [np.asarray] * len(outputs)
-            judge.require(case, dict(zip(names.outputs, outputs, strict=True)), views)
+    def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        feed = {n: x for n, x in zip(names.inputs, arrays, strict=True) if n in wanted}
+        with users_code():
+            return session.run(names.outputs, feed)
 
-    for case in judge.cases:
-        check(case)
+    cases = itertools.chain((judge.cases[0], judge.cases[1]), judge.further_cases())
+    views: list[View] = [np.asarray] * len(names.outputs)
+    try:
+        for case, outputs in judge.answers(cases, run):
+            judge.require(case, dict(zip(names.outputs, outputs, strict=True)), views)
+    except ModelError as error:
+        raise PortsError(f"onnxruntime cannot run the export: {error}") from error
     judge.conclude(layers_agree=False)

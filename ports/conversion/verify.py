@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from ports.checking import layers
-from ports.checking.cases import Case, Cases, Kind
+from ports.checking.cases import Case, Cases
 from ports.checking.judge import Difference, Judge, View
 from ports.checking.worker import PortRaisedError, Runner
 from ports.errors import MismatchError
@@ -26,14 +26,19 @@ def verify(source: Source, port: Port, cases: Cases, runner: Runner) -> Report:
     verifier = Verifier(port, Judge(cases, report), runner)
     ordinary = [cases[0], cases[1]]
     for case in ordinary:
-        runner.ask("port.run", verifier.inputs(case), [])
-    revealing = cases.revealing()  # while the port works
+        runner.ask("port.run", verifier.inputs(case.arrays), [])
+    further = verifier.judge.further_cases()
+    first = [*itertools.islice(further, 1)]  # while the port works
     for case, result in zip(ordinary, [runner.receive() for _ in ordinary], strict=True):
         _check_counts(port, case, result)
+        verifier.judge.count(case)
         verifier.check_layers(case, result)
         verifier.check_outputs(case, result.outputs)
-    for case in itertools.chain(cases.rows_of(cases.examples, "of the example"), revealing):
-        verifier.check(case)
+    answers = verifier.judge.answers(
+        itertools.chain(first, further), verifier.outputs, PortRaisedError
+    )
+    for case, outputs in answers:
+        verifier.check_outputs(case, outputs)
     verifier.judge.conclude(layers_agree=True)
     _add_layers(report, port, verifier.errors)
     return report
@@ -44,20 +49,12 @@ class Verifier:
         self.port, self.judge, self.runner = port, judge, runner
         self.errors: dict[str, float] = {}  # by the source's layer
 
-    def inputs(self, case: Case) -> list[np.ndarray]:
-        return [*map(np.transpose, case.arrays, self.port.input_orders)]
+    def inputs(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        return [*map(np.transpose, arrays, self.port.input_orders)]
 
-    def check(self, case: Case) -> None:
-        self.runner.ask("port.outputs", self.inputs(case))
-        try:
-            outputs = self.runner.receive()
-        except PortRaisedError as error:
-            if case.kind is not Kind.REVEALING:
-                raise
-            for part in self.judge.without_rejected(case, str(error).rstrip(".")):
-                self.check(part)
-        else:
-            self.check_outputs(case, outputs)
+    def outputs(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        self.runner.ask("port.outputs", self.inputs(arrays))
+        return self.runner.receive()
 
     def check_outputs(self, case: Case, outputs: list[np.ndarray]) -> None:
         titles = (f"{place} ({end.name})" for place, end in enumerate(self.judge.report.outputs))
@@ -80,7 +77,7 @@ class Verifier:
     def _matches(
         self, case: Case, probes: list[layers.Probe], result: Result
     ) -> list[layers.Match]:
-        return [*layers.matches(probes, [*map(sample, self.inputs(case)), *result.tensors])]
+        return [*layers.matches(probes, [*map(sample, self.inputs(case.arrays)), *result.tensors])]
 
     def _each_on_the_sources_input(self, case: Case) -> list[layers.Match]:
         source, tensors = self.judge.cases.source, layers.WholeTensors(self.port.plan)
@@ -93,7 +90,7 @@ class Verifier:
         return matches
 
     def _going_on_from(self, case: Case, probes: list[layers.Probe]) -> list[layers.Match]:
-        self.runner.ask("port.run", self.inputs(case), [probe.expected for probe in probes])
+        self.runner.ask("port.run", self.inputs(case.arrays), [probe.expected for probe in probes])
         return self._matches(case, probes, self.runner.receive())
 
 

@@ -61,7 +61,7 @@ def test_a_port_that_raises_on_long_inputs_says_so():
 
     model = dense(keras, (None, 4), layers.GlobalAveragePooling1D())
     report = ports.compare(model, filled(forward, model, places=torch.zeros(512, 3)))
-    assert report.ok and "of length 641: one model raises" in report.not_compared[0]
+    assert report.ok and "of length 641, which only one of the two takes" in report.not_compared[0]
 
 
 def test_a_class_is_right_or_wrong():
@@ -163,7 +163,7 @@ def test_a_half_precision_model_is_told_what_was_compared(tmp_path):
     model = dense()
     port = filled(lambda n, x: n.fc(x), model).bfloat16()
     x = noise(50, 4)
-    real = np.abs(port(torch.tensor(x).bfloat16()).float().detach() - model(x).numpy()).max()
+    real = np.abs(port(torch.tensor(x).bfloat16()).float().detach().numpy() - model(x)).max()
     exported = ports.export_onnx(port, tmp_path / "m.onnx", input_shape="4")
     for report in (ports.compare(model, port, carry=True), exported):
         (line,) = report.not_compared
@@ -234,3 +234,11 @@ def test_state_between_calls_is_not_equal_to_none(tmp_path):
     ):
         with pytest.raises(ports.PortsError, match="depend on earlier calls"):
             check(model, port)
+
+
+def test_a_port_that_was_left_in_training_mode_is_still_judged_on_its_outputs():
+    model = dense(keras, (4,), layers.Dropout(0.5))
+    model.compile("sgd", "mse")
+    port = filled(lambda n, x: n.drop(n.fc(x.clamp(max=500))), model, drop=nn.Dropout()).train()
+    optimizer = torch.optim.SGD(port.parameters(), 0.01)
+    assert not ports.compare_training(model, port, optimizer=optimizer, loss=nn.MSELoss()).ok

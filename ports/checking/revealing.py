@@ -1,0 +1,87 @@
+"""The cases that reveal what ordinary ones hide: other values, and other sizes."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from ports.checking.cases import BATCH_COST, Case, Cases, Kind
+from ports.checking.inputs import Domain
+from ports.checking.lengths import Lengths
+from ports.errors import ModelError
+
+ROWS_OF_A_VARIATION = 16
+
+Groups = dict[str, list[np.ndarray]]  # rows of inputs, by words that complete "on inputs ..."
+
+
+class Revealing:
+    """Both models' thresholds must be known by the time that this is gone through."""
+
+    def __init__(self, cases: Cases) -> None:
+        self.cases, self.random = cases, np.random.default_rng(0)
+        self.out_of_reach: list[int] = []
+
+    def __iter__(self) -> Iterator[Case]:
+        cases = self.cases
+        yield from self._accepted(self._varied())
+        lengths = Lengths(cases.graph, cases[0].shapes, cases.row_cost, cases.thresholds)
+        for about, shapes in lengths:
+            yield from self._accepted({about: cases.like_ordinary(shapes, self.random)})
+        self.out_of_reach = lengths.out_of_reach
+
+    def apart(self, case: Case) -> Iterator[Case]:
+        """A case for each group of its rows."""
+        for about, rows in case.groups.items():
+            yield from self._accepted({about: [array[rows] for array in case.arrays]})
+
+    def _varied(self) -> Groups:
+        """Some rows for each variation that changes anything: the fewer, the slower the model."""
+        cases, random, domains = self.cases, self.random, self._domains()
+        variations = [*cases.variations(random)]
+        rows = min(BATCH_COST // (cases.row_cost * len(variations)), ROWS_OF_A_VARIATION)
+        if not rows:
+            rows, variations = 1, [variation for variation in variations if variation.essential]
+        shapes = [(rows, *shape) for shape in cases[0].inner_shapes]
+        found = {"of the usual size": cases.like_ordinary(shapes, random)} if rows > 1 else {}
+        for variation in variations:
+            ordinary = cases.like_ordinary(shapes, random)
+            varied = [*map(variation.change, ordinary, domains)]
+            if not all(map(np.array_equal, varied, ordinary)):
+                found[variation.about] = varied
+        if domains != cases.domains and not cases.examples:
+            found["of any id"] = [d.draw(s, random) for d, s in zip(domains, shapes, strict=True)]
+        return found
+
+    def _domains(self) -> list[Domain]:
+        """Where the graph shows no ids but rows were looked up, the first whole input has them."""
+        domains, sizes = list(self.cases.domains), self.cases.thresholds.table_sizes
+        if sizes and not any(domain.ids for domain in domains):
+            for place, array in enumerate(self.cases[0].arrays):
+                if array.dtype != bool and np.array_equal(array, array.round()):
+                    ids = min((size for size in sizes if size > array.max()), default=None)
+                    domains[place] = dataclasses.replace(domains[place], ids=ids)
+                    break
+        return domains
+
+    def _accepted(self, groups: Groups) -> Iterator[Case]:
+        """One case of all these rows or, if the source rejects that, one of each that it takes."""
+        if case := groups and self._joined(groups):
+            yield case
+        elif len(groups) > 1:
+            for about, arrays in groups.items():
+                yield from self._accepted({about: arrays})
+
+    def _joined(self, groups: Groups) -> Case | None:
+        arrays = [np.concatenate(parts) for parts in zip(*groups.values(), strict=True)]
+        # A size that the graph does not hold for is tried by itself, to see that the port raises.
+        if len(groups) > 1 and not self.cases.graph.signature.admits([x.shape for x in arrays]):
+            return None
+        try:
+            outputs = self.cases.run(arrays).outputs
+        except ModelError:
+            return None
+        ends = [0, *itertools.accumulate(len(group[0]) for group in groups.values())]
+        rows = itertools.starmap(slice, itertools.pairwise(ends))
+        return Case(arrays, outputs, Kind.REVEALING, dict(zip(groups, rows, strict=True)))
