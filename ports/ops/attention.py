@@ -38,6 +38,7 @@ class Attending(Op):
     mask: Value | None  # true where a query may attend to a key
     causal: bool
     zero_masked: bool  # what a query gets that may attend to nothing: zeros, or the mean value
+    add_mask: bool  # as a large negative number, which lets a gradient reach such a query
 
     def call_helper(self, site: Site, module: Member, **more: Any) -> None:
         masks = {"mask": self.mask, **more}
@@ -71,7 +72,9 @@ class MultiHeadAttention(Attending):
         tensors = self.tensors()
         options = {"dropout": Unless(self.dropout, 0.0), "bias": Unless(bool(self.biases), True)}
         square = {tensor.array.shape for name, tensor in tensors.items() if "weight" in name}
-        if square == {(size, size)} and not (self.mask or self.causal):
+        # PyTorch's layer gives the weights after dropout, and Keras's those before it.
+        drops_weights = self.dropout and site.outputs[1:] and site.is_used(site.outputs[1])
+        if square == {(size, size)} and not (self.mask or self.causal or drops_weights):
             self._write_stock(site, {"embed_dim": size, "heads": heads}, tensors, options)
             return
         module = Member.module(
@@ -83,6 +86,7 @@ class MultiHeadAttention(Attending):
             value_size=Unless(value[0] if value[0] != size else None, None),
             output_size=Unless(output[2] if output[2] != size else None, None),
             zero_masked=Unless(self.zero_masked and bool(self.mask), False),
+            add_mask=Unless(self.add_mask and bool(self.mask), False),
             **options,
         )
         self.call_helper(site, module)
@@ -152,6 +156,7 @@ class Attention(Attending):
             gain=Unless(bool(self.gain), False),
             dropout=Unless(self.dropout, 0.0),
             zero_masked=Unless(self.zero_masked and bool(self.mask), False),
+            add_mask=Unless(self.add_mask and bool(self.mask), False),
         )
         self.call_helper(site, module, query_mask=self.query_mask)
 
@@ -176,11 +181,11 @@ def _is_plain(call: Call) -> bool:
     ignored=(
         *("num_heads", "key_dim", "value_dim", "use_bias", "output_shape"),  # in the weights
         *("query_shape", "key_shape", "value_shape", "attention_axes"),  # one sequence axis
-        *("use_gate", "sliding_window", "softmax_robust_masking", "flash_attention"),
+        *("use_gate", "sliding_window", "flash_attention"),
     ),
     when=_is_plain,
 )
-def multi_head(call: Call, *, dropout: float) -> list[Value]:
+def multi_head(call: Call, *, dropout: float, softmax_robust_masking: bool = False) -> list[Value]:
     given = call.arguments
     query, value = given["query"], given["value"]
     masks = [
@@ -204,6 +209,7 @@ def multi_head(call: Call, *, dropout: float) -> list[Value]:
         causal=bool(given.get("use_causal_mask")),
         # Keras 3 takes another path, with another answer, for dropout or to give the weights.
         zero_masked=call.keras_version == 3 and (dropout > 0 or len(call.results) == 2),
+        add_mask=call.keras_version == 2 and not softmax_robust_masking,
         kernels=tuple(weight for weight in call.weights if weight.name == "kernel"),
         biases=tuple(weight for weight in call.weights if weight.name == "bias"),
     )
@@ -221,6 +227,7 @@ def attention(
         mask=mask and with_new_axis(call, mask, mask.rank - 1),
         causal=causal or bool(call.arguments.get("use_causal_mask")),
         zero_masked=call.keras_version == 3,
+        add_mask=call.keras_version == 2,
         additive=call.kind == "AdditiveAttention" or score_mode == "concat",
         scale=call.weight("scale"),
         gain=call.weight("concat_score_weight"),
@@ -327,6 +334,7 @@ def torch_multi_head(
         else next(iter(masks), None),
         causal=is_causal,
         zero_masked=bool(masks) and _may_block_a_row(masks, is_causal),
+        add_mask=False,
         kernels=_projections(call, kernels, output, heads),
         biases=_projections(call, [stacked_bias], output_bias, heads) if stacked_bias else (),
     )

@@ -195,6 +195,16 @@ def test_a_right_port_of_a_keras_model_has_no_finding(k):
     np.testing.assert_equal([variable.numpy() for variable in kept], before)
 
 
+@both_versions
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_trains_alike_at_padded_steps_and_in_its_weights(k, masked):
+    ids = k.Input((5,), dtype="int32")
+    x = k.layers.Embedding(9, 4, mask_zero=masked)(ids)
+    outputs = k.layers.MultiHeadAttention(2, 2, dropout=0.2)(x, x, return_attention_scores=True)
+    plain = k.layers.Attention(dropout=0.2)([x, x], use_causal_mask=True)
+    assert_trains_alike(convert(randomize(k.Model(ids, [*outputs, plain]))))
+
+
 def test_a_dropout_that_is_written_with_another_rate_is_named():
     def slip(self, site, write=Noise.to_keras):
         write(dataclasses.replace(self, amount=0.11 if self.amount == 0.1 else self.amount), site)

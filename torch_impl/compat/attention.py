@@ -5,14 +5,19 @@ from torch import nn
 
 
 def attention_weights(
-    scores: torch.Tensor, mask: torch.Tensor | None, causal: bool, zero_masked: bool
+    scores: torch.Tensor, mask: torch.Tensor | None, causal: bool, zero_masked: bool, add_mask: bool
 ) -> torch.Tensor:
-    """A query that may attend to nothing gets equal weights, or with `zero_masked` none."""
+    """A query that may attend to nothing gets equal weights, or with `zero_masked` none.
+
+    With `add_mask`, as in Keras 2, its scores still get a gradient.
+    """
     if causal:
         earlier = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
         mask = earlier if mask is None else mask & earlier
     if mask is None:
         return scores.softmax(-1)
+    if add_mask:
+        return (scores - 1e9 * ~mask).softmax(-1)
     weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1)
     return weights * mask if zero_masked else weights
 
@@ -32,6 +37,7 @@ class MultiHeadAttention(nn.Module):
         dropout: float = 0.0,
         bias: bool = True,
         zero_masked: bool = False,
+        add_mask: bool = False,
     ) -> None:
         super().__init__()
         values = heads * (value_dim or key_dim)
@@ -40,7 +46,8 @@ class MultiHeadAttention(nn.Module):
         self.value = nn.Linear(value_size or embed_dim, values, bias)
         self.output = nn.Linear(values, output_size or embed_dim, bias)
         self.dropout = nn.Dropout(dropout)
-        self.heads, self.scale, self.zero_masked = heads, key_dim**-0.5, zero_masked
+        self.heads, self.scale = heads, key_dim**-0.5
+        self.zero_masked, self.add_mask = zero_masked, add_mask
 
     def forward(
         self,
@@ -56,7 +63,8 @@ class MultiHeadAttention(nn.Module):
         )
         if mask is not None and mask.ndim == 3:
             mask = mask[:, None]
-        weights = attention_weights(query * self.scale @ key.mT, mask, causal, self.zero_masked)
+        scores = query * self.scale @ key.mT
+        weights = attention_weights(scores, mask, causal, self.zero_masked, self.add_mask)
         return self.output((self.dropout(weights) @ value).transpose(1, 2).flatten(2)), weights
 
 
@@ -70,12 +78,13 @@ class Attention(nn.Module):
         gain: bool = False,
         dropout: float = 0.0,
         zero_masked: bool = False,
+        add_mask: bool = False,
     ) -> None:
         super().__init__()
         self.scale = 1 if scale_shape is None else nn.Parameter(torch.ones(scale_shape))
         self.gain = nn.Parameter(torch.ones(())) if gain else None
         self.dropout = nn.Dropout(dropout)
-        self.additive, self.zero_masked = additive, zero_masked
+        self.additive, self.zero_masked, self.add_mask = additive, zero_masked, add_mask
 
     def forward(
         self,
@@ -93,6 +102,7 @@ class Attention(nn.Module):
         else:
             sums = query.unsqueeze(-2) + key.unsqueeze(-3)
             scores = self.gain * torch.tanh(self.scale * sums).sum(-1)
-        weights = self.dropout(attention_weights(scores, mask, causal, self.zero_masked))
+        weights = attention_weights(scores, mask, causal, self.zero_masked, self.add_mask)
+        weights = self.dropout(weights)
         result = weights @ value
         return result if query_mask is None else result * query_mask[..., None], weights
