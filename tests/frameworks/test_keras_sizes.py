@@ -164,3 +164,15 @@ def test_batch_statistics_for_each_step_are_named_where_keras_keeps_them_apart(k
     causes = [finding.cause for finding in convert(model).report.findings]
     apart = np.abs(np.mean(model(x, training=True), axis=(0, 2))).max() < 0.01
     assert ("training_branch" in causes) == apart
+
+
+def test_a_branch_that_only_inference_takes_is_not_lost():
+    k = VERSIONS["keras3"]
+
+    class Own(k.layers.Layer):
+        def call(self, x, training=False):
+            return -x if not training and (x.shape[1] or 0) > 5000 else x
+
+    ported = convert(k.Sequential([k.Input((None, 4)), k.layers.Dense(4), Own()]))
+    assert "This port needs" in ported.code
+    assert "training_branch" in [finding.cause for finding in ported.report.findings]

@@ -154,9 +154,16 @@ def test_what_holds_for_one_size_only_is_refused_with_its_line(function):
         convert(net(function), input_shape="?,4")
 
 
-def test_a_branch_that_only_training_takes_is_named():
-    model = Net(lambda net, x: 2 * x if net.training and len(x) > 32 else x + 0)
-    (finding,) = convert(model, input_shape="4").report.findings
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda net, x: 2 * x if net.training and len(x) > 32 else x + 0,
+        lambda net, x: 2 * x if x.size(0) > 1 or not net.training else x + 0,
+        lambda net, x: 2 * x if net.training and math.log2(x.size(0)) > 5 else x + 0,
+    ],
+)
+def test_a_branch_that_only_training_takes_is_named(forward):
+    (finding,) = convert(Net(forward), input_shape="4").report.findings
     assert finding.cause == "training_branch" and "test_torch_sizes.py" in finding.message
 
 

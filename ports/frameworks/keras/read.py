@@ -49,8 +49,8 @@ def read(source: Source, shapes: Shapes | None = None) -> Graph:
     else:
         differing = _differing(inference, training)
 
-    def raises(flipped: int) -> bool:
-        watcher, in_training = Watcher(shapes, flipped), reader.trace is not inference
+    def raises(in_training: bool, flipped: int) -> bool:
+        watcher = Watcher(shapes, flipped)
         try:
             tracer.trace(source.call, source.inputs, in_training, watcher)
         except ModelError as error:
@@ -58,12 +58,18 @@ def read(source: Source, shapes: Shapes | None = None) -> Graph:
             return at_once and is_deliberate(error.__cause__ or error, LIBRARIES)
         return False
 
+    # The training trace cannot stand for both if inference alone branches on a size.
+    shared = {decision.place for decision in training.decisions}
+    own = (n for n, decision in enumerate(inference.decisions) if decision.place not in shared)
+    if not differing and not all(raises(False, number) for number in own):
+        differing = [Origin(source.model.name, "model", 0)]
+
     weights = Weights(source.keras, source.model)
     # The training trace also has the dropout that stands under `if training:`.
     reader = Reader(source, weights, inference if differing else training)
     reader.trains = {call.key for call in training.calls if call.training}
     reader.always_trains = {call.key for call in inference.calls if call.training}
-    graph = reader.read(raises, shapes)
+    graph = reader.read(functools.partial(raises, reader.trace is not inference), shapes)
     graph.signature.traced_at = shapes
     _refuse_writes(inference, weights, graph)
 

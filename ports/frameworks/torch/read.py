@@ -41,8 +41,8 @@ def read(source: Source, attempts: Iterable[Iterable[Shapes]]) -> Graph:
     other = tracing.second(trace)
     training, branches = tracing.in_training(trace)
     graph = Reader(source, tracing.signature, trace, other, training).read()
-    for branch in branches:
-        message = f"In training it branches on an open size, at {branch.place}; the port does not."
+    for place in dict.fromkeys(branch.place for branch in branches):
+        message = f"In training it branches on an open size, at {place}; the port does not."
         graph.notes.append(Note("training_branch", source.name, message, BY_HAND))
     return graph
 

@@ -57,13 +57,17 @@ class Tracing:
         return trace
 
     def in_training(self, first: Trace) -> tuple[Trace, list[Condition]]:
-        """The trace in training mode, and the branches on sizes that only it takes."""
+        """The trace in training mode, and what it assumes of sizes that the port does not check."""
         try:
             trace = self._trace(first.shapes, training=True)
         except (ModelError, PortsError):  # it wants targets, say; all of it is then reported
             return Trace(Guards({})), []
-        own = [branch for branch in trace.guards.branches if branch not in first.guards.branches]
-        return trace, self._branches(trace, training=True).that_matter(own)
+        # Inference may make the same comparison to no effect, as in `n > 1 or not self.training`.
+        branches, numbers = (
+            [condition for condition in found if condition not in self.signature.conditions]
+            for found in (trace.guards.branches, trace.guards.numbers)
+        )
+        return trace, [*self._branches(trace, training=True).that_matter(branches), *numbers]
 
     def _lengths(self, trace: Trace) -> Values:
         return self.signature.lengths(trace.shapes)
