@@ -205,6 +205,13 @@ def test_attention_trains_alike_at_padded_steps_and_in_its_weights(k, masked):
     assert_trains_alike(convert(randomize(k.Model(ids, [*outputs, plain]))))
 
 
+def test_the_mask_that_attention_takes_off_its_input_is_no_difference():
+    ids = keras.Input((5,), dtype="int32")
+    x = keras.layers.Embedding(9, 4, mask_zero=True)(ids)
+    joined = keras.layers.Concatenate()([keras.layers.MultiHeadAttention(2, 2)(x, x), x])
+    assert_trains_alike(convert(keras.Model(ids, keras.layers.GlobalAveragePooling1D()(joined))))
+
+
 def test_a_dropout_that_is_written_with_another_rate_is_named():
     def slip(self, site, write=Noise.to_keras):
         write(dataclasses.replace(self, amount=0.11 if self.amount == 0.1 else self.amount), site)

@@ -61,6 +61,10 @@ def _signature(call: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(call)
 
 
+def _masked(arguments: dict[str, Any]) -> set[str]:
+    return {name for name, x in arguments.items() if getattr(x, "_keras_mask", None) is not None}
+
+
 def _calls_each_step(layer: Any) -> bool:
     """Keras 2 pools the steps for its own layers, and Keras 3 for none."""
     stock = layers.stock_class(layer)
@@ -80,6 +84,7 @@ class Tracer:
             if id(child) in self.records and not name.startswith("_")
         }
         self.known_results: dict[tuple[Any, ...], Any] = {}
+        self.unmasked: dict[tuple[Any, ...], set[str]] = {}  # the arguments that lose their masks
         self.open: list[LayerCall] = []  # after a failure, the calls that it happened in
 
     def _record(self, layer: Any) -> tuple[str, dict[str, Any] | None]:
@@ -206,10 +211,14 @@ class Tracer:
         if likeness not in self.known_results:
             if "training" in bound.arguments:
                 bound.arguments["training"] = False
-            self.inside_whole = True
+            self.inside_whole, masked = True, _masked(whole.arguments)
             results = run(*bound.args[1:], **bound.kwargs)
             self.inside_whole = False
             self.known_results[likeness] = tf.nest.map_structure(spec_of, results)
+            self.unmasked[likeness] = masked - _masked(whole.arguments)
+        # Keras 3's attention takes the masks off its inputs, for the layers after it too.
+        for name in self.unmasked[likeness]:
+            whole.arguments[name]._keras_mask = None
         outputs = self._stand_in(call, whole, self.known_results[likeness])
         if "activation" in vars(call.layer) and whole.kind != "registered":
             whole.options = {k: v for k, v in whole.options.items() if k != "activation"}
