@@ -50,6 +50,10 @@ ROWS = {
         x.masked_fill((x < 0) & ~(x < -1), 2), (x >= 0).float() * x.detach(), (x > 0) * 0.5,
         x * torch.tensor([1.0, 2, 3, 4])[:, None, None], torch.arange(8) - x, x.tril(-1), x.triu(1),
     ]),
+    "booleans": (IMAGE, lambda x: [
+        (x > 0) + (x < -1), (x > 0) * (x < 1), torch.maximum(x > 1, x < 0), (x > 0) > (x > 1),
+        torch.minimum(x > 0, x < 1), (x > 0) == 2, (x > 0) + 1, (x > 0) * True,
+    ]),
     "in place": (IMAGE, in_place),
     "assignment": (IMAGE, assigned),
     "reductions": (IMAGE, lambda x: [

@@ -38,11 +38,14 @@ class Gap:
         return self.error <= self.limit
 
 
-def judge(actual: Arrays, expected: Arrays, rerun: Callable[[Nudge], Arrays]) -> dict[Any, Gap]:
+def judge(
+    actual: Arrays, expected: Arrays, rerun: Callable[[Nudge], Arrays], keeps_zeros: bool = False
+) -> dict[Any, Gap]:
     """The gap of each tensor in `expected`.
 
     `rerun(nudge)` gives `expected` anew, with `nudge` applied to each input and weight of the
     source. It is called only while some tensor is too far off for the noise measured so far.
+    With `keeps_zeros`, what lies exactly on a kink stays there, and so does not pass for noise.
     """
     sizes = {key: _size(array) for key, array in expected.items()}
     distances = {key: _distance(actual[key], array) for key, array in expected.items()}
@@ -55,7 +58,7 @@ def judge(actual: Arrays, expected: Arrays, rerun: Callable[[Nudge], Arrays]) ->
         doubtful = [key for key, gap in gaps().items() if not gap.ok and gap.error < math.inf]
         if not doubtful:
             break
-        again = rerun(functools.partial(_nudged, amount=amount))
+        again = rerun(functools.partial(_nudged, amount=amount, keeps_zeros=keeps_zeros))
         for key, array in expected.items():
             if (moved := _distance(again[key], array)) < math.inf:
                 noise[key] = max(noise[key], moved)
@@ -105,11 +108,12 @@ def _root_mean_square(array: np.ndarray) -> float:
     return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64) / max(flat.size, 1))
 
 
-def _nudged(array: np.ndarray, amount: float) -> np.ndarray:
+def _nudged(array: np.ndarray, amount: float, keeps_zeros: bool = False) -> np.ndarray:
     """Whole numbers stay, since they may be ids, masks or padding."""
     if array.dtype.kind != "f":
         return array
-    if array.ndim == 1 and not array.any():  # a new bias puts a row of zeros right on a kink
+    # A new bias puts a row of zeros right on a kink.
+    if array.ndim == 1 and not (keeps_zeros or array.any()):
         return np.full_like(array, amount * 1e-9)
     moved = array * (1 + amount * np.resize(PATTERN, array.shape))
     return np.where(array == np.round(array), array, moved).astype(array.dtype)

@@ -28,7 +28,9 @@ OTHER_STATISTICS = (*OTHER_OUTPUTS, "momentum")
 FIXES = {
     "training_branch": effects.BY_HAND,
     "custom_gradient": "Give the port that gradient by hand, or change the model.",
+    "kink": "None is needed, unless you train from these weights on such rows.",
 }
+ON_A_KINK = "These weights put values exactly on a kink, where the frameworks take other slopes."
 
 
 @dataclass
@@ -62,6 +64,8 @@ def check(source: Any, port: Port, cases: Cases, runner: Runner) -> Outcome:
         if found.overrides_gradients:
             checker.judge_far_from_zero(trials.stretched(ordinary[0]))
             checker.note_idle_weights(passes[0][0])
+        if at_zero:
+            checker.judge_kinks(at_zero[0], *passes[-1])
     except Settled:
         pass
     checker.outcome.not_compared = list(dict.fromkeys(checker.outcome.not_compared))
@@ -128,6 +132,10 @@ class Checker:
             raise Settled
         gaps = self._gradient_gaps(trial, expected, actual)
         wrong = {key: gap for key, gap in gaps.items() if not gap.ok}
+        if wrong:
+            off_kinks = self._gradient_gaps(trial, expected, actual, keeps_zeros=False)
+            if all(gap.ok for gap in off_kinks.values()):
+                self._note_gradients(trial, wrong, ON_A_KINK)
         if wrong and self._is_only_saturation(trial, wrong, expected, actual):
             self._skip("the finer differences in some gradients", "they show only at these weights")
             return
@@ -137,7 +145,6 @@ class Checker:
         )
 
     def judge_finiteness(self, expected: Pass, actual: Pass) -> None:
-        """At zero many functions have a kink, where any finite gradient is as right as another."""
         theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
         if not theirs or not all(
             np.isfinite(x).all() for x in (*expected.outputs, *theirs.values())
@@ -147,6 +154,18 @@ class Checker:
             message = "For a row of zeros its gradient is finite, and the port's is not."
             self._note("custom_gradient", blame.last_layers(self.graph, broken)[0], message)
             raise Settled
+
+    def judge_kinks(self, trial: Trial, expected: Pass, actual: Pass) -> None:
+        """A row of zeros stays zero under new biases, and at zero many functions have a kink."""
+        theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
+        if not theirs or actual.failure or not all(np.isfinite(x).all() for x in theirs.values()):
+            return
+        plain = [key for key in gradients.plainly_different(ours, theirs) if key in self.layers]
+        gaps = self._gradient_gaps(trial, expected, actual) if plain else {}
+        if wrong := [key for key in plain if not gaps[key].ok]:
+            message = f"For a row of zeros its gradient differs from the port's. {ON_A_KINK}"
+            error = max(gaps[key].error for key in wrong)
+            self._note("kink", blame.last_layers(self.graph, wrong)[0], message, error)
 
     def judge_far_from_zero(self, trial: Trial) -> None:
         """Only for plain differences: what is left of a saturated gradient is all rounding."""
@@ -201,19 +220,26 @@ class Checker:
         allowances.running_variance(self.graph, len(trial.arrays[0]), ours, theirs)
         return self._gaps(ours, theirs, dataclasses.replace(trial, cotangents=[]), results)
 
-    def _gradient_gaps(self, trial: Trial, expected: Pass, actual: Pass) -> dict[Any, Gap]:
+    def _gradient_gaps(
+        self, trial: Trial, expected: Pass, actual: Pass, keeps_zeros: bool = True
+    ) -> dict[Any, Gap]:
         theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
         allowances.padding_rows(self.graph, ours, theirs)
         allowances.tied_maxima(trial.arrays, ours, theirs)
-        return self._gaps(ours, theirs, trial, self._source_gradients)
+        return self._gaps(ours, theirs, trial, self._source_gradients, keeps_zeros)
 
     def _gaps(
-        self, ours: Tensors, theirs: Tensors, trial: Trial, results: Callable[[Pass], Tensors]
+        self,
+        ours: Tensors,
+        theirs: Tensors,
+        trial: Trial,
+        results: Callable[[Pass], Tensors],
+        keeps_zeros: bool = False,
     ) -> dict[Any, Gap]:
         def rerun(nudge: gradients.Nudge) -> Tensors:
             return theirs | results(self._source_pass(trial, nudge))
 
-        return gradients.judge(ours, theirs, rerun)
+        return gradients.judge(ours, theirs, rerun, keeps_zeros)
 
     def _source_pass(self, trial: Trial, *nudges: gradients.Nudge) -> Pass:
         return self.rehearsal.backward(trial.arrays, trial.cotangents, trial.adjustments + nudges)
@@ -248,13 +274,15 @@ class Checker:
             message = "In training it gives other values than the port does."
             self._note("training_branch", layer or root, message, error)
 
-    def _note_gradients(self, trial: Trial, wrong: dict[Any, Gap]) -> None:
+    def _note_gradients(self, trial: Trial, wrong: dict[Any, Gap], why: str = "") -> None:
         if not wrong:
             return
         names = [f"{self.layers[w]}'s {w.name}" for w in reversed(self.layers) if w in wrong]
         names += ["an input" for key in wrong if key not in self.layers]
         more = f" and {len(names) - 1} more" if names[1:] else ""
-        message = f"The source's gradient differs from the port's, for {names[0]}{more}."
+        message = (
+            f"The source's gradient differs from the port's, for {names[0]}{more}. {why}".strip()
+        )
         if not self._noted("custom_gradient"):
             steps = self.rehearsal.steps(trial.arrays, True)
             for layer in blame.for_gradients(self.graph, [*wrong], steps):

@@ -68,10 +68,13 @@ def add_product(call: TorchCall, x: Value, a: Value, b: Value, *, value: float =
 
 @reads_torch(*COMPARISONS)
 def compare(call: TorchCall, x: Value, other: Any) -> Value:
-    floats = isinstance(other, float) or getattr(other, "dtype", "") == "float32"
-    return compute(
-        call, COMPARISONS[call.kind[6:]], x, other, dtype="float32" if floats else x.dtype
-    )
+    name, dtype = COMPARISONS[call.kind[6:]], x.dtype
+    if isinstance(other, float) or getattr(other, "dtype", "") == "float32":
+        dtype = "float32"
+    elif dtype == "bool":  # TensorFlow can only tell whether two booleans are the same
+        is_boolean = other.dtype == "bool" if isinstance(other, Value) else other in (0, 1)
+        dtype = "bool" if is_boolean and name in ("Equal", "NotEqual") else "int64"
+    return compute(call, name, x, other, dtype=dtype)
 
 
 @reads_torch(

@@ -66,6 +66,9 @@ COMPARISONS |= {"gt": "Greater", "ge": "GreaterEqual"}
 # TensorFlow lets a gradient of zero through these at zero, where PyTorch makes it NaN.
 STEEP_AT_ZERO = ("tf.Sqrt", "tf.Rsqrt", "tf.Reciprocal")
 CLAMPS = {"Maximum": "min", "Minimum": "max"}
+# What PyTorch's arithmetic comes to on booleans, for which TensorFlow has none.
+ON_BOOLEANS = dict.fromkeys(("AddV2", "Maximum"), "LogicalOr")
+ON_BOOLEANS |= dict.fromkeys(("Mul", "Minimum"), "LogicalAnd")
 NEUTRAL = {"AddV2": 0, "Sub": 0, "Mul": 1, "RealDiv": 1, "Pow": 1}  # as the second operand
 CONSTANT_NAMES = {"AddV2": "offset", "Sub": "mean", "Mul": "scale", "RealDiv": "std"}
 CASTS = {"float32": "float", "float64": "double", "int32": "int", "int64": "long", "bool": "bool"}
@@ -77,15 +80,28 @@ def is_number(value: Value) -> bool:
     return value.dtype == SIZE or (value.constant is not None and value.rank == 0)
 
 
+def _is_zero(value: Value) -> bool:
+    return is_number(value) and value.constant == 0
+
+
 @dataclass(frozen=True)
 class Elementwise(Op):
+    """At a tie, TensorFlow's maximum and minimum give the gradient to their first operand, and
+    PyTorch's `clamp` gives none. A longer spelling is worth it only for a limit of zero, on which
+    padding and new weights put values.
+    """
+
     name: str
 
     def to_torch(self, site: Site) -> None:
         order = site.leading_order(site.inputs)
         operands = [site.operand(value, order) for value in site.inputs]
         plain = [is_number(value) for value in site.inputs]
-        if self.name in CLAMPS and plain.count(True) == 1:
+        clamps = self.name in CLAMPS and plain.count(True) == 1
+        if clamps and _is_zero(site.inputs[1]) and site.x.dtype.startswith("float"):
+            beyond = "<" if self.name == "Maximum" else ">"
+            code = f"torch.where({operands[0]} {beyond} 0, 0, {operands[0]})"
+        elif clamps:
             tensor, limit = operands[plain.index(False)], operands[plain.index(True)]
             code = f"{tensor}.clamp({CLAMPS[self.name]}={limit})"
         else:
@@ -108,7 +124,13 @@ class Elementwise(Op):
         is_operator = re.fullmatch(r"\{0\} (\W|\*\*|//) \{1\}", CODE[self.name])
         # NumPy would take the operator over. In a layer it is the backend's, which mixes no types.
         in_a_layer = any(value.dtype == SIZE for value in site.inputs)
-        if is_operator and not (operands[0].startswith("np.") or in_a_layer):
+        has_gradient = site.outputs[0].dtype.startswith("float")
+        if has_gradient and self.name in CLAMPS and is_number(site.inputs[1]):
+            operands.reverse()
+        if has_gradient and self.name == "ClipByValue" and any(map(_is_zero, site.inputs[1:])):
+            x, low, high = operands
+            site.give(invoke("ops.minimum", high, invoke("ops.maximum", low, x)), order)
+        elif is_operator and not (operands[0].startswith("np.") or in_a_layer):
             site.give(CODE[self.name].format(*operands), order)
         else:
             site.give(
@@ -194,6 +216,7 @@ def combine(call: Call, name: str, *inputs: Value) -> Value:
 def compute(call: Call, name: str, *given: Any, dtype: str = "") -> Value:
     """Add an op on values and plain numbers. Those that are not a condition are cast to `dtype`."""
     dtype = dtype or call.result.dtype
+    name = ON_BOOLEANS.get(name, name) if dtype == "bool" else name
     operands = [
         converted(call, item, "bool" if (name, place) == ("SelectV2", 0) else dtype)
         for place, item in enumerate(given)

@@ -19,4 +19,5 @@ CAUSES = (
     "running_variance", "masked_statistics", "frozen_statistics", "synchronized", "regularizer",
     "activity_regularizer", "initializer", "extra_loss", "training_branch", "custom_gradient",
     "unused_weights", "merged_biases", "padding_row", "not_ported", "lost_state", "assertion",
+    "kink",
 )  # fmt: skip
