@@ -18,6 +18,7 @@ from ports.errors import Defect, PortsError
 
 PARTIAL = ".partial-"  # starts the name of every draft and lock
 NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".h5", ".keras", ".data", ".npy")
 # What is read from a folder that is given as a source, by the file that tells its kind.
 FOLDER_CONTENTS = {
     "config.yaml": ("metrics.jsonl", "model.onnx", "checkpoints/*"),
@@ -45,13 +46,17 @@ def leading_bytes(path: Path) -> bytes:
 
 
 @contextmanager
-def new_file(path: Path, force: bool, sources: Iterable[object]) -> Iterator[Path]:
+def new_file(
+    path: Path, force: bool, sources: Iterable[object], of_weights: bool = False
+) -> Iterator[Path]:
     """Around a whole command: a draft, which becomes the file that the user named.
 
     `sources` are the command's other arguments. Those that name no file are passed over.
     """
     path, read = path.absolute(), source_files(sources)
     _refuse_overwrite(path, force, read)
+    if path.suffix in WEIGHTS and path.exists() and not of_weights:  # a model's code may load it
+        raise PortsError(f"{path} holds weights, so it is not replaced. Choose another name.")
     with (
         locked(path.with_name(f"{PARTIAL}{path.name}.lock"), f"writing {path}"),
         scratch(path.with_name(f"{PARTIAL}{path.name}"), path) as folder,

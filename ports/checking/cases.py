@@ -131,7 +131,7 @@ class Cases:
         for shapes in itertools.chain(usual, map(list, graph.signature.examples)):
             refuse_large(shapes)
             if graph.signature.admits(shapes):
-                yield self._drawn(shapes, random)
+                yield self.like_ordinary(shapes, random)
 
     def _drawn(self, shapes: Shapes, random: np.random.Generator) -> list[np.ndarray]:
         pairs = zip(self.domains, shapes, strict=True)
@@ -183,7 +183,8 @@ class Cases:
     def variations(self, random: np.random.Generator) -> Variations:
         markers = self.thresholds.markers
         kept = [marker for marker in markers if any((x == marker).any() for x in self.examples)]
-        return Variations(self.thresholds, kept, len(self.domains) == 1, random)
+        missing = sorted(self.thresholds.searched_in(self[0].arrays), key=str)
+        return Variations(self.thresholds, kept, missing, len(self.domains) == 1, random)
 
     def for_training(self) -> list[Case]:
         """Batches of two rows or more, which differ in size and length where the source allows.

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ports.graph.core import Graph, Node, Value
+from ports.graph.core import Graph, Node, Unsupported, Value
 from ports.ops.dense import Embedding
 from ports.ops.elementwise import Elementwise
 from ports.ops.indexing import Gather, OneHot
 
 MAX_EARLY_NODES = 200
+BINNING = ("RealDiv", "FloorDiv", "Floor", "Round", "Log", "Log1p")
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Domain:
     ids: int | None = None  # how many there are, if it looks rows up
     highest: float | None = None  # if it takes only positive numbers: 255 for pixels
     padding: float | None = None  # the value of a masked step
+    binned: bool = False  # its ids may be computed from a quantity
 
     def draw(self, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
         array: np.ndarray
@@ -53,7 +55,8 @@ def domains(graph: Graph) -> list[Domain]:
 
 def _domain(value: Value, consumers: dict[Value, list[Node]]) -> Domain:
     counts, padding, pixels, positive = [], None, value.dtype == "uint8", False
-    for node, reached in _early_nodes(value, consumers):
+    early = _early_nodes(value, consumers)
+    for node, reached in early:
         op, constants = node.op, [v.constant for v in node.inputs if v.constant is not None]
         if isinstance(op, Embedding | OneHot):
             counts.append(len(op.table.array) if isinstance(op, Embedding) else op.depth)
@@ -67,7 +70,13 @@ def _domain(value: Value, consumers: dict[Value, list[Node]]) -> Domain:
             if op.name in ("NotEqual", "Equal") and constants:
                 padding = constants[0].flat[0]
     highest = 255 if pixels else 1 if positive and value.dtype.startswith("float") else None
-    return Domain(value.dtype, min(counts, default=None), highest, padding)
+    binned = value.dtype.startswith("float") and any(_may_bin(node) for node, _ in early)
+    return Domain(value.dtype, min(counts, default=None), highest, padding, binned)
+
+
+def _may_bin(node: Node) -> bool:
+    op = node.op
+    return isinstance(op, Unsupported) or (isinstance(op, Elementwise) and op.name in BINNING)
 
 
 def _early_nodes(value: Value, consumers: dict[Value, list[Node]]) -> list[tuple[Node, Value]]:

@@ -1,5 +1,6 @@
 """Sizes that show what ordinary ones hide: the shortest, and those past each threshold."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -16,6 +17,8 @@ MAX_THRESHOLDS = 6
 # What one batch may take, in values that its layers give. Attention takes the square of a length.
 MAX_COST, QUICK_COST = 1 << 30, 1 << 24
 MAX_ATTENDED_LENGTH = 4200
+MAX_UNLIKE = 14  # every way to lengthen some of four inputs
+MAX_SIDE = 1024
 
 
 class Lengths:
@@ -23,6 +26,7 @@ class Lengths:
         """`row_cost` is that of one row of inputs of the `usual` shapes."""
         self.graph, self.usual, self.row_cost = graph, usual, row_cost
         self.cuts = thresholds.lengths
+        self.resized_to = {side for side in thresholds.resized_to if side <= MAX_SIDE}
         self.limits = {abs(limit) for limit in thresholds.whole_limits}
         self.out_of_reach: list[int] = []  # thresholds that it would take too long to pass
 
@@ -30,12 +34,25 @@ class Lengths:
         """Each with words that complete "on inputs ..."."""
         if self.graph.has_open_axes:
             yield from ((f"of length {n:,}", self._of_length(n)) for n in self._lengths())
+            yield from self._unlike()
         for threshold in sorted(self.cuts)[:MAX_THRESHOLDS]:
             for rows in self._around(threshold):
                 if rows * self.row_cost <= MAX_COST:
                     yield f"in a batch of {rows:,}", [(rows, *shape[1:]) for shape in self.usual]
                 elif not self.graph.has_open_axes:
                     self.out_of_reach.append(threshold)
+
+    def _unlike(self) -> Iterator[tuple[str, Shapes]]:
+        """Some inputs twice as long as the others. Those that go together make the source raise."""
+        inputs = self.graph.inputs
+        places = [place for place, value in enumerate(inputs) if None in value.shape[1:]]
+        groups = (itertools.combinations(places, count) for count in range(1, len(places)))
+        for longer in itertools.islice(itertools.chain.from_iterable(groups), MAX_UNLIKE):
+            shapes = [(2, *shape[1:]) for shape in self.usual]
+            for place in longer:
+                pairs = zip(inputs[place].shape[1:], self.usual[place][1:], strict=True)
+                shapes[place] = (2, *(fixed or 2 * usual for fixed, usual in pairs))
+            yield f"of the shapes {' and '.join(map(str, shapes))}", shapes
 
     def _around(self, threshold: int) -> list[int]:
         """At it, and far enough past it for the rest to count."""
@@ -56,6 +73,9 @@ class Lengths:
                 self.out_of_reach.append(threshold)
         if is_sequence and not steps_one_by_one and self._affords(LONG, QUICK_COST):
             yield LONG
+        largest = max(max(shape[1:], default=0) for shape in self.usual)
+        if (side := max(self.resized_to, default=0)) > largest:
+            yield self._around(side)[-1]
 
     def _of_length(self, length: int) -> Shapes:
         rows = 2 if length < LONG else 1

@@ -12,6 +12,7 @@ from ports.checking.lengths import Lengths
 from ports.errors import ModelError
 
 ROWS_OF_A_VARIATION = 16
+LARGEST_ID = 1 << 30
 
 Groups = dict[str, list[np.ndarray]]  # rows of inputs, by words that complete "on inputs ..."
 
@@ -25,7 +26,11 @@ class Revealing:
 
     def __iter__(self) -> Iterator[Case]:
         cases = self.cases
-        yield from self._accepted(self._varied())
+        yield from self._accepted(self._varied(domains := self._domains()))
+        if any(domain.binned and domain.ids for domain in domains):
+            quantities = [dataclasses.replace(d, ids=None) if d.binned else d for d in domains]
+            yield from self._accepted(self._varied(quantities))
+        yield from self._accepted(self._large_ids())
         lengths = Lengths(cases.graph, cases[0].shapes, cases.row_cost, cases.thresholds)
         for about, shapes in lengths:
             yield from self._accepted({about: cases.like_ordinary(shapes, self.random)})
@@ -36,9 +41,9 @@ class Revealing:
         for about, rows in case.groups.items():
             yield from self._accepted({about: [array[rows] for array in case.arrays]})
 
-    def _varied(self) -> Groups:
+    def _varied(self, domains: list[Domain]) -> Groups:
         """Some rows for each variation that changes anything: the fewer, the slower the model."""
-        cases, random, domains = self.cases, self.random, self._domains()
+        cases, random = self.cases, self.random
         variations = [*cases.variations(random)]
         rows = min(BATCH_COST // (cases.row_cost * len(variations)), ROWS_OF_A_VARIATION)
         if not rows:
@@ -50,9 +55,23 @@ class Revealing:
             varied = [*map(variation.change, ordinary, domains)]
             if not all(map(np.array_equal, varied, ordinary)):
                 found[variation.about] = varied
-        if domains != cases.domains and not cases.examples:
+        if not cases.examples and any(
+            a.ids and a != b for a, b in zip(domains, cases.domains, strict=True)
+        ):
             found["of any id"] = [d.draw(s, random) for d, s in zip(domains, shapes, strict=True)]
         return found
+
+    def _large_ids(self) -> Groups:
+        """Where a model wraps ids round its table or clips them to it, it takes any."""
+        limits, arrays = self.cases.thresholds.whole_limits, list(self.cases[1].arrays)
+        for place, domain in enumerate(self._domains()):
+            if domain.ids and limits & {domain.ids, domain.ids - 1} - {0, 1}:
+                array = arrays[place]
+                ends = np.finfo if array.dtype.kind == "f" else np.iinfo
+                ids = np.geomspace(domain.ids, min(LARGEST_ID, ends(array.dtype).max), array.size)
+                arrays[place] = ids.round().reshape(array.shape).astype(array.dtype)
+        is_changed = not all(map(np.array_equal, arrays, self.cases[1].arrays))
+        return {"of ids past the table's end": arrays} if is_changed else {}
 
     def _domains(self) -> list[Domain]:
         """Where the graph shows no ids but rows were looked up, the first whole input has them."""

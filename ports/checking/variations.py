@@ -15,6 +15,7 @@ MORE_SCALES = (5.0, 200.0, 1e3, 0.05)
 # Limits outside this range stand for zero or infinity, as in `log(x + 1e-12)` and in masks.
 SMALLEST_LIMIT, LARGEST_LIMIT = 1e-6, 1e8
 MAX_MARKERS = 6
+LIMITS_AT_ONCE, MAX_GROUPS_OF_LIMITS = 2, 12
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Variation:
 class Variations:
     thresholds: Thresholds
     kept: list[float]  # markers that the user's example has: it shows where they may stand
+    missing: list[float]  # NaN or infinity, where a model searches its inputs for them
     alone: bool  # the model has one input, which is then no mask
     random: np.random.Generator
 
@@ -37,9 +39,13 @@ class Variations:
             about = f"{scale:g} times the usual size"
             yield Variation(about, change, essential=scale not in MORE_SCALES)
         yield from self.paddings()
-        for marker in self._markers():
+        for marker in (*self._markers(), *self.missing):
             yield Variation(f"that hold {marker:g}", functools.partial(self._holding, [marker]))
-        yield Variation("at the models' limits", self._at_limits, essential=False)
+        for limits in self._limits():
+            about = (
+                f"near {' or '.join(f'{limit:g}' for limit in limits) or 'the first and last id'}"
+            )
+            yield Variation(about, functools.partial(self._near, limits), essential=False)
         yield Variation("of both signs", self._of_both_signs, essential=False)
         if 0 not in self.thresholds.markers:  # a row that is all padding means nothing
             yield Variation("of zeros", self._zeros, essential=False)
@@ -50,6 +56,13 @@ class Variations:
 
     def _markers(self) -> list[float]:
         return sorted(self.thresholds.markers - {*self.kept}, key=abs)[:MAX_MARKERS]
+
+    def _limits(self) -> list[list[float]]:
+        """A few at a time, so that even a narrow input holds the numbers around each."""
+        limits = {*self.thresholds.limits, *self.thresholds.whole_limits}
+        usable = sorted(limit for limit in limits if abs(limit) <= LARGEST_LIMIT)
+        size = max(LIMITS_AT_ONCE, math.ceil(len(usable) / MAX_GROUPS_OF_LIMITS))
+        return [[], *(usable[start : start + size] for start in range(0, len(usable), size))]
 
     def _scales(self) -> list[float]:
         """The usual ones, and a power of ten past each limit that those do not reach."""
@@ -121,14 +134,14 @@ class Variations:
             rows = np.arange(len(array))
             chosen[rows, (rows + 1) % array.shape[1]] = False
         chosen &= ~np.isin(array, self.kept)
-        return np.where(chosen, self.random.choice(numbers, array.shape), array).astype(array.dtype)
+        array = array.copy()
+        array[chosen] = np.resize(self.random.permutation(numbers), np.count_nonzero(chosen))
+        return array
 
-    def _at_limits(self, array: np.ndarray, domain: Domain) -> np.ndarray:
-        limits = {*self.thresholds.limits, *self.thresholds.whole_limits}
+    def _near(self, limits: list[float], array: np.ndarray, domain: Domain) -> np.ndarray:
         if domain.ids:
-            near = {int(limit) + step for limit in (*limits, 0, domain.ids) for step in (-1, 0, 1)}
+            near = {int(n) + step for n in limits or (0, domain.ids) for step in (-1, 0, 1)}
             numbers = [float(n) for n in near if 0 <= n < domain.ids]
         else:
-            usable = (limit for limit in limits if abs(limit) <= LARGEST_LIMIT)
-            numbers = [limit * factor for limit in usable for factor in (0.99, 1, 1.01)]
+            numbers = [limit * factor for limit in limits for factor in (0.99, 1, 1.01)]
         return self._holding(sorted({*numbers} - {*self.kept}), array, domain)

@@ -160,7 +160,9 @@ def compare(
     example: Example = None,
     custom_objects: CustomObjects = None,
     mapping: Map = None,
-    data: Annotated[Path | None, Option(help="Score both on an .npz of x and y.")] = None,
+    data: Annotated[
+        Path | None, Option(help="Run both on an .npz of x, and score them on y.")
+    ] = None,
     training: Annotated[
         bool, Option("--training", help="Fail on what differs only in training, too.")
     ] = False,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -70,6 +71,23 @@ def dropouts(keras: Glue, torch: Glue) -> Iterator[Cause]:
 
     for ours, theirs in _unpaired(keras.of(Noise), torch.of(Noise), label):
         yield Cause("dropout", differ("The dropout", label(ours), label(theirs)), ours, theirs)
+    if len(keras.of(Noise)) == len(torch.of(Noise)) == 1:
+        (ours,), (theirs,) = keras.of(Noise), torch.of(Noise)
+        draws = _draws(keras, ours), _draws(torch, theirs)
+        # Draws that a slice leaves out change nothing, but those that are pooled do.
+        glue, node = (keras, ours) if draws[0] > draws[1] else (torch, theirs)
+        after = glue.nodes[glue.nodes.index(node) :]
+        is_pooled = any(isinstance(n.op, Pool | AdaptivePool | Reduce) for n in after)
+        if draws[0] != draws[1] and is_pooled and label(ours) == label(theirs):
+            fix = "Drop the same axes, on the same side of the pooling."
+            yield Cause("dropout", differ("The number of draws", *draws), ours, theirs, fix)
+
+
+def _draws(glue: Glue, node: Node) -> int:
+    """How many values a dropout keeps or drops, each by itself."""
+    op: Any = node.op
+    sizes = enumerate(glue.input_of(node).shape)
+    return math.prod(size for axis, size in sizes if axis not in op.shared_axes)
 
 
 def _pools(keras: Glue, torch: Glue) -> Iterator[Cause]:

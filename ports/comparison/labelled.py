@@ -16,10 +16,12 @@ DATA_KEYS = (("x_test", "y_test"), ("x", "y"))
 @dataclass(frozen=True)
 class Labelled:
     x: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray | None
 
-    def accuracy(self, batches: dict[str, list[np.ndarray]]) -> Accuracy:
+    def accuracy(self, batches: dict[str, list[np.ndarray]]) -> Accuracy | None:
         """From each model's first output, batch by batch. The last batch may go round again."""
+        if self.labels is None:
+            return None
         classes = {name: _classes(scores)[: len(self.x)] for name, scores in batches.items()}
         accuracies = {name: float(np.mean(c == self.labels)) for name, c in classes.items()}
         first, second = classes.values()
@@ -32,14 +34,22 @@ def _classes(batches: list[np.ndarray]) -> np.ndarray:
     return scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > threshold
 
 
+def _unlabelled(x: np.ndarray) -> Labelled:
+    if not x.ndim or not len(x):
+        raise PortsError("The data has no inputs.")
+    return Labelled(x, None)
+
+
 def read_data(data: Any) -> Labelled:
     with explained("The data is not an .npz file, or a pair of inputs and labels"):
         if isinstance(data, str | os.PathLike):
             with np.load(Path(data), allow_pickle=False) as file:
                 keys = next((pair for pair in DATA_KEYS if {*pair} <= {*file}), None)
+                if keys is None and (name := next((x for x, _ in DATA_KEYS if x in file), None)):
+                    return _unlabelled(file[name])
                 if keys is None:
                     raise PortsError(
-                        f"{data} needs x_test and y_test, or x and y. It has {', '.join(file)}."
+                        f"{data} needs its inputs as x_test or x. It has {', '.join(file)}."
                     )
                 data = [file[key] for key in keys]
         x, y = map(np.asarray, data)

@@ -143,7 +143,11 @@ def _walk(
     findings = Findings(port, reading.layouts)
     _check_modes(twins, reading, findings)
     graphs, both = (twins.graph, reading.graph), (arrays, twins.follower.fed(arrays))
-    walk = Walk(graphs, reading.alignment, both, findings, not twins.unread)
+    try:
+        walk = Walk(graphs, reading.alignment, both, findings, not twins.unread)
+    except ModelError as error:
+        walk = Walk(graphs, reading.alignment, both, findings, glue_is_read=False)
+        walk.not_compared.append(f"the steps between layers, which cannot be run alone: {error}")
     walk.run(reading.pairs, logits)
     return walk
 

@@ -37,7 +37,8 @@ def transfer_weights(
     """
     read = [source, target, example, mapping, *options.values()]
     given_weights = {side for side in SUFFIXES if options.get(f"{side}_weights")}
-    with borrowed(), new_file(Path(out), force, read) if out else nullcontext() as draft:
+    destination = new_file(Path(out), force, read, of_weights=True) if out else nullcontext()
+    with borrowed(), destination as draft:
         first, second = sources.open_two(source, target, options)
         side = second.framework
         if {first.framework, side} != {"keras", "torch"}:

@@ -169,7 +169,7 @@ class Walk:
 
     def _compare_output(self, ours: Value, theirs: Value, logits: bool) -> None:
         near = ours.node, theirs.node
-        if head := logits_cause(ours, theirs):
+        if (head := logits_cause(ours, theirs)) and not self._agree(ours, theirs):
             cause, ours, theirs = head
             if not logits:
                 self.findings.add(cause, near)
@@ -177,6 +177,16 @@ class Walk:
             keras, torch, partners = self.tensors.glues(ours, [theirs])
             keras.result = as_output(keras.result, torch.result)
             self._report_glue(keras, torch, partners, near, distance(torch.result, keras.result))
+
+    def _agree(self, ours: Value, theirs: Value) -> bool:
+        """They may, where one has a step after its head that changes nothing."""
+        if not self.glue_is_read:
+            return False
+        with contextlib.suppress(ModelError):
+            keras, torch, _ = self.tensors.glues(ours, [theirs])
+            error = distance(torch.result, as_output(keras.result, torch.result))
+            return error <= tolerances.OUTPUTS
+        return False
 
     def _report_glue(
         self, keras: Glue, torch: Glue, partners: Any, near: Any, error: float

@@ -35,8 +35,13 @@ def literal(value: Any) -> str:
     if isinstance(value, tuple):
         return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
     if isinstance(value, float | np.floating):
+        if not math.isfinite(value):
+            return f"float('{value}')"
         # The shortest digits that give this number: 0.1 and not 0.10000000149.
-        return repr(float(str(value))) if math.isfinite(value) else f"float('{value}')"
+        is_largest = abs(float(value)) == float(
+            np.finfo(np.float32).max
+        )  # whose shortest digits overflow
+        return repr(float(value if is_largest else str(value)))
     return repr(value.item() if isinstance(value, np.generic) else value)
 
 

@@ -1,5 +1,7 @@
 """Differences that a few ordinary rows hide, and right ports that must stay equal."""
 
+import runpy
+
 import keras
 import numpy as np
 import pytest
@@ -242,3 +244,119 @@ def test_a_port_that_was_left_in_training_mode_is_still_judged_on_its_outputs():
     port = filled(lambda n, x: n.drop(n.fc(x.clamp(max=500))), model, drop=nn.Dropout()).train()
     optimizer = torch.optim.SGD(port.parameters(), 0.01)
     assert not ports.compare_training(model, port, optimizer=optimizer, loss=nn.MSELoss()).ok
+
+
+def on_features(function):
+    x = keras.Input((4,))
+    return randomize(keras.Model(x, layers.Dense(3)(function(x))))
+
+
+EDGES = torch.tensor([18.0, 35.0, 65.0])
+
+
+@pytest.mark.parametrize(
+    ("source", "right", "wrong"),
+    [
+        (
+            lambda x: ops.where(ops.isnan(x), -1.0, x),
+            lambda x: x.nan_to_num(-1),
+            lambda x: x.nan_to_num(),
+        ),
+        (
+            lambda x: ops.where(ops.isfinite(x), x, 0.0),
+            lambda x: x.nan_to_num(0, 0, 0),
+            lambda x: x.nan_to_num(),
+        ),
+        (ops.nan_to_num, torch.nan_to_num, lambda x: x),
+        (
+            lambda x: ops.cast(layers.Discretization(EDGES.tolist())(x), "float32"),
+            lambda x: torch.bucketize(x, EDGES, right=True).float(),
+            lambda x: torch.bucketize(x, EDGES).float(),
+        ),
+    ],
+)
+def test_missing_values_and_the_edges_of_buckets(source, right, wrong):
+    model = on_features(source)
+    assert ports.compare(model, filled(lambda n, x: n.fc(right(x)), model)).ok
+    assert not ports.compare(model, filled(lambda n, x: n.fc(wrong(x)), model)).ok
+
+
+def test_ids_that_are_hashed():
+    ids = keras.Input((3,), dtype="int64")
+    model = keras.Model(ids, layers.Embedding(97, 2)(ops.mod(ids, 97)))
+
+    def compared(hashed):
+        table = nn.Embedding.from_pretrained(torch.tensor(model.get_weights()[0]), freeze=False)
+        return ports.compare(model, Net(lambda n, x: n.table(hashed(x)), table=table).eval())
+
+    assert compared(lambda x: x % 97).ok
+    assert not compared(lambda x: x.clamp(max=96)).ok
+    assert not compared(lambda x: (x.float() % 97).long()).ok
+
+
+def test_a_length_that_is_taken_from_the_other_input():
+    inputs = [keras.Input((None, 4)), keras.Input((None, 4))]
+    pooled = layers.GlobalAveragePooling1D()(layers.Concatenate(1)(inputs))
+    model = randomize(keras.Model(inputs, layers.Dense(3)(pooled)))
+    right = filled(lambda n, a, b: n.fc(torch.cat([a, b], 1).mean(1)), model)
+    wrong = filled(lambda n, a, b: n.fc((a.mean(1) + b.mean(1)) / 2), model)
+    assert ports.compare(model, right).ok
+    assert not ports.compare(model, wrong).ok
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+def test_a_resize_is_tried_on_a_larger_image(antialias):
+    def forward(net, x):
+        resized = nn.functional.interpolate(x, (64, 64), mode="bilinear", antialias=antialias)
+        return net.fc(resized.permute(0, 2, 3, 1))
+
+    model = keras.Sequential([keras.Input((None, None, 3)), layers.Resizing(64, 64)])
+    model.add(layers.Dense(2))
+    assert ports.compare(model, filled(forward, model)).ok != antialias
+
+
+def test_a_dropout_on_the_other_side_of_a_pooling():
+    model = dense(keras, (5, 4), layers.Dropout(0.3), layers.GlobalAveragePooling1D())
+    right = filled(lambda n, x: n.drop(n.fc(x)).mean(1), model, drop=nn.Dropout(0.3))
+    wrong = filled(lambda n, x: n.drop(n.fc(x).mean(1)), model, drop=nn.Dropout(0.3))
+    assert ports.compare(model, right, training=True).ok
+    assert ports.compare(model, wrong, training=True).findings[0].cause == "dropout"
+
+
+def test_a_step_after_the_softmax_that_changes_nothing():
+    model = dense(keras, (4,), layers.Softmax())
+    assert not ports.compare(
+        model, filled(lambda n, x: n.fc(x).softmax(1).clamp(0, 1), model)
+    ).findings
+
+
+def test_data_without_labels_decides_the_verdict(tmp_path):
+    x = noise(9, 4)
+    np.savez(tmp_path / "data.npz", x=x)
+    odd = torch.tensor(x[7])
+    port = filled(
+        lambda n, x: n.fc(x) + torch.exp(-1e6 * (x - odd).square().sum(1, True)), model := dense()
+    )
+    report = ports.compare(model, port, data=tmp_path / "data.npz")
+    assert report.accuracy is None
+    assert "in row 7" in report.findings[0].message
+
+
+class Merging(nn.Linear):
+    """As LoRA's layers do, it adds its update to its weight for inference."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.register_buffer("update", torch.randn(3, 4))
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += -self.update if mode else self.update
+        return super().train(mode)
+
+
+def test_a_layer_that_changes_its_weights_with_its_mode(tmp_path):
+    source, x = nn.Sequential(Merging()).eval(), noise(5, 4)
+    ports.convert(source, to="keras", input_shape="4", out=tmp_path)
+    port = runpy.run_path(tmp_path / "model.py")["load"]()
+    np.testing.assert_allclose(port(x), source(torch.tensor(x)).detach(), atol=1e-5)

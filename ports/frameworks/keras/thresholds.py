@@ -1,20 +1,23 @@
 """Watching TensorFlow's ops for the numbers that a model compares with, clips at and cuts at."""
 
 import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from tensorflow.python.framework import op_callbacks
+from tensorflow.python.util import compat
 
 from ports.errors import our_code
-from ports.frameworks.thresholds import Thresholds
+from ports.frameworks.thresholds import MAX_EDGES, Thresholds
 
 EQUALITIES = ("Equal", "NotEqual")
 ORDERINGS = ("Less", "LessEqual", "Greater", "GreaterEqual")
 CLIPS = ("Maximum", "Minimum", "ClipByValue", "FloorMod")
 LOOKUPS = ("GatherV2", "ResourceGather")
+SEARCHES = {"IsNan": [math.nan], "IsFinite": [math.nan, math.inf]}
 
 
 @contextmanager
@@ -33,6 +36,7 @@ def _on_op(
 ) -> None:
     if more.get("graph") is not None:
         return
+    kind = compat.as_str(kind)  # bytes, where TensorFlow takes its slow path
     with our_code():
         if kind in EQUALITIES:
             found.add_markers(_numbers(inputs))
@@ -40,6 +44,15 @@ def _on_op(
             numbers = _numbers(inputs)
             of_integers = all(np.asarray(item).dtype.kind in "iu" for item in inputs)
             found.add_limits(numbers, of_integers)
+        elif kind == "Bucketize":
+            edges = attributes[attributes.index("boundaries") + 1]
+            found.add_limits(edges[:MAX_EDGES], of_integers=False)
+        elif kind in ("LowerBound", "UpperBound"):
+            found.add_limits(np.ravel(inputs[0])[:MAX_EDGES].tolist(), of_integers=False)
+        elif kind in SEARCHES:
+            found.add_search(np.asarray(inputs[0]), SEARCHES[kind])
+        elif kind.startswith("Resize") or kind == "ScaleAndTranslate":
+            found.add_resize(np.shape(inputs[0])[1:3], outputs[0].shape[1:3])
         elif kind == "MatrixBandPart":
             found.add_limits(_numbers(inputs[1:]), of_integers=True)
         elif kind in LOOKUPS and len(np.shape(inputs[0])) == 2:

@@ -21,7 +21,11 @@ class Detaching(torch.overrides.TorchFunctionMode):
 
 def copy_sharing_parameters(model: nn.Module) -> nn.Module:
     """A model whose flags, hooks, buffers and caches may change, and leave the original alone."""
-    return _copy(model, {id(parameter): parameter for parameter in model.parameters()})
+    parameters = {id(parameter): parameter for parameter in model.parameters()}
+    # A `train` method of its own may change weights, as when LoRA merges them for inference.
+    own = (module for module in model.modules() if type(module).train is not nn.Module.train)
+    changing = {id(parameter) for module in own for parameter in module.parameters()}
+    return _copy(model, parameters | {key: _clone(parameters[key]) for key in changing})
 
 
 def on_the_cpu(model: nn.Module) -> nn.Module:

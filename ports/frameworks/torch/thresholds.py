@@ -1,19 +1,21 @@
 """Watching a PyTorch model's calls for the numbers that it compares with, clips at and cuts at."""
 
+import math
 from typing import Any
 
 import torch
 
 from ports.errors import our_code
 from ports.frameworks.structures import flatten
-from ports.frameworks.thresholds import Thresholds
+from ports.frameworks.thresholds import MAX_EDGES, Thresholds
 from ports.frameworks.torch.trace import call_name
 
 EQUALITIES = ("eq", "ne", "not_equal", "isin", "isclose")
 ORDERINGS = ("lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal")
 CLIPS = ("clamp", "clamp_min", "clamp_max", "clip", "hardtanh", "maximum", "minimum", "max", "min")
-CUTS = ("threshold", "_threshold", "hardshrink", "softshrink", "bucketize", "remainder", "mod")
+CUTS = ("threshold", "_threshold", "hardshrink", "softshrink", "remainder", "mod", "fmod")
 WINDOWS = ("split", "triu", "tril")
+SEARCHES = {"isnan": [math.nan], "nan_to_num": [math.nan], "isfinite": [math.nan, math.inf]}
 MAX_NUMBERS = 8  # a tensor with more is data
 
 
@@ -36,6 +38,13 @@ class Watcher(torch.overrides.TorchFunctionMode):
             self.found.add_markers(_numbers(others))
         elif name in ORDERINGS + CLIPS + CUTS:
             self.found.add_limits(_numbers(others), not x.is_floating_point())
+        elif name in ("bucketize", "searchsorted"):
+            edges = others[0] if name == "bucketize" else x
+            self.found.add_limits(edges.flatten()[:MAX_EDGES].tolist(), of_integers=False)
+        elif name in SEARCHES:
+            self.found.add_search(x.detach().float().numpy(), SEARCHES[name])
+        elif name == "interpolate":
+            self.found.add_resize(x.shape[2:], returned.shape[2:])
         elif name in WINDOWS:
             self.found.add_limits(_numbers(others), of_integers=True)
         elif name == "embedding":
