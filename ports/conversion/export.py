@@ -17,6 +17,7 @@ from ports.errors import ModelError, PortsError, users_code
 from ports.files import WriteError, new_file
 from ports.frameworks.host import borrowed
 from ports.frameworks.onnx import MAX_FILE_BYTES, OPSET, Names, exported, open_session
+from ports.frameworks.onnx_nan import keep_nan
 from ports.graph.core import Graph
 from ports.graph.layout import Plan
 from ports.graph.names import Namespace, identifier
@@ -61,7 +62,9 @@ def export_onnx(
         for exporter in framework.exporters(source, graph, names, arrays, opset):
             report = Report(True, not_compared=[*opened.not_compared], source=source.framework)
             try:
-                _save(exported(exporter, opset), draft)
+                proto = exported(exporter, opset)
+                keep_nan(proto.graph, opset)
+                _save(proto, draft)
                 _check(draft, names, Judge(checks, report))
                 return report
             except WriteError:

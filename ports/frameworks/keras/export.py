@@ -11,6 +11,7 @@ import tf2onnx
 
 from ports.errors import PortsError
 from ports.frameworks.keras import layers
+from ports.frameworks.keras.export_ops import HANDLERS
 from ports.frameworks.keras.open_sizes import Watcher
 from ports.frameworks.keras.run import Source
 from ports.frameworks.onnx import Exporter, Names
@@ -66,8 +67,7 @@ def _export(
             outputs = source.call(list(tensors[: len(names.inputs)]))
         return dict(zip(names.outputs, flatten(outputs), strict=True))
 
-    handlers: dict[str, Any] = {"Erfc": (_erfc, [])}
-    proto, _ = tf2onnx.convert.from_function(infer, takes, opset, custom_op_handlers=handlers)
+    proto, _ = tf2onnx.convert.from_function(infer, takes, opset, custom_op_handlers=HANDLERS)
     if watcher.decisions and not signature.traced_at:  # so no condition was found for it
         raise PortsError(f"{watcher.decisions[0].place} branches on an open size.", FIX_THE_SIZE)
     graph = proto.graph
@@ -80,11 +80,3 @@ def _export(
         key=lambda output: names.outputs.index(output.name)
     )  # a dict comes out sorted
     return with_checks(proto, signature, names)
-
-
-def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:
-    """Exact GELU uses it, and ONNX has only `Erf`."""
-    erf = graph.make_node("Erf", list(node.input))
-    one = graph.make_const(tf2onnx.utils.make_name("one"), np.float32(1))
-    node.type = "Sub"
-    graph.replace_inputs(node, [one.output[0], erf.output[0]])

@@ -1,8 +1,11 @@
 """Any PyTorch model as ONNX, through `torch.onnx`."""
 
 import io
+import operator
+import traceback
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,8 +16,9 @@ from torch import nn
 from ports.errors import PortsError
 from ports.frameworks.onnx import Exporter, Names
 from ports.frameworks.onnx_checks import with_checks
+from ports.frameworks.torch import export_ops
 from ports.frameworks.torch.copies import copy_sharing_parameters
-from ports.frameworks.torch.guards import LIBRARIES
+from ports.frameworks.torch.guards import DISPATCH, LIBRARIES
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.trace import tensors_in
 from ports.graph.core import Graph
@@ -29,7 +33,28 @@ class Flat(nn.Module):
         self.model, self.call = copy_sharing_parameters(source.model), source.call
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(tensors_in(self.call(self.model, list(tensors))))
+        with export_ops.ExactOps():
+            return tuple(tensors_in(self.call(self.model, list(tensors))))
+
+
+@contextmanager
+def _constants_taken() -> Iterator[list[str]]:
+    """The lines of the model at which the tracer took a tensor or a size for a constant."""
+    taken: list[str] = []
+
+    def note(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+        if filename == export_ops.__file__:  # `ExactOps` only passed the call on
+            stack = traceback.extract_stack()[::-1]
+            outer = stack[[frame.filename for frame in stack].index(filename) :]
+            caller = next(frame for frame in outer if not frame.filename.startswith(DISPATCH))
+            filename, lineno = caller.filename, caller.lineno or 0
+        if category is torch.jit.TracerWarning and not filename.startswith(LIBRARIES):
+            taken.append(f"{filename}:{lineno}: {message}")
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = note  # type: ignore[assignment]
+        yield taken
 
 
 def exporters(
@@ -51,19 +76,18 @@ def exporters(
 
     def by_tracing() -> onnx.ModelProto:
         file: Any = io.BytesIO()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with _constants_taken() as taken:
             open_axes = dict(zip(names.inputs, axes, strict=True))
             torch.onnx.export(model, tensors, file, dynamo=False, dynamic_axes=open_axes, **options)
-        for warning in caught:  # it took a tensor or a size for a constant
-            if warning.category is torch.jit.TracerWarning and not warning.filename.startswith(
-                LIBRARIES
-            ):
-                raise ValueError(f"{warning.filename}:{warning.lineno}: {warning.message}")
+        if taken:
+            raise ValueError(taken[0])
         return with_checks(onnx.load_from_string(file.getvalue()), signature, names)
 
     def by_dynamo() -> onnx.ModelProto:
-        program = torch.onnx.export(model, tensors, dynamic_shapes=(tuple(axes),), **options)
+        table: dict[Any, Any] = {operator.floordiv: export_ops.floor_divide_sizes}
+        program = torch.onnx.export(
+            model, tensors, dynamic_shapes=(tuple(axes),), custom_translation_table=table, **options
+        )
         assert program is not None
         return with_checks(program.model_proto, signature, names)
 

@@ -1,0 +1,119 @@
+"""The TensorFlow ops that tf2onnx cannot write, or writes with another meaning."""
+
+from typing import Any
+
+import numpy as np
+import tf2onnx
+from onnx import TensorProto
+from tf2onnx.onnx_opset import controlflow, tensor
+
+FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+
+
+class Rewrite:
+    """Adds the nodes that stand for one node of a tf2onnx graph."""
+
+    def __init__(self, graph: Any, node: Any) -> None:
+        self.graph, self.node = graph, node
+
+    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self.graph.make_node(op, list(inputs), attributes).output[0]
+
+    def constant(self, value: float, dtype: int) -> str:
+        array = np.array(value, tf2onnx.utils.map_onnx_to_numpy_type(dtype))
+        return self.graph.make_const(tf2onnx.utils.make_name("constant"), array).output[0]
+
+    def item(self, vector: str, place: int) -> str:
+        item = self.add("Gather", vector, self.constant(place, TensorProto.INT64))
+        return self.add("Cast", item, to=TensorProto.INT64)
+
+    def finish(self, op: str, *inputs: str, **attributes: Any) -> None:
+        node = self.node
+        outputs = {"outputs": node.output, "shapes": node.output_shapes}
+        outputs["dtypes"] = node.output_dtypes
+        self.graph.remove_node(node.name)
+        self.graph.make_node(op, list(inputs), attributes, name=node.name, **outputs)
+
+
+def _erfc(graph: Any, node: Any, *_: Any) -> None:
+    """Exact GELU uses it, and ONNX has only `Erf`."""
+    new = Rewrite(graph, node)
+    new.finish("Sub", new.constant(1, TensorProto.FLOAT), new.add("Erf", *node.input))
+
+
+def _select(graph: Any, node: Any, *_: Any) -> None:
+    """tf2onnx multiplies by the mask, which lets NaN and infinity in from the side not chosen."""
+    node.set_attr("handles_nan", int(graph.get_dtype(node.output[0]) in FLOATS))
+    controlflow.Select.version_9(graph, node)
+
+
+def _one_hot(graph: Any, node: Any, *_: Any) -> None:
+    """ONNX counts a negative id from the end. One past the end has no class in either."""
+    new, dtype = Rewrite(graph, node), graph.get_dtype(node.input[0])
+    ids, depth = (new.add("Cast", x, to=TensorProto.INT64) for x in node.input[:2])
+    negative = new.add("Less", ids, new.constant(0, TensorProto.INT64))
+    if dtype != TensorProto.UINT8:
+        moved = new.add("Cast", new.add("Where", negative, depth, ids), to=dtype)
+        graph.copy_shape(node.input[0], moved)
+        graph.replace_input(node, node.input[0], moved, 0)
+    tensor.OneHot.any_version_after9(graph.opset, graph, node)
+
+
+def _floor_div(graph: Any, node: Any, *_: Any) -> None:
+    """`Div` rounds integers towards zero."""
+    new, (a, b) = Rewrite(graph, node), node.input
+    if graph.get_dtype(a) in FLOATS:
+        new.finish("Floor", new.add("Div", a, b))
+    else:
+        new.finish("Div", new.add("Sub", a, new.add("Mod", a, b)), b)
+
+
+def _floor_mod(graph: Any, node: Any, *_: Any) -> None:
+    """The result has the divisor's sign, which `Mod` gives only to integers."""
+    new, (a, b) = Rewrite(graph, node), node.input
+    if graph.get_dtype(a) not in FLOATS:
+        new.finish("Mod", a, b)
+        return
+    rest, zero = new.add("Mod", a, b, fmod=1), new.constant(0, graph.get_dtype(a))
+    other_sign = new.add("Less", new.add("Mul", rest, new.add("Sign", b)), zero)
+    new.finish("Where", other_sign, new.add("Add", rest, b), rest)
+
+
+def _resize_nearest(graph: Any, node: Any, *_: Any) -> None:
+    """`Resize` rounds the pixels' places otherwise, and so picks a neighbour at some sizes."""
+    new, (x, size) = Rewrite(graph, node), node.input
+    shape = new.add("Shape", x)
+    rows = _nearest_places(new, new.item(shape, 1), new.item(size, 0))
+    columns = _nearest_places(new, new.item(shape, 2), new.item(size, 1))
+    new.finish("Gather", new.add("Gather", x, columns, axis=2), rows, axis=1)
+
+
+def _nearest_places(new: Rewrite, length: str, wanted: str) -> str:
+    """TensorFlow's own steps, in its own precision."""
+    whole, single, double = TensorProto.INT64, TensorProto.FLOAT, TensorProto.DOUBLE
+    aligned = new.node.get_attr_value("align_corners", False)
+    places = new.add("Range", new.constant(0, whole), wanted, new.constant(1, whole))
+    places, span, steps = (new.add("Cast", n, to=single) for n in (places, length, wanted))
+    one = new.constant(1, single)
+    last = new.add("Sub", span, one)
+    if aligned:
+        span, steps = last, new.add("Max", new.add("Sub", steps, one), one)
+    if new.node.get_attr_value("half_pixel_centers", False):
+        places = new.add("Add", places, new.constant(0.5, single))
+    # In double, so that no optimiser merges the division with the product.
+    scale = new.add("Div", *(new.add("Cast", n, to=double) for n in (span, steps)))
+    places = new.add("Min", new.add("Mul", places, new.add("Cast", scale, to=single)), last)
+    if aligned:  # halves go up, and `Round` takes them to the even side
+        places = new.add("Add", new.add("Cast", places, to=double), new.constant(0.5, double))
+    return new.add("Cast", places, to=whole)
+
+
+HANDLERS: dict[str, Any] = {
+    "Erfc": (_erfc, []),
+    "FloorDiv": (_floor_div, []),
+    "FloorMod": (_floor_mod, []),
+    "OneHot": (_one_hot, []),
+    "ResizeNearestNeighbor": (_resize_nearest, []),
+    "Select": (_select, []),
+    "SelectV2": (_select, []),
+}

@@ -1,0 +1,83 @@
+"""The PyTorch functions that an exporter writes with another meaning, in steps that it keeps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from ports.frameworks.torch.export_resize import interpolate
+
+
+def _remainder(a: Any, b: Any) -> torch.Tensor:
+    """The exporters take `a - floor(a / b) * b` of floats, which is off by `b` near a multiple."""
+    dtype = torch.result_type(a, b)
+    if not dtype.is_floating_point:
+        return torch.remainder(_tensor(a, dtype), b)
+    a, b = _tensor(a, dtype), _tensor(b, dtype)
+    rest = torch.fmod(a, b)
+    return torch.where(rest * b.sign() < 0, rest + b, rest)
+
+
+def _floor_divide(a: Any, b: Any) -> torch.Tensor:
+    """The tracing exporter rounds towards zero."""
+    dtype = torch.result_type(a, b)
+    multiple = a - _remainder(a, b)
+    if dtype.is_floating_point:
+        return (multiple / b).round()
+    return torch.div(multiple, b, rounding_mode="trunc" if torch.jit.is_tracing() else "floor")
+
+
+def floor_divide_sizes(a: Any, b: Any) -> Any:
+    """For dynamo, which rounds towards zero where arithmetic on sizes goes below it."""
+    from onnxscript import opset18 as op  # slow to import, and tracing does without it
+
+    return op.Div(op.Sub(a, op.Mod(a, b)), b)
+
+
+def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> torch.Tensor:
+    if rounding_mode == "floor":
+        return _floor_divide(a, b)
+    return torch.div(a, b, rounding_mode=rounding_mode) if rounding_mode else torch.div(a, b)
+
+
+def _tensor(number: Any, dtype: torch.dtype) -> torch.Tensor:
+    if isinstance(number, torch.Tensor):
+        return number if number.dtype == dtype else number.to(dtype)
+    return torch.scalar_tensor(number, dtype=dtype)
+
+
+def _forms(function: Callable[..., torch.Tensor], *names: str) -> dict[Any, Any]:
+    """Each name as a function, a method, an operator, and their reflected and in-place forms."""
+    forms: dict[Any, Any] = {}
+    for name in names:
+        for spelling, exact in {
+            name: function,
+            f"__{name}__": function,
+            f"__r{name}__": lambda a, b: function(b, a),
+            f"{name}_": lambda a, *rest, **options: a.copy_(function(a, *rest, **options)),
+            f"__i{name}__": lambda a, b: a.copy_(function(a, b)),
+        }.items():
+            owners = (owner for owner in (torch, torch.Tensor) if hasattr(owner, spelling))
+            forms |= {getattr(owner, spelling): exact for owner in owners}
+    return forms
+
+
+REPLACEMENTS = {
+    F.interpolate: interpolate,
+    **_forms(_floor_divide, "floor_divide", "floordiv"),
+    **_forms(_remainder, "remainder", "mod"),
+    **dict.fromkeys([torch.div, torch.divide, torch.Tensor.div, torch.Tensor.divide], _divide),
+}
+
+
+class ExactOps(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        options = dict(kwargs or {})
+        if func not in REPLACEMENTS or "out" in options:
+            return func(*args, **options)
+        operands = [options.pop(name) for name in ("input", "other") if name in options]
+        return REPLACEMENTS[func](*args, *operands, **options)
