@@ -58,6 +58,17 @@ class TorchBinaryCrossEntropy(keras.losses.Loss):
         return super().get_config() | {"pos_weight": self.pos_weight}
 
 
+class TorchBCELoss(keras.losses.Loss):
+    """On probabilities. PyTorch stops each log at -100, and bounds the gradient by itself."""
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        p = ops.stop_gradient(y_pred)
+        positive, negative = ops.maximum(ops.log(p), -100.0), ops.maximum(ops.log1p(-p), -100.0)
+        losses = -(y_true * positive + (1 - y_true) * negative)
+        slope = (p - y_true) / ops.maximum(p * (1 - p), 1e-12)
+        return ops.mean(losses + slope * (y_pred - p), -1)  # the second term's value is zero
+
+
 class TorchKLDivergence(keras.losses.Loss):
     """On log-probabilities, and with no clipping."""
 

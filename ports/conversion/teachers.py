@@ -37,7 +37,10 @@ def keras_teacher(
         raise UnportableError("Keras leaves the steps that its output masks out of the loss")
     if surprise := next(training.surprises(), None):
         raise UnportableError(surprise[1])
-    with training.running() as learner:
+    setup.terms = training.applied_terms()
+    # The graph that `fit` builds adds the offset in another order, which shows near 1.
+    in_graph = any(term and term.log_offset for term in setup.terms)
+    with training.running(in_graph=in_graph and not opened.model.run_eagerly) as learner:
         yield Teacher(setup, learner, bool(setup.constraints), training.lost)
 
 

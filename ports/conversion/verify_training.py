@@ -1,6 +1,8 @@
 """Checking a written `training.py` against the source's own steps."""
 
+import functools
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +13,7 @@ from ports.checking import gradients, steps
 from ports.checking.cases import Case
 from ports.checking.steps import Arrays
 from ports.checking.worker import Runner
+from ports.conversion.confidence import confident_weights, on_usual_scale
 from ports.conversion.teachers import Teacher
 from ports.errors import MismatchError, ModelError
 from ports.frameworks.writing import Port
@@ -36,8 +39,9 @@ class Check:
         smallest = min(cases, key=lambda case: sum(x.size for x in case.arrays))
         real = self._usual_batches(cases)
         self._unusual_targets(smallest)
-        repeating = self._repeating_ids(smallest) if self.sparse else None
         own = {weight: array for weight, array in self.source.weights().items() if weight in real}
+        self._confident_predictions(smallest, own, real)
+        repeating = self._repeating_ids(smallest) if self.sparse else None
         has_penalty = self.from_keras and self.source.penalty().gradients
         if self.teacher.constrains or has_penalty:
             self._at_made_up_weights(own, steps.SMALL_WEIGHTS)
@@ -82,6 +86,18 @@ class Check:
                 with suppress(ModelError):  # so the source never trains on such targets
                     self._batch(case.arrays, [*usual[:place], target, *usual[place + 1 :]], what)
 
+    def _confident_predictions(self, case: Case, own: Arrays, real: Arrays) -> None:
+        """Only there do a loss on logits, one that clips and one that clamps its log part."""
+        random = np.random.default_rng(1)
+        targets = made_up_targets(self.terms, case.outputs, random)
+        for weights in confident_weights(self.port.plan.graph, self.terms, own, random):
+            usual = self.port.as_ported({weight: real[weight] for weight in weights})
+            judged = functools.partial(on_usual_scale, usual)
+            self._assign(weights, own)
+            with suppress(ModelError):  # so the source stops before it is that confident
+                self._batch(case.arrays, targets, "confident predictions", judged)
+            self._assign({weight: own[weight] for weight in weights}, own)
+
     def _repeating_ids(self, case: Case) -> Arrays:
         """The gradients of a batch in which ids repeat, and most are absent."""
         inputs = steps.repeating(case.arrays)
@@ -91,8 +107,14 @@ class Check:
         self.runner.receive()
         return found.gradients
 
-    def _batch(self, inputs: list[np.ndarray], targets: list[np.ndarray], what: str) -> Gradients:
-        """Raises `ModelError` if the source rejects it."""
+    def _batch(
+        self,
+        inputs: list[np.ndarray],
+        targets: list[np.ndarray],
+        what: str,
+        judged: Callable[[Arrays], Arrays] = dict,
+    ) -> Gradients:
+        """Raises `ModelError` if the source rejects it. `judged` picks the gradients to compare."""
         self._ask_gradients(inputs, targets)
         try:
             expected = self.source.gradients(inputs, targets)
@@ -109,9 +131,9 @@ class Check:
                 raise UnportableError(f"with {what} the losses differ by {gap.error:.1e}")
             self.result.loss_error = max(self.result.loss_error, gap.error)
         gaps = gradients.judge(
-            actual.gradients,
-            as_ported(expected.gradients),
-            lambda nudge: as_ported(rerun(nudge).gradients),
+            judged(actual.gradients),
+            judged(as_ported(expected.gradients)),
+            lambda nudge: judged(as_ported(rerun(nudge).gradients)),
         )
         for name, gap in gaps.items():
             if not gap.ok:
@@ -122,8 +144,9 @@ class Check:
         self.not_compared += steps.too_noisy(gaps)
         return expected
 
-    def _assign(self, weights: Arrays) -> None:
-        self._ask("assign", self.port.as_ported(weights))
+    def _assign(self, weights: Arrays, others: Arrays | None = None) -> None:
+        """`others` stay as they are, where the port holds them in one tensor with these."""
+        self._ask("assign", self.port.as_ported((others or {}) | weights))
         self.source.assign(weights)
         self.runner.receive()
 

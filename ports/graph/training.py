@@ -28,6 +28,8 @@ class Term:
     ignored: int | None = None
     class_weight: tuple[float, ...] | None = None
     broadcasts: bool = False  # its output and target have unlike shapes
+    skips_head: bool = False  # Keras gives it the logits behind the output's softmax or sigmoid
+    log_offset: float = 0.0  # what Keras 2 adds to a binary probability before taking its log
 
     def targets(self, output: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Made-up targets for this output."""

@@ -17,6 +17,7 @@ from torch import nn, optim
 from parity.conversion.porting import convert, noise
 from parity.pairs import assert_close
 from ports import tolerances
+from ports.frameworks.keras.setup import Training
 from tests.setups import (
     LateLoss,
     OwnLoss,
@@ -156,6 +157,38 @@ def test_a_keras_loss_on_unusual_targets(k, head, loss, y, options):
     assert_follows_keras(model, X, np.array(y), **options)
 
 
+def each_step(k, units, activation):
+    return [k.layers.TimeDistributed(k.layers.Dense(units, activation))]
+
+
+def reshaped(k, units, activation):
+    return [k.layers.Dense(units, activation), k.layers.Reshape((2, units))]
+
+
+LABELS = np.array([[0, 1], [2, 0], [1, 2]])
+
+
+@pytest.mark.parametrize(
+    ("k", "ending", "head", "loss", "y"),
+    [
+        (keras, each_step, "softmax", "sparse_categorical_crossentropy", LABELS),
+        (keras, reshaped, "softmax", "categorical_crossentropy", ROWS.reshape(3, 2, 3)),
+        (tf_keras, each_step, "sigmoid", "binary_crossentropy", np.eye(3, dtype="f4")[LABELS]),
+    ],
+)
+def test_a_keras_loss_that_finds_no_logits_clips(k, ending, head, loss, y):
+    model = compiled(k, (2, 4), *ending(k, 3, head), loss=loss)
+    x = X.reshape(3, 2, 4) * np.float32([1, 1e4, -1e4])[:, None, None]
+    assert_follows_keras(model, x, y, steps=1)
+
+
+def test_a_loss_that_differs_only_on_confident_predictions_is_named(monkeypatch):
+    monkeypatch.setattr(Training, "applied_terms", Training.terms)  # so the port clips
+    model = compiled(keras, (4,), layers.Dense(1, "sigmoid"), loss="bce")
+    model.set_weights([weight / 100 for weight in model.get_weights()])
+    assert_not_ported(convert(model), "confident predictions")
+
+
 class Penalised(tf_keras.layers.Layer):
     def __init__(self, regularizer):
         super().__init__()
@@ -253,6 +286,46 @@ SHARES = np.abs(noise(2, 40, 3))
 )
 def test_a_pytorch_loss_on_unusual_targets_and_sizes(loss, x, y):
     assert_follows_torch(nn.Linear(4, 3), loss, x, y, "4" if x.ndim == 2 else "?,4")
+
+
+def test_bce_loss_is_followed_where_the_sigmoid_saturates():
+    module = nn.Sequential(nn.Linear(1, 1), nn.Sigmoid())
+    module.load_state_dict({"0.weight": torch.ones(1, 1), "0.bias": torch.zeros(1)})
+    x, y = np.float32([[-200, -50, -25, 1, 30, 30], [1, 1, 1, 0, 0, 1]])[..., None]
+    make = functools.partial(optim.SGD, lr=0.01)
+    ported = assert_follows_torch(module, nn.BCELoss(), x, y, "1", make=make)
+    expected = F.binary_cross_entropy(module(torch.tensor(x)), torch.tensor(y)).item()
+    assert ported.model.test_on_batch(x, y) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_written_loss_says_which_targets_it_takes():
+    ported, _ = from_torch(nn.Linear(4, 3), nn.CrossEntropyLoss())
+    assert "not class probabilities" in (ported.folder / "training.py").read_text()
+    port = runpy.run_path(ported.folder / "training.py")["compile_model"](ported.model)
+    with pytest.raises(ValueError, match="target"):
+        port.train_on_batch(X, ROWS)
+
+
+def with_a_rate_set_by_hand(kind, *settings):
+    module = nn.Linear(4, 3)
+    optimizer = PLAIN_SGD(module.parameters())
+    scheduler = kind(optimizer, *settings)
+    for _ in range(3):
+        optimizer.step()
+        scheduler.step()
+    optimizer.param_groups[0]["lr"] = 0.01
+    options = {"optimizer": optimizer, "loss": F.mse_loss, "scheduler": scheduler}
+    return convert(module, input_shape="4", **options), scheduler
+
+
+def test_a_rate_that_is_set_by_hand_is_carried_or_named():
+    ported, scheduler = with_a_rate_set_by_hand(optim.lr_scheduler.StepLR, 2, 0.5)
+    schedule = runpy.run_path(ported.folder / "training.py")["Schedule"]()
+    for step in range(3, 12):
+        assert float(schedule(step)) == pytest.approx(scheduler.optimizer.param_groups[0]["lr"])
+        scheduler.step()
+    ported, _ = with_a_rate_set_by_hand(optim.lr_scheduler.CosineAnnealingWarmRestarts, 9)
+    assert_not_ported(ported, "set outside the scheduler")
 
 
 def test_a_batch_of_ignored_labels_leaves_the_weights_alone():

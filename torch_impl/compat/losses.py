@@ -14,6 +14,24 @@ def categorical_crossentropy(
     return F.cross_entropy(logits, targets, reduction="none") + correction
 
 
+def clipped_crossentropy(
+    probabilities: torch.Tensor, targets: torch.Tensor, label_smoothing: float = 0.0
+) -> torch.Tensor:
+    """For each position, as Keras computes it where it does not find the logits."""
+    targets = targets * (1 - label_smoothing) + label_smoothing / probabilities.shape[1]
+    shares = probabilities / probabilities.sum(1, keepdim=True)
+    return -(targets * shares.clamp(1e-7, 1 - 1e-7).log()).sum(1)
+
+
+def clipped_binary_crossentropy(
+    probabilities: torch.Tensor, targets: torch.Tensor, offset: float = 0.0
+) -> torch.Tensor:
+    """For each value, as Keras computes it where it does not find the logits."""
+    p = probabilities.clamp(1e-7, 1 - 1e-7)
+    rest = (1 + offset) - p  # in the order that TensorFlow's graph takes, which shows near 1
+    return -(targets * (p + offset).log() + (1 - targets) * rest.log())
+
+
 def sample_weights(targets: torch.Tensor, class_weight: list[float]) -> torch.Tensor:
     """As `fit` makes them from `class_weight`. A label that is no class weighs one."""
     if targets.dim() > 1:

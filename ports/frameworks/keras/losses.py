@@ -1,8 +1,11 @@
 """A compiled model's losses as Keras's own objects, and as records; and its weights' penalties."""
 
+import dataclasses
 import numbers
 from collections.abc import Callable
 from typing import Any
+
+import tensorflow as tf
 
 from ports.errors import users_code
 from ports.frameworks.keras.compiled import Compiled
@@ -95,14 +98,37 @@ def terms(
     """The loss on each output."""
     if not compiled.loss:
         raise UnportableError("it was compiled without a loss")
-    stock = _plain(compiled.loss, lambda loss: _stock_loss(source, loss))
+    stock = stock_losses(source, graph, compiled)
     shares = _per_output(_plain(compiled.loss_weights), source, graph)
     if not all(isinstance(share, numbers.Real | None) for share in shares):
         raise UnportableError("its loss weights are not fixed numbers")
     return [
         loss and _term(loss, 1.0 if share is None else float(share), class_weight)
-        for loss, share in zip(_per_output(stock, source, graph), shares, strict=True)
+        for loss, share in zip(stock, shares, strict=True)
     ]
+
+
+def stock_losses(source: Source, graph: Graph, compiled: Compiled) -> list[Any]:
+    """Keras's own object for each output, or None."""
+    return _per_output(_plain(compiled.loss, lambda loss: _stock_loss(source, loss)), source, graph)
+
+
+def as_applied(term: Term, loss: Any, output: Any, source: Source) -> Term:
+    """With what the loss reads of this output of the real model.
+
+    Whether Keras finds the logits depends on the layers, the loss's options and the version. Where
+    it does, no gradient of the loss passes through the output itself.
+    """
+    targets = tf.zeros_like(output)
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(output)
+        value = loss(tf.reduce_sum(targets, term.axis) if term.sparse else targets, output)
+    if tape.gradient(value, output) is None:
+        return dataclasses.replace(term, skips_head=True)
+    offset = (
+        source.keras.backend.epsilon() if source.version == 2 and term.kind == "binary" else 0.0
+    )
+    return dataclasses.replace(term, log_offset=offset)
 
 
 def _term(loss: Any, weight: float, class_weight: tuple[float, ...] | None) -> Term:

@@ -1,5 +1,6 @@
 """A Keras model's training setup: compiled anew so that it can be run, and as a record."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,7 +37,7 @@ class Training:
         self.weights = list(dict.fromkeys(weight.root for weight in graph.weights()))
         self.optimizer = optimizers.copy_of(source, compiled)
         self.lost = optimizers.start(self.optimizer, source, compiled)  # why its saved state is
-        self.outputs = _outputs(source, inputs)
+        self.inputs, self.outputs = inputs, _outputs(source, inputs)
 
     @property
     def step(self) -> int:
@@ -48,6 +49,25 @@ class Training:
 
     def terms(self) -> list[Term | None]:
         return losses.terms(self.source, self.graph, self.compiled, self.class_weight)
+
+    def applied_terms(self) -> list[Term | None]:
+        """With what each cross-entropy reads in `fit`: the logits, or the output itself."""
+        terms, stock = self.terms(), losses.stock_losses(self.source, self.graph, self.compiled)
+
+        def look(outputs: Any) -> None:
+            present = [y for y in flatten(outputs) if y is not None]
+            for place, (term, loss, y) in enumerate(zip(terms, stock, present, strict=True)):
+                if term and term.kind in ("cross_entropy", "binary"):
+                    terms[place] = losses.as_applied(term, loss, y, self.source)
+
+        with warnings.catch_warnings(action="ignore"), tf.device("CPU"), users_code():
+            if self._needs_graph():
+                unconverted = tf.autograph.experimental.do_not_convert(look)
+                traced = tf.function(lambda tensors: unconverted(self.source.call(tensors)))
+                traced.get_concrete_function([*map(tf.constant, self.inputs)])
+            else:
+                look(self.outputs)
+        return terms
 
     def describe(self) -> Setup:
         terms, record = self.terms(), optimizers.describe(self.optimizer, self.weights)
@@ -82,10 +102,10 @@ class Training:
             yield "dropout", "`fit` leaves dropout off, as the model's `call` takes no `training`"
 
     @contextmanager
-    def running(self, eagerly: bool = False) -> Iterator[Learner]:
+    def running(self, eagerly: bool = False, in_graph: bool = False) -> Iterator[Learner]:
         """Meanwhile the model is compiled with our optimizer. It then ends as it began."""
         arguments = losses.compile_arguments(self.source, self.compiled)
-        eagerly = eagerly or not self._needs_graph()
+        eagerly = eagerly or not (in_graph or self._needs_graph())
         attributes = _compiled(self.source, self.optimizer, run_eagerly=eagerly, **arguments)
         variables = {weight: weight.variable for weight in self.weights}
         class_weight = dict(enumerate(self.class_weight)) if self.class_weight else None
@@ -95,6 +115,8 @@ class Training:
 
     def _needs_graph(self) -> bool:
         """A loss finds the logits behind some softmaxes only in a graph, which `fit` builds."""
+        if getattr(self.model, "run_eagerly", False):
+            return False
         heads = (getattr(y.node and y.node.op, "name", None) for y in self.graph.outputs)
         return any(
             head in ("softmax", "sigmoid") and not hasattr(output, "_keras_logits")

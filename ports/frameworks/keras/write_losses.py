@@ -12,6 +12,7 @@ ELEMENTWISE = {
     "mse": "keras.losses.MeanSquaredError",
     "mae": "keras.losses.MeanAbsoluteError",
     "huber": "keras.losses.Huber",
+    "binary": "TorchBCELoss",
     "kl": "TorchKLDivergence",
 }
 
@@ -30,6 +31,23 @@ def compile_call(terms: list[Term | None], port: writing.Port) -> str:
     if {*shares} - {0.0, 1.0}:
         arguments.append(f"loss_weights={packed(shares)}")
     return invoke("model.compile", *arguments, "**options")
+
+
+def targets_taken(terms: list[Term | None]) -> list[str]:
+    """Comments that say so, since PyTorch's losses also take targets that these do not."""
+    return [
+        f"# {f'Output {place} takes' if terms[1:] else 'The loss takes'} {_targets(term)}."
+        for place, term in enumerate(terms)
+        if term
+    ]
+
+
+def _targets(term: Term) -> str:
+    if term.sparse:
+        return "class numbers as targets, and not class probabilities"
+    if term.kind == "cross_entropy":
+        return "class probabilities shaped as the output, and not class numbers"
+    return "targets shaped as the output; (N,) is read as (N, 1), never broadcast to (N, N)"
 
 
 def _loss(term: Term, output: Value, order: Order) -> tuple[str, float]:
@@ -75,9 +93,8 @@ def _cross_entropy(term: Term, axis: int) -> str:
 def _elementwise(term: Term, **options: Any) -> str:
     if term.kind == "binary" and term.class_weight:
         return invoke("TorchBinaryCrossEntropy", list(term.class_weight), **options)
-    if term.kind == "binary":
-        from_logits = Unless(term.takes == "logits", False)
-        return invoke("keras.losses.BinaryCrossentropy", from_logits=from_logits, **options)
+    if term.kind == "binary" and term.takes == "logits":
+        return invoke("keras.losses.BinaryCrossentropy", from_logits=True, **options)
     if term.kind == "huber":
         options["delta"] = Unless(term.delta, 1.0)
     return invoke(ELEMENTWISE[term.kind], **options)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ports.frameworks import helpers, writing
 from ports.frameworks.keras.write import IMPORTS, registered
-from ports.frameworks.keras.write_losses import compile_call
+from ports.frameworks.keras.write_losses import compile_call, targets_taken
 from ports.graph.core import Weight
 from ports.graph.program import invoke
 from ports.graph.training import Optimizer, Schedule, Setup
@@ -62,7 +62,7 @@ def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
     if record.step or record.slots:
         _save_state(record, stock, port, folder / "optimizer.npz")
         lines.append('restore(optimizer, model, HERE / "optimizer.npz")')
-    lines.append(compile_call(setup.terms, port))
+    lines += [*targets_taken(setup.terms), compile_call(setup.terms, port)]
 
     code = TEMPLATE.format(kind=record.kind, step=record.step, lines="\n    ".join(lines))
     definitions = helpers.available("keras_ref", IMPORTS | {"math": "import math"}, [])

@@ -1,5 +1,7 @@
 """A PyTorch optimizer and its scheduler, as records."""
 
+import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,8 @@ SCHEDULES = {
     "LinearLR": ("start_factor", "end_factor", "total_iters"),
     "PolynomialLR": ("total_iters", "power"),
 }
+# These multiply the optimizer's rate, whatever it is. The cosines return to their own.
+MULTIPLYING = ("StepLR", "MultiStepLR", "ExponentialLR", "LinearLR", "PolynomialLR")
 
 
 def describe(
@@ -102,6 +106,21 @@ def schedule(scheduler: Any, step: int, every: int, lenient: bool) -> Schedule:
     settings = {key: getattr(scheduler, key) for key in SCHEDULES[name]}
     # The scheduler may have started later than the optimizer.
     start = (step // every - scheduler.last_epoch) * every
-    return Schedule(
-        name, {**settings, "rate": scheduler.base_lrs[0], "every": every, "start": start}
+    rate = scheduler.base_lrs[0] if lenient else _base_rate(scheduler)
+    return Schedule(name, {**settings, "rate": rate, "every": every, "start": start})
+
+
+def _base_rate(scheduler: Any) -> float:
+    """The one from which the schedule leads to the present rate, which may be set by hand."""
+    name, base = type(scheduler).__name__, float(scheduler.base_lrs[0])
+    present = float(scheduler.optimizer.param_groups[0]["lr"])
+    with warnings.catch_warnings(action="ignore"):
+        scheduled = float(getattr(scheduler, "_get_closed_form_lr", scheduler.get_lr)()[0])
+    if math.isclose(present, scheduled, rel_tol=1e-6, abs_tol=1e-12 * base):
+        return base
+    if name in MULTIPLYING and scheduled:
+        return base * present / scheduled
+    raise UnportableError(
+        f"the learning rate is {present:.6g} where its {name} gives {scheduled:.6g}, so it was "
+        "set outside the scheduler"
     )

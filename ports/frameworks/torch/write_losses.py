@@ -12,7 +12,6 @@ from ports.graph.training import Setup, Term
 
 EPSILON = 1e-7  # at which Keras clips probabilities
 ELEMENTWISE = {"mse": "F.mse_loss", "mae": "F.l1_loss", "huber": "F.huber_loss"}
-NATURAL_HEADS = {"cross_entropy": "softmax", "binary": "sigmoid"}
 
 
 def loss_functions(setup: Setup, port: writing.Port) -> str:
@@ -64,7 +63,7 @@ def _summand(term: Term, place: int, port: writing.Port, lines: list[str]) -> st
     else:
         target += ".float()" if term.kind == "cross_entropy" else f".float().view_as({y})"
     ending: Any = getattr(head_of(graph.outputs[place]), "op", None)
-    if ending and ending.name == NATURAL_HEADS.get(term.kind):  # Keras, too, takes the logits
+    if ending and term.skips_head:
         term = dataclasses.replace(term, takes="logits")
     elif ending:
         y = ending.code(y, order)
@@ -99,14 +98,15 @@ def _reduced(term: Term, y: str, target: str, order: Order, lines: list[str]) ->
 
 
 def _cross_entropy(term: Term, y: str, target: str, dim: int, **options: Any) -> str:
-    if term.takes != "logits":
-        y = f"({y} / {y}.sum({dim}, keepdim=True)).clamp({EPSILON}, 1 - {EPSILON}).log()"
+    if term.takes != "logits" and term.sparse:
+        y += f".clamp({EPSILON}, 1 - {EPSILON}).log()"
     if dim != 1:
         y += f".movedim({dim}, 1)"
         target += "" if term.sparse else f".movedim({dim}, 1)"
     smoothing = Unless(float(term.smoothing), 0.0)
-    if term.takes == "logits" and not term.sparse:
-        return invoke("categorical_crossentropy", y, target, label_smoothing=smoothing)
+    if not term.sparse:
+        name = "categorical_crossentropy" if term.takes == "logits" else "clipped_crossentropy"
+        return invoke(name, y, target, label_smoothing=smoothing)
     if term.ignored is not None:
         options["ignore_index"] = int(term.ignored)
     return invoke("F.cross_entropy", y, target, label_smoothing=smoothing, **options)
@@ -118,6 +118,8 @@ def _elementwise(term: Term, y: str, target: str, **options: Any) -> str:
         return invoke(ELEMENTWISE[term.kind], y, target, delta=delta, **options)
     if smoothing := float(term.smoothing):
         target += f" * {1 - smoothing} + {smoothing / 2}"
-    if term.takes != "logits":  # F.binary_cross_entropy would reject targets that Keras takes
-        y = f"{y}.logit({EPSILON})"
+    if term.takes != "logits":
+        offset = Unless(term.log_offset, 0.0)
+        code = invoke("clipped_binary_crossentropy", y, target, offset=offset)
+        return code if options.get("reduction") == "none" else f"{code}.mean()"
     return invoke("F.binary_cross_entropy_with_logits", y, target, **options)
