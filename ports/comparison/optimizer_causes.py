@@ -8,6 +8,10 @@ from ports.graph.training import Optimizer, Setup
 
 Cause = tuple[str, str, str]  # its slug, the message and the fix
 ASK = "`ports convert` writes a training.py that takes the source's steps."
+MOMENTUM = (
+    "Even at equal rates the steps differ: Keras's momentum holds past steps, and PyTorch's past "
+    "gradients."
+)
 
 
 def of_decay(ours: Optimizer, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
@@ -65,10 +69,7 @@ def last_resort(setup: Setup, theirs: Optimizer, rates_agree: bool) -> Iterator[
         kinds = (o.schedule.kind if o.schedule else "none" for o in (ours, theirs))
         message = differ("The learning rate's schedule", *kinds)
         if ours.settings.get("momentum"):
-            message += (
-                " Even at equal rates the steps differ: Keras's momentum holds past steps, "
-                "and PyTorch's past gradients."
-            )
+            message += f" {MOMENTUM}"
         yield "schedule", message, ASK
     elif ours.weight_decay and len(ours.undecayed) != len(theirs.undecayed):
         message = differ(

@@ -24,6 +24,10 @@ MAX_SCHEDULER_STEPS = 3_000_000  # PyTorch's are taken one by one
 # A scheduler's position and its optimizer are no part of its plan.
 UNPLANNED = ("optimizer", "last_epoch", "_step_count")
 ROUNDING = float(np.finfo(np.float32).eps)
+STRETCH = 16  # steps, over which a momentum gathers most of what it holds
+# Rates this close leave an update's tolerance to the optimizers, and one this small moves nothing.
+SAME_RATE, NO_RATE = tolerances.UPDATES / 10, 1e-18
+SPENT = 1e-3  # of the peak rate: below that, rounding hides more and more of an update
 HOOKED = "the learning rate in later steps, which a hook may set"
 
 
@@ -32,6 +36,9 @@ class Outcome:
     finding: Finding | None = None
     not_compared: list[str] = field(default_factory=list)
     warm_up: int = 0  # the steps until a scheduler has raised the rate to its peak
+    # For each stretch of steps in which a schedule changes most: its start, and the rates there.
+    stretches: dict[int, np.ndarray] = field(default_factory=dict)
+    alike_for: int = MAX_STEPS  # the steps until a scheduler ends, or rounding parts the rates
 
 
 def compare(keras: keras_setup.Training, torch: torch_setup.Training, doubled: set[str]) -> Outcome:
@@ -39,24 +46,52 @@ def compare(keras: keras_setup.Training, torch: torch_setup.Training, doubled: s
     schedule, start = keras_optimizer.schedule_of(keras.optimizer), keras.step
     if not (schedule or keras_optimizer.decays(keras.optimizer) or torch.scheduler):
         return Outcome(not_compared=[HOOKED] if torch.hooked else [])
-    in_torch = torch.rates(_horizon(schedule, torch.scheduler, torch.every, start))
+    plan = torch.plan(_horizon(schedule, torch.scheduler, torch.every, start))
+    in_torch = plan.rates
     if len(in_torch) < 2:
         return Outcome(not_compared=[HOOKED])
     in_keras = keras_optimizer.rates(keras.optimizer, start + np.arange(len(in_torch)))
     restarts = type(schedule).__name__ == "CosineDecayRestarts"
+    rounded_apart = np.zeros(len(in_keras), bool)
     for names, rates in zip(torch.groups(), in_torch.T, strict=True):
         expected = in_keras / 2 if names <= doubled else in_keras
         later = _first_difference(expected, rates, start, restarts) if names else None
         if later is not None:
             both = f"{expected[later]:.4g}", f"{rates[later]:.4g}"
             message = differ(f"After {later:,} steps the learning rate", *both)
-            return Outcome(
-                Finding("training", "schedule", None, None, message, ASK, stage="update")
-            )
+            finding = Finding("training", "schedule", None, None, message, ASK, stage="update")
+            return Outcome(finding, alike_for=0)
+        if names:
+            rounded_apart |= ~np.isclose(expected, rates, SAME_RATE, NO_RATE)
     outcome = Outcome(not_compared=[f"the learning rate after {len(in_torch):,} steps"])
+    # A scheduler follows each update, so the last step before its end cannot be taken.
+    starts = _stretches(in_keras[:-1], plan.settings[:-1], rounded_apart[:-1])
+    if keras_optimizer.decays(keras.optimizer):  # it falls fastest at first, and cannot be moved on
+        starts = [0]
+    if not starts and np.ptp(in_keras):
+        outcome.not_compared.append(
+            "the updates as the rate changes, since rounding parts the rates"
+        )
+    outcome.alike_for = int(np.append(rounded_apart[:-1], True).argmax())
+    outcome.stretches = {first: in_torch[:-1][first : first + STRETCH] for first in starts}
     if schedule and torch.scheduler and in_keras.max() > 2 * in_keras[0]:
         outcome.warm_up = math.ceil(in_keras.argmax() / torch.every) * torch.every
     return outcome
+
+
+def _stretches(rates: np.ndarray, settings: np.ndarray, rounded_apart: np.ndarray) -> list[int]:
+    """The starts of those that end as the rate changes fastest, or as other settings are furthest.
+
+    The rate's change counts by amount and by share. Where rounding parts the two rates, it would
+    part the updates too, so no stretch holds such a step.
+    """
+    change = np.abs(np.diff(rates, prepend=rates[0]))
+    share = change / (np.maximum(rates, np.roll(rates, 1)) + SPENT * rates.max() + NO_RATE)
+    starts = np.maximum(np.arange(len(rates)) + 1 - STRETCH, 0)
+    so_far = np.append(0, np.cumsum(rounded_apart))
+    is_clear = so_far[np.minimum(starts + STRETCH, len(rates))] == so_far[starts]
+    measures = (measure * is_clear for measure in (change, share, np.abs(settings - settings[0])))
+    return sorted({int(starts[measure.argmax()]) for measure in measures if measure.any()})
 
 
 def _horizon(schedule: Any, scheduler: Any, every: int, start: int) -> int:

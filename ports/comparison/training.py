@@ -11,7 +11,7 @@ import numpy as np
 
 from ports import tolerances
 from ports.checking.steps import GRADIENT_SIZES
-from ports.comparison import schedules, training_batches, training_causes
+from ports.comparison import later_updates, schedules, training_batches, training_causes
 from ports.comparison.findings import CALL_EVAL
 from ports.comparison.linked_weights import LinkedWeights
 from ports.comparison.training_batches import Batch
@@ -70,7 +70,6 @@ class Comparison:
         self.keras, self.torch, self.links = keras, torch, LinkedWeights(reading)
         self.records = Records(twins.graph, reading, any(keras.masked()), torch.hooked)
         self.added_losses = [note for note in twins.graph.notes if note.cause in ADDED_LOSSES]
-        self.is_stock_loss = False  # PyTorch's
 
     def run(self, given: Any) -> None:
         self._describe()
@@ -81,10 +80,12 @@ class Comparison:
             steps = Steps(self.twins, self.links, learner, self.torch)
             steps.prepare(batches[0])
             markers = self._watch_loss(*steps.torch_batch(batches[0]))
-            self._probe_updates(steps, batches[0], rates.warm_up)
+            self._probe_updates(steps, batches[0], rates)
             # Made-up batches hold padding already.
             padding = set() if given is None else self.twins.cases.thresholds.markers
             self._probe_gradients(steps, batches[0], padding, markers)
+            self._probe_classes(steps, batches[0])
+            self._probe_unknown_losses(steps, batches[0])
             self._take_steps(steps, batches)
         self._enter_findings(steps, rates)
         self._enter_limits(steps, rates)
@@ -129,18 +130,20 @@ class Comparison:
             watcher = losses.Watcher(self.torch.loss, self.twins.torch.outputs(inputs), targets)
         except ModelError:  # it may need what the model keeps in training
             return set()
-        self.is_stock_loss = not watcher.extras
+        self.records.is_stock_loss = not watcher.extras
         with suppress(UnportableError):
             terms = watcher.terms()
             if len(terms) == len(self.twins.output_places):
                 self.records.torch_terms = [terms[place] for place in self.twins.output_places]
-        return set() if self.is_stock_loss else {*watcher.markers, -1, 0, math.nan}
+        return set() if self.records.is_stock_loss else {*watcher.markers, -1, 0, math.nan}
 
-    def _probe_updates(self, steps: Steps, batch: Batch, warm_up: int) -> None:
-        real = steps.compare_gradients(batch)[0].gradients
+    def _probe_updates(self, steps: Steps, batch: Batch, rates: schedules.Outcome) -> None:
+        real, warm_up = steps.compare_gradients(batch)[0].gradients, rates.warm_up
         # With a loss from the model itself, more than penalties may bypass PyTorch's outputs.
         if not (self.added_losses or steps.keras.own_methods):
             steps.compare_penalties(batch)
+        steps.not_compared += later_updates.across_changes(steps, self.keras, real, rates.stretches)
+        steps.not_compared += later_updates.in_a_long_run(steps, self.keras, real, rates.alike_for)
         # During a warm-up, rounding hides most of an update.
         with (
             steps.restoring(),
@@ -168,6 +171,38 @@ class Comparison:
             with steps.restoring():
                 steps.keras.skip_ahead(LATER)
                 steps.compare_gradients(replace(batch, about=f"{LATER:,} steps taken"))
+
+    def _probe_classes(self, steps: Steps, batch: Batch) -> None:
+        """A loss may weigh one class otherwise, and a few batches hold only some."""
+        records = self.records
+        if records.treat_classes_alike() and not steps.keras.own_methods:
+            return
+        for place, output in enumerate(self.twins.graph.outputs[: len(batch.targets)]):
+            term = records.keras_terms[place] if records.keras_terms else None
+            classes = training_batches.class_count(batch.targets[place], output, term)
+            if not classes:
+                continue
+            covered = 0
+            with suppress(ModelError), steps.restoring():  # one of them takes no such batch
+                for end, variant in training_batches.with_each_class(batch, place, classes, term):
+                    steps.compare_gradients(variant)
+                    covered = end
+            if covered < classes:
+                steps.not_compared.append(
+                    f"the loss on those of the classes {covered:,} to {classes - 1:,} that the "
+                    "batches do not hold"
+                )
+
+    def _probe_unknown_losses(self, steps: Steps, batch: Batch) -> None:
+        """Nothing says which targets such a loss is for, so only the batches decide the verdict."""
+        if self.records.keras_terms and self.records.is_stock_loss:
+            return
+        line = "a loss that is hand-written or has no port, on targets unlike those in the batches"
+        variants = () if self.records.keras_terms else training_batches.with_unlike_targets(batch)
+        if parting := [variant.about for variant in variants if not steps.agree_on(variant)]:
+            kinds = " and on ".join(dict.fromkeys(parting))
+            line += f": the two differ on {kinds} targets, so pass such batches if they can occur"
+        steps.not_compared.append(line)
 
     def _take_steps(self, steps: Steps, batches: list[Batch]) -> None:
         self.report.losses = {"keras": [], "torch": []}
@@ -208,6 +243,8 @@ class Comparison:
         lines += [*steps.not_compared, *rates.not_compared]
         if names := " and ".join(steps.keras.own_methods):
             lines.append(f"what Keras's own {names} may do in other steps")
+        if self.keras.averages and self.torch.may_average:
+            lines.append("the average of the weights that Keras's `fit` ends with (use_ema)")
         if steps.excess > tolerances.OUTPUTS:
             lines.append(
                 "BatchNorm's running variance, which PyTorch's unbiased rule makes up to "
@@ -219,11 +256,18 @@ class Comparison:
         for cause, clause in self.keras.surprises():
             fix = "Mend that in the Keras model, and compile it again."
             yield Finding("training", cause, None, None, f"Keras's {clause}.", fix, stage="start")
+        if self.keras.averages and not self.torch.may_average:
+            message = (
+                "Keras's optimizer has use_ema, so `fit` replaces the weights by their moving "
+                "average. PyTorch's keeps none."
+            )
+            fix = "Update an AveragedModel in the optimizer's register_step_post_hook."
+            yield Finding("training", "optimizer", None, None, message, fix, stage="update")
         if steps.keras.steps_other_optimizer:
             message = "Keras's train_step uses another optimizer than the one that was compiled."
             fix = "Compare each part that has an optimizer as a model of its own."
             yield Finding("training", "own_step", None, None, message, fix, stage="update")
-        if self.is_stock_loss and "train_step" not in steps.keras.own_methods:
+        if self.records.is_stock_loss and "train_step" not in steps.keras.own_methods:
             for note in self.added_losses[-1:]:
                 message = "It adds a term to Keras's loss, and PyTorch's loss has none."
                 fix = "Add that term to PyTorch's loss."

@@ -1,6 +1,7 @@
 """The batches on which two training setups are compared, and PyTorch's form of their targets."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,13 @@ from ports.checking.cases import Case
 from ports.checking.steps import GRADIENT_SIZES
 from ports.errors import PortsError
 from ports.frameworks.structures import flatten
+from ports.graph.core import Value
 from ports.graph.training import Term, made_up_targets, marked
 
 MAX_STEPS = 20
 ELEMENTWISE = ("binary", "mse", "mae", "huber")
 MANY_ROWS, MANY_VALUES = 1031, 1 << 16  # the bounds of the one large batch
+MAX_CLASS_BATCHES = 8
 
 Form = Callable[[np.ndarray], np.ndarray]
 
@@ -28,6 +31,10 @@ class Batch:
     targets: list[np.ndarray]
     about: str = ""  # what it holds, if it is made up
     is_odd: bool = False  # so that a right setup may reject it
+
+    def with_target(self, place: int, target: np.ndarray, about: str) -> "Batch":
+        targets = [*self.targets[:place], target, *self.targets[place + 1 :]]
+        return Batch(self.inputs, targets, about, is_odd=True)
 
     def with_rows(self, rows: Iterable[int], about: str) -> "Batch":
         inputs, targets = (
@@ -71,10 +78,54 @@ def generated(cases: list[Case], terms: list[Term | None]) -> list[Batch]:
 
 def resized(batch: Batch) -> Batch:
     """With as many rows as are cheap, and never as many as it had."""
-    rows, values = len(batch.inputs[0]), sum(x.size for x in (*batch.inputs, *batch.targets))
-    count = max(min(MANY_ROWS, MANY_VALUES * rows // values), 2)
-    count = count + 1 if count == rows else count
+    count = _cheap_rows(batch)
+    count = count + 1 if count == len(batch.inputs[0]) else count
     return batch.with_rows(range(count), f"{count} rows")
+
+
+def _cheap_rows(batch: Batch) -> int:
+    rows, values = len(batch.inputs[0]), sum(x.size for x in (*batch.inputs, *batch.targets))
+    return max(min(MANY_ROWS, MANY_VALUES * rows // values), 2)
+
+
+def class_count(target: np.ndarray, output: Value, term: Term | None) -> int:
+    """Zero where the target names no classes. With no term, only whole numbers are labels."""
+    if term:
+        return (output.shape[term.axis] or 0) if term.kind == "cross_entropy" else 0
+    is_labels = target.dtype.kind in "iu" and (
+        target.ndim < len(output.shape) or target.shape[-1] == 1
+    )
+    classes = output.shape[-1] or 0
+    return classes if is_labels and classes > 1 else 0
+
+
+def with_each_class(
+    batch: Batch, place: int, classes: int, term: Term | None
+) -> Iterator[tuple[int, Batch]]:
+    """Batches that hold one class after another, each after the number of classes so far."""
+    usual, rows = batch.targets[place], len(batch.inputs[0])
+    axis = term.axis if term and not term.sparse else None  # of one-hot targets
+    per_row = usual[0].size // (1 if axis is None else classes)
+    rows = max(rows, min(_cheap_rows(batch), math.ceil(classes / per_row)))
+    grown = batch.with_rows(range(rows), "")
+    shape = grown.targets[place].shape
+    for first in range(0, classes, rows * per_row)[:MAX_CLASS_BATCHES]:
+        end = min(first + rows * per_row, classes)
+        if axis is None:
+            target = np.resize(np.arange(first, end), shape)
+        else:
+            labels = np.resize(np.arange(first, end), np.delete(shape, axis))
+            target = np.moveaxis(labels[..., None] == np.arange(classes), -1, axis)
+        about = f"the classes {first} to {end - 1}"
+        yield end, grown.with_target(place, target.astype(usual.dtype), about)
+
+
+def with_unlike_targets(batch: Batch) -> Iterator[Batch]:
+    """For a loss of which nothing is known, so that these may lie outside what it is for."""
+    for place, usual in enumerate(batch.targets):
+        if usual.dtype.kind == "f":
+            for about, value in (("NaN", np.nan), ("negative", -1), ("zero", 0), ("soft", 0.7)):
+                yield batch.with_target(place, marked(usual, value), about)
 
 
 def padded(batch: Batch, values: set[float]) -> Iterator[Batch]:
@@ -106,8 +157,7 @@ def with_unusual_targets(
         if not term.sparse:
             options += term.unusual_targets(usual.astype(np.float32), np.random.default_rng(0))
         for about, target in options:
-            targets = [*batch.targets[:place], target, *batch.targets[place + 1 :]]
-            yield Batch(batch.inputs, targets, about, is_odd=True)
+            yield batch.with_target(place, target, about)
 
 
 def target_forms(target: np.ndarray, output: np.ndarray) -> list[Form]:

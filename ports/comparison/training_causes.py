@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ports.comparison.arrangement import Pair
 from ports.comparison.heads import head_of
 from ports.comparison.layer_causes import differ
-from ports.comparison.optimizer_causes import Cause, last_resort, of_decay, of_update
+from ports.comparison.optimizer_causes import ASK, MOMENTUM, Cause, last_resort, of_decay, of_update
 from ports.comparison.training_steps import Difference
 from ports.comparison.twins import Reading
 from ports.conversion.training import SPARSE_GRADIENTS
@@ -19,7 +21,14 @@ from ports.report.result import Finding
 SCALE_RATIO = 1.25  # of initial deviations, beyond which they are not one draw's luck
 MIN_SAMPLE = 200
 # A difference in one of these parts of a step says nothing new after one in those.
-FOLLOWS_FROM = {"gradients": ["loss"], "weights": ["update"], "sparse": ["update", "weights"]}
+FOLLOWS_FROM = {
+    "gradients": ["loss"],
+    "weights": ["update"],
+    "sparse": ["update", "weights"],
+    "scheduled": ["update", "weights", "penalty"],
+    "later": ["update", "weights", "penalty", "scheduled"],
+}
+UPDATES = ("update", "weights", "sparse", "scheduled", "later")
 DEFAULT_IGNORED = -100  # PyTorch's
 
 
@@ -38,6 +47,13 @@ class Records:
     apart: bool = False  # PyTorch's loss leaves out the penalties that Keras's has
     own_methods: list[str] = field(default_factory=list)  # of the Keras model
     rates_agree: bool = True
+    is_stock_loss: bool = False  # PyTorch's is no more than its terms
+
+    def treat_classes_alike(self) -> bool:
+        """Whether both losses are known to."""
+        is_known = self.keras_terms and self.torch_terms and self.is_stock_loss
+        terms = *self.keras_terms, *self.torch_terms
+        return bool(is_known) and not any(term and term.class_weight for term in terms)
 
 
 def _of_loss(ours: Term, theirs: Term, heads: tuple[str | None, str | None]) -> Iterator[Cause]:
@@ -91,8 +107,27 @@ def _of_loss(ours: Term, theirs: Term, heads: tuple[str | None, str | None]) -> 
             'Reduce alike. For KL divergence that is reduction="batchmean".',
         )
     weighted_alike = ours.reduction == theirs.reduction and ours.kind != "kl"
-    more = ["class_weight", "weight"] if weighted_alike else ["class_weight"]
-    yield from _loss_settings(ours, theirs, *more)
+    more = ["weight"] if weighted_alike else []
+    named = list(_of_class_weights(ours, theirs))
+    yield from named
+    yield from _loss_settings(ours, theirs, *more, *([] if named else ["class_weight"]))
+
+
+def _of_class_weights(ours: Term, theirs: Term) -> Iterator[Cause]:
+    """The class whose weights differ most, beyond a factor that all classes share."""
+    given = ours.class_weight or theirs.class_weight
+    if not given or {ours.kind, theirs.kind} != {"cross_entropy"}:
+        return
+    keras, torch = (np.array(term.class_weight or [1.0] * len(given)) for term in (ours, theirs))
+    if len(keras) != len(torch):
+        return
+    counted = np.array([label not in (ours.ignored, theirs.ignored) for label in range(len(given))])
+    scaled = keras * torch[counted].sum(), torch * keras[counted].sum()
+    gaps = np.abs(scaled[0] - scaled[1]) * (counted & ~np.isclose(*scaled, rtol=1e-5, atol=0))
+    if gaps.any():
+        label = int(gaps.argmax())
+        message = differ(f"The weight of class {label}", f"{keras[label]:g}", f"{torch[label]:g}")
+        yield "loss", message, "Weigh the classes alike."
 
 
 def _loss_settings(ours: Term, theirs: Term, *more: str) -> Iterator[Cause]:
@@ -114,6 +149,8 @@ def unseen(records: Records) -> Iterator[Finding]:
     for ours, theirs in zip(records.keras_terms, records.torch_terms, strict=False):
         if ours and theirs and not records.own_methods:
             found += (("loss", cause) for cause in _loss_settings(ours, theirs))
+            if records.is_stock_loss:
+                found += (("loss", cause) for cause in _of_class_weights(ours, theirs))
     setup, optimizer = records.keras, records.torch
     if setup and optimizer and (optimizer.weight_decay or not records.hooked):
         found += (
@@ -139,13 +176,15 @@ def _of_penalties(records: Records) -> Cause:
 
 
 def explain(differences: dict[str, Difference], records: Records) -> Iterator[Finding]:
-    stages = {"weights": "update", "sparse": "update"}
+    stages = dict.fromkeys(UPDATES, "update")
     stages["penalty"] = "update" if records.apart else "loss"
-    for part in ("penalty", "loss", "gradients", "update", "weights", "sparse", "statistics"):
+    for part in ("penalty", "loss", "gradients", *UPDATES, "statistics"):
         if part not in differences or differences.keys() & FOLLOWS_FROM.get(part, ()):
             continue
         difference, stage = differences[part], stages.get(part, part)
         causes, pair = _causes(part, records), difference.pair
+        if part in ("scheduled", "later"):
+            causes = causes or [_of_later_update(part, difference, records)]
         doubled = [p for p in records.reading.pairs if _has_two_biases(p)]
         if part in ("update", "weights") and doubled:
             message = (
@@ -170,6 +209,15 @@ def explain(differences: dict[str, Difference], records: Records) -> Iterator[Fi
             )
 
 
+def _of_later_update(part: str, difference: Difference, records: Records) -> Cause:
+    message = f"The first updates agree, and the one with {difference.about} does not."
+    if part == "later":
+        return "optimizer", message, "Do in both optimizers what one does only in some steps."
+    message += " The rates are equal there, but a scheduler may also change the momentum or decay."
+    has_momentum = records.keras and records.keras.optimizer.settings.get("momentum")
+    return "schedule", f"{message} {MOMENTUM}" if has_momentum else message, ASK
+
+
 def _has_two_biases(pair: Pair) -> bool:
     return any(link.torch and link.torch.twice for link in pair.links)
 
@@ -180,7 +228,7 @@ def _causes(part: str, records: Records) -> list[Cause]:
         return [_of_penalties(records)]
     if part == "sparse":
         return [("sparse_gradients", *SPARSE_GRADIENTS)]
-    if part in ("update", "weights") and records.keras and records.torch:
+    if part in UPDATES and records.keras and records.torch:
         return list(of_update(records.keras, records.torch, records.apart))
     if part != "loss":
         return []

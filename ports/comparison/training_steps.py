@@ -7,7 +7,7 @@ weights, and both optimizers then get Keras's gradients.
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ Arrays = dict[Weight, np.ndarray]
 class Difference:
     error: float
     pair: Pair | None = None  # the layers at which it is largest
-    about: str = ""  # what was unusual in the batch
+    about: str = ""  # what was unusual in the batch or the step
 
 
 class Steps:
@@ -172,6 +172,24 @@ class Steps:
             penalties = self._left_out().gradients
             given = {w: np.nan_to_num(g - penalties.get(w, 0)) for w, g in real.items()}
         self._note_update("update", *self._update(given))
+
+    def compare_later_update(self, part: str, like: Arrays, size: float, taken: int) -> None:
+        """From made-up gradients. Only the first update that differs is noted."""
+        if part not in self.differences:
+            self._note_update(part, *self._update(steps.made_up(like, size, self.random)))
+            if part in self.differences:
+                self.differences[part].about = f"{taken:,} steps taken"
+
+    def agree_on(self, batch: Batch) -> bool:
+        """Whether the losses and gradients do. Nothing is noted."""
+        noted = self.differences, self.not_compared, self.alone
+        self.differences, self.not_compared, self.alone = {}, [], []
+        try:
+            with suppress(ModelError), self.restoring():  # one of them never trains on such
+                self.compare_gradients(batch)
+            return not self.differences.keys() & {"loss", "gradients"}
+        finally:
+            self.differences, self.not_compared, self.alone = noted
 
     def compare_sparse_update(self, batch: Batch) -> None:
         with self.restoring():

@@ -4,6 +4,7 @@ import copy
 import functools
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
@@ -18,12 +19,13 @@ import ports
 from parity.conversion.porting import noise
 from parity.to_keras.porting import Net
 from tests.setups import LateLoss, OwnLoss, both_versions, causes, compiled, state_of, with_own_step
-from torch_impl.compat.optimizers import KerasAdam
+from torch_impl.compat.optimizers import KerasAdam, KerasSGD
+from torch_impl.compat.optimizers import schedule as set_by_hook
 
 P = functools.partial
 
 
-def compare(model, port=None, loss=F.mse_loss, make=None, **options):
+def report_on(model, port=None, loss=F.mse_loss, make=None, **options):
     port = port or nn.Linear(4, 2)
     ports.transfer_weights(model, port, logits=True)
     optimizer = (make or P(optim.SGD, lr=0.01))(port.parameters())
@@ -31,7 +33,11 @@ def compare(model, port=None, loss=F.mse_loss, make=None, **options):
     report = ports.compare_training(model, port, optimizer=optimizer, loss=loss, **options)
     assert state_of(model) == before
     assert report.ok == (not report.findings)
-    return causes(report)
+    return report
+
+
+def compare(*arguments, **options):
+    return causes(report_on(*arguments, **options))
 
 
 def dense(k=keras, layer=None, **options):
@@ -262,3 +268,83 @@ def test_a_live_optimizer_ends_as_it_began():
         assert ports.compare_training(model, port, **setup).findings == []
         assert optimizer.state_dict() == before
     assert torch.equal(port.weight, weight)
+
+
+@pytest.fixture
+def short_horizon(monkeypatch):
+    monkeypatch.setattr("ports.comparison.schedules.MIN_STEPS", 1)
+
+
+@pytest.mark.usefixtures("short_horizon")
+@pytest.mark.parametrize(("kind", "expected"), [(KerasSGD, []), (optim.SGD, ["schedule"])])
+@pytest.mark.parametrize("by_hook", [False, True])
+def test_momentum_when_the_rate_drops_later(kind, expected, by_hook):
+    def make(parameters):
+        optimizer = kind(parameters, lr=0.1, momentum=0.9)
+        if by_hook:
+            set_by_hook(optimizer, lambda step: 0.1 if step < 140 else 0.01)
+        return optimizer
+
+    model = dense(optimizer=SGD(schedules.PiecewiseConstantDecay([139], [0.1, 0.01]), 0.9))
+    scheduler = None if by_hook else P(lr_scheduler.MultiStepLR, milestones=[20])
+    assert compare(model, make=make, scheduler=scheduler, steps_per_epoch=7) == expected
+
+
+@pytest.mark.usefixtures("short_horizon")
+def test_a_scheduler_that_later_changes_the_momentum():
+    class Slowing(lr_scheduler.LRScheduler):
+        def get_lr(self):
+            self.optimizer.param_groups[0]["momentum"] = 0.9 if self.last_epoch < 300 else 0.8
+            return self.base_lrs
+
+    model, make = dense(optimizer=SGD(0.01, 0.9)), P(optim.SGD, lr=0.01, momentum=0.9)
+    assert compare(model, make=make, scheduler=Slowing) == ["schedule"]
+
+
+@pytest.mark.parametrize(("every", "expected"), [(10, ["optimizer"]), (65, [])])
+def test_an_optimizer_that_acts_now_and_then(every, expected):
+    class Skipping(optim.SGD):
+        taken = 0
+
+        def step(self):
+            self.taken += 1
+            if self.taken % every:
+                super().step()
+
+    report = report_on(dense(), make=P(Skipping, lr=0.01))
+    assert causes(report) == expected
+    assert any("after 64 updates" in line for line in report.not_compared)
+
+
+def test_an_average_that_only_keras_keeps():
+    assert compare(dense(optimizer=SGD(use_ema=True))) == ["optimizer"]
+
+
+CLASSES = 300
+ONE_HEAVY = torch.ones(CLASSES).index_fill(0, torch.tensor(137), 5)
+
+
+@pytest.mark.parametrize(
+    ("in_keras", "loss", "expected"),
+    [
+        (None, nn.CrossEntropyLoss(ONE_HEAVY), ["loss"]),
+        ({137: 5}, nn.CrossEntropyLoss(ONE_HEAVY), ["class_weight_divisor"]),
+        ({137: 5}, lambda y, t: F.cross_entropy(y, t, ONE_HEAVY, reduction="none").mean(), []),
+        (None, lambda y, t: F.cross_entropy(y, t, ONE_HEAVY, reduction="none").mean(), ["unknown"]),
+    ],
+)
+def test_the_weight_of_a_rare_class(in_keras, loss, expected):
+    keras_loss = keras.losses.SparseCategoricalCrossentropy(True)
+    model = compiled(keras, (4,), layers.Dense(CLASSES), loss=keras_loss)
+    batches = [(noise(3, 4), np.arange(3))]
+    found = compare(model, nn.Linear(4, CLASSES), loss, class_weight=in_keras, batches=batches)
+    assert found == expected
+
+
+@pytest.mark.parametrize(("positive", "is_named"), [(torch.relu, False), (torch.abs, True)])
+def test_targets_on_which_unknown_losses_part_are_named(positive, is_named):
+    model = dense(loss=lambda t, y: tf.reduce_mean((y - tf.nn.relu(t)) ** 2))
+    batches = [(noise(3, 4), abs(noise(3, 2)))]
+    report = report_on(model, loss=lambda y, t: F.mse_loss(y, positive(t)), batches=batches)
+    (line,) = (line for line in report.not_compared if "hand-written" in line)
+    assert (report.ok, "negative targets" in line) == (True, is_named)

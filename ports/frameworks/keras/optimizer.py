@@ -121,7 +121,12 @@ def moved_on(source: Source, optimizer: Any, steps: int) -> AbstractContextManag
         def __call__(self, step: Any) -> Any:
             return schedule(step + steps)
 
-    return _with_rate(optimizer, Ahead()) if steps else nullcontext()
+    return _with_rate(optimizer, Ahead()) if steps and is_schedule(schedule) else nullcontext()
+
+
+def is_schedule(rate: Any) -> bool:
+    """Whether it is a function of the step. Any other callable takes no argument."""
+    return hasattr(rate, "get_config")
 
 
 def decays(optimizer: Any) -> bool:
@@ -137,7 +142,7 @@ def rates(optimizer: Any, steps: np.ndarray) -> np.ndarray:
         if decays(optimizer):
             with layers.patched([(optimizer, "_iterations", step)]):
                 return optimizer._decayed_lr(tf.float32)
-        if hasattr(schedule, "get_config"):
+        if is_schedule(schedule):
             return tf.cast(schedule(step), tf.float32)
         return tf.cast(schedule() if schedule else optimizer.learning_rate, tf.float32)
 

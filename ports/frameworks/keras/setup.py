@@ -43,6 +43,21 @@ class Training:
     def step(self) -> int:
         return int(self.optimizer.iterations.numpy())
 
+    @property
+    def is_stock(self) -> bool:
+        return losses.is_stock(type(self.optimizer))
+
+    @property
+    def averages(self) -> bool:
+        """Whether the optimizer keeps a moving average, which `fit` puts in the weights' place."""
+        return bool(getattr(self.optimizer, "use_ema", False))
+
+    @property
+    def period(self) -> int:
+        """The updates after which the optimizer has done all that its settings ask for."""
+        overwrites = self.averages and self.optimizer.ema_overwrite_frequency
+        return (overwrites or 1) * (getattr(self.optimizer, "gradient_accumulation_steps", 1) or 1)
+
     def reset(self) -> None:
         self.optimizer = optimizers.copy_of(self.source, self.compiled)
         optimizers.start(self.optimizer, self.source, None)

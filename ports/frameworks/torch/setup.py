@@ -5,6 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,21 @@ def _loss(given: Any) -> losses.Loss:
     with explained("The loss cannot be made"):
         is_factory = inspect.isfunction(loss) and not inspect.signature(loss).parameters
         return loss() if is_factory or inspect.isclass(loss) else loss
+
+
+@dataclass
+class Plan:
+    """What the optimizer will be set to in each of its next steps."""
+
+    rates: np.ndarray  # for each step and group
+    settings: np.ndarray  # the sum of its momenta and decays, which moves if one of those does
+
+
+def _other_settings(groups: list[dict[str, Any]]) -> float:
+    return sum(
+        float(group.get("momentum", 0) + group.get("weight_decay", 0) + sum(group.get("betas", ())))
+        for group in groups
+    )
 
 
 class WithoutPaddingRows(torch.overrides.TorchFunctionMode):
@@ -101,6 +117,16 @@ class Training:
         return bool(state.step_hooks(self.optimizer))
 
     @property
+    def is_stock(self) -> bool:
+        return type(self.optimizer).__module__.startswith("torch.") and not self.hooked
+
+    @property
+    def may_average(self) -> bool:
+        """Whether code of the user's sees the weights after an update, as an average must."""
+        is_stock_step = type(self.optimizer).step.__module__.startswith("torch.")
+        return bool(self.optimizer._optimizer_step_post_hooks) or not is_stock_step
+
+    @property
     def has_momentum(self) -> bool:
         """SGD counts no steps, but this shows that it has taken some."""
         return any("momentum_buffer" in slots for slots in self.optimizer.state.values())
@@ -153,12 +179,14 @@ class Training:
         stack.enter_context(state.restoring_scheduler(self.scheduler))
         return stack
 
-    def rates(self, steps: int) -> np.ndarray:
-        """Each group's rate at each of the next steps, or until the scheduler ends."""
+    def plan(self, steps: int) -> Plan:
+        """For this many steps, or until the scheduler ends."""
         groups, begun = self.optimizer.param_groups, self.taken % self.every
         epochs = [[float(group["lr"]) for group in groups]]
         if not self.scheduler:
-            return self._rates_in_steps(steps) if self.hooked else np.repeat(epochs, steps, axis=0)
+            rates = self._rates_in_steps(steps) if self.hooked else np.repeat(epochs, steps, axis=0)
+            return Plan(rates, np.zeros(len(rates)))
+        settings = [_other_settings(groups)]
         # OneCycleLR raises at its end.
         with (
             self.restoring(),
@@ -169,7 +197,9 @@ class Training:
             while len(epochs) * self.every < begun + steps:
                 self.scheduler.step()
                 epochs.append([float(group["lr"]) for group in groups])
-        return np.repeat(epochs, self.every, axis=0)[begun : begun + steps]
+                settings.append(_other_settings(groups))
+        by_step = (np.repeat(by_epoch, self.every, axis=0) for by_epoch in (epochs, settings))
+        return Plan(*(array[begun : begun + steps] for array in by_step))
 
     def _rates_in_steps(self, steps: int) -> np.ndarray:
         """A hook may set them, so the steps are taken, on the smallest parameter alone."""
@@ -190,10 +220,13 @@ class Training:
         return np.reshape(rates, (len(rates), len(self.optimizer.param_groups)))
 
     def move_on(self, steps: int) -> None:
-        """Advance the scheduler alone, by whole epochs."""
+        """Advance the schedule alone. For a hook's, that takes steps with no gradients."""
+        epochs = (self.taken % self.every + steps) // self.every
+        self.taken += steps
+        self.model.zero_grad()
         with warnings.catch_warnings(action="ignore"), users_code():
-            for _ in range(steps // self.every):
-                self.scheduler.step()
+            for _ in range(epochs if self.scheduler else steps):
+                (self.scheduler or self.optimizer).step()
 
     def reset(self) -> None:
         self.optimizer.state.clear()
