@@ -85,7 +85,8 @@ def test_pytorch_divides_downwards(tmp_path):
 
 def test_keras_takes_negative_ids(tmp_path):
     def of_ids(x):
-        return tf.one_hot(x, 10), x // 7, x % 7, tf.cast(x, "float32") % 0.1
+        whole = tf.one_hot(x, 10, 5, 2, axis=1)
+        return tf.one_hot(x, 10), whole, x // 7, x % 7, tf.cast(x, "float32") % 0.1
 
     assert_exported(keras_model(of_ids, (4,), "int32"), [IDS.astype("int32")], tmp_path)
 

@@ -19,7 +19,7 @@ class Rewrite:
     def add(self, op: str, *inputs: str, **attributes: Any) -> str:
         return self.graph.make_node(op, list(inputs), attributes).output[0]
 
-    def constant(self, value: float, dtype: int) -> str:
+    def constant(self, value: float | list[int], dtype: int) -> str:
         array = np.array(value, tf2onnx.utils.map_onnx_to_numpy_type(dtype))
         return self.graph.make_const(tf2onnx.utils.make_name("constant"), array).output[0]
 
@@ -49,14 +49,17 @@ def _select(graph: Any, node: Any, *_: Any) -> None:
 
 def _one_hot(graph: Any, node: Any, *_: Any) -> None:
     """ONNX counts a negative id from the end. One past the end has no class in either."""
-    new, dtype = Rewrite(graph, node), graph.get_dtype(node.input[0])
-    ids, depth = (new.add("Cast", x, to=TensorProto.INT64) for x in node.input[:2])
-    negative = new.add("Less", ids, new.constant(0, TensorProto.INT64))
-    if dtype != TensorProto.UINT8:
-        moved = new.add("Cast", new.add("Where", negative, depth, ids), to=dtype)
-        graph.copy_shape(node.input[0], moved)
-        graph.replace_input(node, node.input[0], moved, 0)
-    tensor.OneHot.any_version_after9(graph.opset, graph, node)
+    new, whole = Rewrite(graph, node), TensorProto.INT64
+    ids, depth = (new.add("Cast", x, to=whole) for x in node.input[:2])
+    ids = new.add("Where", new.add("Less", ids, new.constant(0, whole)), depth, ids)
+    if graph.get_dtype(node.output[0]) == TensorProto.FLOAT:
+        graph.copy_shape(node.input[0], ids)
+        graph.replace_input(node, node.input[0], ids, 0)
+        tensor.OneHot.any_version_after9(graph.opset, graph, node)
+    else:  # tf2onnx would look the ids up in a table, which raises past its end
+        axis = node.get_attr_value("axis", -1)
+        hot = new.add("OneHot", ids, depth, new.constant([0, 1], whole), axis=axis)
+        new.finish("Where", new.add("Cast", hot, to=TensorProto.BOOL), *node.input[2:])
 
 
 def _floor_div(graph: Any, node: Any, *_: Any) -> None:
