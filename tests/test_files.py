@@ -129,3 +129,14 @@ def test_a_size_limit_is_named_however_it_is_reported(save):
 def test_another_failure_is_not_blamed_on_the_disk():
     with pytest.raises(subprocess.CalledProcessError), new_file(Path("out"), False, []):
         subprocess.run(["false"], check=True)
+
+
+@pytest.mark.parametrize("name", ["start.safetensors", "start.pt", "model.onnx.data"])
+def test_only_weights_replace_weights(name):
+    make(name)
+    with pytest.raises(PortsError, match="holds weights"):
+        write(name)
+    assert Path(name).read_text() == "mine"
+    with new_file(Path(name), True, (), of_weights=True) as draft:
+        draft.write_text("new")
+    assert Path(name).read_text() == "new"

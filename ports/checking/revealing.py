@@ -30,7 +30,8 @@ class Revealing:
         if any(domain.binned and domain.ids for domain in domains):
             quantities = [dataclasses.replace(d, ids=None) if d.binned else d for d in domains]
             yield from self._accepted(self._varied(quantities))
-        yield from self._accepted(self._large_ids())
+        yield from self._accepted(self._outside_the_table(1, "of ids past the table's end"))
+        yield from self._accepted(self._outside_the_table(-1, "of negative ids"))
         lengths = Lengths(cases.graph, cases[0].shapes, cases.row_cost, cases.thresholds)
         for about, shapes in lengths:
             yield from self._accepted({about: cases.like_ordinary(shapes, self.random)})
@@ -61,7 +62,7 @@ class Revealing:
             found["of any id"] = [d.draw(s, random) for d, s in zip(domains, shapes, strict=True)]
         return found
 
-    def _large_ids(self) -> Groups:
+    def _outside_the_table(self, sign: int, about: str) -> Groups:
         """Where a model wraps ids round its table or clips them to it, it takes any."""
         limits, arrays = self.cases.thresholds.whole_limits, list(self.cases[1].arrays)
         for place, domain in enumerate(self._domains()):
@@ -69,9 +70,11 @@ class Revealing:
                 array = arrays[place]
                 ends = np.finfo if array.dtype.kind == "f" else np.iinfo
                 ids = np.geomspace(domain.ids, min(LARGEST_ID, ends(array.dtype).max), array.size)
-                arrays[place] = ids.round().reshape(array.shape).astype(array.dtype)
+                arrays[place] = (
+                    (sign * ids.round()).astype(int).reshape(array.shape).astype(array.dtype)
+                )
         is_changed = not all(map(np.array_equal, arrays, self.cases[1].arrays))
-        return {"of ids past the table's end": arrays} if is_changed else {}
+        return {about: arrays} if is_changed else {}
 
     def _domains(self) -> list[Domain]:
         """Where the graph shows no ids but rows were looked up, the first whole input has them."""

@@ -291,6 +291,7 @@ def test_ids_that_are_hashed():
 
     assert compared(lambda x: x % 97).ok
     assert not compared(lambda x: x.clamp(max=96)).ok
+    assert not compared(lambda x: x.abs() % 97).ok
     assert not compared(lambda x: (x.float() % 97).long()).ok
 
 
