@@ -36,6 +36,8 @@ GRADIENTS = UPDATES = 1e-4
 UNSTEADY_GRADIENTS = 3e-2
 # Whole epochs run freely, and rounding compounds from step to step.
 EPOCH_LOSS = 1e-3
+# Weights that move less than this stand still, as under a learning rate of zero.
+NO_MOVE = 1e-12
 
 
 def gaps(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -87,5 +89,6 @@ def update_error(actual: Arrays, expected: Arrays, before: Arrays, steps: int = 
         np.maximum(np.abs(actual[key] - array) - 2 * steps * np.spacing(np.abs(array)), 0)
         for key, array in expected.items()
     )
-    error = _norm(gaps) / max(_norm(array - before[key] for key, array in expected.items()), 1e-30)
+    moves = (array - before[key] for key, array in expected.items())
+    error = _norm(gaps) / max(_norm(moves), NO_MOVE)
     return error if np.isfinite(error) else float("inf")

@@ -76,7 +76,7 @@ def update_errors(actual: Arrays, expected: Arrays, before: Arrays, steps: int) 
     usual = math.hypot(*moves.values()) / math.sqrt(sum(a.size for a in expected.values()) or 1)
     errors = {}
     for key, array in expected.items():
-        own = max(moves[key], 1e-30)
+        own = max(moves[key], tolerances.NO_MOVE)
         error = tolerances.update_error(actual, {key: array}, before, steps)
         errors[key] = error * own / max(own, usual * math.sqrt(array.size))
     return errors

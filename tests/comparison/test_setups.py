@@ -348,3 +348,17 @@ def test_targets_on_which_unknown_losses_part_are_named(positive, is_named):
     report = report_on(model, loss=lambda y, t: F.mse_loss(y, positive(t)), batches=batches)
     (line,) = (line for line in report.not_compared if "hand-written" in line)
     assert (report.ok, "negative targets" in line) == (True, is_named)
+
+
+@pytest.mark.usefixtures("short_horizon")
+def test_a_warm_up_from_a_rate_of_zero():
+    def make(parameters):
+        optimizer = KerasSGD(parameters, lr=0.1, momentum=0.9)
+        set_by_hook(optimizer, lambda step: 0.1 * min(step, 20) / 20)
+        return optimizer
+
+    model = dense()
+    rate = keras.optimizers.schedules.PolynomialDecay(0.0, 20, 0.1)
+    model.set_weights([model.get_weights()[0], np.zeros(2, "float32")])  # so that any move shows
+    model.compile(keras.optimizers.SGD(rate, 0.9), "mse")
+    assert compare(model, make=make) == []
