@@ -33,7 +33,12 @@ def two_torch_models(a, b, tmp_path):
 
 def keras_against_onnx(a, b, tmp_path):
     path = tmp_path / "model.onnx"
-    ports.export_onnx(in_torch(lambda: b), path, input_shape=b.input_shape, force=True)
+    try:
+        ports.export_onnx(in_torch(lambda: b), path, input_shape=b.input_shape, force=True)
+    except ports.PortsError as error:
+        if "Verification failed" not in str(error):
+            raise
+        return False  # as where a large factor magnifies the tail of onnxruntime's sigmoid
     return ports.compare(in_keras(lambda: a), path).ok
 
 
