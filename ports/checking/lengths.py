@@ -25,6 +25,7 @@ class Lengths:
     def __init__(self, graph: Graph, usual: Shapes, row_cost: int, thresholds: Thresholds) -> None:
         """`row_cost` is that of one row of inputs of the `usual` shapes."""
         self.graph, self.usual, self.row_cost = graph, usual, row_cost
+        self.is_sequence = all(value.rank <= 3 for value in graph.inputs)
         self.cuts = thresholds.lengths
         self.resized_to = {side for side in thresholds.resized_to if side <= MAX_SIDE}
         self.limits = {abs(limit) for limit in thresholds.whole_limits}
@@ -59,11 +60,10 @@ class Lengths:
         return [threshold, threshold + 1 + threshold // 4] if threshold > 1 else []
 
     def _lengths(self) -> Iterator[int]:
-        is_sequence = all(value.rank <= 3 for value in self.graph.inputs)
         steps_one_by_one = any(isinstance(node.op, Recurrent) for node in self.graph.nodes)
-        if is_sequence:
+        if self.is_sequence:
             yield from SHORT
-        limits = sorted(self.limits - self.cuts) if is_sequence else []
+        limits = sorted(self.limits - self.cuts) if self.is_sequence else []
         wanted = [n for n in (*sorted(self.cuts), *limits) if n > max(SHORT)][:MAX_THRESHOLDS]
         for threshold in wanted:
             lengths = self._around(threshold)
@@ -71,7 +71,7 @@ class Lengths:
                 yield from lengths
             elif threshold in self.cuts:
                 self.out_of_reach.append(threshold)
-        if is_sequence and not steps_one_by_one and self._affords(LONG, QUICK_COST):
+        if self.is_sequence and not steps_one_by_one and self._affords(LONG, QUICK_COST):
             yield LONG
         largest = max(max(shape[1:], default=0) for shape in self.usual)
         if (side := max(self.resized_to, default=0)) > largest:
@@ -88,6 +88,5 @@ class Lengths:
             isinstance(node.op, Attending) or node.outputs[0].shape[1:].count(None) > 1
             for node in self.graph.nodes
         )
-        is_sequence = all(value.rank <= 3 for value in self.graph.inputs)
-        too_long = attends and is_sequence and length > MAX_ATTENDED_LENGTH
+        too_long = attends and self.is_sequence and length > MAX_ATTENDED_LENGTH
         return growth * self.row_cost <= cost and not too_long

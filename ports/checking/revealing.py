@@ -25,13 +25,13 @@ class Revealing:
         self.out_of_reach: list[int] = []
 
     def __iter__(self) -> Iterator[Case]:
-        cases = self.cases
-        yield from self._accepted(self._varied(domains := self._domains()))
+        cases, domains = self.cases, self._domains()
+        yield from self._accepted(self._varied(domains))
         if any(domain.binned and domain.ids for domain in domains):
             quantities = [dataclasses.replace(d, ids=None) if d.binned else d for d in domains]
             yield from self._accepted(self._varied(quantities))
-        yield from self._accepted(self._outside_the_table(1, "of ids past the table's end"))
-        yield from self._accepted(self._outside_the_table(-1, "of negative ids"))
+        for sign, about in ((1, "of ids past the table's end"), (-1, "of negative ids")):
+            yield from self._accepted(self._outside_the_table(domains, sign, about))
         lengths = Lengths(cases.graph, cases[0].shapes, cases.row_cost, cases.thresholds)
         for about, shapes in lengths:
             yield from self._accepted({about: cases.like_ordinary(shapes, self.random)})
@@ -62,10 +62,10 @@ class Revealing:
             found["of any id"] = [d.draw(s, random) for d, s in zip(domains, shapes, strict=True)]
         return found
 
-    def _outside_the_table(self, sign: int, about: str) -> Groups:
+    def _outside_the_table(self, domains: list[Domain], sign: int, about: str) -> Groups:
         """Where a model wraps ids round its table or clips them to it, it takes any."""
         limits, arrays = self.cases.thresholds.whole_limits, list(self.cases[1].arrays)
-        for place, domain in enumerate(self._domains()):
+        for place, domain in enumerate(domains):
             if domain.ids and limits & {domain.ids, domain.ids - 1} - {0, 1}:
                 array = arrays[place]
                 ends = np.finfo if array.dtype.kind == "f" else np.iinfo
