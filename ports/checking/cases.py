@@ -12,11 +12,11 @@ import numpy as np
 from ports.checking import inputs, layers
 from ports.checking.lengths import Shapes
 from ports.checking.variations import Variations
+from ports.codegen.emitter import Plan
 from ports.errors import ModelError, PortsError
 from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order
 from ports.frameworks.thresholds import Thresholds
-from ports.graph.layout import Plan
 from ports.sources.given import Given
 from ports.sources.sizes import BATCH_SIZES, refuse_large, shapes_to_try
 

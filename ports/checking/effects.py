@@ -114,8 +114,10 @@ def find(source: Any, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> Eff
     if not _has_own_code(source):
         return found
     norms = [node.op for node in graph.nodes if isinstance(node.op, BatchNorm)]
-    homes = [rehearsal.homes(weight) for op in norms for weight in (op.mean, op.variance)]
-    statistics = {id(rehearsal.tensors[home.name]) for (home,) in homes}  # which the port updates
+    locations = [rehearsal.locations(weight) for op in norms for weight in (op.mean, op.variance)]
+    statistics = {
+        id(rehearsal.tensors[location.name]) for (location,) in locations
+    }  # which the port updates
     try:
         inference = Memory(rehearsal, arrays, training=False)
         if refusal := _refusal(inference):

@@ -14,11 +14,11 @@ import numpy as np
 
 from ports import tolerances
 from ports.checking import bounds
+from ports.codegen.emitter import Plan
 from ports.frameworks.loaded import Expected, Sample, sample
 from ports.frameworks.rounding import Rounding
 from ports.frameworks.source import Source
 from ports.graph.core import SIZE, Origin, Value
-from ports.graph.layout import Plan
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Observer:
         self.plan, self.probes = plan, list[Probe]()
         self.cost, self.saw_nothing_left = 0, False
         made = {value for node in plan.graph.nodes for value in node.outputs}
-        self._unseen = {value for value in made & plan.held.keys() if value.dtype != SIZE}
+        self._unseen = {value for value in made & plan.placements.keys() if value.dtype != SIZE}
 
     def __call__(self, key: Any, results: list[Any]) -> list[np.ndarray | None] | None:
         shapes = [tuple(result.shape) for result in results if hasattr(result, "shape")]
@@ -56,7 +56,7 @@ class Observer:
     def on_tensor(self, origin: Origin, value: Value, array: np.ndarray) -> np.ndarray | None:
         scale = bounds.largest(array)
         limit = tolerances.OUTPUTS * scale if array.dtype.kind == "f" else 0.0
-        arranged = self.plan.held[value].arrange(array)
+        arranged = self.plan.placements[value].arrange(array)
         self.probes.append(Probe(origin, value, Expected(sample(arranged), scale, limit)))
         return None
 
@@ -71,7 +71,7 @@ class WholeTensors(Observer):
     def on_tensor(self, origin: Origin, value: Value, array: np.ndarray) -> None:
         super().on_tensor(origin, value, array)
         self.arrays[value] = array.copy()  # the source may yet change it in place
-        self.probes[-1].expected.array = self.plan.held[value].arrange(self.arrays[value])
+        self.probes[-1].expected.array = self.plan.placements[value].arrange(self.arrays[value])
 
     def allow_for_noise(self, source: Source, arrays: list[np.ndarray], rounding: Rounding) -> None:
         """Widen each limit by what rounding does within that layer, from its usual input."""
@@ -91,7 +91,7 @@ class _LayerNoise(Observer):
         if usual is None or usual.shape != array.shape:
             return None
         allowed = bounds.for_noise([array], usual)
-        self.moved[value] = sample(self.plan.held[value].arrange(allowed))[1]
+        self.moved[value] = sample(self.plan.placements[value].arrange(allowed))[1]
         return usual
 
 

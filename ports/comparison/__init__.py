@@ -11,13 +11,13 @@ import numpy as np
 from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.effects import stateless
+from ports.codegen.emitter import Plan
 from ports.comparison.follower import Follower, unknown_inputs
 from ports.comparison.labelled import read_data
 from ports.comparison.options import Options
 from ports.comparison.outputs import Outputs
 from ports.errors import PortsError, explained
 from ports.frameworks.host import borrowed
-from ports.graph.layout import Plan
 from ports.graph.training import Parts
 from ports.report.comparison import comparison_lines
 from ports.report.result import Report

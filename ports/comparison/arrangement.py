@@ -12,7 +12,7 @@ from ports import tolerances
 from ports.comparison.anchors import Anchor, weights_of
 from ports.errors import ModelError
 from ports.graph.core import Node, Value, Weight
-from ports.graph.layout import Order, source_order
+from ports.graph.orders import Order, source_order
 from ports.ops.activation import PReLU
 from ports.ops.conv import Conv
 from ports.ops.dense import Dense, Embedding, Flatten

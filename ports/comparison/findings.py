@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen.emitter import Emitter, Placement, Plan
+from ports.codegen.keras_emitter import KerasEmitter, KerasState
+from ports.codegen.program import MEMBER, VARIABLE
+from ports.codegen.statements import tidy
 from ports.comparison.arrangement import Layouts
 from ports.frameworks.torch.classes import construct
 from ports.graph.core import Graph, Node, Value
-from ports.graph.keras_site import KerasSite, KerasState
-from ports.graph.layout import Held, Plan, Site, channels_first
-from ports.graph.program import MEMBER, VARIABLE
-from ports.graph.statements import tidy
+from ports.graph.orders import channels_first
 from ports.report.result import Finding
 from ports.sources import TITLES
 
@@ -99,11 +100,11 @@ def _spelled(node: Node, framework: str, layouts: Layouts) -> str:
             and value.rank > 2
         ):
             order = tuple(order[axis] for axis in channels_first(value.rank))
-        plan.held[value] = Held(plan.variable() if value.rank else "size", order)
+        plan.placements[value] = Placement(plan.variable() if value.rank else "size", order)
     if framework == "torch":
-        node.op.to_torch(Site(plan, node.origin, copy))
+        node.op.to_torch(Emitter(plan, node.origin, copy))  # type: ignore[attr-defined]
     else:
-        node.op.to_keras(KerasSite(plan, KerasState("x"), node.origin, copy))
+        node.op.to_keras(KerasEmitter(plan, KerasState("x"), node.origin, copy))  # type: ignore[attr-defined]
     calls = (
         step.code.replace(
             MEMBER,

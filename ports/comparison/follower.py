@@ -11,7 +11,7 @@ from ports.checking.effects import stateless
 from ports.errors import ModelError, PortsError
 from ports.frameworks.source import Source
 from ports.graph.core import Value
-from ports.graph.layout import Order, channels_first, channels_last, source_order
+from ports.graph.orders import Order, channels_first, channels_last, source_order
 from ports.sources.given import Given
 from ports.sources.reading import signature_of
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ports import tolerances
+from ports.codegen.tree import Omittable
 from ports.comparison.findings import Cause
 from ports.comparison.layer_causes import differ, reach, same, setting
 from ports.comparison.tensors import Glue, Tensors
 from ports.graph.core import Node, Value
-from ports.graph.program import Unless
 from ports.ops.activation import Activation
 from ports.ops.elementwise import Elementwise, Triangle
 from ports.ops.noise import Noise
@@ -40,9 +40,9 @@ def _unpaired(keras: list[Node], torch: list[Node], label: Callable[[Node], Any]
 def _activation(node: Node) -> str:
     op: Any = node.op
     options = (
-        f"{key}={v.value if isinstance(v, Unless) else v}"
+        f"{key}={v.value if isinstance(v, Omittable) else v}"
         for key, v in op.options
-        if not isinstance(v, Unless) or v.value != v.default
+        if not isinstance(v, Omittable) or v.value != v.default
     )
     name = "Keras 2's hard_sigmoid" if op.name == "hard_sigmoid_2" else op.name
     return f"{name}({text})" if (text := ", ".join(options)) else name

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ports import tolerances
+from ports.codegen.tree import compact
 from ports.comparison.arrangement import Link, Pair
 from ports.comparison.findings import Cause
 from ports.graph.core import Node, Value
-from ports.graph.program import compact
 from ports.ops.conv import ConvTranspose
 from ports.ops.norm import BatchNorm, Norm
 from ports.ops.recurrent import GATES, Recurrent

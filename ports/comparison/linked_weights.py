@@ -29,9 +29,9 @@ class LinkedWeights:
 
     def of_torch(self, tensors: Tensors, gather: Callable[..., Any] = mapping.gather) -> Linked:
         return {
-            link: weight.within(gather(weight.root.homes, tensors))
+            link: weight.within(gather(weight.root.locations, tensors))
             for link, weight in self.torch.items()
-            if weight.root.homes[0].name in tensors
+            if weight.root.locations[0].name in tensors
         }
 
     def into_torch(
@@ -40,20 +40,24 @@ class LinkedWeights:
         """Writes into `tensors`, and gives them."""
         for link, array in arrays.items():
             weight = self.torch[link]
-            homes = weight.root.homes
-            scatter(homes, weight.placed(array, mapping.gather(homes, tensors)), tensors)
+            locations = weight.root.locations
+            scatter(locations, weight.placed(array, mapping.gather(locations, tensors)), tensors)
         return tensors
 
     def doubled(self) -> set[str]:
         """The biases that PyTorch holds in two parts, which both train."""
-        return {home.name for w in self.torch.values() if w.twice for home in w.root.homes}
+        return {
+            location.name for w in self.torch.values() if w.twice for location in w.root.locations
+        }
 
     def learning_alone(
         self, keras: dict[Weight, np.ndarray], torch: Tensors, least: float
     ) -> list[str]:
         """The weights without a partner whose gradients, of those given, exceed `least`."""
         paired: set[Any] = {weight.root for weight in self.keras.values()}
-        paired |= {home.name for weight in self.torch.values() for home in weight.root.homes}
+        paired |= {
+            location.name for weight in self.torch.values() for location in weight.root.locations
+        }
         every: list[tuple[Any, np.ndarray]] = [*keras.items(), *torch.items()]
         return [
             f"PyTorch's {key}" if isinstance(key, str) else f"Keras's {key.name}"

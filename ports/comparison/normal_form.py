@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from ports.graph.core import Graph, Node, Value, Weight
-from ports.graph.layout import source_order
+from ports.graph.orders import source_order
 from ports.ops.activation import Activation
 from ports.ops.attention import LOWEST, MultiHeadAttention
 from ports.ops.conv import Conv, ConvTranspose

@@ -11,6 +11,7 @@ import numpy as np
 from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.effects import stateless
+from ports.codegen.emitter import Plan
 from ports.comparison import layer_causes, normal_form
 from ports.comparison.align import Alignment, align
 from ports.comparison.anchors import MAJOR
@@ -22,7 +23,7 @@ from ports.frameworks.structures import flatten
 from ports.frameworks.torch.read import read_one_path
 from ports.frameworks.torch.run import Source as TorchSource
 from ports.graph.core import Graph, Node, Value, Weight
-from ports.graph.layout import Plan, channels_last, source_order
+from ports.graph.orders import channels_last, source_order
 from ports.ops.recurrent import Recurrent
 from ports.ops.shape import Transpose
 from ports.ops.windows import ChannelOp

@@ -20,7 +20,7 @@ from ports.frameworks.rehearsal import Pass
 from ports.frameworks.writing import Port
 from ports.graph import mapping
 from ports.graph.core import Note, Weight
-from ports.graph.mapping import Home
+from ports.graph.mapping import Location
 
 # Notes that explain why the outputs in training differ, and why the statistics do.
 OTHER_OUTPUTS = ("training_branch", "masked_statistics", "frozen_statistics")
@@ -208,11 +208,11 @@ class Checker:
     def _forward_gaps(self, trial: Trial, expected: Pass, actual: Pass) -> dict[Any, Gap]:
         if len(expected.outputs) != len(actual.outputs):
             return {0: Gap(math.inf, 0.0)}
-        ours = self._by_weight(actual.statistics, self.port.homes.__getitem__)
+        ours = self._by_weight(actual.statistics, self.port.locations.__getitem__)
         ours |= enumerate(map(_as_in_source, actual.outputs, self.port.output_orders))
 
         def results(found: Pass) -> Tensors:
-            statistics = self._by_weight(found.statistics, self.rehearsal.homes)
+            statistics = self._by_weight(found.statistics, self.rehearsal.locations)
             shared = {weight: statistics[weight] for weight in statistics if weight in ours}
             return dict(enumerate(found.outputs)) | shared
 
@@ -244,19 +244,21 @@ class Checker:
     def _source_pass(self, trial: Trial, *nudges: gradients.Nudge) -> Pass:
         return self.rehearsal.backward(trial.arrays, trial.cotangents, trial.adjustments + nudges)
 
-    def _by_weight(self, tensors: Tensors, homes: Callable[[Weight], tuple[Home, ...]]) -> Tensors:
-        places = {weight: homes(weight) for weight in self.layers}
+    def _by_weight(
+        self, tensors: Tensors, locations: Callable[[Weight], tuple[Location, ...]]
+    ) -> Tensors:
+        places = {weight: locations(weight) for weight in self.layers}
         return {
             w: mapping.gather_one(at, tensors) for w, at in places.items() if at[0].name in tensors
         }
 
     def _source_gradients(self, found: Pass) -> Tensors:
-        return self._by_weight(found.gradients, self.rehearsal.homes) | found.input_gradients
+        return self._by_weight(found.gradients, self.rehearsal.locations) | found.input_gradients
 
     def _port_gradients(self, found: Pass) -> Tensors:
         orders = self.port.input_orders
         inputs = {i: _as_in_source(x, orders[i]) for i, x in found.input_gradients.items()}
-        weights = self._by_weight(found.gradients, self.port.homes.__getitem__)
+        weights = self._by_weight(found.gradients, self.port.locations.__getitem__)
         frozen = [weight for weight in self.layers if weight.trainable and weight not in weights]
         return {weight: np.zeros_like(weight.array) for weight in frozen} | weights | inputs
 

@@ -13,14 +13,14 @@ from ports import sources, tolerances
 from ports.checking.cases import Cases
 from ports.checking.effects import stateless
 from ports.checking.judge import Judge, View
+from ports.codegen.emitter import Plan
+from ports.codegen.names import Namespace, identifier
 from ports.errors import ModelError, PortsError, users_code
 from ports.files import WriteError, new_file
 from ports.frameworks.host import borrowed
 from ports.frameworks.onnx import MAX_FILE_BYTES, OPSET, Names, exported, open_session
 from ports.frameworks.onnx_nan import keep_nan
 from ports.graph.core import Graph
-from ports.graph.layout import Plan
-from ports.graph.names import Namespace, identifier
 from ports.report.result import Report
 from ports.sources.given import Given
 from ports.sources.reading import outline_of

@@ -83,11 +83,13 @@ class ByWeight:
         self.learner.assign(self._scattered(arrays, mapping.scatter))
 
     def _gathered(self, tensors: dict[str, np.ndarray], gather: Callable[..., Any]) -> Arrays:
-        return {weight: gather(weight.homes, tensors) for weight in self.trained}
+        return {weight: gather(weight.locations, tensors) for weight in self.trained}
 
     def _scattered(self, arrays: Arrays, scatter: Callable[..., None]) -> dict[str, np.ndarray]:
         own = self.learner.weights()
-        tensors = {home.name: own[home.name] for weight in arrays for home in weight.homes}
+        tensors = {
+            location.name: own[location.name] for weight in arrays for location in weight.locations
+        }
         for weight, array in arrays.items():
-            scatter(weight.homes, array, tensors)
+            scatter(weight.locations, array, tensors)
         return tensors

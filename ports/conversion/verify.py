@@ -14,7 +14,7 @@ from ports.frameworks.loaded import Result, sample
 from ports.frameworks.source import Source
 from ports.frameworks.writing import Port
 from ports.graph.core import Value
-from ports.graph.layout import Order
+from ports.graph.orders import Order
 from ports.report.result import Endpoint, Finding, Layer, Report
 
 NOISY_RUNS = 3  # for the limit of a layer that amplifies rounding by itself

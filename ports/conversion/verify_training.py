@@ -17,7 +17,7 @@ from ports.conversion.confidence import confident_weights, on_usual_scale
 from ports.conversion.teachers import Teacher
 from ports.errors import MismatchError, ModelError
 from ports.frameworks.writing import Port
-from ports.graph.layout import without
+from ports.graph.orders import without
 from ports.graph.training import Gradients, UnportableError, made_up_targets
 from ports.report.result import Training
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ports.codegen.names import Namespace
 from ports.errors import PortsError
 from ports.frameworks.onnx import Names
 from ports.graph.formulas import Applied, Axis, Formula, Variable
-from ports.graph.names import Namespace
 from ports.graph.signature import Condition, Signature
 
 

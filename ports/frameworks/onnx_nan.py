@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ports.codegen.names import Namespace
 from ports.errors import PortsError
-from ports.graph.names import Namespace
 
 # Each with the op that tells whether any of the values that it takes together is flagged.
 EXTREMES = {"ReduceMax": "ReduceMax", "ReduceMin": "ReduceMax", "GlobalMaxPool": "GlobalMaxPool"}

@@ -11,7 +11,7 @@ import numpy as np
 from ports.errors import ModelError
 from ports.frameworks.slots import Kind, State
 from ports.graph.core import Weight
-from ports.graph.mapping import Home
+from ports.graph.mapping import Location
 
 Arrays = list[np.ndarray]
 Cotangents = list[np.ndarray | None]  # for each output: the gradient that it is given, if any
@@ -85,7 +85,7 @@ class Rehearsal(ABC):
     tensors: dict[str, Any]  # its weights and statistics, by name
 
     @abstractmethod
-    def homes(self, weight: Weight) -> tuple[Home, ...]:
+    def locations(self, weight: Weight) -> tuple[Location, ...]:
         """Where among `tensors` the source keeps a weight of its graph."""
 
     @abstractmethod

@@ -9,18 +9,19 @@ from pathlib import Path
 import numpy as np
 from ruff.__main__ import find_ruff_bin
 
+from ports.codegen.emitter import LayoutConflictError, Placement, Plan
+from ports.codegen.names import Namespace, identifier
+from ports.codegen.program import Block, Member, Tensor
 from ports.errors import PortsError
 from ports.graph.core import Graph, Value, Weight
 from ports.graph.formulas import Axis
-from ports.graph.layout import Held, LayoutConflictError, Order, Plan
-from ports.graph.mapping import Home, scatter
-from ports.graph.names import Namespace, identifier
-from ports.graph.program import Block, Member, Tensor
+from ports.graph.mapping import Location, scatter
+from ports.graph.orders import Order
 from ports.ops.dense import Dense
 from ports.ops.shape import Reshape, Transpose
 from ports.ops.windows import ChannelOp
 
-Lowered = tuple[Plan, list[Held], list[Held]]  # with its inputs and its outputs
+Lowered = tuple[Plan, list[Placement], list[Placement]]  # with its inputs and its outputs
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Port:
     output_orders: list[Order]
     layer_names: dict[str, str] = field(default_factory=dict)  # the port's, by the source's
     # Where the port keeps each weight: by state dict key, or in Keras as layer/place.
-    homes: dict[Weight, tuple[Home, ...]] = field(default_factory=dict)
+    locations: dict[Weight, tuple[Location, ...]] = field(default_factory=dict)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def keep(self, name: str, tensor: Tensor) -> None:
@@ -43,17 +44,17 @@ class Port:
             len(np.atleast_1d(tensor.array)) // max(len(tensor.sources), 1),
         )
         for place, weight in enumerate(tensor.sources):
-            homes = self.homes.get(weight, ())
-            column = len(homes) if weight.array.size > tensor.array.size else None
+            locations = self.locations.get(weight, ())
+            column = len(locations) if weight.array.size > tensor.array.size else None
             stacked = (place * rows, (place + 1) * rows) if tensor.sources[1:] else None
-            self.homes[weight] = *homes, Home(name, tensor.mapping, stacked, column)
+            self.locations[weight] = *locations, Location(name, tensor.mapping, stacked, column)
 
     def as_ported(self, arrays: dict[Weight, np.ndarray]) -> dict[str, np.ndarray]:
         """Gradients, moments or values of the graph's weights, as the port's tensors."""
-        names = (home.name for weight in arrays for home in self.homes[weight])
+        names = (location.name for weight in arrays for location in self.locations[weight])
         tensors = {name: np.zeros(self.shapes[name], np.float32) for name in names}
         for weight, array in arrays.items():
-            scatter(self.homes[weight], array, tensors)
+            scatter(self.locations[weight], array, tensors)
         return tensors
 
     @property

@@ -4,16 +4,12 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from ports.graph.mapping import Home
+from ports.graph.mapping import Location
 from ports.graph.signature import Signature
-
-if TYPE_CHECKING:
-    from ports.graph.keras_site import KerasSite
-    from ports.graph.layout import Site
 
 Shape = tuple[int | None, ...]  # None is an open axis
 SIZE = "size"  # the dtype of an open axis's length, which is a plain integer when the port runs
@@ -33,7 +29,7 @@ class Weight:
     array: np.ndarray
     trainable: bool
     initializer: Initializer | None  # None where it cannot be ported
-    homes: tuple[Home, ...] = ()  # where a PyTorch source keeps it
+    locations: tuple[Location, ...] = ()  # where a PyTorch source keeps it
     variable: Any = None  # and a Keras source
     regularizer: Any = None  # Keras's object
     twice: bool = False  # it is the sum of two PyTorch parameters that both train
@@ -116,15 +112,20 @@ class Origin:
         return not self.layer or (bool(self.scopes) and self.scopes[-1].layer == self.layer)
 
 
+@dataclass
+class ModuleCall:
+    """What the author of a module or a custom layer wrote, as seen in one call of it."""
+
+    # The tensors that it was given, by parameter name, in the order of its parameters.
+    arguments: dict[str, Value] = field(default_factory=dict)
+    local_names: dict[Value, str] = field(default_factory=dict)  # of the tensors that it made
+    # The numbers that its constructor was given, in the order of its parameters.
+    settings: dict[str, int | float] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Op:
     """An operation's attributes. Each subclass stands in its family's file in `ports/ops`."""
-
-    def to_torch(self, site: "Site") -> None:
-        raise TypeError(f"{type(self).__name__} has no writer")
-
-    def to_keras(self, site: "KerasSite") -> None:
-        raise TypeError(f"{type(self).__name__} has no writer")
 
     def parts(self) -> Iterator[Any]:
         """Every attribute, with tuples and slices opened."""
@@ -179,6 +180,9 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     # What each source layer gave, under a key that the source's runner knows it by.
     layer_outputs: dict[Any, tuple[Origin, list[Value]]] = field(default_factory=dict)
+    # The module tree: each call of a module that has code of its own, as in `Origin.scopes`.
+    module_calls: dict[Origin, ModuleCall] = field(default_factory=dict)
+    model_call: ModuleCall = field(default_factory=ModuleCall)
     notes: list[Note] = field(default_factory=list)
     signature: Signature = field(default_factory=Signature)
 

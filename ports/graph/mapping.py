@@ -66,39 +66,45 @@ UNCHANGED = Mapping()
 
 
 @dataclass(frozen=True)
-class Home:
-    """A PyTorch tensor that holds a weight, or a share of it. Two whole homes add up."""
+class Location:
+    """A PyTorch tensor that holds a weight, or a share of it. Two whole locations add up."""
 
     name: str
     mapping: Mapping = UNCHANGED
     rows: tuple[int, int] | None = None  # where the tensor stacks several weights
-    column: int | None = None  # where the weight, once mapped, has a column for each home
+    column: int | None = None  # where the weight, once mapped, has a column for each location
 
 
-def gather(homes: tuple[Home, ...], tensors: dict[str, Any]) -> np.ndarray:
+def gather(locations: tuple[Location, ...], tensors: dict[str, Any]) -> np.ndarray:
     """A weight, from PyTorch's tensors by name."""
-    parts = [tensors[h.name][slice(*h.rows)] if h.rows else tensors[h.name] for h in homes]
-    stacked = homes[0].column is not None
-    return homes[0].mapping.to_keras(np.stack(parts, 1) if stacked else sum(parts[1:], parts[0]))
+    parts = [tensors[h.name][slice(*h.rows)] if h.rows else tensors[h.name] for h in locations]
+    stacked = locations[0].column is not None
+    return locations[0].mapping.to_keras(
+        np.stack(parts, 1) if stacked else sum(parts[1:], parts[0])
+    )
 
 
-def scatter(homes: tuple[Home, ...], array: np.ndarray, tensors: dict[str, np.ndarray]) -> None:
-    """Write a weight into PyTorch's tensors. Of two homes that add up, the second gets zeros."""
-    array = homes[0].mapping.to_torch(array)
-    for place, home in enumerate(homes):
-        part = array * (place == 0) if home.column is None else array[:, home.column]
-        tensors[home.name][slice(*home.rows) if home.rows else ...] = part
+def scatter(
+    locations: tuple[Location, ...], array: np.ndarray, tensors: dict[str, np.ndarray]
+) -> None:
+    """Write a weight into PyTorch's tensors. Of two that add up, the second gets zeros."""
+    array = locations[0].mapping.to_torch(array)
+    for place, location in enumerate(locations):
+        part = array * (place == 0) if location.column is None else array[:, location.column]
+        tensors[location.name][slice(*location.rows) if location.rows else ...] = part
 
 
-def gather_one(homes: tuple[Home, ...], tensors: dict[str, Any]) -> np.ndarray:
-    """For a gradient or a moment, which is the same in two homes that add up."""
-    return gather(homes if homes[0].column is not None else homes[:1], tensors)
+def gather_one(locations: tuple[Location, ...], tensors: dict[str, Any]) -> np.ndarray:
+    """For a gradient or a moment, which is the same in two locations that add up."""
+    return gather(locations if locations[0].column is not None else locations[:1], tensors)
 
 
-def scatter_all(homes: tuple[Home, ...], array: np.ndarray, tensors: dict[str, np.ndarray]) -> None:
+def scatter_all(
+    locations: tuple[Location, ...], array: np.ndarray, tensors: dict[str, np.ndarray]
+) -> None:
     """The reverse of `gather_one`."""
-    for home in homes:
-        scatter((home,), array, tensors)
+    for location in locations:
+        scatter((location,), array, tensors)
 
 
 def kernel(rank: int) -> Mapping:

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import Member, Tensor, invoke
+from ports.codegen.tree import omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site, channels_first, source_order
-from ports.graph.program import Member, Tensor, Unless, invoke
+from ports.graph.orders import channels_first, source_order
 from ports.ops.registry import Call, RefusedError, reads, reads_torch
 from ports.ops.torch_call import TorchCall
 
@@ -52,29 +54,31 @@ class Activation(Op):
         if self.axis is not None:
             return invoke(ALONG_AN_AXIS[self.name], x, dim=order.index(self.axis))
         return invoke(
-            FUNCTIONS[self.name], x, **dict(self.options), inplace=Unless(in_place, False)
+            FUNCTIONS[self.name], x, **dict(self.options), inplace=omit_if_default(in_place, False)
         )
 
-    def to_torch(self, site: Site) -> None:
-        x, order = site.as_held(site.x)
-        before = site.x.node and site.x.node.op
+    def to_torch(self, emitter: Emitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        before = emitter.x.node and emitter.x.node.op
         fresh = type(before).__name__ in FRESH_RESULTS or getattr(before, "name", "") == "AddV2"
-        in_place = self.name in IN_PLACE and site.x.rank > 3 and fresh and site.is_private(site.x)
-        site.give(self.code(x, order, in_place), order, role="activation")
+        in_place = (
+            self.name in IN_PLACE and emitter.x.rank > 3 and fresh and emitter.is_private(emitter.x)
+        )
+        emitter.give(self.code(x, order, in_place), order, role="activation")
 
     def as_argument(self, order: tuple[int, ...]) -> str | None:
         """Its name as a Keras layer's `activation`, where that is the same."""
         return self.name if not self.options and self.axis in (None, order[-1]) else None
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order = site.as_held(site.x)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
         options = {key.replace("lambd", "threshold"): value for key, value in self.options}
         if self.name == "gelu":
             options = {"approximate": bool(options)}
         if self.axis is not None:
-            options = {"axis": Unless(order.index(self.axis), len(order) - 1)}
+            options = {"axis": omit_if_default(order.index(self.axis), len(order) - 1)}
         function = "layers.Activation('mish')" if self.name == "mish" else f"ops.{self.name}"
-        site.give(invoke(function, x, **options), order, role="activation")
+        emitter.give(invoke(function, x, **options), order, role="activation")
 
 
 @dataclass(frozen=True)
@@ -82,22 +86,28 @@ class PReLU(Op):
     slopes: Weight
     axis: int | None  # along which they vary
 
-    def to_torch(self, site: Site) -> None:
-        order = site.order(site.x) if self.axis is None else channels_first(site.x.rank, self.axis)
+    def to_torch(self, emitter: Emitter) -> None:
+        order = (
+            emitter.order(emitter.x)
+            if self.axis is None
+            else channels_first(emitter.x.rank, self.axis)
+        )
         slopes = Tensor.of(self.slopes, mapping.vector(self.slopes.array.shape))
         module = Member.module("nn.PReLU", {"channels": slopes.array.size}, {"weight": slopes})
-        site.give(site.apply(module, site.get(site.x, order), role="activation"), order)
+        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role="activation"), order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order = site.as_held(site.x)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
         if order[0]:
-            x, order = site.get(site.x), source_order(site.x.rank)
+            x, order = emitter.get(emitter.x), source_order(emitter.x.rank)
         shared = [place for place, axis in enumerate(order) if place and axis != self.axis]
         size = self.slopes.array.size
         shape = tuple(size if axis == self.axis else 1 for axis in order[1:])
         slopes = Tensor.of(self.slopes, mapping.Mapping((mapping.Reshape((size,), shape),)))
-        layer = site.module("layers.PReLU", {}, {"alpha": slopes}, shared_axes=Unless(shared, []))
-        site.give(site.apply(layer, x), order)
+        layer = emitter.module(
+            "layers.PReLU", {}, {"alpha": slopes}, shared_axes=omit_if_default(shared, [])
+        )
+        emitter.give(emitter.apply(layer, x), order)
 
 
 def canonical(name: str, keras_version: int) -> str:
@@ -157,7 +167,7 @@ def leaky_relu(call: Call, *, alpha: float = 0.0, negative_slope: float = 0.0) -
 
 @reads("ELU")
 def elu(call: Call, *, alpha: float = 1.0) -> Value:
-    return call.add(Activation("elu", (("alpha", Unless(float(alpha), 1.0)),)), call.x)
+    return call.add(Activation("elu", (("alpha", omit_if_default(float(alpha), 1.0)),)), call.x)
 
 
 @reads(

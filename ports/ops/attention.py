@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import MEMBER, Code, Member, Tensor, invoke
+from ports.codegen.tree import omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site
-from ports.graph.mapping import Home
-from ports.graph.program import MEMBER, Code, Member, Tensor, Unless, invoke
+from ports.graph.mapping import Location
 from ports.ops.activation import Activation
 from ports.ops.dense import MatMul
 from ports.ops.elementwise import Cast, Elementwise, Triangle, compute
@@ -40,16 +41,22 @@ class Attending(Op):
     zero_masked: bool  # what a query gets that may attend to nothing: zeros, or the mean value
     add_mask: bool  # as a large negative number, which lets a gradient reach such a query
 
-    def call_helper(self, site: Site, module: Member, **more: Any) -> None:
+    def call_helper(self, emitter: Emitter, module: Member, **more: Any) -> None:
         masks = {"mask": self.mask, **more}
         options = {
-            name: Unless(mask and Code(site.get(mask)), None) for name, mask in masks.items()
+            name: omit_if_default(mask and Code(emitter.get(mask)), None)
+            for name, mask in masks.items()
         }
         code = invoke(
-            MEMBER, *map(site.get, site.inputs), **options, causal=Unless(self.causal, False)
+            MEMBER,
+            *map(emitter.get, emitter.inputs),
+            **options,
+            causal=omit_if_default(self.causal, False),
         )
-        for index, result in enumerate(site.unpack(code, "{}, {}", module)[: len(site.outputs)]):
-            site.give(result, index=index)
+        for index, result in enumerate(
+            emitter.unpack(code, "{}, {}", module)[: len(emitter.outputs)]
+        ):
+            emitter.give(result, index=index)
 
 
 @dataclass(frozen=True)
@@ -66,33 +73,40 @@ class MultiHeadAttention(Attending):
             found[f"{name}.bias"] = Tensor.of(bias, mapping.vector(bias.array.shape))
         return found
 
-    def to_torch(self, site: Site) -> None:
+    def to_torch(self, emitter: Emitter) -> None:
         query, key, value, output = (kernel.array.shape for kernel in self.kernels)
         size, heads, key_dim = query
         tensors = self.tensors()
-        options = {"dropout": Unless(self.dropout, 0.0), "bias": Unless(bool(self.biases), True)}
+        options = {
+            "dropout": omit_if_default(self.dropout, 0.0),
+            "bias": omit_if_default(bool(self.biases), True),
+        }
         square = {tensor.array.shape for name, tensor in tensors.items() if "weight" in name}
         # PyTorch's layer gives the weights after dropout, and Keras's those before it.
-        drops_weights = self.dropout and site.outputs[1:] and site.is_used(site.outputs[1])
+        drops_weights = self.dropout and emitter.outputs[1:] and emitter.is_used(emitter.outputs[1])
         if square == {(size, size)} and not (self.mask or self.causal or drops_weights):
-            self._write_stock(site, {"embed_dim": size, "heads": heads}, tensors, options)
+            self._write_stock(emitter, {"embed_dim": size, "heads": heads}, tensors, options)
             return
         module = Member.module(
             "MultiHeadAttention",
             {"embed_dim": size, "heads": heads, "key_dim": key_dim},
             {**tensors},
-            value_dim=Unless(value[2] if value[2] != key_dim else None, None),
-            key_size=Unless(key[0] if key[0] != size else None, None),
-            value_size=Unless(value[0] if value[0] != size else None, None),
-            output_size=Unless(output[2] if output[2] != size else None, None),
-            zero_masked=Unless(self.zero_masked and bool(self.mask), False),
-            add_mask=Unless(self.add_mask and bool(self.mask), False),
+            value_dim=omit_if_default(value[2] if value[2] != key_dim else None, None),
+            key_size=omit_if_default(key[0] if key[0] != size else None, None),
+            value_size=omit_if_default(value[0] if value[0] != size else None, None),
+            output_size=omit_if_default(output[2] if output[2] != size else None, None),
+            zero_masked=omit_if_default(self.zero_masked and bool(self.mask), False),
+            add_mask=omit_if_default(self.add_mask and bool(self.mask), False),
             **options,
         )
-        self.call_helper(site, module)
+        self.call_helper(emitter, module)
 
     def _write_stock(
-        self, site: Site, sizes: dict[str, int], tensors: dict[str, Tensor], options: dict[str, Any]
+        self,
+        emitter: Emitter,
+        sizes: dict[str, int],
+        tensors: dict[str, Tensor],
+        options: dict[str, Any],
     ) -> None:
         stacked: dict[str, Tensor | None] = {}
         for part in ("weight", "bias")[: 2 if self.biases else 1]:
@@ -102,38 +116,40 @@ class MultiHeadAttention(Attending):
             stacked[f"in_proj_{part}"] = dataclasses.replace(three[0], array=array, sources=sources)
             stacked[f"out_proj.{part}"] = tensors[f"output.{part}"]
         module = Member.module("nn.MultiheadAttention", sizes, stacked, batch_first=True, **options)
-        weights = "average_attn_weights" if len(site.outputs) == 2 else "need_weights"
-        code = invoke(MEMBER, *map(site.get, site.inputs), **{weights: False})
-        for index, result in enumerate(site.unpack(code, "{}, {}", module)[: len(site.outputs)]):
-            site.give(result, index=index)
+        weights = "average_attn_weights" if len(emitter.outputs) == 2 else "need_weights"
+        code = invoke(MEMBER, *map(emitter.get, emitter.inputs), **{weights: False})
+        for index, result in enumerate(
+            emitter.unpack(code, "{}, {}", module)[: len(emitter.outputs)]
+        ):
+            emitter.give(result, index=index)
 
-    def to_keras(self, site: KerasSite) -> None:
-        query, key, value = map(site.get, site.inputs)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        query, key, value = map(emitter.get, emitter.inputs)
         _, heads, key_dim = self.kernels[0].array.shape
         pairs = itertools.zip_longest(self.kernels, self.biases)
         tensors = {str(i): Tensor.optional(w) for i, w in enumerate(itertools.chain(*pairs))}
-        layer = site.module(
+        layer = emitter.module(
             "layers.MultiHeadAttention",
             {},
             tensors,
             num_heads=heads,
             key_dim=key_dim,
-            dropout=Unless(self.dropout, 0.0),
-            use_bias=Unless(bool(self.biases), True),
+            dropout=omit_if_default(self.dropout, 0.0),
+            use_bias=omit_if_default(bool(self.biases), True),
         )
         # Keras gives zeros to a query that may attend to nothing only where it has the weights.
-        scores = site.is_used(site.outputs[1]) or (self.zero_masked and not self.dropout)
+        scores = emitter.is_used(emitter.outputs[1]) or (self.zero_masked and not self.dropout)
         code = invoke(
             MEMBER,
             query,
             value,
-            key=Unless(Code(key), Code(value)),
-            attention_mask=Unless(self.mask and Code(site.get(self.mask)), None),
-            use_causal_mask=Unless(self.causal, False),
-            return_attention_scores=Unless(scores, False),
+            key=omit_if_default(Code(key), Code(value)),
+            attention_mask=omit_if_default(self.mask and Code(emitter.get(self.mask)), None),
+            use_causal_mask=omit_if_default(self.causal, False),
+            return_attention_scores=omit_if_default(scores, False),
         )
-        for index, result in enumerate(site.unpack(code, "{}, {}" if scores else "{}", layer)):
-            site.give(result, index=index)
+        for index, result in enumerate(emitter.unpack(code, "{}, {}" if scores else "{}", layer)):
+            emitter.give(result, index=index)
 
 
 @dataclass(frozen=True)
@@ -143,7 +159,7 @@ class Attention(Attending):
     gain: Weight | None
     query_mask: Value | None
 
-    def to_torch(self, site: Site) -> None:
+    def to_torch(self, emitter: Emitter) -> None:
         module = Member.module(
             "Attention",
             {},
@@ -151,14 +167,14 @@ class Attention(Attending):
                 "scale": Tensor.optional(self.scale),
                 "gain": Tensor.optional(self.gain),
             },
-            additive=Unless(self.additive, False),
-            scale_shape=Unless(self.scale and self.scale.array.shape, None),
-            gain=Unless(bool(self.gain), False),
-            dropout=Unless(self.dropout, 0.0),
-            zero_masked=Unless(self.zero_masked and bool(self.mask), False),
-            add_mask=Unless(self.add_mask and bool(self.mask), False),
+            additive=omit_if_default(self.additive, False),
+            scale_shape=omit_if_default(self.scale and self.scale.array.shape, None),
+            gain=omit_if_default(bool(self.gain), False),
+            dropout=omit_if_default(self.dropout, 0.0),
+            zero_masked=omit_if_default(self.zero_masked and bool(self.mask), False),
+            add_mask=omit_if_default(self.add_mask and bool(self.mask), False),
         )
-        self.call_helper(site, module, query_mask=self.query_mask)
+        self.call_helper(emitter, module, query_mask=self.query_mask)
 
 
 def _as_bool(call: Call, mask: Value) -> Value:
@@ -275,7 +291,7 @@ def _projections(
             else mapping.vector(split)
         )
         rows = (place * size, (place + 1) * size) if len(tensors) == 1 else None
-        found.append(call.held((tensor, Home(tensor.name, way, rows))))
+        found.append(call.held((tensor, Location(tensor.name, way, rows))))
     way = mapping.matrix((*split, size), 2) if last.rank == 2 else mapping.UNCHANGED
     return *found, call.take(last, way)
 

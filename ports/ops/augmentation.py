@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.program import Member
+from ports.codegen.tree import omit_if_default
 from ports.graph.core import Value
-from ports.graph.layout import Site
-from ports.graph.program import Member, Unless
 from ports.ops.registry import Call, RefusedError, is_last, reads
 from ports.ops.windows import ChannelOp
 
@@ -19,10 +20,10 @@ class Augmentation(ChannelOp):
     options: tuple[tuple[str, Any], ...]
     part: str = ""
 
-    def to_torch(self, site: Site) -> None:
+    def to_torch(self, emitter: Emitter) -> None:
         module, order = Member.module(self.module, {}, **dict(self.options)), self.order(4)
-        y = site.apply(module, site.get(site.x, order), role="noise", suffix=self.part)
-        site.give(y, order)
+        y = emitter.apply(module, emitter.get(emitter.x, order), role="noise", suffix=self.part)
+        emitter.give(y, order)
 
 
 def _augment(call: Call, data_format: str | None, **options: Any) -> Value:
@@ -67,9 +68,9 @@ def warp(
         call,
         data_format,
         **{name: _range(value) for name, value in factors.items() if value is not None},
-        mode=Unless(interpolation, "bilinear"),
-        padding_mode=Unless(PADDING_MODES[fill_mode], "reflection"),
-        fill=Unless(float(fill_value) if fill_mode == "constant" else 0.0, 0.0),
+        mode=omit_if_default(interpolation, "bilinear"),
+        padding_mode=omit_if_default(PADDING_MODES[fill_mode], "reflection"),
+        fill=omit_if_default(float(fill_value) if fill_mode == "constant" else 0.0, 0.0),
     )
 
 
@@ -80,8 +81,8 @@ def colour(
     if call.kind == "RandomContrast":
         down, up = (factor, factor) if isinstance(factor, int | float) else factor
         factor = 1 - down, 1 + up
-    limits = Unless(tuple(map(float, value_range)), (0.0, 255.0))
-    per_image = Unless(call.kind != "RandomContrast" or call.keras_version == 3, True)
+    limits = omit_if_default(tuple(map(float, value_range)), (0.0, 255.0))
+    per_image = omit_if_default(call.kind != "RandomContrast" or call.keras_version == 3, True)
     return _augment(
         call, data_format, factor=_range(factor), value_range=limits, per_image=per_image
     )

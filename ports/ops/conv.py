@@ -5,11 +5,12 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import Member, Tensor, invoke
+from ports.codegen.tree import compact, omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Value, Weight
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site
-from ports.graph.program import Member, Tensor, Unless, compact, invoke
 from ports.ops.elementwise import compute
 from ports.ops.indexing import ALL, indexed
 from ports.ops.pad import absorbing_pad
@@ -29,45 +30,45 @@ class Conv(Window):
     depthwise: bool = False
     part: str = ""  # of a separable convolution
 
-    def to_torch(self, site: Site) -> None:
-        shape, channels = self.kernel.array.shape, self.channels(site.x)
+    def to_torch(self, emitter: Emitter) -> None:
+        shape, channels = self.kernel.array.shape, self.channels(emitter.x)
         way = mapping.depthwise_kernel(shape) if self.depthwise else mapping.kernel(len(shape))
         kernel = Tensor.of(self.kernel, way)
         assert channels is not None
-        x, padding = self.padded(site)
+        x, padding = self.padded(emitter)
         module = Member.module(
             f"nn.Conv{len(self.size)}d",
             {"in_channels": channels, "out_channels": len(kernel.array)},
             {"weight": kernel, "bias": Tensor.optional(self.bias)},
             kernel_size=compact(self.size),
-            stride=Unless(compact(self.strides), 1),
-            padding=Unless(compact(padding), 0),
-            dilation=Unless(compact(self.dilation), 1),
-            groups=Unless(channels // kernel.array.shape[1], 1),
-            bias=Unless(self.bias is not None, True),
+            stride=omit_if_default(compact(self.strides), 1),
+            padding=omit_if_default(compact(padding), 0),
+            dilation=omit_if_default(compact(self.dilation), 1),
+            groups=omit_if_default(channels // kernel.array.shape[1], 1),
+            bias=omit_if_default(self.bias is not None, True),
         )
-        site.give(site.apply(module, x, suffix=self.part), self.order(site.x.rank))
+        emitter.give(emitter.apply(module, x, suffix=self.part), self.order(emitter.x.rank))
 
-    def to_keras(self, site: KerasSite) -> None:
-        order, (x, padding) = self.keras_order(site.x.rank), self.keras_padded(site)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        order, (x, padding) = self.keras_order(emitter.x.rank), self.keras_padded(emitter)
         *_, inputs, outputs = self.kernel.array.shape
         if self.depthwise:
-            sizes, options = {}, {"depth_multiplier": Unless(outputs, 1)}
+            sizes, options = {}, {"depth_multiplier": omit_if_default(outputs, 1)}
         else:
-            groups = (self.channels(site.x) or inputs) // inputs
-            sizes, options = {"filters": outputs}, {"groups": Unless(groups, 1)}
-        layer = site.module(
+            groups = (self.channels(emitter.x) or inputs) // inputs
+            sizes, options = {"filters": outputs}, {"groups": omit_if_default(groups, 1)}
+        layer = emitter.module(
             f"layers.{'Depthwise' * self.depthwise}Conv{len(self.size)}D",
             {**sizes, "kernel_size": compact(self.size)},
             {"kernel": Tensor.of(self.kernel), "bias": Tensor.optional(self.bias)},
-            strides=Unless(compact(self.strides), 1),
+            strides=omit_if_default(compact(self.strides), 1),
             padding=padding,
-            dilation_rate=Unless(compact(self.dilation), 1),
+            dilation_rate=omit_if_default(compact(self.dilation), 1),
             **options,
-            activation=site.fuse_activation(order),
-            use_bias=Unless(self.bias is not None, True),
+            activation=emitter.fuse_activation(order),
+            use_bias=omit_if_default(self.bias is not None, True),
         )
-        site.give(site.apply(layer, x), order)
+        emitter.give(emitter.apply(layer, x), order)
 
 
 @dataclass(frozen=True)
@@ -93,31 +94,31 @@ class ConvTranspose(Window):
             crops.append((before, total - before))
         return crops
 
-    def to_torch(self, site: Site) -> None:
-        order, crops = self.order(site.x.rank), self.crops()
+    def to_torch(self, emitter: Emitter) -> None:
+        order, crops = self.order(emitter.x.rank), self.crops()
         *_, outputs, inputs = self.kernel.array.shape
         module = Member.module(
             f"nn.ConvTranspose{len(self.size)}d",
             {"in_channels": inputs, "out_channels": outputs},
             {
-                "weight": Tensor.of(self.kernel, mapping.kernel(site.x.rank)),
+                "weight": Tensor.of(self.kernel, mapping.kernel(emitter.x.rank)),
                 "bias": Tensor.optional(self.bias),
             },
             kernel_size=compact(self.size),
-            stride=Unless(compact(self.strides), 1),
-            padding=Unless(compact(tuple(before for before, _ in crops)), 0),
-            output_padding=Unless(compact(tuple(max(b - a, 0) for b, a in crops)), 0),
-            dilation=Unless(compact(self.dilation), 1),
-            bias=Unless(self.bias is not None, True),
+            stride=omit_if_default(compact(self.strides), 1),
+            padding=omit_if_default(compact(tuple(before for before, _ in crops)), 0),
+            output_padding=omit_if_default(compact(tuple(max(b - a, 0) for b, a in crops)), 0),
+            dilation=omit_if_default(compact(self.dilation), 1),
+            bias=omit_if_default(self.bias is not None, True),
         )
-        y = site.apply(module, site.get(site.x, order))
+        y = emitter.apply(module, emitter.get(emitter.x, order))
         if any(after > before for before, after in crops):
             y += f"[..., {', '.join(f':{b - a}' if a > b else ':' for b, a in crops)}]"
-        site.give(y, order)
+        emitter.give(y, order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        order, crops, rank = self.keras_order(site.x.rank), self.crops(), len(self.size)
-        x = site.get(site.x, order)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        order, crops, rank = self.keras_order(emitter.x.rank), self.crops(), len(self.size)
+        x = emitter.get(emitter.x, order)
         extra = tuple(max(-after, 0) for _, after in crops)
         unasked = dataclasses.replace(self, output_padding=(None,) * rank)
         names = (
@@ -126,20 +127,20 @@ class ConvTranspose(Window):
         name = next(names, None)
         cuts = tuple((before, max(after, 0)) for before, after in crops if not name)
         usual = name or (not any(extra) and all(map(operator.ge, self.extents, self.strides)))
-        layer = site.module(
+        layer = emitter.module(
             f"layers.Conv{rank}DTranspose",
             {"filters": self.kernel.array.shape[-2], "kernel_size": compact(self.size)},
             {"kernel": Tensor.of(self.kernel), "bias": Tensor.optional(self.bias)},
-            strides=Unless(compact(self.strides), 1),
-            padding=Unless(name or "valid", "valid"),
-            output_padding=Unless(None if usual else compact(extra), None),
-            dilation_rate=Unless(compact(self.dilation), 1),
-            use_bias=Unless(self.bias is not None, True),
+            strides=omit_if_default(compact(self.strides), 1),
+            padding=omit_if_default(name or "valid", "valid"),
+            output_padding=omit_if_default(None if usual else compact(extra), None),
+            dilation_rate=omit_if_default(compact(self.dilation), 1),
+            use_bias=omit_if_default(self.bias is not None, True),
         )
-        y = site.apply(layer, x)
+        y = emitter.apply(layer, x)
         if any(map(any, cuts)):
-            y = site.layer(f"layers.Cropping{rank}D", y, {"cropping": keras_pads(cuts)})
-        site.give(y, order)
+            y = emitter.layer(f"layers.Cropping{rank}D", y, {"cropping": keras_pads(cuts)})
+        emitter.give(y, order)
 
 
 @dataclass(frozen=True)
@@ -148,39 +149,39 @@ class FunctionalConv(Window):
 
     depthwise: bool
 
-    def to_torch(self, site: Site) -> None:
-        kernel, channels = site.inputs[1], self.channels(site.x)
+    def to_torch(self, emitter: Emitter) -> None:
+        kernel, channels = emitter.inputs[1], self.channels(emitter.x)
         inputs, rank = 1 if self.depthwise else kernel.shape[-2], len(self.size)
         assert channels and inputs
         if self.depthwise:
             weight = (
-                f"{site.get(kernel, (rank, rank + 1, *range(rank)))}.flatten(0, 1).unsqueeze(1)"
+                f"{emitter.get(kernel, (rank, rank + 1, *range(rank)))}.flatten(0, 1).unsqueeze(1)"
             )
         else:
-            weight = site.get(kernel, (rank + 1, rank, *range(rank)))
-        x, padding = self.padded(site)
+            weight = emitter.get(kernel, (rank + 1, rank, *range(rank)))
+        x, padding = self.padded(emitter)
         code = invoke(
             f"F.conv{rank}d",
             x,
             weight,
-            stride=Unless(compact(self.strides), 1),
-            padding=Unless(compact(padding), 0),
-            dilation=Unless(compact(self.dilation), 1),
-            groups=Unless(channels // inputs, 1),
+            stride=omit_if_default(compact(self.strides), 1),
+            padding=omit_if_default(compact(padding), 0),
+            dilation=omit_if_default(compact(self.dilation), 1),
+            groups=omit_if_default(channels // inputs, 1),
         )
-        site.give(code, self.order(rank + 2))
+        emitter.give(code, self.order(rank + 2))
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, padding = self.keras_padded(site)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, padding = self.keras_padded(emitter)
         code = invoke(
             "ops.depthwise_conv" if self.depthwise else "ops.conv",
             x,
-            site.get(site.inputs[1]),
-            strides=Unless(compact(self.strides), 1),
+            emitter.get(emitter.inputs[1]),
+            strides=omit_if_default(compact(self.strides), 1),
             padding=padding,
-            dilation_rate=Unless(compact(self.dilation), 1),
+            dilation_rate=omit_if_default(compact(self.dilation), 1),
         )
-        site.give(code, self.keras_order(site.x.rank))
+        emitter.give(code, self.keras_order(emitter.x.rank))
 
 
 def _window(

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ports.codegen.emitter import Emitter, LayoutConflictError
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import MEMBER, PARAMETER, Member, Tensor, invoke
 from ports.graph.core import Op, Value, Weight
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import LayoutConflictError, Site
 from ports.graph.mapping import Permute
-from ports.graph.program import MEMBER, PARAMETER, Member, Tensor, invoke
 from ports.ops.registry import Call, reads
 
 Port = TypeVar("Port", bound=Callable[..., Any])
@@ -18,24 +18,24 @@ Port = TypeVar("Port", bound=Callable[..., Any])
 class Parameter(Op):
     weight: Weight
 
-    def to_torch(self, site: Site) -> None:
-        member, attribute = site.plan.owners.get(self.weight, (None, ""))
+    def to_torch(self, emitter: Emitter) -> None:
+        member, attribute = emitter.plan.owners.get(self.weight, (None, ""))
         if member is None:
             sizes = self.weight.array.shape
             shape = {"features": sizes[0]} if len(sizes) == 1 else {"shape": sizes}
             member = Member.module(PARAMETER, shape, {"": Tensor.of(self.weight)})
-            member = site.adopt(member, self.weight.name)
+            member = emitter.adopt(member, self.weight.name)
         # A weight that is tied to a stock layer's is read from that layer's module.
         tensor = member.tensors[attribute]
         steps = tensor.mapping.steps
         if len(tensor.sources) > 1 or (
             steps and (len(steps) > 1 or not isinstance(steps[0], Permute))
         ):
-            raise LayoutConflictError(site.origin.name)
-        variable = site.step(f"{MEMBER}.{attribute}" if attribute else MEMBER, member, "cheap")
-        site.give(variable, steps[0].axes if steps and isinstance(steps[0], Permute) else None)
+            raise LayoutConflictError(emitter.origin.name)
+        variable = emitter.step(f"{MEMBER}.{attribute}" if attribute else MEMBER, member, "cheap")
+        emitter.give(variable, steps[0].axes if steps and isinstance(steps[0], Permute) else None)
 
-    def to_keras(self, site: KerasSite) -> None:
+    def to_keras(self, emitter: KerasEmitter) -> None:
         """Its first user makes it, in the order of axes that it wants."""
 
 
@@ -73,20 +73,23 @@ class Registered(Op):
     arguments: tuple[tuple[str, Any], ...]
     weights: tuple[Weight, ...]
 
-    def to_torch(self, site: Site) -> None:
+    def to_torch(self, emitter: Emitter) -> None:
         name, options = self.port.__name__, dict(self.arguments)
-        inputs, pattern = [*map(site.get, site.inputs)], ", ".join(["{}"] * len(site.outputs))
+        inputs, pattern = (
+            [*map(emitter.get, emitter.inputs)],
+            ", ".join(["{}"] * len(emitter.outputs)),
+        )
         if isinstance(self.port, type):
             # The class draws its own initial weights.
             tensors: dict[str, Tensor | None] = {
                 w.name: Tensor(w.array, (w,)) for w in self.weights
             }
             module = Member.module(name, {}, tensors, **options)
-            results = site.unpack(invoke(MEMBER, *inputs), pattern, module)
+            results = emitter.unpack(invoke(MEMBER, *inputs), pattern, module)
         else:
-            results = site.unpack(invoke(name, *inputs, **options), pattern)
+            results = emitter.unpack(invoke(name, *inputs, **options), pattern)
         for index, result in enumerate(results):
-            site.give(result, index=index)
+            emitter.give(result, index=index)
 
 
 @reads("registered")

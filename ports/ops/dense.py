@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import Member, Tensor, invoke, literal
+from ports.codegen.tree import omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site, channels_last, source_order
-from ports.graph.program import Member, Tensor, Unless, invoke, literal
+from ports.graph.orders import channels_last, source_order
 from ports.ops.activation import Activation
 from ports.ops.elementwise import compute, converted
 from ports.ops.indexing import Gather
@@ -27,11 +29,11 @@ class Dense(Op):
     kernel: Weight
     bias: Weight | None
 
-    def to_torch(self, site: Site) -> None:
+    def to_torch(self, emitter: Emitter) -> None:
         inputs, units = self.kernel.array.shape
-        order = site.order(site.x)
-        order = order if order[-1] == site.x.rank - 1 else source_order(site.x.rank)
-        held = site.plan.held.get(site.x)
+        order = emitter.order(emitter.x)
+        order = order if order[-1] == emitter.x.rank - 1 else source_order(emitter.x.rank)
+        held = emitter.plan.placements.get(emitter.x)
         way = mapping.kernel(2)
         if held and held.features:
             way = mapping.kernel_after_flatten(held.features[0], units, held.features[1])
@@ -39,57 +41,61 @@ class Dense(Op):
             "nn.Linear",
             {"in_features": inputs, "out_features": units},
             {"weight": Tensor.of(self.kernel, way), "bias": Tensor.optional(self.bias)},
-            bias=Unless(self.bias is not None, True),
+            bias=omit_if_default(self.bias is not None, True),
         )
-        site.give(site.apply(module, site.get(site.x, order)), order)
-        site.hold_features(None)
+        emitter.give(emitter.apply(module, emitter.get(emitter.x, order)), order)
+        emitter.hold_features(None)
 
-    def to_keras(self, site: KerasSite) -> None:
-        order, units = site.order(site.x), self.kernel.array.shape[1]
-        order = order if order[-1] == site.x.rank - 1 else source_order(site.x.rank)
-        x, way = site.get(site.x, order), mapping.UNCHANGED
-        if features := site.plan.held[site.x].features if site.x in site.plan.held else None:
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        order, units = emitter.order(emitter.x), self.kernel.array.shape[1]
+        order = order if order[-1] == emitter.x.rank - 1 else source_order(emitter.x.rank)
+        x, way = emitter.get(emitter.x, order), mapping.UNCHANGED
+        if (
+            features := emitter.plan.placements[emitter.x].features
+            if emitter.x in emitter.plan.placements
+            else None
+        ):
             way = mapping.reordered_rows(features[0], units, features[1])
-        layer = site.module(
+        layer = emitter.module(
             "layers.Dense",
             {"units": units},
             {"kernel": Tensor.of(self.kernel, way), "bias": Tensor.optional(self.bias)},
-            activation=site.fuse_activation(order),
-            use_bias=Unless(self.bias is not None, True),
+            activation=emitter.fuse_activation(order),
+            use_bias=omit_if_default(self.bias is not None, True),
         )
-        site.give(site.apply(layer, x), order)
-        site.hold_features(None)
+        emitter.give(emitter.apply(layer, x), order)
+        emitter.hold_features(None)
 
 
 @dataclass(frozen=True)
 class Flatten(Op):
-    def to_torch(self, site: Site) -> None:
-        self._write(site, lambda x: site.step(f"{x}.flatten(1)", role="prelude"))
+    def to_torch(self, emitter: Emitter) -> None:
+        self._write(emitter, lambda x: emitter.step(f"{x}.flatten(1)", role="prelude"))
 
-    def to_keras(self, site: KerasSite) -> None:
-        self._write(site, lambda x: site.layer("layers.Flatten", x))
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        self._write(emitter, lambda x: emitter.layer("layers.Flatten", x))
 
-    def _write(self, site: Site, flatten: Callable[[str], str]) -> None:
-        x, order = site.x, site.order(site.x)
+    def _write(self, emitter: Emitter, flatten: Callable[[str], str]) -> None:
+        x, order = emitter.x, emitter.order(emitter.x)
         moved = [axis for axis in order if x.shape[axis] != 1]
         if order[0] == 0 and moved == sorted(moved):
-            site.give(flatten(site.get(x, order)))
-        elif order[0] == 0 and None not in x.shape[1:] and _feeds_only_dense(site):
-            site.give(flatten(site.get(x, order)))
+            emitter.give(flatten(emitter.get(x, order)))
+        elif order[0] == 0 and None not in x.shape[1:] and _feeds_only_dense(emitter):
+            emitter.give(flatten(emitter.get(x, order)))
             features = tuple(size for size in x.shape[1:] if size)
-            site.hold_features((features, tuple(axis - 1 for axis in order[1:])))
+            emitter.hold_features((features, tuple(axis - 1 for axis in order[1:])))
         else:
-            site.give(flatten(site.get(x)))
+            emitter.give(flatten(emitter.get(x)))
 
 
-def _feeds_only_dense(site: Site) -> bool:
+def _feeds_only_dense(emitter: Emitter) -> bool:
     """Whether the order of the flattened features matters to nothing but dense kernels."""
-    pending = [site.outputs[0]]
+    pending = [emitter.outputs[0]]
     while pending:
         value = pending.pop()
-        if value in site.plan.graph.outputs or not site.plan.absorb_flatten:
+        if value in emitter.plan.graph.outputs or not emitter.plan.absorb_flatten:
             return False
-        for node in site.plan.consumers.get(value, ()):
+        for node in emitter.plan.consumers.get(value, ()):
             if isinstance(node.op, Noise) or (
                 isinstance(node.op, Activation) and node.op.axis is None
             ):
@@ -103,37 +109,41 @@ def _feeds_only_dense(site: Site) -> bool:
 class Embedding(Op):
     table: Weight
 
-    def to_torch(self, site: Site) -> None:
+    def to_torch(self, emitter: Emitter) -> None:
         rows, size = self.table.array.shape
         sizes = {"num_embeddings": rows, "embedding_dim": size}
         module = Member.module("nn.Embedding", sizes, {"weight": Tensor.of(self.table)})
-        cast = "" if site.x.dtype in ("int32", "int64") else ".long()"
-        site.give(site.apply(module, site.get(site.x) + cast))
+        cast = "" if emitter.x.dtype in ("int32", "int64") else ".long()"
+        emitter.give(emitter.apply(module, emitter.get(emitter.x) + cast))
 
-    def to_keras(self, site: KerasSite) -> None:
+    def to_keras(self, emitter: KerasEmitter) -> None:
         sizes = dict(zip(("input_dim", "output_dim"), self.table.array.shape, strict=True))
-        layer = site.module("layers.Embedding", sizes, {"embeddings": Tensor.of(self.table)})
-        site.give(site.apply(layer, site.get(site.x)))
+        layer = emitter.module("layers.Embedding", sizes, {"embeddings": Tensor.of(self.table)})
+        emitter.give(emitter.apply(layer, emitter.get(emitter.x)))
 
 
 @dataclass(frozen=True)
 class MatMul(Op):
-    def to_torch(self, site: Site) -> None:
-        site.give(" @ ".join(site.get(value) for value in site.inputs))
+    def to_torch(self, emitter: Emitter) -> None:
+        emitter.give(" @ ".join(emitter.get(value) for value in emitter.inputs))
 
-    def to_keras(self, site: KerasSite) -> None:
-        site.give(invoke("ops.matmul", *map(site.get, site.inputs)))
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        emitter.give(invoke("ops.matmul", *map(emitter.get, emitter.inputs)))
 
 
 @dataclass(frozen=True)
 class Einsum(Op):
     equation: str
 
-    def to_torch(self, site: Site) -> None:
-        site.give(invoke("torch.einsum", literal(self.equation), *map(site.get, site.inputs)))
+    def to_torch(self, emitter: Emitter) -> None:
+        emitter.give(
+            invoke("torch.einsum", literal(self.equation), *map(emitter.get, emitter.inputs))
+        )
 
-    def to_keras(self, site: KerasSite) -> None:
-        site.give(invoke("ops.einsum", literal(self.equation), *map(site.get, site.inputs)))
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        emitter.give(
+            invoke("ops.einsum", literal(self.equation), *map(emitter.get, emitter.inputs))
+        )
 
 
 @reads("Dense", ignored=("units", "use_bias"))

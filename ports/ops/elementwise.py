@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import invoke, literal
 from ports.graph.core import SIZE, Op, Value
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site
-from ports.graph.program import invoke, literal
 from ports.ops.activation import Activation
 from ports.ops.registry import Call, RefusedError, is_last, reads
 
@@ -93,12 +93,12 @@ class Elementwise(Op):
 
     name: str
 
-    def to_torch(self, site: Site) -> None:
-        order = site.leading_order(site.inputs)
-        operands = [site.operand(value, order) for value in site.inputs]
-        plain = [is_number(value) for value in site.inputs]
+    def to_torch(self, emitter: Emitter) -> None:
+        order = emitter.leading_order(emitter.inputs)
+        operands = [emitter.operand(value, order) for value in emitter.inputs]
+        plain = [is_number(value) for value in emitter.inputs]
         clamps = self.name in CLAMPS and plain.count(True) == 1
-        if clamps and _is_zero(site.inputs[1]) and site.x.dtype.startswith("float"):
+        if clamps and _is_zero(emitter.inputs[1]) and emitter.x.dtype.startswith("float"):
             beyond = "<" if self.name == "Maximum" else ">"
             code = f"torch.where({operands[0]} {beyond} 0, 0, {operands[0]})"
         elif clamps:
@@ -111,29 +111,30 @@ class Elementwise(Op):
                     f"torch.as_tensor({code})" if number else code for code, number in pairs
                 ]
             code = CODE[self.name].format(*operands)
-        site.give(code, order)
+        emitter.give(code, order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        order = site.leading_order(site.inputs)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        order = emitter.leading_order(emitter.inputs)
+        dtype = emitter.outputs[0].dtype.replace("bool", "int32")
         operands = [
-            f"ops.cast({site.size(value)}, {site.outputs[0].dtype.replace('bool', 'int32')!r})"
+            f"ops.cast({emitter.size(value)}, {dtype!r})"
             if value.dtype == SIZE
-            else site.operand(value, order)
-            for value in site.inputs
+            else emitter.operand(value, order)
+            for value in emitter.inputs
         ]
         is_operator = re.fullmatch(r"\{0\} (\W|\*\*|//) \{1\}", CODE[self.name])
         # NumPy would take the operator over. In a layer it is the backend's, which mixes no types.
-        in_a_layer = any(value.dtype == SIZE for value in site.inputs)
-        has_gradient = site.outputs[0].dtype.startswith("float")
-        if has_gradient and self.name in CLAMPS and is_number(site.inputs[1]):
+        in_a_layer = any(value.dtype == SIZE for value in emitter.inputs)
+        has_gradient = emitter.outputs[0].dtype.startswith("float")
+        if has_gradient and self.name in CLAMPS and is_number(emitter.inputs[1]):
             operands.reverse()
-        if has_gradient and self.name == "ClipByValue" and any(map(_is_zero, site.inputs[1:])):
+        if has_gradient and self.name == "ClipByValue" and any(map(_is_zero, emitter.inputs[1:])):
             x, low, high = operands
-            site.give(invoke("ops.minimum", high, invoke("ops.maximum", low, x)), order)
+            emitter.give(invoke("ops.minimum", high, invoke("ops.maximum", low, x)), order)
         elif is_operator and not (operands[0].startswith("np.") or in_a_layer):
-            site.give(CODE[self.name].format(*operands), order)
+            emitter.give(CODE[self.name].format(*operands), order)
         else:
-            site.give(
+            emitter.give(
                 invoke(f"ops.{KERAS_NAMES.get(self.name, self.name.lower())}", *operands), order
             )
 
@@ -142,26 +143,26 @@ class Elementwise(Op):
 class Guarded(Elementwise):
     """A root or a reciprocal whose gradient stays finite at zero."""
 
-    def to_torch(self, site: Site) -> None:
-        x, order = site.as_held(site.x)
-        site.give(invoke(f"safe_{self.name.lower()}", x), order)
+    def to_torch(self, emitter: Emitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(invoke(f"safe_{self.name.lower()}", x), order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        self.to_torch(site)  # the helpers have one name in both
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        self.to_torch(emitter)  # the helpers have one name in both
 
 
 @dataclass(frozen=True)
 class Cast(Op):
     dtype: str
 
-    def to_torch(self, site: Site) -> None:
-        x, order = site.as_held(site.x)
-        x = f"torch.scalar_tensor({x})" if site.x.dtype == SIZE else x
-        site.give(f"{x}.{CASTS[self.dtype]}()", order)
+    def to_torch(self, emitter: Emitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        x = f"torch.scalar_tensor({x})" if emitter.x.dtype == SIZE else x
+        emitter.give(f"{x}.{CASTS[self.dtype]}()", order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order = site.as_held(site.x)
-        site.give(invoke("ops.cast", x, literal(self.dtype)), order)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(invoke("ops.cast", x, literal(self.dtype)), order)
 
 
 @dataclass(frozen=True)
@@ -169,19 +170,21 @@ class Triangle(Op):
     lower: int | None  # how many diagonals are kept on each side; None for all
     upper: int | None
 
-    def to_torch(self, site: Site) -> None:
+    def to_torch(self, emitter: Emitter) -> None:
         lower = f".triu({literal(-self.lower)})" if self.lower is not None else ""
-        site.give(
-            site.get(site.x) + lower + (f".tril({self.upper})" if self.upper is not None else "")
+        emitter.give(
+            emitter.get(emitter.x)
+            + lower
+            + (f".tril({self.upper})" if self.upper is not None else "")
         )
 
-    def to_keras(self, site: KerasSite) -> None:
+    def to_keras(self, emitter: KerasEmitter) -> None:
         x = (
-            invoke("ops.triu", site.get(site.x), -self.lower)
+            invoke("ops.triu", emitter.get(emitter.x), -self.lower)
             if self.lower is not None
-            else site.get(site.x)
+            else emitter.get(emitter.x)
         )
-        site.give(x if self.upper is None else invoke("ops.tril", x, self.upper))
+        emitter.give(x if self.upper is None else invoke("ops.tril", x, self.upper))
 
 
 def _simplest(value: Value, name: str, rank: int) -> Value:

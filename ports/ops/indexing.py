@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import Code, invoke
+from ports.codegen.tree import compact
 from ports.graph.core import SIZE, Op, Size, Value
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site, without
-from ports.graph.program import Code, compact, invoke
+from ports.graph.orders import without
 from ports.ops.elementwise import CASTS
 from ports.ops.registry import Call, RefusedError, axes, numbers, reads, reads_torch, sizes
 from ports.ops.sizes import arithmetic, spread
@@ -20,11 +22,11 @@ Item = Size | slice | None
 class Index(Op):
     items: tuple[Item, ...]  # one for each axis, and None for each new one
 
-    def to_torch(self, site: Site) -> None:
+    def to_torch(self, emitter: Emitter) -> None:
         if None in self.items:
-            x, items, order = site.get(site.x), list(self.items), None
+            x, items, order = emitter.get(emitter.x), list(self.items), None
         else:
-            x, order = site.as_held(site.x)
+            x, order = emitter.as_held(emitter.x)
             items = [self.items[axis] for axis in order]
             order = without(order, [a for a in order if not isinstance(self.items[a], slice)])
         while items and items[-1] == ALL and items != [None, ALL]:  # Keras takes no `x[None]`
@@ -32,13 +34,13 @@ class Index(Op):
 
         def written(item: Item) -> str:
             if not isinstance(item, slice):
-                return "None" if item is None else site.size(item)
+                return "None" if item is None else emitter.size(item)
             ends = (
-                "" if end is None else site.size(end) for end in (item.start or None, item.stop)
+                "" if end is None else emitter.size(end) for end in (item.start or None, item.stop)
             )
             return ":".join(ends) + ("" if item.step in (None, 1) else f":{item.step}")
 
-        site.give(f"{x}[{', '.join(map(written, items))}]" if items else x, order)
+        emitter.give(f"{x}[{', '.join(map(written, items))}]" if items else x, order)
 
     to_keras = to_torch
 
@@ -47,13 +49,13 @@ class Index(Op):
 class Flip(Op):
     axes: tuple[int, ...]
 
-    def to_torch(self, site: Site) -> None:
-        x, order = site.as_held(site.x)
-        site.give(invoke(f"{x}.flip", *map(order.index, self.axes)), order)
+    def to_torch(self, emitter: Emitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(invoke(f"{x}.flip", *map(order.index, self.axes)), order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order = site.as_held(site.x)
-        site.give(invoke("ops.flip", x, compact(tuple(map(order.index, self.axes)))), order)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(invoke("ops.flip", x, compact(tuple(map(order.index, self.axes)))), order)
 
 
 @dataclass(frozen=True)
@@ -61,19 +63,19 @@ class Roll(Op):
     shifts: tuple[Size, ...]
     axes: tuple[int, ...]
 
-    def amounts(self, site: Site) -> tuple[Code, ...]:
-        return tuple(Code(site.size(shift)) for shift in self.shifts)
+    def amounts(self, emitter: Emitter) -> tuple[Code, ...]:
+        return tuple(Code(emitter.size(shift)) for shift in self.shifts)
 
-    def to_torch(self, site: Site) -> None:
-        x, order = site.as_held(site.x)
-        site.give(
-            invoke(f"{x}.roll", self.amounts(site), tuple(map(order.index, self.axes))), order
+    def to_torch(self, emitter: Emitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(
+            invoke(f"{x}.roll", self.amounts(emitter), tuple(map(order.index, self.axes))), order
         )
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order = site.as_held(site.x)
-        site.give(
-            invoke("ops.roll", x, self.amounts(site), tuple(map(order.index, self.axes))), order
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(
+            invoke("ops.roll", x, self.amounts(emitter), tuple(map(order.index, self.axes))), order
         )
 
 
@@ -82,27 +84,27 @@ class Gather(Op):
     axis: int
     pointwise: bool = False  # with an index for each value of the result
 
-    def to_torch(self, site: Site) -> None:
-        x, indices = map(site.get, site.inputs)
+    def to_torch(self, emitter: Emitter) -> None:
+        x, indices = map(emitter.get, emitter.inputs)
         along = f"{x}.gather({self.axis}, {indices}.long())"
-        site.give(along if self.pointwise else f"{x}[{':, ' * self.axis}{indices}]")
+        emitter.give(along if self.pointwise else f"{x}[{':, ' * self.axis}{indices}]")
 
-    def to_keras(self, site: KerasSite) -> None:
+    def to_keras(self, emitter: KerasEmitter) -> None:
         function = "ops.take_along_axis" if self.pointwise else "ops.take"
-        site.give(invoke(function, *map(site.get, site.inputs), axis=self.axis))
+        emitter.give(invoke(function, *map(emitter.get, emitter.inputs), axis=self.axis))
 
 
 @dataclass(frozen=True)
 class OneHot(Op):
     depth: int
 
-    def to_torch(self, site: Site) -> None:
-        x = site.get(site.x)  # `F.one_hot` would raise where TensorFlow gives a row of zeros
-        cast = CASTS[site.outputs[0].dtype]
-        site.give(f"({x}[..., None] == torch.arange({self.depth}, device={x}.device)).{cast}()")
+    def to_torch(self, emitter: Emitter) -> None:
+        x = emitter.get(emitter.x)  # `F.one_hot` would raise where TensorFlow gives a row of zeros
+        cast = CASTS[emitter.outputs[0].dtype]
+        emitter.give(f"({x}[..., None] == torch.arange({self.depth}, device={x}.device)).{cast}()")
 
-    def to_keras(self, site: KerasSite) -> None:
-        site.give(invoke("ops.one_hot", site.get(site.x), self.depth, dtype="int32"))
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        emitter.give(invoke("ops.one_hot", emitter.get(emitter.x), self.depth, dtype="int32"))
 
 
 def indexed(call: Call, x: Value, items: list[Item]) -> Value:

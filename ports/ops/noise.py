@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import Member
+from ports.codegen.tree import omit_if_default
 from ports.graph.core import Op, Value
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site, channels_first
-from ports.graph.program import Member, Unless
+from ports.graph.orders import channels_first
 from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch
 from ports.ops.torch_call import TorchCall
 
@@ -19,8 +21,8 @@ class Noise(Op):
     amount: float
     shared_axes: tuple[int, ...] = ()  # along which one draw serves
 
-    def to_torch(self, site: Site) -> None:
-        order, rank = site.order(site.x), site.x.rank
+    def to_torch(self, emitter: Emitter) -> None:
+        order, rank = emitter.order(emitter.x), emitter.x.rank
         own = [axis for axis in range(rank) if axis not in self.shared_axes]
         if not self.shared_axes:
             module = Member.module(self.module, {"rate": self.amount})
@@ -29,17 +31,20 @@ class Noise(Op):
         else:
             shared = tuple(sorted(order.index(axis) for axis in self.shared_axes))
             module = Member.module("SharedDropout", {"rate": self.amount}, shared_dims=shared)
-        site.give(site.apply(module, site.get(site.x, order), role="noise"), order)
+        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role="noise"), order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        order, rank = site.order(site.x), site.x.rank
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        order, rank = emitter.order(emitter.x), emitter.x.rank
         shape = tuple(1 if axis in self.shared_axes else None for axis in order)
         kind, shared = self.module.replace("nn.", "layers."), shape if self.shared_axes else None
         if rank in (3, 4, 5) and shape == (None, *[1] * (rank - 2), None):
             kind, shared = f"layers.SpatialDropout{rank - 2}D", None
-        x = site.get(site.x, order)
-        site.give(
-            site.layer(kind, x, {"rate": self.amount}, noise_shape=Unless(shared, None)), order
+        x = emitter.get(emitter.x, order)
+        emitter.give(
+            emitter.layer(
+                kind, x, {"rate": self.amount}, noise_shape=omit_if_default(shared, None)
+            ),
+            order,
         )
 
 

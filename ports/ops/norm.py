@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import Member, Tensor
+from ports.codegen.tree import Omittable, compact, omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Order, Site, channels_first, channels_last
-from ports.graph.program import Member, Tensor, Unless, compact
+from ports.graph.orders import Order, channels_first, channels_last
 from ports.ops.elementwise import compute
 from ports.ops.indexing import ALL, indexed
 from ports.ops.reduce import reduced
@@ -31,20 +33,20 @@ class Norm(Op):
     beta: Weight | None
 
     @property
-    def affine(self) -> Unless:
-        return Unless(bool(self.gamma or self.beta), True)
+    def affine(self) -> Omittable:
+        return omit_if_default(bool(self.gamma or self.beta), True)
 
     def write_keras(
-        self, site: KerasSite, kind: str, order: Order, more: Any = None, **options: Any
+        self, emitter: KerasEmitter, kind: str, order: Order, more: Any = None, **options: Any
     ) -> None:
         tensors = {"gamma": Tensor.optional(self.gamma), "beta": Tensor.optional(self.beta)}
         if kind != "RMSNormalization":
             options |= {
-                "center": Unless(bool(self.beta), True),
-                "scale": Unless(bool(self.gamma), True),
+                "center": omit_if_default(bool(self.beta), True),
+                "scale": omit_if_default(bool(self.gamma), True),
             }
-        layer = site.module(f"layers.{kind}", {}, tensors | (more or {}), **options)
-        site.give(site.apply(layer, site.get(site.x, order)), order)
+        layer = emitter.module(f"layers.{kind}", {}, tensors | (more or {}), **options)
+        emitter.give(emitter.apply(layer, emitter.get(emitter.x, order)), order)
 
     def sizes(self, x: Value) -> tuple[int, ...]:
         return tuple(x.shape[axis] or 0 for axis in self.axes)
@@ -76,28 +78,28 @@ class BatchNorm(Norm):
             "running_var": Tensor.of(self.variance, statistic=True),
         }
 
-    def to_torch(self, site: Site) -> None:
-        order = channels_first(site.x.rank, self.axes[0])
+    def to_torch(self, emitter: Emitter) -> None:
+        order = channels_first(emitter.x.rank, self.axes[0])
         module = Member.module(
-            f"{'nn.' if self.trains else 'Frozen'}BatchNorm{max(site.x.rank - 2, 1)}d",
-            {"channels": self.sizes(site.x)[0]},
-            self.tensors(site.x) | self.statistics(),
-            eps=Unless(self.epsilon, 1e-5),
-            momentum=Unless(round(1 - self.momentum, 12) if self.trains else 0.1, 0.1),
+            f"{'nn.' if self.trains else 'Frozen'}BatchNorm{max(emitter.x.rank - 2, 1)}d",
+            {"channels": self.sizes(emitter.x)[0]},
+            self.tensors(emitter.x) | self.statistics(),
+            eps=omit_if_default(self.epsilon, 1e-5),
+            momentum=omit_if_default(round(1 - self.momentum, 12) if self.trains else 0.1, 0.1),
             affine=self.affine,
         )
-        site.give(site.apply(module, site.get(site.x, order), role="norm"), order)
+        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role="norm"), order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        order = site.order(site.x)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        order = emitter.order(emitter.x)
         self.write_keras(
-            site,
+            emitter,
             "BatchNormalization",
             order,
             self.statistics(),
-            axis=Unless(order.index(self.axes[0]), len(order) - 1),
-            momentum=Unless(self.momentum if self.trains else 0.99, 0.99),
-            epsilon=Unless(self.epsilon, 1e-3),
+            axis=omit_if_default(order.index(self.axes[0]), len(order) - 1),
+            momentum=omit_if_default(self.momentum if self.trains else 0.99, 0.99),
+            epsilon=omit_if_default(self.epsilon, 1e-3),
             trainable=self.trains and all(w.trainable for w in (self.gamma, self.beta) if w),
         )
 
@@ -106,26 +108,30 @@ class BatchNorm(Norm):
 class LayerNorm(Norm):
     centred: bool  # false in RMS normalisation
 
-    def last(self, site: Site) -> Order:
-        return (*(axis for axis in site.order(site.x) if axis not in self.axes), *self.axes)
+    def last(self, emitter: Emitter) -> Order:
+        return (*(axis for axis in emitter.order(emitter.x) if axis not in self.axes), *self.axes)
 
-    def to_torch(self, site: Site) -> None:
-        order = self.last(site)
-        sizes, tensors = self.sizes(site.x), self.tensors(site.x)
+    def to_torch(self, emitter: Emitter) -> None:
+        order = self.last(emitter)
+        sizes, tensors = self.sizes(emitter.x), self.tensors(emitter.x)
         module = Member.module(
             "nn.LayerNorm" if self.centred else "nn.RMSNorm",
             {"features": sizes if len(sizes) > 1 else compact(sizes)},
             tensors if self.centred else {"weight": tensors.get("weight")},
-            eps=Unless(self.epsilon, 1e-5) if self.centred else self.epsilon,
+            eps=omit_if_default(self.epsilon, 1e-5) if self.centred else self.epsilon,
             elementwise_affine=self.affine,
         )
-        site.give(site.apply(module, site.get(site.x, order), role="norm"), order)
+        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role="norm"), order)
 
-    def to_keras(self, site: KerasSite) -> None:
+    def to_keras(self, emitter: KerasEmitter) -> None:
         kind, usual = ("LayerNormalization", 1e-3) if self.centred else ("RMSNormalization", 1e-6)
-        axis = Unless(list(range(-len(self.axes), 0)), [-1])
+        axis = omit_if_default(list(range(-len(self.axes), 0)), [-1])
         self.write_keras(
-            site, kind, self.last(site), axis=axis, epsilon=Unless(self.epsilon, usual)
+            emitter,
+            kind,
+            self.last(emitter),
+            axis=axis,
+            epsilon=omit_if_default(self.epsilon, usual),
         )
 
 
@@ -133,20 +139,23 @@ class LayerNorm(Norm):
 class GroupNorm(Norm):
     groups: int
 
-    def to_torch(self, site: Site) -> None:
-        order = channels_first(site.x.rank, self.axes[0])
+    def to_torch(self, emitter: Emitter) -> None:
+        order = channels_first(emitter.x.rank, self.axes[0])
         module = Member.module(
             "nn.GroupNorm",
-            {"groups": self.groups, "channels": self.sizes(site.x)[0]},
-            self.tensors(site.x),
-            eps=Unless(self.epsilon, 1e-5),
+            {"groups": self.groups, "channels": self.sizes(emitter.x)[0]},
+            self.tensors(emitter.x),
+            eps=omit_if_default(self.epsilon, 1e-5),
             affine=self.affine,
         )
-        site.give(site.apply(module, site.get(site.x, order), role="norm"), order)
+        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role="norm"), order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        order, epsilon = channels_last(site.x.rank, self.axes[0]), Unless(self.epsilon, 1e-3)
-        self.write_keras(site, "GroupNormalization", order, groups=self.groups, epsilon=epsilon)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        order, epsilon = (
+            channels_last(emitter.x.rank, self.axes[0]),
+            omit_if_default(self.epsilon, 1e-3),
+        )
+        self.write_keras(emitter, "GroupNormalization", order, groups=self.groups, epsilon=epsilon)
 
 
 def _note_variance(call: Call, axis: int) -> None:

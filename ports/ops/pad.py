@@ -5,10 +5,11 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import Code, Member, invoke
+from ports.codegen.tree import omit_if_default
 from ports.graph.core import Op, Value
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site
-from ports.graph.program import Code, Member, Unless, invoke
 from ports.ops.indexing import along
 from ports.ops.registry import Call, RefusedError, numbers, reads, reads_torch
 from ports.ops.shape import joined
@@ -28,28 +29,33 @@ class Pad(Op):
     def is_zeros(self) -> bool:
         return (self.mode, self.value) == ("constant", 0)
 
-    def to_torch(self, site: Site) -> None:
-        order = site.order(site.x)
+    def to_torch(self, emitter: Emitter) -> None:
+        order = emitter.order(emitter.x)
         if self.mode == "constant":
             pads = tuple(itertools.dropwhile((0, 0).__eq__, (self.pads[axis] for axis in order)))
         else:  # PyTorch mirrors only the axes after the first two
             order = tuple(sorted(order, key=lambda axis: any(self.pads[axis])))
             pads = tuple(self.pads[axis] for axis in order[2:])
-        if site.origin.kind.startswith("ZeroPadding") and len(pads) <= site.x.rank - 2:
+        if emitter.origin.kind.startswith("ZeroPadding") and len(pads) <= emitter.x.rank - 2:
             # A module, so that blocks that differ only in their padding still fold.
             pads = tuple(self.pads[axis] for axis in order[2:])
             module = Member.module(f"nn.ZeroPad{len(pads)}d", {"pads": flat_pads(pads)})
-            site.give(site.apply(module, site.get(site.x, order), role="prelude"), order)
+            emitter.give(
+                emitter.apply(module, emitter.get(emitter.x, order), role="prelude"), order
+            )
             return
-        options = {"mode": Unless(self.mode, "constant"), "value": Unless(self.value, 0.0)}
-        site.give(
-            invoke("F.pad", site.get(site.x, order), flat_pads(pads), **options),
+        options = {
+            "mode": omit_if_default(self.mode, "constant"),
+            "value": omit_if_default(self.value, 0.0),
+        }
+        emitter.give(
+            invoke("F.pad", emitter.get(emitter.x, order), flat_pads(pads), **options),
             order,
             role="prelude",
         )
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order = site.as_held(site.x)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
         pads = tuple(self.pads[axis] for axis in order)
         if (
             self.is_zeros
@@ -57,12 +63,15 @@ class Pad(Op):
             and len(order) in (3, 4, 5)
             and not any(pads[0] + pads[-1])
         ):
-            site.give(keras_pad(site, x, pads[1:-1], 0), order)
+            emitter.give(keras_pad(emitter, x, pads[1:-1], 0), order)
             return
-        amounts = [[Code(site.size(amount)) for amount in pair] for pair in pads]
-        mode = Unless(self.mode.replace("replicate", "symmetric"), "constant")
-        site.give(
-            invoke("ops.pad", x, amounts, mode=mode, constant_values=Unless(self.value, 0.0)), order
+        amounts = [[Code(emitter.size(amount)) for amount in pair] for pair in pads]
+        mode = omit_if_default(self.mode.replace("replicate", "symmetric"), "constant")
+        emitter.give(
+            invoke(
+                "ops.pad", x, amounts, mode=mode, constant_values=omit_if_default(self.value, 0.0)
+            ),
+            order,
         )
 
     @property

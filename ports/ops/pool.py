@@ -5,10 +5,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import invoke
+from ports.codegen.tree import compact, omit_if_default
 from ports.graph.core import Value
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site
-from ports.graph.program import Unless, compact, invoke
 from ports.ops.activation import Activation
 from ports.ops.indexing import along, with_new_axis
 from ports.ops.pad import absorbing_pad, padded
@@ -21,20 +22,20 @@ from ports.ops.windows import ChannelOp, Window, flat_pads, keras_pad, per_axis
 
 KERAS_NAMES = {"max": "Max", "avg": "Average"}
 METHODS = {"max": "amax", "avg": "mean"}
-UNPADDED = Unless("valid", "valid")
+UNPADDED = omit_if_default("valid", "valid")
 
 
 @dataclass(frozen=True)
 class Pool(Window):
     reduction: str  # max or avg
 
-    def to_torch(self, site: Site) -> None:
-        order, pads = self.order(site.x.rank), self.pads(site.x)
+    def to_torch(self, emitter: Emitter) -> None:
+        order, pads = self.order(emitter.x.rank), self.pads(emitter.x)
         size, strides = compact(self.size), compact(self.strides)
         if self.reduction == "avg" and (pads is None or any(a != b for a, b in pads)):
-            x = site.get(site.x, order)
+            x = emitter.get(emitter.x, order)
             if isinstance(self.padding, str):
-                site.give(invoke("avg_pool_same", x, size, strides), order)
+                emitter.give(invoke("avg_pool_same", x, size, strides), order)
                 return
             sums = (
                 invoke(
@@ -45,35 +46,35 @@ class Pool(Window):
                 )
                 for y in (x, f"torch.ones_like({x})")
             )
-            site.give(" / ".join(sums), order)
+            emitter.give(" / ".join(sums), order)
             return
-        x, padding = self.padded(site, -math.inf)
+        x, padding = self.padded(emitter, -math.inf)
         code = invoke(
             f"F.{self.reduction}_pool{len(self.size)}d",
             x,
             size,
-            stride=Unless(strides, size),
-            padding=Unless(compact(padding), 0),
-            count_include_pad=Unless(self.reduction == "max" or not any(padding), True),
+            stride=omit_if_default(strides, size),
+            padding=omit_if_default(compact(padding), 0),
+            count_include_pad=omit_if_default(self.reduction == "max" or not any(padding), True),
         )
-        site.give(code, order)
+        emitter.give(code, order)
 
-    def to_keras(self, site: KerasSite) -> None:
+    def to_keras(self, emitter: KerasEmitter) -> None:
         """Padding never counts: it does not win a maximum, and is no part of an average."""
-        order, size = self.keras_order(site.x.rank), compact(self.size)
+        order, size = self.keras_order(emitter.x.rank), compact(self.size)
         kind = f"layers.{KERAS_NAMES[self.reduction]}Pooling{len(self.size)}D"
 
         def pool(x: str, padding: Any = UNPADDED) -> str:
-            strides = Unless(compact(self.strides), size)
-            return site.layer(kind, x, {"pool_size": size}, strides=strides, padding=padding)
+            strides = omit_if_default(compact(self.strides), size)
+            return emitter.layer(kind, x, {"pool_size": size}, strides=strides, padding=padding)
 
-        before = site.x.node and site.x.node.op
+        before = emitter.x.node and emitter.x.node.op
         harmless = self.reduction == "avg" or before in (Activation("relu"), Activation("relu6"))
-        y = pool(*self.keras_padded(site, 0.0 if harmless else -math.inf))
-        if self.reduction == "avg" and not self.keras_padding(site):
-            ones = site.step(f"ops.ones_like({site.get(site.x, order)}[..., :1])")
-            y += f" / {pool(keras_pad(site, ones, self.pads(site.x) or (), 0))}"
-        site.give(y, order)
+        y = pool(*self.keras_padded(emitter, 0.0 if harmless else -math.inf))
+        if self.reduction == "avg" and not self.keras_padding(emitter):
+            ones = emitter.step(f"ops.ones_like({emitter.get(emitter.x, order)}[..., :1])")
+            y += f" / {pool(keras_pad(emitter, ones, self.pads(emitter.x) or (), 0))}"
+        emitter.give(y, order)
 
 
 @dataclass(frozen=True)
@@ -81,16 +82,17 @@ class AdaptivePool(ChannelOp):
     reduction: str
     size: tuple[int, ...]
 
-    def to_torch(self, site: Site) -> None:
-        order = self.order(site.x.rank)
+    def to_torch(self, emitter: Emitter) -> None:
+        order = self.order(emitter.x.rank)
         function = f"F.adaptive_{self.reduction}_pool{len(self.size)}d"
-        site.give(invoke(function, site.get(site.x, order), compact(self.size)), order)
+        emitter.give(invoke(function, emitter.get(emitter.x, order), compact(self.size)), order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        order = self.keras_order(site.x.rank)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        order = self.keras_order(emitter.x.rank)
         kind = f"layers.Adaptive{KERAS_NAMES[self.reduction]}Pooling{len(self.size)}D"
-        site.give(
-            site.layer(kind, site.get(site.x, order), {"output_size": compact(self.size)}), order
+        emitter.give(
+            emitter.layer(kind, emitter.get(emitter.x, order), {"output_size": compact(self.size)}),
+            order,
         )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ports.graph.core import Size, Value
-from ports.graph.layout import channels_first, channels_last
+from ports.graph.orders import channels_first, channels_last
 from ports.ops.activation import Activation
 from ports.ops.dense import Flatten
 from ports.ops.elementwise import compute, converted

@@ -4,11 +4,12 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import MEMBER, Code, Member, Tensor, invoke
+from ports.codegen.tree import Omittable, omit_if_default
 from ports.graph.core import Initializer, Op, Value, Weight
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site
-from ports.graph.mapping import Home, Mapping, Permute, Reorder
-from ports.graph.program import MEMBER, Code, Member, Tensor, Unless, invoke
+from ports.graph.mapping import Location, Mapping, Permute, Reorder
 from ports.ops.activation import FUNCTIONS, canonical
 from ports.ops.indexing import ALL, Flip, Index, along, with_new_axis
 from ports.ops.noise import Noise, dropped
@@ -66,32 +67,34 @@ class Recurrent(Op):
                 found["bias_hh"] = Tensor.filled(bias.array.shape, 0.0)
         return found
 
-    def to_torch(self, site: Site) -> None:
-        x, *states = map(site.get, site.inputs)
+    def to_torch(self, emitter: Emitter) -> None:
+        x, *states = map(emitter.get, emitter.inputs)
         first = self.directions[0]
         sizes = {"input_size": len(first[0].array), "hidden_size": len(first[1].array)}
-        bias = Unless(len(first) == 3, True)
+        bias = omit_if_default(len(first) == 3, True)
         if self.is_stock:
-            self._write_stock(site, x, states, sizes, bias)
+            self._write_stock(emitter, x, states, sizes, bias)
             return
         options = {
-            "activation": Unless(_function(self.activation), Code("torch.tanh")),
-            "gate_activation": Unless(_function(self.gate_activation), Code("torch.sigmoid")),
-            "dropout": Unless(self.dropout, 0.0),
-            "recurrent_dropout": Unless(self.recurrent_dropout, 0.0),
-            "zero_masked": Unless(self.zero_masked and bool(self.mask), False),
+            "activation": omit_if_default(_function(self.activation), Code("torch.tanh")),
+            "gate_activation": omit_if_default(
+                _function(self.gate_activation), Code("torch.sigmoid")
+            ),
+            "dropout": omit_if_default(self.dropout, 0.0),
+            "recurrent_dropout": omit_if_default(self.recurrent_dropout, 0.0),
+            "zero_masked": omit_if_default(self.zero_masked and bool(self.mask), False),
         }
         kind = f"Keras{self.kind}{'' if self.reset_after else 'ResetBefore'}"
         module = Member.module(kind, sizes, {**self.tensors(first)}, bias=bias, **options)
-        mask = Unless(self.mask and Code(site.get(self.mask)), None)
-        pattern = ", ".join(["{}"] * len(site.outputs))
+        mask = omit_if_default(self.mask and Code(emitter.get(self.mask)), None)
+        pattern = ", ".join(["{}"] * len(emitter.outputs))
         for index, result in enumerate(
-            site.unpack(invoke(MEMBER, x, *states, mask=mask), pattern, module)
+            emitter.unpack(invoke(MEMBER, x, *states, mask=mask), pattern, module)
         ):
-            site.give(result, index=index)
+            emitter.give(result, index=index)
 
     def _write_stock(
-        self, site: Site, x: str, states: list[str], sizes: dict[str, int], bias: Unless
+        self, emitter: Emitter, x: str, states: list[str], sizes: dict[str, int], bias: Omittable
     ) -> None:
         tensors: dict[str, Tensor | None] = {
             f"{name}_l0{suffix}": tensor
@@ -103,10 +106,10 @@ class Recurrent(Op):
             STOCK[self.kind],
             sizes,
             tensors,
-            nonlinearity=Unless(self.activation, "tanh"),
+            nonlinearity=omit_if_default(self.activation, "tanh"),
             bias=bias,
             batch_first=True,
-            bidirectional=Unless(two_way, False),
+            bidirectional=omit_if_default(two_way, False),
         )
         each = 2 if self.kind == "LSTM" else 1
         rows = (states[place::each] for place in range(each))
@@ -114,39 +117,39 @@ class Recurrent(Op):
             f"torch.stack([{', '.join(row)}])" if two_way else f"{row[0]}[None]" for row in rows
         )
         initial = [f"({', '.join(starts)})"] if states else []
-        used = [*map(site.is_used, site.outputs[1:])]
+        used = [*map(emitter.is_used, emitter.outputs[1:])]
         pattern = "{}, ({}, {})" if self.kind == "LSTM" and any(used) else "{}, {}"
-        sequence, *finals = site.unpack(invoke(MEMBER, x, *initial), pattern, module)
-        site.give(sequence)
+        sequence, *finals = emitter.unpack(invoke(MEMBER, x, *initial), pattern, module)
+        emitter.give(sequence)
         for index in (index for index, is_used in enumerate(used) if is_used):
             direction, state = divmod(index, len(finals))
-            site.give(f"{finals[state]}[{direction}]", index=index + 1)
+            emitter.give(f"{finals[state]}[{direction}]", index=index + 1)
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, *states = map(site.get, site.inputs)
-        used, first = [*map(site.is_used, site.outputs)], self.directions[0]
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, *states = map(emitter.get, emitter.inputs)
+        used, first = [*map(emitter.is_used, emitter.outputs)], self.directions[0]
         only_last = len(self.directions) == 1 and not any(used[:1] + used[2:])
         with_states = any(used[1:]) and not only_last
         options = {
-            "activation": Unless(self.activation, "tanh"),
-            "use_bias": Unless(len(first) == 3, True),
-            "return_sequences": Unless(not only_last, False),
-            "return_state": Unless(with_states, False),
+            "activation": omit_if_default(self.activation, "tanh"),
+            "use_bias": omit_if_default(len(first) == 3, True),
+            "return_sequences": omit_if_default(not only_last, False),
+            "return_state": omit_if_default(with_states, False),
         }
         weights = (weight for direction in self.directions for weight in direction)
         tensors = {str(place): Tensor.of(weight) for place, weight in enumerate(weights)}
         kind, units = f"layers.{self.kind}", len(first[1].array)
         if len(self.directions) == 1:
-            layer = site.module(kind, {"units": units}, tensors, **options)
+            layer = emitter.module(kind, {"units": units}, tensors, **options)
         else:
             inner = Code(invoke(kind, units, **options))
-            layer = site.module("layers.Bidirectional", {"layer": inner}, tensors)
-        code = invoke(MEMBER, x, initial_state=Unless([*map(Code, states)], []))
-        count = len(site.outputs) if with_states else 1
+            layer = emitter.module("layers.Bidirectional", {"layer": inner}, tensors)
+        code = invoke(MEMBER, x, initial_state=omit_if_default([*map(Code, states)], []))
+        count = len(emitter.outputs) if with_states else 1
         for index, result in enumerate(
-            site.unpack(code, ", ".join(["{}"] * count), layer), only_last
+            emitter.unpack(code, ", ".join(["{}"] * count), layer), only_last
         ):
-            site.give(result, index=index)
+            emitter.give(result, index=index)
 
 
 def _mappings(kind: str) -> tuple[Mapping, Mapping]:
@@ -280,10 +283,10 @@ def _torch_layer(
         weights = [call.take(kernel, way), call.take(recurrent, way)]
         if biases and kind == "GRU":
             weights.append(
-                call.held(*((b, Home(b.name, way, column=c)) for c, b in enumerate(biases)))
+                call.held(*((b, Location(b.name, way, column=c)) for c, b in enumerate(biases)))
             )
         elif biases:
-            weights.append(call.held(*((bias, Home(bias.name, bias_way)) for bias in biases)))
+            weights.append(call.held(*((bias, Location(bias.name, bias_way)) for bias in biases)))
             if len(live) == 2:
                 weights[-1].twice = True
                 message = (

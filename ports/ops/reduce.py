@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import invoke
+from ports.codegen.tree import compact, omit_if_default
 from ports.graph.core import Op, Value
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site, without
-from ports.graph.program import Unless, compact, invoke
+from ports.graph.orders import without
 from ports.ops.elementwise import Guarded, compute, converted
 from ports.ops.registry import Call, RefusedError, axes, reads, reads_torch
 from ports.ops.sizes import arithmetic, lengths_of, product
@@ -23,30 +25,33 @@ class Reduce(Op):
     axes: tuple[int, ...]
     keep: bool
 
-    def to_torch(self, site: Site) -> None:
-        code, order = site.as_held(site.x)
+    def to_torch(self, emitter: Emitter) -> None:
+        code, order = emitter.as_held(emitter.x)
         dims = tuple(sorted(order.index(axis) for axis in self.axes))
         # `prod` takes one axis at a time.
         for dim in dims[::-1] if self.method == "prod" or len(dims) == 1 else [dims]:
             biased = {"correction": 0} if self.method == "var" else {}
             code = invoke(
-                f"{code}.{self.method}", dim=dim, keepdim=Unless(self.keep, False), **biased
+                f"{code}.{self.method}",
+                dim=dim,
+                keepdim=omit_if_default(self.keep, False),
+                **biased,
             )
-        site.give(code, order if self.keep else without(order, self.axes))
+        emitter.give(code, order if self.keep else without(order, self.axes))
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order = site.as_held(site.x)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
         axes, keep = (
             tuple(sorted(order.index(axis) for axis in self.axes)),
-            Unless(self.keep, False),
+            omit_if_default(self.keep, False),
         )
         spatial = axes == tuple(range(1, len(order) - 1)) and len(order) in (3, 4, 5)
-        if spatial and self.method in ("mean", "amax") and site.x.dtype == "float32":
+        if spatial and self.method in ("mean", "amax") and emitter.x.dtype == "float32":
             kind = "Average" if self.method == "mean" else "Max"
-            code = site.layer(f"layers.Global{kind}Pooling{len(axes)}D", x, keepdims=keep)
+            code = emitter.layer(f"layers.Global{kind}Pooling{len(axes)}D", x, keepdims=keep)
         else:
             code = invoke(f"ops.{self.method}", x, axis=compact(axes), keepdims=keep)
-        site.give(code, order if self.keep else without(order, self.axes))
+        emitter.give(code, order if self.keep else without(order, self.axes))
 
 
 @dataclass(frozen=True)
@@ -55,15 +60,15 @@ class Cumsum(Op):
     exclusive: bool
     reverse: bool
 
-    def to_torch(self, site: Site) -> None:
-        x, order = site.as_held(site.x)
+    def to_torch(self, emitter: Emitter) -> None:
+        x, order = emitter.as_held(emitter.x)
         dim = order.index(self.axis)
         flip = f".flip({dim})" * self.reverse
-        site.give(f"{x}{flip}.cumsum({dim}){flip}" + f" - {x}" * self.exclusive, order)
+        emitter.give(f"{x}{flip}.cumsum({dim}){flip}" + f" - {x}" * self.exclusive, order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order = site.as_held(site.x)
-        site.give(invoke("ops.cumsum", x, axis=order.index(self.axis)), order)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(invoke("ops.cumsum", x, axis=order.index(self.axis)), order)
 
 
 @reads(*(f"tf.{name}" for name in METHODS))

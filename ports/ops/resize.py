@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import Code, invoke, literal
+from ports.codegen.tree import compact, omit_if_default
 from ports.graph.core import Size, Value
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site
-from ports.graph.program import Code, Unless, compact, invoke, literal
 from ports.ops.indexing import Index
 from ports.ops.registry import (
     Call,
@@ -32,53 +33,58 @@ class Resize(ChannelOp):
     factors: tuple[int, ...] = ()
     align_corners: bool = False
 
-    def to_torch(self, site: Site) -> None:
-        order = self.order(site.x.rank)
+    def to_torch(self, emitter: Emitter) -> None:
+        order = self.order(emitter.x.rank)
         if self.size:
-            amount = {"size": tuple(Code(site.size(size)) for size in self.size)}
+            amount = {"size": tuple(Code(emitter.size(size)) for size in self.size)}
         else:
             amount = {"scale_factor": compact(self.factors)}
-        options = {"mode": Unless(self.mode, "nearest")}
-        options["align_corners"] = Unless(self.align_corners, False)
-        site.give(invoke("F.interpolate", site.get(site.x, order), **amount, **options), order)
+        options = {"mode": omit_if_default(self.mode, "nearest")}
+        options["align_corners"] = omit_if_default(self.align_corners, False)
+        emitter.give(
+            invoke("F.interpolate", emitter.get(emitter.x, order), **amount, **options), order
+        )
 
-    def to_keras(self, site: KerasSite) -> None:
-        order, linear = self.keras_order(site.x.rank), "linear" in self.mode
-        x, rank = site.get(site.x, order), site.x.rank - 2
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        order, linear = self.keras_order(emitter.x.rank), "linear" in self.mode
+        x, rank = emitter.get(emitter.x, order), emitter.x.rank - 2
         stock = not self.align_corners and (self.mode == "bilinear" or not linear)
         if stock and self.factors:
-            interpolation = Unless(self.mode if linear else "nearest", "nearest")
+            interpolation = omit_if_default(self.mode if linear else "nearest", "nearest")
             factors = {"size": compact(self.factors)}
-            code = site.layer(f"layers.UpSampling{rank}D", x, factors, interpolation=interpolation)
+            code = emitter.layer(
+                f"layers.UpSampling{rank}D", x, factors, interpolation=interpolation
+            )
         else:
-            size = tuple(Code(site.size(length)) for length in self.size or ())
+            size = tuple(Code(emitter.size(length)) for length in self.size or ())
             if stock and linear:
                 code = invoke("ops.image.resize", x, size)
             else:
                 mode = literal("linear" if linear else self.mode)
-                aligned = Unless(self.align_corners, False)
+                aligned = omit_if_default(self.align_corners, False)
                 code = invoke("interpolate", x, size, mode, align_corners=aligned)
-                code = site.in_a_layer(code, site.outputs[0], order)
-        site.give(code, order)
+                code = emitter.in_a_layer(code, emitter.outputs[0], order)
+        emitter.give(code, order)
 
 
 @dataclass(frozen=True)
 class Resample(ChannelOp):
     """A resize that the target lacks, as one matrix for the rows and one for the columns."""
 
-    def to_torch(self, site: Site) -> None:
-        x, rows, columns = site.inputs
-        site.give(
-            f"{site.get(rows)} @ {site.get(x, self.order(4))} @ {site.get(columns)}", self.order(4)
+    def to_torch(self, emitter: Emitter) -> None:
+        x, rows, columns = emitter.inputs
+        emitter.give(
+            f"{emitter.get(rows)} @ {emitter.get(x, self.order(4))} @ {emitter.get(columns)}",
+            self.order(4),
         )
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, rows, columns = site.inputs
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, rows, columns = emitter.inputs
         y = invoke(
-            "ops.einsum", "'bhwc,ih->biwc'", site.get(x, self.keras_order(4)), site.get(rows)
+            "ops.einsum", "'bhwc,ih->biwc'", emitter.get(x, self.keras_order(4)), emitter.get(rows)
         )
-        y = invoke("ops.einsum", "'bhwc,wj->bhjc'", site.step(y), site.get(columns))
-        site.give(y, self.keras_order(4))
+        y = invoke("ops.einsum", "'bhwc,wj->bhjc'", emitter.step(y), emitter.get(columns))
+        emitter.give(y, self.keras_order(4))
 
 
 @dataclass(frozen=True)
@@ -86,8 +92,10 @@ class MoveBlocks(ChannelOp):
     function: str
     size: int
 
-    def to_torch(self, site: Site) -> None:
-        site.give(invoke(self.function, site.get(site.x, self.order(4)), self.size), self.order(4))
+    def to_torch(self, emitter: Emitter) -> None:
+        emitter.give(
+            invoke(self.function, emitter.get(emitter.x, self.order(4)), self.size), self.order(4)
+        )
 
 
 @reads(

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import Code, invoke
 from ports.graph.core import Op, Size, Value
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Order, Site, source_order, without
-from ports.graph.program import Code, invoke
+from ports.graph.orders import Order, source_order, without
 from ports.ops.reduce import Reduce
 from ports.ops.registry import Call, RefusedError, axes, reads, sizes
 from ports.ops.sizes import known
@@ -22,25 +23,29 @@ from ports.ops.sizes import known
 class Reshape(Op):
     shape: tuple[Size, ...]
 
-    def lowered(self, site: Site) -> tuple[str, Order, list[str]]:
+    def lowered(self, emitter: Emitter) -> tuple[str, Order, list[str]]:
         """The input, the order in which the result is held, and its sizes in that order."""
-        before, after = _orders(site, site.x, site.outputs[0])
-        return site.get(site.x, before), after, [site.size(self.shape[axis]) for axis in after]
+        before, after = _orders(emitter, emitter.x, emitter.outputs[0])
+        return (
+            emitter.get(emitter.x, before),
+            after,
+            [emitter.size(self.shape[axis]) for axis in after],
+        )
 
-    def to_torch(self, site: Site) -> None:
-        x, order, shape = self.lowered(site)
-        site.give(invoke(f"{x}.reshape", *shape or ["()"]), order)
+    def to_torch(self, emitter: Emitter) -> None:
+        x, order, shape = self.lowered(emitter)
+        emitter.give(invoke(f"{x}.reshape", *shape or ["()"]), order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order, shape = self.lowered(site)
-        before, after = _orders(site, site.x, site.outputs[0])[0], site.outputs[0]
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order, shape = self.lowered(emitter)
+        before, after = _orders(emitter, emitter.x, emitter.outputs[0])[0], emitter.outputs[0]
         rest = [after.shape[axis] or -1 for axis in order[1:]]
-        lengths = _lengths(site.x, after)
+        lengths = _lengths(emitter.x, after)
         batched = rest and before and lengths and lengths[0][before[0]] == lengths[1][order[0]]
         if batched and rest.count(-1) <= 1:
-            site.give(site.layer("layers.Reshape", x, {"shape": tuple(rest)}), order)
+            emitter.give(emitter.layer("layers.Reshape", x, {"shape": tuple(rest)}), order)
         else:
-            site.give(invoke("ops.reshape", x, tuple(map(Code, shape))), order)
+            emitter.give(invoke("ops.reshape", x, tuple(map(Code, shape))), order)
 
 
 def _lengths(*values: Value) -> list[list[tuple[int, ...]]] | None:
@@ -69,9 +74,9 @@ def _groups(x: Value, y: Value) -> list[tuple[list[int], list[int]]]:
     return [(long[0][a:b], long[1][c:d]) for (a, c), (b, d) in itertools.pairwise(cuts)]
 
 
-def _orders(site: Site, x: Value, y: Value) -> tuple[Order, Order]:
+def _orders(emitter: Emitter, x: Value, y: Value) -> tuple[Order, Order]:
     """How to hold a reshape's input and result, so that few axes move: whole groups need not."""
-    held = site.order(x)
+    held = emitter.order(x)
     groups = sorted(
         _groups(x, y), key=lambda g: -1 if 0 in g[0] else max(map(held.index, g[0]), default=0)
     )
@@ -81,7 +86,7 @@ def _orders(site: Site, x: Value, y: Value) -> tuple[Order, Order]:
         fitting = (order for order in orders if [a for a in order if a in wanted] == wanted)
         return next(fitting, (*wanted, *(a for a in range(value.rank) if a not in wanted)))
 
-    usual = [site.image_order(y.rank)] if y.rank > 3 else []
+    usual = [emitter.image_order(y.rank)] if y.rank > 3 else []
     return first_fitting(0, x, held, source_order(x.rank)), first_fitting(
         1, y, *usual, source_order(y.rank)
     )
@@ -93,9 +98,9 @@ class Transpose(Op):
 
     axes: tuple[int, ...]
 
-    def to_torch(self, site: Site) -> None:
-        x, order = site.as_held(site.x)
-        site.give(x, tuple(self.axes.index(axis) for axis in order))
+    def to_torch(self, emitter: Emitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(x, tuple(self.axes.index(axis) for axis in order))
 
     to_keras = to_torch
 
@@ -105,18 +110,20 @@ class Join(Op):
     axis: int
     stack: bool = False
 
-    def lowered(self, site: Site) -> tuple[list[Code], int, Order | None]:
-        order = None if self.stack else site.leading_order(site.inputs)
-        parts = [Code(site.get(value, order)) for value in site.inputs]
+    def lowered(self, emitter: Emitter) -> tuple[list[Code], int, Order | None]:
+        order = None if self.stack else emitter.leading_order(emitter.inputs)
+        parts = [Code(emitter.get(value, order)) for value in emitter.inputs]
         return parts, self.axis if order is None else order.index(self.axis), order
 
-    def to_torch(self, site: Site) -> None:
-        parts, dim, order = self.lowered(site)
-        site.give(invoke("torch.stack" if self.stack else "torch.cat", parts, dim=dim), order)
+    def to_torch(self, emitter: Emitter) -> None:
+        parts, dim, order = self.lowered(emitter)
+        emitter.give(invoke("torch.stack" if self.stack else "torch.cat", parts, dim=dim), order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        parts, axis, order = self.lowered(site)
-        site.give(invoke("ops.stack" if self.stack else "ops.concatenate", parts, axis=axis), order)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        parts, axis, order = self.lowered(emitter)
+        emitter.give(
+            invoke("ops.stack" if self.stack else "ops.concatenate", parts, axis=axis), order
+        )
 
 
 @dataclass(frozen=True)
@@ -125,28 +132,28 @@ class Split(Op):
     lengths: tuple[int, ...] | None = None  # None for equal parts
     unstack: bool = False
 
-    def to_torch(self, site: Site) -> None:
-        x, order = site.as_held(site.x)
-        dim, count = order.index(self.axis), len(site.outputs)
+    def to_torch(self, emitter: Emitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        dim, count = order.index(self.axis), len(emitter.outputs)
         if self.unstack:
             code, order = f"{x}.unbind({dim})", without(order, [self.axis])
         else:
             code = invoke(
                 f"{x}.{'split' if self.lengths else 'chunk'}", self.lengths or count, dim=dim
             )
-        for index, part in enumerate(site.unpack(code, "{}, " * count)):
-            site.give(part, order, index)
+        for index, part in enumerate(emitter.unpack(code, "{}, " * count)):
+            emitter.give(part, order, index)
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order = site.as_held(site.x)
-        axis, count = order.index(self.axis), len(site.outputs)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        axis, count = order.index(self.axis), len(emitter.outputs)
         if self.unstack:
             code, order = invoke("ops.unstack", x, axis=axis), without(order, [self.axis])
         else:
             cuts = list(itertools.accumulate(self.lengths[:-1])) if self.lengths else count
             code = invoke("ops.split", x, cuts, axis=axis)
-        for index, part in enumerate(site.unpack(code, "{}, " * count)):
-            site.give(part, order, index)
+        for index, part in enumerate(emitter.unpack(code, "{}, " * count)):
+            emitter.give(part, order, index)
 
 
 @dataclass(frozen=True)
@@ -154,17 +161,17 @@ class Repeat(Op):
     method: str  # repeat, by these counts; or expand, to these sizes
     amounts: tuple[Size, ...]
 
-    def to_torch(self, site: Site) -> None:
-        same_rank = site.x.rank == len(self.amounts)
-        order = site.order(site.x) if same_rank else source_order(len(self.amounts))
-        amounts = [site.size(self.amounts[axis]) for axis in order]
-        x = site.get(site.x, order if same_rank else None)
-        site.give(invoke(f"{x}.{self.method}", *amounts), order)
+    def to_torch(self, emitter: Emitter) -> None:
+        same_rank = emitter.x.rank == len(self.amounts)
+        order = emitter.order(emitter.x) if same_rank else source_order(len(self.amounts))
+        amounts = [emitter.size(self.amounts[axis]) for axis in order]
+        x = emitter.get(emitter.x, order if same_rank else None)
+        emitter.give(invoke(f"{x}.{self.method}", *amounts), order)
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order = site.as_held(site.x)
-        amounts = tuple(Code(site.size(self.amounts[axis])) for axis in order)
-        site.give(invoke("ops.tile", x, amounts), order)
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        amounts = tuple(Code(emitter.size(self.amounts[axis])) for axis in order)
+        emitter.give(invoke("ops.tile", x, amounts), order)
 
 
 @reads("tf.Reshape")

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import Code, invoke, literal
 from ports.graph.core import SIZE, Op, Shape, Size, Value
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Site
-from ports.graph.program import Code, invoke, literal
 from ports.ops.registry import Call, RefusedError, numbers, reads, reads_torch, sizes
 from ports.ops.torch_call import TorchCall
 
@@ -27,13 +27,13 @@ STAND_IN = -(2**30)
 class Length(Op):
     axis: int
 
-    def to_torch(self, site: Site) -> None:
-        x, order = site.as_held(site.x)
-        site.give(f"{x}.shape[{order.index(self.axis)}]", role="cheap")
+    def to_torch(self, emitter: Emitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(f"{x}.shape[{order.index(self.axis)}]", role="cheap")
 
-    def to_keras(self, site: KerasSite) -> None:
-        x, order = site.as_held(site.x)
-        site.give(f"ops.shape({x})[{order.index(self.axis)}]")
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(f"ops.shape({x})[{order.index(self.axis)}]")
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Arithmetic(Op):
     sign: str
     operands: tuple[Size, Size]
 
-    def to_torch(self, site: Site) -> None:
-        a, b = map(site.size, self.operands)
-        site.give(
+    def to_torch(self, emitter: Emitter) -> None:
+        a, b = map(emitter.size, self.operands)
+        emitter.give(
             f"{self.sign}({a}, {b})" if self.sign.isalpha() else f"{a} {self.sign} {b}",
             role="cheap",
         )
@@ -59,23 +59,23 @@ class Create(Op):
     sizes: tuple[Size, ...]
     fill: Any = None
 
-    def to_torch(self, site: Site) -> None:
-        arguments: list[Any] = [Code(site.size(size)) for size in self.sizes]
+    def to_torch(self, emitter: Emitter) -> None:
+        arguments: list[Any] = [Code(emitter.size(size)) for size in self.sizes]
         if self.fill is not None:
             arguments = [tuple(arguments), literal(self.fill)]
-        device = Code(f"{site.as_held(site.x)[0]}.device")
-        dtype = site.outputs[0].dtype
+        device = Code(f"{emitter.as_held(emitter.x)[0]}.device")
+        dtype = emitter.outputs[0].dtype
         cast = ".float()" * (
             dtype == "float32" and not isinstance(self.fill, float)
         ) + ".bool()" * (dtype == "bool")
-        site.give(invoke(f"torch.{self.function}", *arguments, device=device) + cast)
+        emitter.give(invoke(f"torch.{self.function}", *arguments, device=device) + cast)
 
-    def to_keras(self, site: KerasSite) -> None:
-        arguments: list[Any] = [Code(site.size(size)) for size in self.sizes]
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        arguments: list[Any] = [Code(emitter.size(size)) for size in self.sizes]
         if self.fill is not None:
             arguments = [tuple(arguments), literal(self.fill)]
-        dtype = site.outputs[0].dtype.replace("64", "32")
-        site.give(invoke(f"ops.{self.function}", *arguments, dtype=dtype))
+        dtype = emitter.outputs[0].dtype.replace("64", "32")
+        emitter.give(invoke(f"ops.{self.function}", *arguments, dtype=dtype))
 
 
 def packed(items: Any) -> Value:

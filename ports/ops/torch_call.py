@@ -7,7 +7,7 @@ import numpy as np
 
 from ports.graph import mapping
 from ports.graph.core import Value, Weight
-from ports.graph.mapping import UNCHANGED, Home, Mapping
+from ports.graph.mapping import UNCHANGED, Location, Mapping
 from ports.ops.registry import Call
 
 
@@ -19,8 +19,8 @@ class TorchCall(Call):
 
     def whole(self, name: str, array: np.ndarray, trainable: bool) -> Weight:
         """A parameter as PyTorch holds it."""
-        weight = Weight(name.rpartition(".")[2], array, trainable, None, (Home(name),))
-        return self.made.setdefault(weight.homes, weight)
+        weight = Weight(name.rpartition(".")[2], array, trainable, None, (Location(name),))
+        return self.made.setdefault(weight.locations, weight)
 
     def owns(self, *values: Value | None) -> bool:
         """Whether a stock layer can hold these: parameters of its own, all frozen or none."""
@@ -37,23 +37,23 @@ class TorchCall(Call):
         idle = weight and not weight.trainable and np.all(weight.array == neutral)
         return None if idle and not self.owns(value, beside) else value
 
-    def held(self, *parts: tuple[Value, Home]) -> Weight:
+    def held(self, *parts: tuple[Value, Location]) -> Weight:
         """The weight, in Keras's layout, that PyTorch keeps in these parameters or buffers."""
-        homes = tuple(home for _, home in parts)
-        if homes not in self.made:
+        locations = tuple(location for _, location in parts)
+        if locations not in self.made:
             weights = [parameter(value) for value, _ in parts]
             arrays = {
                 value.name: weight.array if weight else value.constant
                 for (value, _), weight in zip(parts, weights, strict=True)
             }
             trainable = any(weight and weight.trainable for weight in weights)
-            name = homes[0].name.rpartition(".")[2]
-            array = mapping.gather(homes, arrays)
-            self.made[homes] = Weight(name, array, trainable, None, homes)
-        return self.made[homes]
+            name = locations[0].name.rpartition(".")[2]
+            array = mapping.gather(locations, arrays)
+            self.made[locations] = Weight(name, array, trainable, None, locations)
+        return self.made[locations]
 
     def take(self, value: Value, way: Mapping = UNCHANGED) -> Weight:
-        return self.held((value, Home(value.name, way)))
+        return self.held((value, Location(value.name, way)))
 
     def take_any(self, value: Value | None) -> Weight | None:
         return self.take(value) if value else None

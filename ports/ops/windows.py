@@ -3,10 +3,12 @@
 import dataclasses
 from dataclasses import dataclass
 
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import invoke
+from ports.codegen.tree import Omittable, compact, omit_if_default
 from ports.graph.core import Op, Value
-from ports.graph.keras_site import KerasSite
-from ports.graph.layout import Order, Site, channels_first, channels_last, source_order
-from ports.graph.program import Unless, compact, invoke
+from ports.graph.orders import Order, channels_first, channels_last, source_order
 
 Pads = tuple[tuple[int, int], ...]  # before and after, for each axis
 
@@ -58,25 +60,25 @@ class Window(ChannelOp):
                 pads.append((total // 2, total - total // 2))
         return tuple(pads)
 
-    def padded(self, site: Site, fill: float = 0.0) -> tuple[str, tuple[int, ...]]:
+    def padded(self, emitter: Emitter, fill: float = 0.0) -> tuple[str, tuple[int, ...]]:
         """The input, padded where the sides differ, and the padding that is left to the op."""
-        x, pads = site.get(site.x, self.order(site.x.rank)), self.pads(site.x)
+        x, pads = emitter.get(emitter.x, self.order(emitter.x.rank)), self.pads(emitter.x)
         if pads is not None and all(before == after for before, after in pads):
             return x, tuple(before for before, _ in pads)
-        value = Unless(fill, 0.0)
+        value = omit_if_default(fill, 0.0)
         if pads is None:
             code = invoke("pad_same", x, compact(self.extents), compact(self.strides), value=value)
         else:
             code = invoke("F.pad", x, flat_pads(pads), value=value)
-        return site.step(code, role="prelude"), (0,) * len(self.size)
+        return emitter.step(code, role="prelude"), (0,) * len(self.size)
 
-    def keras_padding(self, site: KerasSite) -> str | None:
+    def keras_padding(self, emitter: KerasEmitter) -> str | None:
         """Keras's name for this padding, if it has one."""
-        pads = self.pads(site.x) or ()
+        pads = self.pads(emitter.x) or ()
         if not any(map(any, pads)):
             return "valid"
         # An open axis may seem fixed after many strides, so only a model without any is trusted.
-        x = Value((None,) * site.x.rank) if site.plan.graph.has_open_axes else site.x
+        x = Value((None,) * emitter.x.rank) if emitter.plan.graph.has_open_axes else emitter.x
         same = dataclasses.replace(self, padding="same").pads(x)
         if same and all(
             ours[0] == theirs[0] and (ours == theirs or (length and -(-length // stride) == result))
@@ -85,25 +87,28 @@ class Window(ChannelOp):
                 same,
                 self.spatial(x),
                 self.strides,
-                self.spatial(site.outputs[0]),
+                self.spatial(emitter.outputs[0]),
                 strict=True,
             )
         ):
             return "same"
         return None
 
-    def keras_padded(self, site: KerasSite, fill: float = 0.0) -> tuple[str, Unless]:
+    def keras_padded(self, emitter: KerasEmitter, fill: float = 0.0) -> tuple[str, Omittable]:
         """The input, padded unless Keras has a name for that, and the layer's `padding`."""
-        x, name = site.get(site.x, self.keras_order(site.x.rank)), self.keras_padding(site)
-        x = x if name else keras_pad(site, x, self.pads(site.x) or (), fill)
-        return x, Unless(name or "valid", "valid")
+        x, name = (
+            emitter.get(emitter.x, self.keras_order(emitter.x.rank)),
+            self.keras_padding(emitter),
+        )
+        x = x if name else keras_pad(emitter, x, self.pads(emitter.x) or (), fill)
+        return x, omit_if_default(name or "valid", "valid")
 
 
-def keras_pad(site: KerasSite, x: str, pads: Pads, fill: float) -> str:
+def keras_pad(emitter: KerasEmitter, x: str, pads: Pads, fill: float) -> str:
     """Pad the spatial axes of a channels-last tensor."""
     if fill:
-        return site.step(invoke("ops.pad", x, ((0, 0), *pads, (0, 0)), constant_values=fill))
-    return site.layer(f"layers.ZeroPadding{len(pads)}D", x, {"pads": keras_pads(pads)})
+        return emitter.step(invoke("ops.pad", x, ((0, 0), *pads, (0, 0)), constant_values=fill))
+    return emitter.layer(f"layers.ZeroPadding{len(pads)}D", x, {"pads": keras_pads(pads)})
 
 
 def keras_pads(pads: Pads) -> int | tuple[int, int] | Pads:

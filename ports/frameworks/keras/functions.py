@@ -3,10 +3,10 @@
 import re
 from collections import Counter
 
-from ports.graph import loops
-from ports.graph.names import Namespace, identifier, input_names
-from ports.graph.program import MEMBER, Block, Member, Step
-from ports.graph.statements import Statement, write_body
+from ports.codegen import loops
+from ports.codegen.names import Namespace, identifier, input_names
+from ports.codegen.program import MEMBER, Block, Member, Step
+from ports.codegen.statements import Statement, write_body
 
 
 def has_weights(member: Member) -> bool:

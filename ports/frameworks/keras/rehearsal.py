@@ -19,7 +19,7 @@ from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass, Step
 from ports.frameworks.slots import Access, Kind, Owner, State
 from ports.frameworks.structures import flatten
 from ports.graph.core import Weight
-from ports.graph.mapping import Home
+from ports.graph.mapping import Location
 
 # What TensorFlow raises for a case that its CPU kernels lack.
 NO_KERNEL = (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError, tf.errors.NotFoundError)
@@ -37,8 +37,8 @@ class Rehearsal(rehearsal.Rehearsal):
         self.seeds = {id(seed.state) for layer in found for seed in _seed_generators(layer)}
         self.state = State([*map(_owner, found)], self._access_to)
 
-    def homes(self, weight: Weight) -> tuple[Home, ...]:
-        return (Home(_name(weight.variable)),)
+    def locations(self, weight: Weight) -> tuple[Location, ...]:
+        return (Location(_name(weight.variable)),)
 
     def call(self, arrays: Arrays, training: bool, journal: Journal | None = None) -> Arrays:
         return [*map(np.asarray, self._forward([*map(tf.constant, arrays)], training, journal))]

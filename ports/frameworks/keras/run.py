@@ -27,7 +27,7 @@ class Source:
     def __init__(self, model: Any, given: Any, closes_axes: bool) -> None:
         """`given` is the inputs as Values, in a list or a dict; None takes the model's own.
 
-        Unless it `closes_axes`, an axis that the model declares open stays open.
+        omit_if_default it `closes_axes`, an axis that the model declares open stays open.
         """
         self.model, self.version = model, keras_version(model) or 3
         self.keras = importlib.import_module("tf_keras" if self.version == 2 else "keras")

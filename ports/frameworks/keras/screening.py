@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from ports.codegen.names import identifier
 from ports.errors import PortsError, listed
 from ports.frameworks.keras.allowed import Catalogue, Entry
 from ports.frameworks.keras.saved import SavedModel
-from ports.graph.names import identifier
 
 MAX_LAYERS = 20_000
 MAX_DEPTH = 200  # of JSON, which is about 60 nested models

@@ -8,25 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
+from ports.codegen.emitter import Placement, Plan
+from ports.codegen.folding import fold
+from ports.codegen.keras_emitter import CONSTANT, KerasEmitter, KerasState
+from ports.codegen.names import Namespace, class_name, identifier, input_names
+from ports.codegen.program import MAX_WRITTEN_CONSTANT, MEMBER, Argument, Member, invoke, literal
+from ports.codegen.statements import substitute, tidy
+from ports.codegen.tree import omit_if_default
 from ports.errors import PortsError
 from ports.frameworks import helpers, writing
 from ports.frameworks.keras.functions import FunctionWriter
 from ports.frameworks.writing import Port
 from ports.graph.core import Graph, Origin
-from ports.graph.folding import fold
-from ports.graph.keras_site import CONSTANT, KerasSite, KerasState
-from ports.graph.layout import Held, Plan, channels_last, source_order
-from ports.graph.names import Namespace, class_name, identifier, input_names
-from ports.graph.program import (
-    MAX_WRITTEN_CONSTANT,
-    MEMBER,
-    Argument,
-    Member,
-    Unless,
-    invoke,
-    literal,
-)
-from ports.graph.statements import substitute, tidy
+from ports.graph.orders import channels_last, source_order
 
 STAGED_WEIGHTS = "staged.npz"  # beside the folder, until `model.keras` is made from them
 CHECK_SIZES = "CheckSizes"
@@ -84,33 +78,36 @@ def _lower(plan: Plan, state: KerasState, keep_layout: bool) -> writing.Lowered:
     for value in graph.inputs:
         image = not keep_layout and writing.is_image(value, plan, channels_last=False)
         order = (channels_last if image else source_order)(value.rank)
-        plan.held[value] = Held(plan.variable(), order)
-    inputs = [plan.held[value] for value in graph.inputs]
+        plan.placements[value] = Placement(plan.variable(), order)
+    inputs = [plan.placements[value] for value in graph.inputs]
     if graph.signature.conditions:
-        _pass_through_checks(KerasSite(plan, state, Origin("check_sizes", "", 0), None))
-    state.latest, state.fused, state.dynamic = plan.held[graph.inputs[0]].code, set(), {}
+        _pass_through_checks(KerasEmitter(plan, state, Origin("check_sizes", "", 0), None))
+    state.latest, state.fused, state.dynamic = plan.placements[graph.inputs[0]].code, set(), {}
     for node in graph.nodes:
         if node not in state.fused:
-            node.op.to_keras(KerasSite(plan, state, node.origin, node))
+            node.op.to_keras(KerasEmitter(plan, state, node.origin, node))  # type: ignore[attr-defined]
 
-    site, outputs = KerasSite(plan, state, Origin("output", "", 0, named=False), None), list[Held]()
+    emitter, outputs = (
+        KerasEmitter(plan, state, Origin("output", "", 0, named=False), None),
+        list[Placement](),
+    )
     for value in graph.outputs:
-        order = site.order(value)
+        order = emitter.order(value)
         if keep_layout or value.rank < 4 or order != channels_last(value.rank):
             order = source_order(value.rank)
-        code = site.get(value, order)
+        code = emitter.get(value, order)
         if any(code == held.code for held in (*outputs, *inputs)):
-            code = site.layer("layers.Identity", code)  # each output needs a layer of its own
-        outputs.append(Held(code, order))
+            code = emitter.layer("layers.Identity", code)  # each output needs a layer of its own
+        outputs.append(Placement(code, order))
     return plan, inputs, outputs
 
 
-def _pass_through_checks(site: KerasSite) -> None:
-    inputs, held = site.plan.graph.inputs, site.plan.held
+def _pass_through_checks(emitter: KerasEmitter) -> None:
+    inputs, held = emitter.plan.graph.inputs, emitter.plan.placements
     call = invoke(MEMBER, *(held[value].code for value in inputs))
-    checked = site.unpack(call, ", ".join(["{}"] * len(inputs)), Member.module(CHECK_SIZES, {}))
+    checked = emitter.unpack(call, ", ".join(["{}"] * len(inputs)), Member.module(CHECK_SIZES, {}))
     for value, code in zip(inputs, checked, strict=True):
-        held[value] = Held(code, held[value].order)
+        held[value] = Placement(code, held[value].order)
 
 
 def _checking_class(port: Port) -> str:
@@ -170,7 +167,7 @@ def _build(writer: FunctionWriter, port: Port, title: str) -> list[str]:
     ]
     for name, value, order in zip(names, graph.inputs, port.input_orders, strict=True):
         shape = tuple(value.shape[axis] for axis in order[1:])
-        dtype = Unless(value.dtype, "float32")
+        dtype = omit_if_default(value.dtype, "float32")
         lines.append(
             f"{name} = {invoke('keras.Input', shape, dtype=dtype, name=layer_names.claim(name))}"
         )

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from ports.codegen.program import invoke
+from ports.codegen.tree import omit_if_default
 from ports.frameworks import writing
 from ports.graph.core import Value
-from ports.graph.layout import Order
-from ports.graph.program import Unless, invoke
+from ports.graph.orders import Order
 from ports.graph.training import Term, UnportableError
 
 ELEMENTWISE = {
@@ -65,7 +66,7 @@ def _loss(term: Term, output: Value, order: Order) -> tuple[str, float]:
     # Keras averages the last axis even where it sums the rest.
     if term.reduction == "sum" and (width := output.shape[order[-1]]):
         return _elementwise(term, reduction="sum"), term.weight * width
-    batchmean = Unless(term.reduction == "batchmean", False)
+    batchmean = omit_if_default(term.reduction == "batchmean", False)
     return invoke("TorchSum", _elementwise(term), batchmean=batchmean), term.weight
 
 
@@ -77,16 +78,16 @@ def _cross_entropy(term: Term, axis: int) -> str:
             "keras.losses.SparseCategoricalCrossentropy",
             from_logits=True,
             ignore_class=term.ignored,
-            reduction=Unless("sum" if summed else None, None),
+            reduction=omit_if_default("sum" if summed else None, None),
         )
     return invoke(
         "TorchCrossEntropy",
-        weight=Unless(term.class_weight and list(term.class_weight), None),
-        label_smoothing=Unless(term.smoothing, 0.0),
-        ignore_index=Unless(term.ignored if term.sparse else -100, -100),
-        mean=Unless(not summed, True),
-        sparse=Unless(term.sparse, True),
-        axis=Unless(axis, -1),
+        weight=omit_if_default(term.class_weight and list(term.class_weight), None),
+        label_smoothing=omit_if_default(term.smoothing, 0.0),
+        ignore_index=omit_if_default(term.ignored if term.sparse else -100, -100),
+        mean=omit_if_default(not summed, True),
+        sparse=omit_if_default(term.sparse, True),
+        axis=omit_if_default(axis, -1),
     )
 
 
@@ -96,5 +97,5 @@ def _elementwise(term: Term, **options: Any) -> str:
     if term.kind == "binary" and term.takes == "logits":
         return invoke("keras.losses.BinaryCrossentropy", from_logits=True, **options)
     if term.kind == "huber":
-        options["delta"] = Unless(term.delta, 1.0)
+        options["delta"] = omit_if_default(term.delta, 1.0)
     return invoke(ELEMENTWISE[term.kind], **options)

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ports.codegen.program import invoke
 from ports.frameworks import helpers, writing
 from ports.frameworks.keras.write import IMPORTS, registered
 from ports.frameworks.keras.write_losses import compile_call, targets_taken
 from ports.graph.core import Weight
-from ports.graph.program import invoke
 from ports.graph.training import Optimizer, Schedule, Setup
 from ports.ops.dense import Embedding
 from ports.ops.indexing import Gather
@@ -49,7 +49,7 @@ RATES = {
 
 def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
     record, graph = setup.optimizer, port.plan.graph
-    doubled = [weight for weight in port.homes if weight.twice]
+    doubled = [weight for weight in port.locations if weight.twice]
     looks_up = any(isinstance(node.op, Embedding | Gather) for node in graph.nodes)
     stock = _is_stock_exact(record, bool(doubled), looks_up)
     lines = [f"optimizer = {_optimizer(record, stock)}"]
@@ -85,7 +85,7 @@ def _save_state(record: Optimizer, stock: bool, port: writing.Port, path: Path) 
 
 
 def _variable(weight: Weight, port: writing.Port) -> str:
-    name, _, place = port.homes[weight][0].name.rpartition("/")
+    name, _, place = port.locations[weight][0].name.rpartition("/")
     return f"model.get_layer({name!r}).weights[{place}]"
 
 

@@ -2,10 +2,10 @@
 
 import re
 
-from ports.graph import loops
-from ports.graph.names import Namespace, identifier, input_names
-from ports.graph.program import BUFFER, MEMBER, PARAMETER, Argument, Block, Member, Step
-from ports.graph.statements import Statement, write_body
+from ports.codegen import loops
+from ports.codegen.names import Namespace, identifier, input_names
+from ports.codegen.program import BUFFER, MEMBER, PARAMETER, Argument, Block, Member, Step
+from ports.codegen.statements import Statement, write_body
 
 # What a module has already, and what generated classes add.
 MODULE_ATTRIBUTES = """

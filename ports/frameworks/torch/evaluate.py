@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from ports.codegen.emitter import Emitter, Placement, Plan
+from ports.codegen.program import BUFFER, MEMBER, Member
 from ports.errors import users_code
 from ports.frameworks import helpers
 from ports.frameworks.structures import mapped
 from ports.frameworks.torch.classes import construct
 from ports.frameworks.torch.write import IMPORTS
 from ports.graph.core import SIZE, Graph, Node, Value
-from ports.graph.layout import Held, Plan, Site, source_order
-from ports.graph.program import BUFFER, MEMBER, Member
+from ports.graph.orders import source_order
 from ports.ops import sizes
 from ports.ops.augmentation import Augmentation
 from ports.ops.custom import Parameter, Registered
@@ -67,10 +68,10 @@ def evaluate(node: Node, known: Mapping[Value, Any]) -> list[Any]:
     )
     for value, stand_in in stand_ins.items():
         if stand_in.constant is None:
-            plan.held[stand_in] = Held(plan.variable(), source_order(stand_in.rank))
-            scope[_python(plan.held[stand_in].code)] = _tensor(given[value])
-    copy.op.to_torch(site := Site(plan, node.origin, copy))
-    results = [site.get(value) for value in outputs]
+            plan.placements[stand_in] = Placement(plan.variable(), source_order(stand_in.rank))
+            scope[_python(plan.placements[stand_in].code)] = _tensor(given[value])
+    copy.op.to_torch(emitter := Emitter(plan, node.origin, copy))  # type: ignore[attr-defined]
+    results = [emitter.get(value) for value in outputs]
     with torch.no_grad():
         for step in plan.steps:
             scope["member"] = step.member and _made(step.member, scope)

@@ -4,8 +4,9 @@ import math
 import re
 from collections import Counter
 
+from ports.codegen.program import PARAMETER, Member, Tensor, invoke, joined
+from ports.codegen.tree import omit_if_default
 from ports.graph.core import Initializer
-from ports.graph.program import PARAMETER, Member, Tensor, Unless, invoke, joined
 
 CUT_AT_TWO = 0.87962566  # the deviation of a unit normal that is cut at two
 # What PyTorch's modules do already.
@@ -31,7 +32,7 @@ def _variance(shape: tuple[int, ...], scale: float, mode: str, form: str, fan: f
             if fans[name] == fan and (scale, name, form) == (1, "fan_avg", "uniform"):
                 return "nn.init.xavier_uniform_({0})"
             if fans[name] == fan:
-                distribution = Unless(form, "truncated_normal")
+                distribution = omit_if_default(form, "truncated_normal")
                 return invoke(
                     "variance_scaling_",
                     "{0}",
@@ -61,7 +62,7 @@ def _code(initializer: Initializer, shape: tuple[int, ...]) -> str:
         case "orthogonal", [gain, longer_side]:
             # Where PyTorch sees another matrix in the tensor, this keeps the variance.
             gain = round(gain * math.sqrt(max(shape[0], math.prod(shape[1:])) / longer_side), 5)
-            return invoke("nn.init.orthogonal_", "{0}", gain=Unless(gain, 1.0))
+            return invoke("nn.init.orthogonal_", "{0}", gain=omit_if_default(gain, 1.0))
         case "identity", [gain]:
             return "nn.init.eye_({0})" + f".data.mul_({gain})" * (gain != 1)
         case "forget_gate", _:

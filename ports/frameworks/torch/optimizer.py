@@ -57,16 +57,16 @@ def describe(
 
     decays = {names[id(p)]: group["weight_decay"] for group in groups for p in group["params"]}
     trained = [weight for weight in weights if weight.trainable]
-    if missing := [w.homes[0].name for w in trained if w.homes[0].name not in decays]:
+    if missing := [w.locations[0].name for w in trained if w.locations[0].name not in decays]:
         raise UnportableError(
             f"the optimizer leaves out {missing[0]}; freeze it with requires_grad_"
         )
     if record.weight_decay:
-        record.undecayed = [weight for weight in trained if not decays[weight.homes[0].name]]
+        record.undecayed = [weight for weight in trained if not decays[weight.locations[0].name]]
     parameters = {names[id(p)]: p for group in groups for p in group["params"]}
     for slot in SLOTS:
         if arrays := _slot(optimizer, parameters, slot):
-            record.slots[slot] = {w: mapping.gather_one(w.homes, arrays) for w in trained}
+            record.slots[slot] = {w: mapping.gather_one(w.locations, arrays) for w in trained}
     return record
 
 

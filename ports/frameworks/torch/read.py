@@ -234,10 +234,12 @@ class Reader:
 
     def _note_weights(self) -> None:
         notes, weights = self.graph.notes, self.graph.weights()
-        homes = Counter((home.name, home.rows) for weight in weights for home in weight.homes)
-        if twice := [name for (name, _), count in homes.items() if count > 1]:
+        locations = Counter(
+            (location.name, location.rows) for weight in weights for location in weight.locations
+        )
+        if twice := [name for (name, _), count in locations.items() if count > 1]:
             raise PortsError(f"{twice[0]} is shared in a way that Keras's layers cannot be.")
-        used = {name for name, _ in homes}
+        used = {name for name, _ in locations}
         for name, parameter in self.parameters.items():
             if parameter.requires_grad and name not in used:
                 message = "It has weights that no output depends on, which the port leaves out."

@@ -18,7 +18,7 @@ from ports.frameworks.torch.slots import as_array, state_of
 from ports.frameworks.torch.steady import Steady, steady
 from ports.frameworks.torch.trace import tensors_in
 from ports.graph.core import Weight
-from ports.graph.mapping import Home
+from ports.graph.mapping import Location
 
 
 class Rehearsal(rehearsal.Rehearsal):
@@ -31,8 +31,8 @@ class Rehearsal(rehearsal.Rehearsal):
         self.buffers = dict(self.model.named_buffers(remove_duplicate=False))
         self.tensors = dict(self.model.named_parameters(remove_duplicate=False)) | self.buffers
 
-    def homes(self, weight: Weight) -> tuple[Home, ...]:
-        return weight.homes
+    def locations(self, weight: Weight) -> tuple[Location, ...]:
+        return weight.locations
 
     def call(self, arrays: Arrays, training: bool, journal: Journal | None = None) -> Arrays:
         # With gradients, a journal can tell where the model itself turns them off.

@@ -54,10 +54,10 @@ class Source:
     def assign(self, weights: list[Weight], for_good: bool = False) -> Callable[[], Any]:
         """Put these into our copy, and `for_good` into the caller's model too."""
         state = self.model.state_dict(keep_vars=True)
-        names = {home.name for weight in weights for home in weight.homes}
+        names = {location.name for weight in weights for location in weight.locations}
         arrays = {name: state[name].detach().numpy().copy() for name in names}
         for weight in weights:
-            mapping.scatter(weight.homes, weight.array, arrays)
+            mapping.scatter(weight.locations, weight.array, arrays)
         for name, array in arrays.items():
             state[name].data = torch.from_numpy(array)
         if for_good:
@@ -66,7 +66,7 @@ class Source:
 
     def unfilled(self, weights: list[Weight]) -> list[str]:
         """Parameters and statistics. Other buffers, and frozen zeros and ones, are the code's."""
-        filled = {home.name for weight in weights for home in weight.homes}
+        filled = {location.name for weight in weights for location in weight.locations}
         parameters = self.model.named_parameters()
         names = [
             n for n, p in parameters if p.requires_grad or not bool(((p == 0) | (p == 1)).all())

@@ -6,22 +6,17 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from ports.codegen.emitter import Emitter, Placement, Plan
+from ports.codegen.folding import fold
+from ports.codegen.names import Namespace, class_name, identifier
+from ports.codegen.program import BUFFER, MAX_WRITTEN_CONSTANT, Argument, joined, literal
+from ports.codegen.statements import tidy
 from ports.frameworks import helpers, writing
 from ports.frameworks.torch import initializers
 from ports.frameworks.torch.classes import ClassWriter, annotation, method
 from ports.frameworks.writing import Port
 from ports.graph.core import Graph, Node, Origin, Value
-from ports.graph.folding import fold
-from ports.graph.layout import (
-    Held,
-    Plan,
-    Site,
-    channels_first,
-    source_order,
-)
-from ports.graph.names import Namespace, class_name, identifier
-from ports.graph.program import BUFFER, MAX_WRITTEN_CONSTANT, Argument, joined, literal
-from ports.graph.statements import tidy
+from ports.graph.orders import channels_first, source_order
 from ports.ops.activation import Activation
 from ports.ops.custom import Registered
 
@@ -84,21 +79,21 @@ def _lower(plan: Plan, keep_layout: bool) -> writing.Lowered:
     graph, heads = plan.graph, [head_of(value) for value in plan.graph.outputs]
     for value in graph.inputs:
         image = not keep_layout and writing.is_image(value, plan, channels_last=True)
-        plan.held[value] = Held(
+        plan.placements[value] = Placement(
             plan.variable(), (channels_first if image else source_order)(value.rank)
         )
     for node in graph.nodes:
         if node not in heads or node.outputs[0] in plan.consumers:
-            node.op.to_torch(Site(plan, node.origin, node))
+            node.op.to_torch(Emitter(plan, node.origin, node))  # type: ignore[attr-defined]
 
-    site, outputs = Site(plan, Origin("output", "", 0, named=False)), []
+    emitter, outputs = Emitter(plan, Origin("output", "", 0, named=False)), []
     for value, head in zip(graph.outputs, heads, strict=True):
         value = head.inputs[0] if head else value
-        order = site.order(value)
+        order = emitter.order(value)
         if keep_layout or value.rank < 4 or order != channels_first(value.rank):
             order = source_order(value.rank)
-        outputs.append(Held(site.get(value, order), order))
-    return plan, [plan.held[value] for value in graph.inputs], outputs
+        outputs.append(Placement(emitter.get(value, order), order))
+    return plan, [plan.placements[value] for value in graph.inputs], outputs
 
 
 def _state(port: Port) -> dict[str, np.ndarray]:

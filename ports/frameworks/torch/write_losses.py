@@ -3,11 +3,12 @@
 import dataclasses
 from typing import Any
 
+from ports.codegen.program import invoke
+from ports.codegen.tree import omit_if_default
 from ports.frameworks import writing
 from ports.frameworks.torch.initializers import access
 from ports.frameworks.torch.write import head_of
-from ports.graph.layout import Order
-from ports.graph.program import Unless, invoke
+from ports.graph.orders import Order
 from ports.graph.training import Setup, Term
 
 EPSILON = 1e-7  # at which Keras clips probabilities
@@ -41,7 +42,7 @@ def _penalty(setup: Setup, port: writing.Port) -> list[str]:
     for weight, amounts in setup.penalties.items():
         for amount, method in zip(amounts, ("abs", "square"), strict=True):
             if amount:
-                names = (access(home.name, "model") for home in port.homes[weight])
+                names = (access(location.name, "model") for location in port.locations[weight])
                 groups.setdefault((float(amount), method), {}).update(dict.fromkeys(names))
     summands = [
         f"{amount} * sum(w.{method}().sum() for w in [{', '.join(names)}])"
@@ -103,7 +104,7 @@ def _cross_entropy(term: Term, y: str, target: str, dim: int, **options: Any) ->
     if dim != 1:
         y += f".movedim({dim}, 1)"
         target += "" if term.sparse else f".movedim({dim}, 1)"
-    smoothing = Unless(float(term.smoothing), 0.0)
+    smoothing = omit_if_default(float(term.smoothing), 0.0)
     if not term.sparse:
         name = "categorical_crossentropy" if term.takes == "logits" else "clipped_crossentropy"
         return invoke(name, y, target, label_smoothing=smoothing)
@@ -114,12 +115,12 @@ def _cross_entropy(term: Term, y: str, target: str, dim: int, **options: Any) ->
 
 def _elementwise(term: Term, y: str, target: str, **options: Any) -> str:
     if term.kind != "binary":
-        delta = Unless(float(term.delta), 1.0)
+        delta = omit_if_default(float(term.delta), 1.0)
         return invoke(ELEMENTWISE[term.kind], y, target, delta=delta, **options)
     if smoothing := float(term.smoothing):
         target += f" * {1 - smoothing} + {smoothing / 2}"
     if term.takes != "logits":
-        offset = Unless(term.log_offset, 0.0)
+        offset = omit_if_default(term.log_offset, 0.0)
         code = invoke("clipped_binary_crossentropy", y, target, offset=offset)
         return code if options.get("reduction") == "none" else f"{code}.mean()"
     return invoke("F.binary_cross_entropy_with_logits", y, target, **options)

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
+from ports.codegen.program import invoke
+from ports.codegen.tree import omit_if_default
 from ports.frameworks import helpers, writing
 from ports.frameworks.torch.initializers import access
 from ports.frameworks.torch.write import IMPORTS
 from ports.frameworks.torch.write_losses import loss_functions
 from ports.graph.core import Weight
-from ports.graph.program import Unless, invoke
 from ports.graph.training import Optimizer, Schedule, Setup
 
 TEMPLATE = '''
@@ -81,11 +82,15 @@ def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
         save_file(_state(state, record, port), folder / "optimizer.safetensors")
         lines.append('restore(optimizer, parameters, HERE / "optimizer.safetensors")')
     if record.schedule:
-        lines.append(invoke("schedule", "optimizer", "learning_rate", step=Unless(record.step, 0)))
+        lines.append(
+            invoke("schedule", "optimizer", "learning_rate", step=omit_if_default(record.step, 0))
+        )
     if record.clipping:
         lines.append(invoke("clip", "optimizer", repr(record.clipping[0]), record.clipping[1]))
     if record.weight_decay and "weight_decay" not in made:
-        spared = [home.name for weight in record.undecayed for home in port.homes[weight]]
+        spared = [
+            location.name for weight in record.undecayed for location in port.locations[weight]
+        ]
         decayed = (
             f"(p for name, p in parameters.items() if name not in {spared})"
             if spared
@@ -133,7 +138,7 @@ def _optimizer(record: Optimizer) -> tuple[str, dict[str, dict[Weight, np.ndarra
     given, slots, kind = record.settings, dict(record.slots), record.kind
     name, options = f"torch.optim.{kind}", dict[str, Any](lr=record.rate)
     if "beta_1" in given:
-        options["betas"] = Unless((given["beta_1"], given["beta_2"]), (0.9, 0.999))
+        options["betas"] = omit_if_default((given["beta_1"], given["beta_2"]), (0.9, 0.999))
     if kind != "SGD":
         options["eps"] = given["epsilon"]
 
@@ -142,18 +147,21 @@ def _optimizer(record: Optimizer) -> tuple[str, dict[str, dict[Weight, np.ndarra
             slots[slot] = {weight: array * factor + offset for weight, array in slots[slot].items()}
 
     if kind == "SGD" and given["momentum"]:
-        options |= {"momentum": given["momentum"], "nesterov": Unless(given["nesterov"], False)}
+        options |= {
+            "momentum": given["momentum"],
+            "nesterov": omit_if_default(given["nesterov"], False),
+        }
         name = "KerasSGD" if record.schedule or not record.rate else name
         rescale("momentum_buffer", -1 if name == "KerasSGD" else -1 / record.rate)
     elif kind == "Adam":
         name = name if record.dialect == "torch" else "KerasAdam"
-        options["amsgrad"] = Unless(given["amsgrad"], False)
+        options["amsgrad"] = omit_if_default(given["amsgrad"], False)
         if record.weight_decay and not record.undecayed:
             options |= {"weight_decay": record.weight_decay, "decoupled_weight_decay": True}
     elif kind == "RMSprop":
         name = name if record.dialect == "legacy" and not given["momentum"] else "KerasRMSprop"
-        options |= {"alpha": given["rho"], "momentum": Unless(given["momentum"], 0.0)}
-        options["centered"] = Unless(given["centered"], False)
+        options |= {"alpha": given["rho"], "momentum": omit_if_default(given["momentum"], 0.0)}
+        options["centered"] = omit_if_default(given["centered"], False)
     elif kind == "Adagrad":
         # Keras's epsilon is inside the root, where it is part of the sum.
         inside = given["epsilon"] if record.dialect == "keras" else 0.0
@@ -180,7 +188,10 @@ def _state(
         for name, array in port.as_ported(arrays).items()
     }
     names = (
-        home.name for weight, homes in port.homes.items() if weight.trainable for home in homes
+        location.name
+        for weight, locations in port.locations.items()
+        if weight.trainable
+        for location in locations
     )
     return state | {
         f"{name}:{key}": np.array(n, np.float32) for name in names for key, n in counters.items()
@@ -188,14 +199,14 @@ def _state(
 
 
 def _constraint(weight: Weight, kind: str, config: dict[str, Any], port: writing.Port) -> list[str]:
-    homes = port.homes[weight]
+    locations = port.locations[weight]
     if kind == "NonNeg":
-        return [f"{access(home.name, 'model')}.data.clamp_(min=0)" for home in homes]
+        return [f"{access(location.name, 'model')}.data.clamp_(min=0)" for location in locations]
     # The dims along which the port's tensor holds one of Keras's norms.
     shape, rank = weight.array.shape, weight.array.ndim
     axes = range(rank) if config["axis"] is None else np.atleast_1d(config["axis"]) % rank
     kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
-    labels = homes[0].mapping.to_torch(
+    labels = locations[0].mapping.to_torch(
         np.broadcast_to(np.arange(math.prod(kept)).reshape(kept), shape)
     )
     dims = tuple(dim for dim in range(labels.ndim) if not np.ptp(labels, dim).any())
@@ -204,8 +215,8 @@ def _constraint(weight: Weight, kind: str, config: dict[str, Any], port: writing
         if kind == "UnitNorm"
         else (float(config.get("min_value", 0)), float(config["max_value"]))
     )
-    rate = Unless(float(config.get("rate", 1)), 1.0)
+    rate = omit_if_default(float(config.get("rate", 1)), 1.0)
     return [
-        invoke("constrain_norm", access(home.name, "model"), dims, *bounds, rate=rate)
-        for home in homes
+        invoke("constrain_norm", access(location.name, "model"), dims, *bounds, rate=rate)
+        for location in locations
     ]

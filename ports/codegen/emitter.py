@@ -11,46 +11,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ports.codegen.program import BUFFER, MEMBER, Argument, Member, Step, Tensor, invoke, literal
 from ports.graph.core import SIZE, Graph, Node, Origin, Size, Value, Weight
-from ports.graph.program import (
-    BUFFER,
-    MEMBER,
-    Argument,
-    Member,
-    Step,
-    Tensor,
-    invoke,
-    literal,
-)
-
-Order = tuple[int, ...]
+from ports.graph.orders import Order, channels_first, source_order
 
 
 class LayoutConflictError(Exception):
     """A shared weight is needed in two forms."""
 
 
-def source_order(rank: int) -> Order:
-    return tuple(range(rank))
-
-
-def channels_first(rank: int, channels: int = -1) -> Order:
-    channels %= rank
-    return (0, channels, *(axis for axis in range(1, rank) if axis != channels))
-
-
-def channels_last(rank: int, channels: int = 1) -> Order:
-    return (*(axis for axis in range(rank) if axis != channels), channels)
-
-
-def without(order: Order, axes: list[int] | tuple[int, ...]) -> Order:
-    """The order that is left when these source axes are gone."""
-    kept = [axis for axis in order if axis not in axes]
-    return tuple(sorted(kept).index(axis) for axis in kept)
-
-
 @dataclass(frozen=True)
-class Held:
+class Placement:
     """Where a value is in the port."""
 
     code: str
@@ -72,7 +43,7 @@ class Plan:
     graph: Graph
     absorb_flatten: bool = True
     steps: list[Step] = field(default_factory=list)
-    held: dict[Value, Held] = field(default_factory=dict)
+    placements: dict[Value, Placement] = field(default_factory=dict)
     owners: dict[Weight, tuple[Member, str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -85,10 +56,10 @@ class Plan:
         return f"${next(self._numbers)}"
 
 
-class Site:
+class Emitter:
     """What an op's writer works with: its node's inputs, and a place for its code.
 
-    It spells moves and constants as PyTorch does, and `KerasSite` as Keras does.
+    It spells moves and constants as PyTorch does, and `KerasEmitter` as Keras does.
     """
 
     def __init__(self, plan: Plan, origin: Origin, node: Node | None = None) -> None:
@@ -100,7 +71,7 @@ class Site:
         return self.inputs[0]
 
     def order(self, value: Value) -> Order:
-        held = self.plan.held.get(value)
+        held = self.plan.placements.get(value)
         return held.order if held else source_order(value.rank)
 
     def as_held(self, value: Value) -> tuple[str, Order]:
@@ -111,7 +82,7 @@ class Site:
         order = source_order(value.rank) if order is None else order
         if value.constant is not None:
             return self.buffer(value.constant.transpose(order), value.name)
-        held = self.plan.held[value]
+        held = self.plan.placements[value]
         if held.order == order:
             return held.code
         if (value, order) not in self.plan.moved:
@@ -129,7 +100,7 @@ class Site:
         return channels_first(rank)
 
     def size(self, size: Size) -> str:
-        return self.plan.held[size].code if isinstance(size, Value) else str(size)
+        return self.plan.placements[size].code if isinstance(size, Value) else str(size)
 
     def leading_order(self, values: tuple[Value, ...]) -> Order:
         """The order of the largest value, for the others to follow."""
@@ -228,12 +199,12 @@ class Site:
         output = self.outputs[index]
         variable = code if code[1:].isdigit() and code[0] == "$" else self.step(code, role=role)
         # Only ops that leave the features in place may follow a flatten that was absorbed.
-        before = self.plan.held.get(self.x) if self.inputs else None
+        before = self.plan.placements.get(self.x) if self.inputs else None
         features = before.features if before and self.x.shape == output.shape else None
         order = source_order(output.rank) if order is None else order
-        self.plan.held[output] = Held(variable, order, features)
+        self.plan.placements[output] = Placement(variable, order, features)
 
     def hold_features(self, features: tuple[tuple[int, ...], Order] | None) -> None:
-        held = self.plan.held[self.outputs[0]]
+        held = self.plan.placements[self.outputs[0]]
         assert features is None or math.prod(features[0]) == self.outputs[0].shape[1]
-        self.plan.held[self.outputs[0]] = Held(held.code, held.order, features)
+        self.plan.placements[self.outputs[0]] = Placement(held.code, held.order, features)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ports.graph.program import Argument, Block, Step
+from ports.codegen.program import Argument, Block, Step
 
 
 def runs(block: Block) -> list[list[int]]:

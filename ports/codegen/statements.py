@@ -4,8 +4,8 @@ import ast
 from collections import Counter
 from dataclasses import dataclass
 
-from ports.graph.names import Namespace, identifier
-from ports.graph.program import VARIABLE
+from ports.codegen.names import Namespace, identifier
+from ports.codegen.program import VARIABLE
 
 WIDTH = 68  # of an expression, so that most statements fit on a line
 

@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from ports.graph.core import SIZE, Node, Origin, Value, Weight
-from ports.graph.layout import Held, Order, Plan, Site, channels_last, source_order
-from ports.graph.mapping import Mapping, Permute
-from ports.graph.program import (
+from ports.codegen.emitter import Emitter, Placement, Plan
+from ports.codegen.program import (
     MAX_WRITTEN_CONSTANT,
     MEMBER,
     VARIABLE,
     Argument,
     Member,
     Tensor,
-    Unless,
     invoke,
     literal,
 )
+from ports.codegen.tree import Omittable, omit_if_default
+from ports.graph.core import SIZE, Node, Origin, Value, Weight
+from ports.graph.mapping import Mapping, Permute
+from ports.graph.orders import Order, channels_last, source_order
 
 CONSTANT = "Constant"
 SHAPE_OF = "ops.shape("
@@ -26,7 +27,7 @@ SHAPE_OF = "ops.shape("
 
 @dataclasses.dataclass
 class KerasState:
-    """What the sites of one plan share."""
+    """What the emitters of one plan share."""
 
     latest: str  # a tensor to call a layer on that needs no input
     fused: set[Node] = dataclasses.field(default_factory=set)  # written as part of an earlier node
@@ -34,7 +35,7 @@ class KerasState:
     dynamic: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)
 
 
-class KerasSite(Site):
+class KerasEmitter(Emitter):
     def __init__(self, plan: Plan, state: KerasState, origin: Origin, node: Node | None) -> None:
         super().__init__(plan, origin, node)
         self.state, self.node = state, node
@@ -47,7 +48,7 @@ class KerasSite(Site):
 
     def get(self, value: Value, order: Order | None = None) -> str:
         weight = getattr(value.node.op, "weight", None) if value.node else None
-        if weight and value not in self.plan.held:
+        if weight and value not in self.plan.placements:
             self._parameter(value, weight, source_order(value.rank) if order is None else order)
         return super().get(value, order)
 
@@ -60,7 +61,9 @@ class KerasSite(Site):
             tensor = Tensor.of(weight, Mapping((Permute(order),)))
             member = self.module("Parameter", {"shape": tensor.array.shape}, {"value": tensor})
             self.adopt(member, weight.name)
-        self.plan.held[value] = Held(self.step(invoke(MEMBER, self.state.latest), member), order)
+        self.plan.placements[value] = Placement(
+            self.step(invoke(MEMBER, self.state.latest), member), order
+        )
 
     def small_buffer(self, array: np.ndarray, name: str) -> str:
         if array.size > MAX_WRITTEN_CONSTANT:
@@ -84,7 +87,7 @@ class KerasSite(Site):
             ]
             trainable = named.get("trainable", any(learnt))
             member.arguments = [a for a in member.arguments if a.name != "trainable"]
-            member.arguments.append(Argument.of("trainable", Unless(trainable, True)))
+            member.arguments.append(Argument.of("trainable", omit_if_default(trainable, True)))
         return member
 
     def layer(
@@ -94,7 +97,7 @@ class KerasSite(Site):
         member = Member.module(kind, positional or {}, **named)
         return self.step(invoke(MEMBER, x), self.adopt(member, key=member), "layer")
 
-    def fuse_activation(self, order: Order) -> Unless:
+    def fuse_activation(self, order: Order) -> Omittable:
         """The `activation` argument that does the next node's work, where there is one."""
         (output,), name = self.outputs, None
         if self.is_private(output):
@@ -102,18 +105,18 @@ class KerasSite(Site):
             if name := getattr(following.op, "as_argument", lambda order: None)(order):
                 self.state.fused.add(following)
                 self.outputs = following.outputs
-        return Unless(name, None)
+        return omit_if_default(name, None)
 
     def give(self, code: str, order: Order | None = None, index: int = 0, role: str = "") -> None:
         output = self.outputs[index]
         if output.dtype == SIZE:  # only code, for the step that needs it
-            self.plan.held[output] = Held(f"({code})", ())
+            self.plan.placements[output] = Placement(f"({code})", ())
             return
         if SHAPE_OF in code:
             code = self.in_a_layer(code, output, order or source_order(output.rank))
         super().give(code, order, index, role)
         if output.shape[:1] == (None,):
-            self.state.latest = self.plan.held[output].code
+            self.state.latest = self.plan.placements[output].code
 
     def in_a_layer(self, code: str, output: Value, order: Order) -> str:
         """Open sizes are known only in a layer's `call`."""
@@ -128,5 +131,5 @@ class KerasSite(Site):
             name,
             ", ".join(variables),
             {"shape": shape},
-            result_dtype=Unless(output.dtype, "float32"),
+            result_dtype=omit_if_default(output.dtype, "float32"),
         )

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen.tree import Omittable
 from ports.graph.core import Initializer, Origin, Weight
 from ports.graph.mapping import UNCHANGED, Mapping
 
@@ -45,19 +46,6 @@ def literal(value: Any) -> str:
     return repr(value.item() if isinstance(value, np.generic) else value)
 
 
-def compact(values: tuple[Any, ...]) -> Any:
-    """One number where every axis has the same."""
-    return values[0] if len(set(values)) == 1 else values
-
-
-@dataclass(frozen=True)
-class Unless:
-    """An argument that is left out where it has its default."""
-
-    value: Any
-    default: Any
-
-
 @dataclass(frozen=True)
 class Argument:
     name: str
@@ -68,8 +56,8 @@ class Argument:
 
     @classmethod
     def of(cls, name: str, value: Any, positional: bool = False) -> "Argument":
-        default = literal(value.default) if isinstance(value, Unless) else None
-        value = value.value if isinstance(value, Unless) else value
+        default = literal(value.default) if isinstance(value, Omittable) else None
+        value = value.value if isinstance(value, Omittable) else value
         kind = type(value).__name__ if isinstance(value, int | float | str) else "Any"
         kind = (
             "tuple[int, ...]"

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ports.graph.names import unnumbered
-from ports.graph.program import Step
+from ports.codegen.names import unnumbered
+from ports.codegen.program import Step
 
 MAX_DIAMOND_STEPS = 200
 GENERIC = ("Functional", "Sequential", "Model")

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ports.graph import spans
+from ports.codegen import spans
+from ports.codegen.names import Namespace, identifier, unnumbered
+from ports.codegen.program import MEMBER, VARIABLE, Argument, Block, Member, Step, invoke
 from ports.graph.core import Origin
-from ports.graph.names import Namespace, identifier, unnumbered
-from ports.graph.program import MEMBER, VARIABLE, Argument, Block, Member, Step, invoke
 
 CLASS_LINES = 8  # what a class costs beside its members and steps
 MAX_INLINED_STEPS = 4  # in place of a function that would be called once

@@ -1,0 +1,1 @@
+"""From a graph to source code: lay out, emit, fold, name and print."""

@@ -1,0 +1,155 @@
+"""The one place where the code tree becomes text. Python's `ast` sets the parentheses."""
+
+import ast
+from typing import Any
+
+from ports.codegen import tree
+
+UNARY = {"-": ast.USub, "~": ast.Invert, "not": ast.Not}
+BINARY = {
+    "+": ast.Add, "-": ast.Sub, "*": ast.Mult, "/": ast.Div, "//": ast.FloorDiv, "%": ast.Mod,
+    "**": ast.Pow, "@": ast.MatMult, "&": ast.BitAnd, "|": ast.BitOr,
+}  # fmt: skip
+COMPARISONS = {
+    "==": ast.Eq, "!=": ast.NotEq, "<": ast.Lt, "<=": ast.LtE, ">": ast.Gt, ">=": ast.GtE,
+    "is": ast.Is, "is not": ast.IsNot, "in": ast.In, "not in": ast.NotIn,
+}  # fmt: skip
+BOOLEAN = {"and": ast.And, "or": ast.Or}
+
+
+def printed(code: tree.Expression | tree.Statement) -> str:
+    node = _statement(code) if isinstance(code, tree.Statement) else _expression(code)
+    return ast.unparse(ast.fix_missing_locations(node))
+
+
+def _expression(code: tree.Expression | None) -> Any:
+    match code:
+        case None:
+            return None
+        case tree.Name(text):
+            return ast.Name(text)
+        case tree.Variable(hint):  # only in messages, and to measure a line
+            return ast.Name(hint or "x")
+        case tree.Literal(int() | float() as number) if str(number).startswith("-"):
+            return ast.UnaryOp(ast.USub(), ast.Constant(-number))
+        case tree.Literal(value):
+            return ast.Constant(value)
+        case tree.Attribute(owner, name):
+            return ast.Attribute(_expression(owner), name)
+        case tree.Subscript(owner, index):
+            return ast.Subscript(_expression(owner), _expression(index))
+        case tree.Slice(start, stop, step):
+            return ast.Slice(*map(_expression, (start, stop, step)))
+        case tree.Operation(operator, operands):
+            return _operation(operator, [*map(_expression, operands)])
+        case tree.Call(function, arguments):
+            return _call(function, [item for item in arguments if not item.is_omitted])
+        case tree.Tuple(items):
+            return ast.Tuple([*map(_expression, items)])
+        case tree.List(items):
+            return ast.List([*map(_expression, items)])
+        case tree.Dict(keys, values):
+            return ast.Dict([*map(_expression, keys)], [*map(_expression, values)])
+        case tree.Starred(value):
+            return ast.Starred(_expression(value))
+        case tree.Comprehension(item, target, iterable, is_list, condition):
+            conditions = [_expression(condition)] if condition else []
+            loop = ast.comprehension(_expression(target), _expression(iterable), conditions, 0)
+            return (ast.ListComp if is_list else ast.GeneratorExp)(_expression(item), [loop])
+        case tree.Conditional(chosen, condition, otherwise):
+            return ast.IfExp(*map(_expression, (condition, chosen, otherwise)))
+        case tree.FormattedString(parts):
+            return ast.JoinedStr([*map(_formatted, parts)])
+    raise TypeError(f"{type(code).__name__} has no text.")
+
+
+def _operation(operator: str, operands: list[ast.expr]) -> ast.expr:
+    if len(operands) == 1:
+        return ast.UnaryOp(UNARY[operator](), operands[0])
+    if operator in BOOLEAN:
+        return ast.BoolOp(BOOLEAN[operator](), operands)
+    left, right = operands
+    if operator in COMPARISONS:
+        return ast.Compare(left, [COMPARISONS[operator]()], [right])
+    return ast.BinOp(left, BINARY[operator](), right)
+
+
+def _call(function: tree.Expression, arguments: list[tree.Argument]) -> ast.Call:
+    positional, keywords = [], []
+    for item in arguments:
+        if item.positional:
+            positional.append(_expression(item.value))
+        elif isinstance(item.value, tree.Starred):
+            keywords.append(ast.keyword(None, _expression(item.value.value)))
+        else:
+            keywords.append(ast.keyword(item.name, _expression(item.value)))
+    return ast.Call(_expression(function), positional, keywords)
+
+
+def _formatted(part: tree.Expression) -> ast.expr:
+    if isinstance(part, tree.Literal) and isinstance(part.value, str):
+        return ast.Constant(part.value)
+    return ast.FormattedValue(_expression(part), -1)
+
+
+def _statement(code: tree.Statement) -> Any:
+    node = _without_comment(code)
+    if not code.comment:
+        return node
+    # `ast` has no comments, but prints a name as it is.
+    line = ast.unparse(ast.fix_missing_locations(node))
+    return ast.Expr(ast.Name(f"{line}  # {code.comment}"))
+
+
+def _without_comment(code: tree.Statement) -> ast.stmt:
+    match code:
+        case tree.Assign(target, value, ""):
+            return ast.Assign([_expression(target)], _expression(value))
+        case tree.Assign(target, value, operator):
+            return ast.AugAssign(_expression(target), BINARY[operator](), _expression(value))
+        case tree.Evaluate(value):
+            return ast.Expr(_expression(value))
+        case tree.Return(value):
+            return ast.Return(_expression(value))
+        case tree.Raise(error):
+            return ast.Raise(_expression(error))
+        case tree.For(target, iterable, body):
+            return ast.For(_expression(target), _expression(iterable), _body(body), [])
+        case tree.If(condition, body, otherwise):
+            return ast.If(_expression(condition), _body(body), _body(otherwise))
+        case tree.With(context, body):
+            return ast.With([ast.withitem(_expression(context))], _body(body))
+        case tree.Function(name, parameters, body, returns, docstring, decorators):
+            return ast.FunctionDef(
+                name,
+                _parameters(parameters),
+                _body(body, docstring),
+                [*map(_expression, decorators)],
+                _expression(returns),
+            )
+        case tree.Class(name, base, body, docstring, decorators):
+            inside = _body(body, docstring)
+            return ast.ClassDef(
+                name, [_expression(base)], [], inside, [*map(_expression, decorators)]
+            )
+    raise TypeError(f"{type(code).__name__} has no text.")
+
+
+def _body(statements: tree.Body, docstring: str = "") -> list[ast.stmt]:
+    first: list[ast.stmt] = [ast.Expr(ast.Constant(docstring))] if docstring else []
+    return [*first, *map(_statement, statements)]
+
+
+def _parameters(parameters: tuple[tree.Parameter, ...]) -> ast.arguments:
+    found = ast.arguments([], [], None, [], [], None, [])
+    for parameter in parameters:
+        name = ast.arg(parameter.name.lstrip("*"), _expression(parameter.annotation))
+        if parameter.name.startswith("**"):
+            found.kwarg = name
+        elif parameter.name.startswith("*"):
+            found.vararg = name
+        else:
+            found.args.append(name)
+            if parameter.default:
+                found.defaults.append(_expression(parameter.default))
+    return found

@@ -1,0 +1,371 @@
+"""The code tree: typed expressions and statements. `printer` alone turns them into text.
+
+Python's operators build expressions, so `x + y` of two expressions is the code `x + y`. A plain
+string is always data, and is printed as a string literal.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """A node of the tree. Its children are the nodes in its fields, alone or in tuples."""
+
+    @functools.cached_property
+    def children(self) -> tuple["Code", ...]:
+        found: list[Code] = []
+        for name in self.__dataclass_fields__:
+            item = getattr(self, name)
+            found += item if isinstance(item, tuple) else [item] if isinstance(item, Code) else []
+        return tuple(found)
+
+    def with_children(self, children: "list[Code]") -> Self:
+        remaining, changes = iter(children), dict[str, Any]()
+        for name in self.__dataclass_fields__:
+            item = getattr(self, name)
+            if isinstance(item, tuple):
+                changes[name] = tuple(next(remaining) for _ in item)
+            elif isinstance(item, Code):
+                changes[name] = next(remaining)
+        return dataclasses.replace(self, **changes) if changes else self
+
+    def walk(self) -> Iterator["Code"]:
+        """Itself and every node below it, in the order in which they are printed."""
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+AnyCode = TypeVar("AnyCode", bound=Code)
+
+
+def rewritten(code: AnyCode, change: Callable[[Code], Code | None]) -> AnyCode:
+    """A copy in which each node that `change` gives a replacement for is replaced."""
+    replacement: Any = change(code)
+    if replacement is not None:
+        return replacement
+    return code.with_children([rewritten(child, change) for child in code.children])
+
+
+@dataclass(frozen=True, eq=False)
+class Expression(Code):
+    __iter__ = None  # or Python would iterate by indexing, without end
+
+    def __add__(self, other: object) -> "Expression":
+        return operation("+", self, other)
+
+    def __sub__(self, other: object) -> "Expression":
+        return operation("-", self, other)
+
+    def __mul__(self, other: object) -> "Expression":
+        return operation("*", self, other)
+
+    def __truediv__(self, other: object) -> "Expression":
+        return operation("/", self, other)
+
+    def __matmul__(self, other: object) -> "Expression":
+        return operation("@", self, other)
+
+    def __getitem__(self, index: object) -> "Expression":
+        return Subscript(self, expression(index))
+
+    def attribute(self, path: str) -> "Expression":
+        """A number in the dotted path is an index: `blocks.0.conv` is `.blocks[0].conv`."""
+        found = self
+        for part in filter(None, path.split(".")):
+            found = found[int(part)] if part.isdigit() else Attribute(found, part)
+        return found
+
+    def method(self, name: str, /, *positional: object, **named: object) -> "Expression":
+        return call(Attribute(self, name), *positional, **named)
+
+
+@dataclass(frozen=True)
+class Name(Expression):
+    """A name as it is printed. It may be dotted, as `F.relu` is."""
+
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Variable(Expression):
+    """A result that has no name yet. Each is assigned once, and equals only itself."""
+
+    hint: str = ""  # what it might be called
+
+
+@dataclass(frozen=True)
+class Literal(Expression):
+    value: bool | int | float | str | None
+    kind: type = field(init=False, repr=False)  # since 1 == 1.0 == True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kind", type(self.value))
+
+    @property
+    def is_number(self) -> bool:
+        return self.kind in (int, float)
+
+
+@dataclass(frozen=True)
+class Attribute(Expression):
+    owner: Expression
+    name: str
+
+
+@dataclass(frozen=True)
+class Subscript(Expression):
+    owner: Expression
+    index: Expression
+
+
+@dataclass(frozen=True)
+class Slice(Expression):
+    start: Expression | None
+    stop: Expression | None
+    step: Expression | None
+
+
+@dataclass(frozen=True)
+class Operation(Expression):
+    operator: str  # as Python spells it
+    operands: tuple[Expression, ...]  # one or two
+
+
+@dataclass(frozen=True)
+class Argument(Code):
+    name: str  # known even for some that are passed by position
+    value: Expression
+    positional: bool = False
+    default: Expression | None = None  # at which it is not printed
+
+    @property
+    def is_omitted(self) -> bool:
+        return self.value == self.default
+
+
+@dataclass(frozen=True)
+class Call(Expression):
+    function: Expression
+    arguments: tuple[Argument, ...]
+
+
+@dataclass(frozen=True)
+class Tuple(Expression):
+    items: tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class List(Expression):
+    items: tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class Dict(Expression):
+    keys: tuple[Expression, ...]
+    values: tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class Starred(Expression):
+    """`*value`; as the value of an argument without a name that is not positional, `**value`."""
+
+    value: Expression
+
+
+@dataclass(frozen=True)
+class Comprehension(Expression):
+    item: Expression
+    target: Expression
+    iterable: Expression
+    is_list: bool = True  # and else a generator
+    condition: Expression | None = None
+
+
+@dataclass(frozen=True)
+class Conditional(Expression):
+    chosen: Expression
+    condition: Expression
+    otherwise: Expression
+
+
+@dataclass(frozen=True)
+class FormattedString(Expression):
+    parts: tuple[Expression, ...]  # a string literal stands for itself
+
+
+@dataclass(frozen=True)
+class Statement(Code):
+    comment: str = field(default="", kw_only=True)  # at the end of its line
+
+
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Assign(Statement):
+    target: Expression
+    value: Expression
+    operator: str = ""  # `+` for `+=`
+
+
+@dataclass(frozen=True)
+class Evaluate(Statement):
+    value: Expression
+
+
+@dataclass(frozen=True)
+class Return(Statement):
+    value: Expression
+
+
+@dataclass(frozen=True)
+class Raise(Statement):
+    error: Expression
+
+
+@dataclass(frozen=True)
+class For(Statement):
+    target: Expression
+    iterable: Expression
+    body: Body
+
+
+@dataclass(frozen=True)
+class If(Statement):
+    condition: Expression
+    body: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True)
+class With(Statement):
+    context: Expression
+    body: Body
+
+
+@dataclass(frozen=True)
+class Parameter(Code):
+    name: str  # `**kwargs` has its stars
+    annotation: Expression | None = None
+    default: Expression | None = None
+
+
+@dataclass(frozen=True)
+class Function(Statement):
+    name: str
+    parameters: tuple[Parameter, ...]
+    body: Body
+    returns: Expression | None = None
+    docstring: str = ""
+    decorators: tuple[Expression, ...] = ()
+
+
+@dataclass(frozen=True)
+class Class(Statement):
+    name: str
+    base: Expression
+    body: Body
+    docstring: str = ""
+    decorators: tuple[Expression, ...] = ()
+
+
+@dataclass(frozen=True)
+class Omittable:
+    value: object
+    default: object
+
+
+def omit_if_default(value: object, default: object) -> Omittable:
+    """An argument that is printed only where it differs from the callee's default."""
+    return Omittable(value, default)
+
+
+SELF, NONE = Name("self"), Literal(None)
+
+
+def expression(value: object) -> Expression:
+    """The code for a number, a string, a slice, or a list, tuple or dict of values and code."""
+    match value:
+        case Expression():
+            return value
+        case np.ndarray():
+            return expression(value[()] if value.ndim == 0 else list(value))
+        case list():
+            return List(tuple(map(expression, value)))
+        case tuple():
+            return Tuple(tuple(map(expression, value)))
+        case dict():
+            return Dict(tuple(map(expression, value)), tuple(map(expression, value.values())))
+        case slice():
+            ends = value.start, value.stop, value.step
+            return Slice(*(None if end is None else expression(end) for end in ends))
+        case float() | np.floating():
+            return _float(value)
+        case np.generic():
+            return expression(value.item())
+        case bool() | int() | None:
+            return Literal(value)
+        case str():
+            return Literal(str(value))
+    if value is ...:
+        return Name("...")
+    raise TypeError(f"A {type(value).__name__} cannot be written as code.")
+
+
+def _float(value: float | np.floating) -> Expression:
+    if not math.isfinite(value):
+        return call("float", str(value))
+    if abs(float(value)) == float(np.finfo(np.float32).max):  # whose shortest digits overflow
+        return Literal(float(value))
+    return Literal(float(str(value)))  # the shortest digits: 0.1, and not 0.10000000149
+
+
+def argument(name: str, value: object, positional: bool = False) -> Argument:
+    if isinstance(value, Omittable):
+        return Argument(name, expression(value.value), positional, expression(value.default))
+    return Argument(name, expression(value), positional)
+
+
+def call(function: str | Expression, /, *positional: object, **named: object) -> Call:
+    arguments = [argument("", value, positional=True) for value in positional]
+    arguments += (argument(name, value) for name, value in named.items())
+    return Call(Name(function) if isinstance(function, str) else function, tuple(arguments))
+
+
+def operation(operator: str, *operands: object) -> Operation:
+    return Operation(operator, tuple(map(expression, operands)))
+
+
+def one_or_tuple(items: "list[Expression] | list[Variable]") -> Expression:
+    return items[0] if len(items) == 1 else Tuple(tuple(items))
+
+
+def compact(values: tuple[Any, ...]) -> Any:
+    """One number where every axis has the same."""
+    return values[0] if len(set(values)) == 1 else values
+
+
+def variables_in(code: Code) -> list[Variable]:
+    """In order, and once for each use."""
+    return [node for node in code.walk() if isinstance(node, Variable)]
+
+
+def substituted(code: AnyCode, replacements: "dict[Any, Any]") -> AnyCode:
+    """With each of these variables and names replaced."""
+    return rewritten(
+        code, lambda node: replacements.get(node) if isinstance(node, Variable | Name) else None
+    )
+
+
+def global_names(*codes: Code) -> list[str]:
+    """The names that the code mentions: `F` for `F.relu`."""
+    names = (node for code in codes for node in code.walk() if isinstance(node, Name))
+    return list(dict.fromkeys(name.text.partition(".")[0] for name in names))
