@@ -100,7 +100,7 @@ def _any_shapes(source: Source) -> Shapes:
 
 
 def _refuse_writes(inference: Trace, weights: Weights, graph: Graph) -> None:
-    """omit_if_default nothing depends on the variable, as on a counter of calls or a metric."""
+    """Unless nothing depends on the variable, as on a counter of calls or a metric."""
     captured = {inner.name: outer for outer, inner in inference.graph.captures}
     used = set(graph.weights())
     for op, call in zip(inference.graph.get_operations(), _owners(inference), strict=True):
