@@ -2,11 +2,14 @@
 
 import os
 
+import numpy as np
 import pytest
 from hypothesis import settings
+from PIL import Image
 
 from ports import cli
 from ports.frameworks.process import use_onednn
+from ports.runs.recipes import RECIPES
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin would slow the other worker
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -30,3 +33,21 @@ def private_cache(tmp_path_factory, monkeypatch):
 def as_a_library(monkeypatch):
     """A command that is run in this process leaves out the settings that it gives its own."""
     monkeypatch.setattr(cli, "prepare", lambda: None)
+
+
+@pytest.fixture(params=RECIPES)
+def model(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three class folders of textured JPEG and PNG files, smaller and larger than any input."""
+    root, random = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for name in ("10", "2", "ant"):
+        (root / name).mkdir()
+        for index, suffix in enumerate(("jpg", "png", "jpg", "png", "jpg")):
+            shape = *random.integers(17, 120, 2), 3
+            picture = Image.fromarray(random.integers(0, 256, shape, dtype=np.uint8))
+            picture.convert("L" if index == 3 else "RGB").save(root / name / f"{index}.{suffix}")
+    return root

@@ -6,7 +6,7 @@ import pytest
 import tf_keras
 from keras import ops
 
-from parity.conversion.porting import randomize
+from tests.conversion.to_torch.porting import randomize
 
 both_versions = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras3", "keras2"])
 

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import ports
-from parity.conversion.porting import convert, noise
-from parity.to_keras.porting import Net, assert_agrees
 from ports.frameworks.torch.steady import steady
 from tests.conversion.test_backward import assert_trains_alike, both_versions, differences
+from tests.conversion.to_keras.porting import Net, assert_agrees
+from tests.conversion.to_torch.porting import convert, noise
 
 GENERATOR = np.random.default_rng(0)
 

@@ -8,9 +8,9 @@ from keras import layers
 from torch import nn
 
 import ports
-from parity.conversion.porting import convert
 from ports.checking import layers as layer_checks
 from ports.ops import activation
+from tests.conversion.to_torch.porting import convert
 
 DEPTH = 24
 

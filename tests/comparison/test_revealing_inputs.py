@@ -11,9 +11,9 @@ from keras import layers, ops
 from torch import nn
 
 import ports
-from parity.conversion.porting import noise, randomize
-from parity.to_keras.porting import Net
 from ports.report.comparison import verdict
+from tests.conversion.to_keras.porting import Net
+from tests.conversion.to_torch.porting import noise, randomize
 
 
 def dense(k=keras, shape=(4,), *after):

@@ -16,8 +16,8 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import ports
-from parity.conversion.porting import noise
-from parity.to_keras.porting import Net
+from tests.conversion.to_keras.porting import Net
+from tests.conversion.to_torch.porting import noise
 from tests.setups import LateLoss, OwnLoss, both_versions, causes, compiled, state_of, with_own_step
 from torch_impl.compat.optimizers import KerasAdam, KerasSGD
 from torch_impl.compat.optimizers import schedule as set_by_hook

@@ -13,11 +13,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchvision.ops import StochasticDepth
 
-from parity.conversion.porting import VERSIONS, convert, noise, randomize
-from parity.to_keras.porting import Net
 from ports.ops.elementwise import Elementwise, Guarded
 from ports.ops.noise import Noise
 from ports.ops.norm import BatchNorm
+from tests.conversion.to_keras.porting import Net
+from tests.conversion.to_torch.porting import VERSIONS, convert, noise, randomize
 
 both_versions = pytest.mark.parametrize("k", VERSIONS.values(), ids=VERSIONS)
 

@@ -9,10 +9,10 @@ import keras
 import pytest
 
 import ports
-from parity.conversion.porting import this_process
 from ports.checking import worker
 from ports.conversion import folder
 from ports.report.result import Report
+from tests.conversion.to_torch.porting import this_process
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from parity.conversion.porting import convert, noise
-from parity.to_keras.porting import Net
+from tests.conversion.to_keras.porting import Net
+from tests.conversion.to_torch.porting import convert, noise
 
 ON_KINKS = np.float32([[0, 0, -2, 0.5], [3, 0, -0.5, 0]])
 

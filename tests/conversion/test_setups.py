@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from keras import layers
 from torch import nn, optim
 
-from parity.conversion.porting import convert, noise
 from parity.pairs import assert_close
 from ports import tolerances
 from ports.frameworks.keras.setup import Training
+from tests.conversion.to_torch.porting import convert, noise
 from tests.setups import (
     LateLoss,
     OwnLoss,

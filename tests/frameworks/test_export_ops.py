@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import ports
-from parity.conversion.porting import noise
 from ports import tolerances
 from ports.frameworks.onnx import open_session
 from ports.frameworks.onnx_nan import keep_nan
+from tests.conversion.to_torch.porting import noise
 
 IMAGES = [noise(1, 1, height, width) for height in range(2, 92) for width in (5, 150)]
 IDS = np.arange(-60, 60).reshape(-1, 4)

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import ports
-from parity.conversion.porting import noise
 from parity.pairs import assert_close
 from ports import tolerances
+from tests.conversion.test_export import run
+from tests.conversion.to_torch.porting import noise
 from tests.frameworks.test_keras_sizes import model_of
 from tests.frameworks.test_torch_sizes import net
-from tests.test_export import run
 
 
 @pytest.mark.parametrize(

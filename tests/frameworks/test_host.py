@@ -14,10 +14,10 @@ import tf_keras
 import torch
 
 import ports
-from parity.conversion.porting import assert_agrees, convert, noise
 from ports.frameworks import user_code
 from ports.frameworks.host import borrowed
 from ports.ops.custom import REGISTERED
+from tests.conversion.to_torch.porting import assert_agrees, convert, noise
 
 MEDDLING = """
 import os, sys, warnings

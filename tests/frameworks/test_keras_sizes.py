@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import ports
-from parity.conversion.porting import VERSIONS, assert_agrees, convert, noise, randomize
+from tests.conversion.to_torch.porting import VERSIONS, assert_agrees, convert, noise, randomize
 
 both_versions = pytest.mark.parametrize("k", VERSIONS.values(), ids=VERSIONS)
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from parity.to_keras.porting import Net, check
+from tests.conversion.to_keras.porting import Net, check
 
 
 def rates(ported):

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import ports
-from parity.conversion.porting import convert, noise
-from parity.to_keras.porting import Net, assert_agrees, randomize
 from ports.frameworks.torch.run import Source
 from ports.sources.given import Given
 from ports.sources.reading import signature_of
+from tests.conversion.to_keras.porting import Net, assert_agrees, randomize
+from tests.conversion.to_torch.porting import convert, noise
 
 
 def net(function):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from keras import layers, ops
 from torch import nn
 
-from parity.to_keras.porting import Net
+from tests.conversion.to_keras.porting import Net
 
 WIDTH, VOCABULARY = 4, 1000
 INPUTS = {"vectors": (WIDTH,), "steps": (None, WIDTH), "ids": (None,)}

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import ports
-from parity.conversion.porting import convert
 from ports.conversion import stages
+from tests.conversion.to_torch.porting import convert
 from tests.mutants import models, setups
 from tests.mutants.models import Recipe, in_keras, in_torch
 

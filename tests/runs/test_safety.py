@@ -16,7 +16,7 @@ from ports.runs.sweeps import storage
 from ports.runs.sweeps.folder import SweepFolder
 from ports.runs.sweeps.plan import read_plan
 from ports.runs.sweeps.study import Study
-from tests.test_sweep import pytestmark, sweep, trials  # noqa: F401
+from tests.runs.test_sweep import pytestmark, sweep, trials  # noqa: F401
 
 
 def edit_config(run, **changes):

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import ports
-from parity.conversion.porting import VERSIONS, noise, randomize
 from ports import sources
 from ports.frameworks.host import borrowed
 from ports.sources.given import Given
+from tests.conversion.to_torch.porting import VERSIONS, noise, randomize
 
 BOTH = """
 import torch

@@ -14,11 +14,11 @@ import tensorflow as tf
 import tf_keras
 from tf_keras.src.layers import TFOpLambda
 
-from parity.conversion.porting import VERSIONS, noise, randomize
 from ports import PortsError
 from ports.frameworks.keras import load
 from ports.frameworks.keras.saved import SavedModel
 from ports.frameworks.keras.screening import screen
+from tests.conversion.to_torch.porting import VERSIONS, noise, randomize
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
 OP_LAYERS = "keras.src.layers.core.tf_op_layer"

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_keras
 from keras import ops
 
-from parity.conversion.porting import check
+from tests.conversion.to_torch.porting import check
 
 IMAGE, SEQUENCE, VOLUME = (9, 8, 4), (6, 4), (5, 4, 6, 2)
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from keras import layers
 from torch import nn
 
-from parity.conversion.porting import randomize
+from tests.conversion.to_torch.porting import randomize
 
 
 class Port(nn.Module):

@@ -13,10 +13,10 @@ from keras import layers
 from torch import nn
 
 import ports as library
-from parity.conversion.porting import noise, randomize
 from parity.pairs import assert_close
-from parity.to_keras.porting import Net
 from ports import tolerances
+from tests.conversion.to_keras.porting import Net
+from tests.conversion.to_torch.porting import noise, randomize
 
 NETS = """
 import torch.nn.functional as F

@@ -10,11 +10,11 @@ from torch import nn
 
 import ports
 import torch_impl.models
-from parity.conversion.porting import assert_agrees, check, convert, noise, randomize
 from parity.pairs import assert_close, channels_first, twins
 from ports import tolerances
 from ports.frameworks.torch.classes import MODULE_ATTRIBUTES
 from ports.ops.custom import REGISTERED
+from tests.conversion.to_torch.porting import assert_agrees, check, convert, noise, randomize
 
 
 def residual_network(k, blocks):

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from parity.conversion.porting import check, noise
+from tests.conversion.to_torch.porting import check, noise
 
 one = st.sampled_from
 

@@ -40,7 +40,7 @@ def test_as_people_type_it(read, encoding):
 
 
 def test_the_example_config_is_valid(read):
-    example = Path(__file__).parents[1] / "examples/run.yaml"
+    example = Path(__file__).parents[2] / "examples/run.yaml"
     assert read(example.read_text()).kernel_size_1 == 3
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from parity.conversion.porting import convert, noise
 from parity.pairs import assert_close
 from ports import tolerances
+from tests.conversion.to_torch.porting import convert, noise
 
 
 class Net(nn.Module):

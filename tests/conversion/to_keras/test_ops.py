@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from parity.to_keras.porting import Net, check
+from tests.conversion.to_keras.porting import Net, check
 
 IMAGE, OPEN_IMAGE, VOLUME = (4, 9, 8), (4, None, None), (2, 5, 4, 6)
 SIGNAL, SEQUENCE, OPEN_SEQUENCE = (4, 7), (6, 4), (None, 4)

@@ -1,6 +1,6 @@
 import pytest
 
-from parity.conversion.porting import VERSIONS
+from tests.conversion.to_torch.porting import VERSIONS
 
 
 @pytest.fixture(params=VERSIONS, scope="session")

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import ports
-from parity.conversion.porting import noise, randomize
 from parity.pairs import assert_close
-from parity.to_keras.porting import Net
 from ports import tolerances
 from ports.frameworks.onnx import open_session
+from tests.conversion.to_keras.porting import Net
+from tests.conversion.to_torch.porting import noise, randomize
 
 
 def run(path, x):

@@ -11,10 +11,10 @@ import torchvision
 from torch import nn
 
 import ports
-from parity.conversion.porting import convert, noise
 from parity.pairs import assert_close, twins
-from parity.to_keras.porting import Net, check, keras_inputs
 from ports import tolerances
+from tests.conversion.to_keras.porting import Net, check, keras_inputs
+from tests.conversion.to_torch.porting import convert, noise
 
 
 def test_each_reference_model_becomes_its_twin(model):

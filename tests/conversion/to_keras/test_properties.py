@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from parity.conversion import porting
-from parity.conversion.porting import convert, noise
 from parity.pairs import assert_close
-from parity.to_keras.porting import Net, check, trainable
 from ports import tolerances
+from tests.conversion.to_keras.porting import Net, check, trainable
+from tests.conversion.to_torch import porting
+from tests.conversion.to_torch.porting import convert, noise
 
 one = st.sampled_from
 

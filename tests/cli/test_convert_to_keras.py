@@ -12,13 +12,13 @@ import pytest
 import safetensors.torch
 import torch
 
-from parity.conversion.porting import noise, this_process
 from parity.pairs import assert_close
 from ports import tolerances
 from ports.checking import worker
 from ports.frameworks.torch import trace
 from ports.graph import mapping
-from tests.test_convert import assert_refused
+from tests.cli.test_convert import assert_refused
+from tests.conversion.to_torch.porting import noise, this_process
 
 NET = """
 from torch import nn

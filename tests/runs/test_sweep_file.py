@@ -72,7 +72,7 @@ def test_a_grid_lists_ranges_and_drops_repeats(read):
 
 
 def test_the_example_with_other_data():
-    plan = read_plan(Path(__file__).parents[1] / "examples/sweep.yaml", {"data": "a.npz"}, print)
+    plan = read_plan(Path(__file__).parents[2] / "examples/sweep.yaml", {"data": "a.npz"}, print)
     assert list(plan.swept) == ["framework", "kernel_size_1", "kernel_size_2"]
     assert (plan.trials, plan.fixed["data"]) == (18, "a.npz")
 

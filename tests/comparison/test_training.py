@@ -11,8 +11,8 @@ from keras import layers, optimizers
 from torch import nn, optim
 
 import ports
-from parity.conversion.porting import noise, randomize
-from parity.to_keras.porting import Net
+from tests.conversion.to_keras.porting import Net
+from tests.conversion.to_torch.porting import noise, randomize
 from torch_impl.compat.optimizers import KerasAdam
 
 P = functools.partial

@@ -3,7 +3,7 @@
 import pytest
 
 import ports
-from parity.comparison.by_hand import (
+from tests.comparison.by_hand import (
     Attention,
     Cnn,
     OwnAttention,

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import keras
 
-from parity.conversion.porting import assert_agrees, convert, noise
 from ports.ops.__main__ import page
+from tests.conversion.to_torch.porting import assert_agrees, convert, noise
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_the_support_table_is_current():

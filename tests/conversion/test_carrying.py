@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
-from parity.conversion.porting import convert, noise, randomize
 from parity.pairs import assert_close
-from parity.to_keras import porting
 from ports import tolerances
+from tests.conversion.to_keras import porting
+from tests.conversion.to_torch.porting import convert, noise, randomize
 
 STEPS = 20
 X, LABELS = noise(6, 4), np.array([0, 1, 2, 2, 1, 2])

@@ -9,11 +9,11 @@ from keras import layers, ops
 from torch import nn
 
 import ports
-from parity.conversion.porting import noise, randomize
 from parity.pairs import assert_close
-from parity.to_keras import porting
-from parity.to_keras.porting import Net
 from ports import tolerances
+from tests.conversion.to_keras import porting
+from tests.conversion.to_keras.porting import Net
+from tests.conversion.to_torch.porting import noise, randomize
 
 L, KERAS_NORM = layers, {"eps": 1e-3, "momentum": 0.01}
 

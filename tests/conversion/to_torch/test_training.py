@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import ports
-from parity.conversion.porting import check, convert, noise, randomize
 from parity.pairs import assert_close
 from ports import tolerances
+from tests.conversion.to_torch.porting import check, convert, noise, randomize
 
 
 def causes(ported):

@@ -12,13 +12,13 @@ import pytest
 import tf_keras
 import torch
 
-from parity.conversion.porting import VERSIONS, noise, randomize, this_process
 from parity.pairs import assert_close
 from ports import tolerances
 from ports.checking import worker
 from ports.frameworks.keras import screening
 from ports.graph import mapping
 from ports.ops import activation
+from tests.conversion.to_torch.porting import VERSIONS, noise, randomize, this_process
 
 CUSTOM = """
 import {keras} as keras
