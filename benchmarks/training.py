@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.timing import interleaved, python, wall_time
-from ports.runs.data.image_folder import list_images
+from ports.image_files import list_images
 
 EPOCHS = 3
 

@@ -5,12 +5,12 @@ import pytest
 
 from parity.pairs import VARIANTS, assert_close, digits, twins
 from ports import tolerances
-from ports.report.terminal import TrainingProgress
 from ports.runs.classifier import Classifier
 from ports.runs.data.decoding import decode
 from ports.runs.export import write_onnx
 from ports.runs.recipes import RECIPES
 from ports.runs.training import train
+from ports.runs.views.terminal import TrainingProgress
 
 EPOCHS = 2
 

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from ports import cli
-from ports.report.terminal import TrainingProgress
 from ports.runs.data import SAMPLE
 from ports.runs.training import train
+from ports.runs.views.terminal import TrainingProgress
 
 
 @dataclass

@@ -9,9 +9,14 @@ from typer import Argument, Option
 
 from ports.files import new_file
 from ports.frameworks.process import use_onednn
-from ports.report.runs import show_evaluations, show_predictions, show_sweep
-from ports.report.terminal import TrainingProgress, say
+from ports.report.terminal import say
 from ports.runs.recipes import DEFAULT_MODEL, RECIPES
+from ports.runs.views.terminal import (
+    TrainingProgress,
+    show_evaluations,
+    show_predictions,
+    show_sweep,
+)
 
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Data = Annotated[
@@ -103,8 +108,8 @@ def sweep(
     force: Force = False,
 ) -> None:
     """Search over run settings, in either framework or both."""
-    from ports.report.training_page import write_report
     from ports.runs.sweeps.worker import run_sweep
+    from ports.runs.views.page import write_report
 
     use_onednn(True)
     flags = {"data": data, "data_dir": data_dir, "device": device, "track": track}
@@ -120,7 +125,7 @@ def report(
     force: Force = False,
 ) -> None:
     """Lay runs over each other, or show a sweep, on one HTML page."""
-    from ports.report.training_page import write_report
+    from ports.runs.views.page import write_report
 
     with new_file(out, force, folders) as draft:
         write_report(folders, draft, say)

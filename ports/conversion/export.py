@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ports import sources, tolerances
+from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.effects import stateless
 from ports.checking.judge import Judge, View
@@ -42,10 +42,7 @@ def export_onnx(
     """
     path, opset = Path(out), opset or OPSET
     if sources.is_run(model) and not any(options.values()):
-        from ports.runs.export import export_run
-
-        error = export_run(Path(model), path, opset, force)
-        return Report(ok=True, error=error, tolerance=tolerances.OUTPUTS)
+        return sources.export_run(Path(model), path, opset, force)
 
     given = Given(input_shape, example)
     with borrowed(), new_file(path, force, [model, example, *options.values()]) as draft:

@@ -2,14 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from ports.graph.formulas import BATCH, Axis
 from ports.graph.mapping import Location
-from ports.graph.signature import Signature
+from ports.graph.signature import Signature, TensorType
 
 Shape = tuple[int | None, ...]  # None is an open axis
 SIZE = "size"  # the dtype of an open axis's length, which is a plain integer when the port runs
@@ -190,6 +191,12 @@ class Graph:
     def has_open_axes(self) -> bool:
         return any(None in value.shape[1:] for value in self.inputs)
 
+    def note_output_types(self) -> None:
+        """Enter its outputs in its signature."""
+        names = self.output_keys or [f"output_{place}" for place in range(len(self.outputs))]
+        pairs = zip(names, self.outputs, strict=True)
+        self.signature.outputs = [TensorType(name, out.dtype, out.shape) for name, out in pairs]
+
     def weights(self) -> list[Weight]:
         parts = (part for node in self.nodes for part in node.op.parts())
         return list(dict.fromkeys(part for part in parts if isinstance(part, Weight)))
@@ -228,3 +235,12 @@ class Graph:
                     del waiting[stack[-1]]
                     order.append(stack.pop())
         self.nodes = order
+
+
+def signature_taking(inputs: Sequence[Value]) -> Signature:
+    """A signature of these inputs, with a name for each open axis and no conditions yet."""
+    types = []
+    for place, value in enumerate(inputs):
+        sizes = (size or Axis(place, axis) for axis, size in enumerate(value.shape[1:], start=1))
+        types.append(TensorType(value.name, value.dtype, (BATCH, *sizes)))
+    return Signature(types)

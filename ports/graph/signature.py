@@ -7,12 +7,8 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
-from ports.graph.formulas import BATCH, DEFAULT_NAMES, Applied, Axis, Formula, Names, Values
-
-if TYPE_CHECKING:
-    from ports.graph.core import Value
+from ports.graph.formulas import DEFAULT_NAMES, Applied, Axis, Formula, Names, Values
 
 Shapes = Sequence[tuple[int, ...]]  # one for each input, with its batch axis
 RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
@@ -105,20 +101,6 @@ class Signature:
     only_computes: bool = (
         False  # with such a size, so that code which holds it in a tensor can follow
     )
-
-    @classmethod
-    def taking(cls, inputs: Sequence["Value"]) -> "Signature":
-        def described(place: int, value: "Value") -> TensorType:
-            sizes = enumerate(value.shape[1:], start=1)
-            shape = (size or Axis(place, axis) for axis, size in sizes)
-            return TensorType(value.name, value.dtype, (BATCH, *shape))
-
-        return cls([described(place, value) for place, value in enumerate(inputs)])
-
-    def give(self, outputs: Sequence["Value"], keys: list[str] | None) -> None:
-        names = keys or [f"output_{place}" for place in range(len(outputs))]
-        pairs = zip(names, outputs, strict=True)
-        self.outputs = [TensorType(name, value.dtype, value.shape) for name, value in pairs]
 
     @property
     def axes(self) -> list[Axis]:

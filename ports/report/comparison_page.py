@@ -8,7 +8,7 @@ from markupsafe import Markup
 from matplotlib.ticker import FormatStrFormatter, MaxNLocator, NullFormatter
 
 from ports.report import comparison
-from ports.report.page import FRAMEWORK_COLOURS, INK, inline_figure, new_plot, write_page
+from ports.report.page import FRAMEWORK_COLOURS, INK, TEMPLATES, inline_figure, new_plot, write_page
 from ports.report.result import Report
 
 FLOOR = 1e-9  # where an error of zero is drawn
@@ -18,7 +18,7 @@ BAD = "#cf222e"  # as --bad in base.html
 def write_comparison(report: Report, path: Path) -> None:
     write_page(
         path,
-        "comparison.html",
+        TEMPLATES / "comparison.html",
         report=report,
         verdict=comparison.verdict(report),
         caveats=list(comparison.caveats(report)),

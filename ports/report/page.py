@@ -1,4 +1,4 @@
-"""One self-contained HTML file from a template in `templates/`. Users' names show as text."""
+"""One self-contained HTML file from a template. Users' names show as text."""
 
 import base64
 import io
@@ -17,14 +17,15 @@ from ports import __version__
 from ports.files import write_text
 from ports.report.terminal import printable
 
+TEMPLATES = Path(__file__).parent / "templates"
 FRAMEWORK_COLOURS = {"keras": "#c2255c", "torch": "#1971c2"}
 INK, RULE = "#57606a", "#e4e7eb"  # as --muted and --rule in base.html
 
 
-def write_page(path: Path, template: str, **context: object) -> None:
+def write_page(path: Path, template: Path, **context: object) -> None:
     """Render a template that extends `base.html`."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("ports.report"),
+        loader=jinja2.FileSystemLoader([template.parent, TEMPLATES]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -32,7 +33,8 @@ def write_page(path: Path, template: str, **context: object) -> None:
         finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
     )
     environment.filters["picture"] = inline_picture
-    write_text(path, environment.get_template(template).render(version=__version__, **context))
+    page = environment.get_template(template.name).render(version=__version__, **context)
+    write_text(path, page)
 
 
 def new_plot(width: float = 5.4, height: float = 3.4) -> tuple[Figure, Axes]:

@@ -1,14 +1,9 @@
-"""Lines, tables and progress bars. Names that come from users are shown as text, never obeyed."""
+"""Lines and tables. Names that come from users are shown as text, never obeyed."""
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
-
-if TYPE_CHECKING:
-    from ports.frameworks.trainer import OnBatch
 
 
 def printable(text: str) -> str:
@@ -35,31 +30,3 @@ def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     for row in cells:
         padded = (c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True))
         yield "  ".join(padded).rstrip()
-
-
-class TrainingProgress:
-    """A bar on a terminal; in a log, a line every `log_interval` batches."""
-
-    say = staticmethod(say)
-
-    @contextmanager
-    def epoch(self, title: str, batches: int, log_interval: int) -> Iterator["OnBatch"]:
-        if sys.stdout.isatty():
-            from rich.progress import Progress
-
-            with Progress(transient=True) as bar:
-                task = bar.add_task(title, total=batches)
-                yield lambda done, loss: bar.update(
-                    task, completed=done, description=f"{title}  loss {loss:.4f}"
-                )
-            return
-
-        logged = 0
-
-        def log(done: int, loss: float) -> None:
-            nonlocal logged
-            if done // log_interval > logged and done < batches:
-                logged = done // log_interval
-                say(f"{title}  batch {done}/{batches}  loss {loss:.4f}")
-
-        yield log

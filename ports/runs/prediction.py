@@ -9,9 +9,9 @@ import numpy as np
 
 from ports.errors import PortsError
 from ports.files import write_text
+from ports.image_files import list_images
 from ports.runs.classifier import MODEL_FILE, Classifier, log_probabilities
 from ports.runs.data.decoding import decode
-from ports.runs.data.image_folder import list_images
 from ports.runs.labels import read_labels
 
 

@@ -14,12 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from ports import tolerances
 from ports.errors import PortsError, explained
 from ports.frameworks import user_code
 from ports.frameworks.keras import compiled, load
 from ports.frameworks.keras.compiled import Compiled
 from ports.frameworks.loaded import execute
 from ports.graph.training import Parts
+from ports.report.result import Report
 from ports.sources.given import Given
 
 TORCH_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".pkl")
@@ -70,6 +72,14 @@ class Opened:
 
 def is_run(model: Any) -> bool:
     return isinstance(model, str | os.PathLike) and Path(model, "config.yaml").is_file()
+
+
+def export_run(run: Path, out: Path, opset: int, force: bool) -> Report:
+    """A run exports itself, since its file also holds its classes and its preprocessing."""
+    from ports.runs import export
+
+    error = export.export_run(run, out, opset, force)
+    return Report(ok=True, error=error, tolerance=tolerances.OUTPUTS)
 
 
 def file_of(model: Any) -> str | None:

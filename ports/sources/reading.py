@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from ports.errors import PortsError
-from ports.graph.core import Graph
+from ports.graph.core import Graph, signature_taking
 from ports.graph.signature import FIX_THE_SIZE, Signature
 from ports.sources.given import Given
 from ports.sources.sizes import for_tracing
@@ -50,4 +50,4 @@ def signature_of(source: Any, given: Given) -> Signature:
             return read_signature(source, for_tracing(source.inputs, given))
         if source.framework == "Keras":
             return _keras_graph(source, given).signature
-    return Signature.taking(source.inputs)
+    return signature_taking(source.inputs)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from ports.report import page
-from ports.report.run_views import RunsView
 from ports.runs.curves import overfitting_start
 from ports.runs.evaluation import evaluate
 from ports.runs.folder import RunFolder
+from ports.runs.views.runs import RunsView
 
 
 def test_two_frameworks_on_one_page(ports, finished_runs):

@@ -14,8 +14,8 @@ from ports.comparison.preprocessing.diagnosis import Diagnosis, layout
 from ports.comparison.preprocessing.pipeline import TOLERANCE, Function, error, load
 from ports.errors import PortsError
 from ports.frameworks.host import borrowed
+from ports.image_files import list_images
 from ports.report.result import Finding, Report
-from ports.runs.data.image_folder import list_images
 
 Place = str | os.PathLike[str]
 

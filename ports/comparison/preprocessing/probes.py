@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from ports.runs.data.pictures import FORMATS
+from ports.image_files import FORMATS
 
 # Black, white and the primaries fix an affine map of colour; the last two check it.
 COLOURS = np.array([[0] * 3, [255] * 3, *(255 * np.eye(3, dtype=int)), [128] * 3, [200, 90, 40]])

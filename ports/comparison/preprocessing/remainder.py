@@ -11,8 +11,8 @@ from ports.comparison.preprocessing.colour_causes import GREY_FIX
 from ports.comparison.preprocessing.pipeline import TOLERANCE, error
 from ports.comparison.preprocessing.spatial_causes import JPEG_FIX, PILLOW_FIX
 from ports.comparison.preprocessing.traits import Traits, finding
+from ports.image_files import FORMATS
 from ports.report.result import Finding
-from ports.runs.data.pictures import FORMATS
 
 SPATIAL = {"shape", "crop", "resize_mode", "antialias", "layout"}
 MAP_SIDE = 128

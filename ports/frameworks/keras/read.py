@@ -20,8 +20,8 @@ from ports.frameworks.keras.trace import Key, LayerCall, Trace, Tracer, spec_of
 from ports.frameworks.keras.weights import Weights
 from ports.frameworks.raising import is_deliberate
 from ports.frameworks.structures import flatten, output_keys
-from ports.graph.core import Graph, Node, Note, Origin, Unsupported, Value
-from ports.graph.signature import Shapes, Signature
+from ports.graph.core import Graph, Node, Note, Origin, Unsupported, Value, signature_taking
+from ports.graph.signature import Shapes
 from ports.ops import sizes
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
@@ -170,7 +170,7 @@ class Reader:
         self.trains: set[Key] = set()
         self.always_trains: set[Key] = set()
         self.graph = Graph(
-            source.name, inputs=source.inputs, signature=Signature.taking(source.inputs)
+            source.name, inputs=source.inputs, signature=signature_taking(source.inputs)
         )
         self.assertions: list[tuple[tf.Operation, Origin]] = []
         self.values = {t.name: v for t, v in zip(trace.inputs, source.inputs, strict=True)}
@@ -198,7 +198,7 @@ class Reader:
                 last = getattr(results[0], "node", None) if results else None
                 if last and isinstance(last.op, Activation):
                     graph.layer_outputs[call.key[:2], "logits"] = call.origin, [*last.inputs]
-        graph.signature.give(graph.outputs, graph.output_keys)
+        graph.note_output_types()
         graph.prune()
         graph.straighten()
 

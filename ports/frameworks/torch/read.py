@@ -22,7 +22,7 @@ from ports.frameworks.torch.modes import BY_HAND, MODAL, Steps, differences, set
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.trace import Memory, Tracer
 from ports.frameworks.torch.tracing import Tracing, UnfollowedError
-from ports.graph.core import SIZE, Graph, Note, Origin, Size, Unsupported, Value
+from ports.graph.core import SIZE, Graph, Note, Origin, Size, Unsupported, Value, signature_taking
 from ports.graph.formulas import UNKNOWN
 from ports.graph.signature import FIX_THE_SIZE, Condition, Shapes, Signature
 from ports.ops import sizes
@@ -64,7 +64,7 @@ def read_one_path(source: Source, arrays: list[np.ndarray]) -> Graph:
         Tracer(on_the_cpu(source.model), mode, Memory(), Guards({}), True).run(arrays, source.call)
         for mode in (False, True)
     )
-    return Reader(source, Signature.taking(source.inputs), inference, inference, training).read()
+    return Reader(source, signature_taking(source.inputs), inference, inference, training).read()
 
 
 class Reader:
@@ -110,7 +110,7 @@ class Reader:
         call = TorchCall("output", {}, {}, root, graph=graph)
         graph.outputs = [self._value(call, ref, ref) for ref in refs]
         graph.output_keys = output_keys(self.trace.outputs)
-        graph.signature.give(graph.outputs, graph.output_keys)
+        graph.note_output_types()
         graph.prune()
         self._require_fixed()
         self._note_weights()

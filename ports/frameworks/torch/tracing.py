@@ -14,6 +14,7 @@ from ports.frameworks.torch.guards import LIBRARIES, Guards
 from ports.frameworks.torch.lengths import NeedsShadow, shadowed
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.trace import Memory, Tracer
+from ports.graph.core import signature_taking
 from ports.graph.formulas import Values
 from ports.graph.signature import Condition, Shapes, Signature, turning_points
 
@@ -31,7 +32,7 @@ class Tracing:
     memory: Memory = field(default_factory=Memory)
 
     def __post_init__(self) -> None:
-        self.signature = Signature.taking(self.source.inputs)
+        self.signature = signature_taking(self.source.inputs)
 
     def first(self, attempts: Iterable[Iterable[Shapes]]) -> Trace:
         """A trace at the first sizes that the model takes, which settles the signature.
@@ -129,7 +130,7 @@ class Tracing:
 
     def _signature(self, trace: Trace) -> Signature:
         guards, lengths = trace.guards, self._lengths(trace)
-        signature = Signature.taking(self.source.inputs)
+        signature = signature_taking(self.source.inputs)
         signature.examples, signature.traced_at = [trace.shapes], trace.shapes
         signature.only_computes = True
         signature.note_thresholds([*guards.branches, *guards.required], lengths)

@@ -1,14 +1,13 @@
 """Image folders: one file list and one class order, for both frameworks and both loaders."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from ports.errors import PortsError, listed
+from ports.image_files import has_images, is_image, list_images, visible_entries
 from ports.runs.data.dataset import DataSet, Split
-from ports.runs.data.pictures import SUFFIXES
 from ports.runs.randomness import Stream, generator
 
 TRAIN = ("train", "training")
@@ -16,11 +15,6 @@ HELD_OUT = ("val", "validation", "valid", "test", "testing")  # by preference
 HELD_OUT_SHARE = 0.2
 
 Classes = dict[str, list[Path]]
-
-
-def list_images(folder: Path) -> list[Path]:
-    """The images in and below `folder`, in the same order on every system."""
-    return sorted(_walk(folder, set()), key=lambda path: path.parts)
 
 
 def read_image_folder(root: Path, seed: int, say: Callable[[str], None]) -> DataSet:
@@ -46,42 +40,17 @@ def read_image_folder(root: Path, seed: int, say: Callable[[str], None]) -> Data
     return DataSet(_labelled(classes, names), _labelled(held_out, names), names)
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        visible = [e for e in entries if not e.name.startswith((".", "__MACOSX", "@eaDir"))]
-    return sorted(visible, key=lambda entry: entry.name)
-
-
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    return not entry.is_dir() and entry.name.lower().endswith(SUFFIXES)
-
-
 def _subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in _entries(folder) if entry.is_dir()]
-
-
-def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    pending = [folder]
-    while pending:
-        folder = pending.pop()
-        if (real := folder.resolve()) not in visited:  # links may form a loop
-            visited.add(real)
-            entries = _entries(folder)
-            yield from (Path(entry) for entry in entries if _is_image(entry))
-            pending += [Path(entry) for entry in entries if entry.is_dir()]
-
-
-def _has_images(folder: Path) -> bool:
-    return any(_walk(folder, set()))
+    return [Path(entry) for entry in visible_entries(folder) if entry.is_dir()]
 
 
 def _has_classes(folder: Path) -> bool:
-    return any(map(_has_images, _subfolders(folder)))
+    return any(map(has_images, _subfolders(folder)))
 
 
 def _find_splits(root: Path, say: Callable[[str], None]) -> tuple[Path, Path | None]:
     """The folder of training classes, and that of held-out classes if there is one."""
-    folders = [folder for folder in _subfolders(root) if _has_images(folder)]
+    folders = [folder for folder in _subfolders(root) if has_images(folder)]
     named = {folder.name.lower(): folder for folder in folders}
     # A folder named "train" with pictures of trains in it is a class.
     train, held_out = (
@@ -108,7 +77,7 @@ def _read_classes(folder: Path, say: Callable[[str], None]) -> Classes:
     for name in [name for name, images in classes.items() if not images]:
         say(f"Not using {folder / name}: it holds no images.")
         del classes[name]
-    if classes and (loose := sum(map(_is_image, _entries(folder)))):
+    if classes and (loose := sum(map(is_image, visible_entries(folder)))):
         say(f"Not using the {loose:,} image(s) in {folder} that are in no class folder.")
     return classes
 

@@ -7,14 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from ports.frameworks.trainer import Preprocessing
-
-# HEIC is listed though Pillow cannot read it, so that such photos are named and not passed over.
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".webp", ".avif", ".ppm", ".pgm", ".pbm", ".heic", ".heif"),
-)
-# Pillow goes by content, and would hand a PostScript file to Ghostscript whatever its name.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+from ports.image_files import FORMATS
 
 
 def open_picture(path: Path) -> Image.Image:

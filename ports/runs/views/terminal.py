@@ -1,12 +1,15 @@
-"""Predictions, evaluations and sweeps, in the terminal."""
+"""Training, predictions, evaluations and sweeps, in the terminal."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ports.report.terminal import say, table
 from ports.runs.wording import brief
 
 if TYPE_CHECKING:
+    from ports.frameworks.trainer import OnBatch
     from ports.runs.evaluation import Evaluation
     from ports.runs.prediction import Predictions
     from ports.runs.sweeps.folder import Results
@@ -67,3 +70,31 @@ def show_sweep(results: "Results") -> None:
 
 def _share(value: float | None) -> str:
     return "-" if value is None else f"{value:.2%}"
+
+
+class TrainingProgress:
+    """A bar on a terminal; in a log, a line every `log_interval` batches."""
+
+    say = staticmethod(say)
+
+    @contextmanager
+    def epoch(self, title: str, batches: int, log_interval: int) -> Iterator["OnBatch"]:
+        if sys.stdout.isatty():
+            from rich.progress import Progress
+
+            with Progress(transient=True) as bar:
+                task = bar.add_task(title, total=batches)
+                yield lambda done, loss: bar.update(
+                    task, completed=done, description=f"{title}  loss {loss:.4f}"
+                )
+            return
+
+        logged = 0
+
+        def log(done: int, loss: float) -> None:
+            nonlocal logged
+            if done // log_interval > logged and done < batches:
+                logged = done // log_interval
+                say(f"{title}  batch {done}/{batches}  loss {loss:.4f}")
+
+        yield log

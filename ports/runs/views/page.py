@@ -6,10 +6,12 @@ from pathlib import Path
 
 from ports.errors import PortsError
 from ports.report.page import write_page
-from ports.report.run_views import MAX_RUNS, RunsView
-from ports.report.sweep_views import SweepView
 from ports.runs.sweeps.folder import SweepFolder
+from ports.runs.views.runs import MAX_RUNS, RunsView
+from ports.runs.views.sweep import SweepView
 from ports.runs.wording import brief
+
+TEMPLATE = Path(__file__).parent / "templates" / "training.html"
 
 
 def write_report(folders: Sequence[Path], out: Path, say: Callable[[str], None]) -> None:
@@ -20,7 +22,7 @@ def write_report(folders: Sequence[Path], out: Path, say: Callable[[str], None])
         raise PortsError(f"A page shows up to {MAX_RUNS} runs, and these are {len(runs)}.")
     write_page(
         out,
-        "training.html",
+        TEMPLATE,
         sweeps=[SweepView(SweepFolder(path).read()) for path in sweeps],
         runs=RunsView(runs, cache(say)) if runs else None,
         brief=brief,

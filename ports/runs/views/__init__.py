@@ -1,0 +1,1 @@
+"""Runs and sweeps, in the terminal and as a page."""
