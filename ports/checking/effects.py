@@ -17,6 +17,7 @@ from ports.frameworks.slots import Kind, State
 from ports.frameworks.structures import in_order
 from ports.graph.core import Graph, Note
 from ports.ops.norm import BatchNorm
+from ports.report.causes import Cause
 from ports.sources.given import Given
 from ports.sources.sizes import for_tracing
 
@@ -131,7 +132,7 @@ def find(source: Any, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> Eff
         return found
     found.overrides_gradients = any(step.overrides_gradient for step in memory.journal.steps)
     for layer, message in dict.fromkeys(_in_training(memory)):
-        found.notes.append(Note("training_branch", layer, message, BY_HAND))
+        found.notes.append(Note(Cause.TRAINING_BRANCH, layer, message, BY_HAND))
     return found
 
 

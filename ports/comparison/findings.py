@@ -15,22 +15,23 @@ from ports.comparison.arrangement import Layouts
 from ports.frameworks.torch.classes import construct
 from ports.graph.core import Graph, Node, Value
 from ports.graph.orders import channels_first
+from ports.report.causes import Cause, Scope
 from ports.report.result import Finding
 from ports.sources import TITLES
 
-TRAINING_CAUSES = ("momentum", "dropout", "frozen")
-CALL_EVAL = "Call model.eval()."
+TRAINING_CAUSES = (Cause.MOMENTUM, Cause.DROPOUT, Cause.FROZEN)
 
 
 @dataclass(frozen=True)
-class Cause:
+class Mismatch:
     """A difference, at a node of each graph. A side with no node for it has None."""
 
-    slug: str
+    cause: Cause
     message: str
     keras: Node | None = None
     torch: Node | None = None
     fix: str = ""  # by default, to write the port's node as the original's is
+    worked_around: bool = False
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Findings:
     _seen: set[Any] = field(default_factory=set)
 
     def add(
-        self, cause: Cause, near: tuple[Any, Any], error: float | None = None, where: Any = None
+        self, cause: Mismatch, near: tuple[Any, Any], error: float | None = None, where: Any = None
     ) -> None:
         """`near` stand in for a side where the cause has no node, or one without a name."""
         nodes = cause.keras or near[0], cause.torch or near[1]
@@ -51,21 +52,21 @@ class Findings:
         )
         keras, torch = (node.origin.name if node else None for node in named)
         # A layer of two parts, or glue that feeds two layers, would say the same twice.
-        key = cause.slug, keras, torch, cause.slug == "padding" or cause.message
+        key = cause.cause, keras, torch, cause.cause == Cause.PADDING or cause.message
         if key in self._seen:
             return
         self._seen.add(key)
-        scope = "training" if cause.slug in TRAINING_CAUSES else "inference"
+        scope = Scope.TRAINING if cause.cause in TRAINING_CAUSES else Scope.INFERENCE
         line = nodes[1].origin.place.removeprefix(f"{Path.cwd()}/") or None if nodes[1] else None
         finite = (
-            error if error is not None and np.isfinite(error) and scope == "inference" else None
+            error if error is not None and np.isfinite(error) and scope is Scope.INFERENCE else None
         )
         layer: Any = tuple(node.origin.name if node else None for node in near)
         fix = cause.fix or self._fix(cause)
         self.found.append(
             Finding(
                 scope,
-                cause.slug,
+                cause.cause,
                 keras,
                 torch,
                 cause.message,
@@ -74,10 +75,11 @@ class Findings:
                 finite,
                 where if finite else None,
                 layer=layer,
+                worked_around=cause.worked_around,
             )
         )
 
-    def _fix(self, cause: Cause) -> str:
+    def _fix(self, cause: Mismatch) -> str:
         to_torch = self.port == "torch"
         right, wrong = (cause.keras, cause.torch) if to_torch else (cause.torch, cause.keras)
         if right is None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ports import tolerances
 from ports.codegen.tree import Omittable
-from ports.comparison.findings import Cause
+from ports.comparison.findings import Mismatch
 from ports.comparison.layer_causes import differ, reach, same, setting
 from ports.comparison.tensors import Glue, Tensors
 from ports.graph.core import Node, Value
@@ -23,6 +23,7 @@ from ports.ops.recurrent import Recurrent
 from ports.ops.reduce import Reduce
 from ports.ops.resize import Resample, Resize
 from ports.ops.shape import Join
+from ports.report.causes import Cause
 
 MASKED = -1e8  # scores below this stand for minus infinity
 MAX_JOINED = 5  # whose orders are all tried
@@ -48,20 +49,20 @@ def _activation(node: Node) -> str:
     return f"{name}({text})" if (text := ", ".join(options)) else name
 
 
-def _activations(keras: Glue, torch: Glue) -> Iterator[Cause]:
+def _activations(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
     for ours, theirs in _unpaired(keras.of(Activation), torch.of(Activation), _activation):
         if ours and theirs:
             message = differ("The activation", _activation(ours), _activation(theirs))
-            yield Cause("different_activation", message, ours, theirs)
+            yield Mismatch(Cause.DIFFERENT_ACTIVATION, message, ours, theirs)
         else:
             sides = ("Keras", "PyTorch") if ours else ("PyTorch", "Keras")
             message = (
                 f"{sides[0]} applies {_activation(ours or theirs)} here, and {sides[1]} does not."
             )
-            yield Cause("missing_activation", message, ours, theirs)
+            yield Mismatch(Cause.MISSING_ACTIVATION, message, ours, theirs)
 
 
-def dropouts(keras: Glue, torch: Glue) -> Iterator[Cause]:
+def dropouts(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
     def label(node: Node | None) -> str:
         op: Any = node and node.op
         if not op:
@@ -70,7 +71,9 @@ def dropouts(keras: Glue, torch: Glue) -> Iterator[Cause]:
         return f"{op.module.removeprefix('nn.')} at {setting(op, 'amount')}{shared}"
 
     for ours, theirs in _unpaired(keras.of(Noise), torch.of(Noise), label):
-        yield Cause("dropout", differ("The dropout", label(ours), label(theirs)), ours, theirs)
+        yield Mismatch(
+            Cause.DROPOUT, differ("The dropout", label(ours), label(theirs)), ours, theirs
+        )
     if len(keras.of(Noise)) == len(torch.of(Noise)) == 1:
         (ours,), (theirs,) = keras.of(Noise), torch.of(Noise)
         draws = _draws(keras, ours), _draws(torch, theirs)
@@ -80,7 +83,7 @@ def dropouts(keras: Glue, torch: Glue) -> Iterator[Cause]:
         is_pooled = any(isinstance(n.op, Pool | AdaptivePool | Reduce) for n in after)
         if draws[0] != draws[1] and is_pooled and label(ours) == label(theirs):
             fix = "Drop the same axes, on the same side of the pooling."
-            yield Cause("dropout", differ("The number of draws", *draws), ours, theirs, fix)
+            yield Mismatch(Cause.DROPOUT, differ("The number of draws", *draws), ours, theirs, fix)
 
 
 def _draws(glue: Glue, node: Node) -> int:
@@ -90,7 +93,7 @@ def _draws(glue: Glue, node: Node) -> int:
     return math.prod(size for axis, size in sizes if axis not in op.shared_axes)
 
 
-def _pools(keras: Glue, torch: Glue) -> Iterator[Cause]:
+def _pools(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
     def label(node: Node | None) -> str:
         op: Any = node and node.op
         if isinstance(op, Pool):
@@ -109,7 +112,9 @@ def _pools(keras: Glue, torch: Glue) -> Iterator[Cause]:
     ]
     if unpaired := list(_unpaired(pools[0], pools[1], label)):
         for ours, theirs in unpaired:
-            yield Cause("pooling", differ("The pooling", label(ours), label(theirs)), ours, theirs)
+            yield Mismatch(
+                Cause.POOLING, differ("The pooling", label(ours), label(theirs)), ours, theirs
+            )
         return
 
     def padding(glue: Glue, node: Node) -> str:
@@ -120,8 +125,8 @@ def _pools(keras: Glue, torch: Glue) -> Iterator[Cause]:
 
     for ours, theirs in zip(keras.of(Pool), torch.of(Pool), strict=True):
         if (pads := (padding(keras, ours), padding(torch, theirs)))[0] != pads[1]:
-            yield Cause(
-                "padding", differ("The pool's padding (before, after)", *pads), ours, theirs
+            yield Mismatch(
+                Cause.PADDING, differ("The pool's padding (before, after)", *pads), ours, theirs
             )
 
 
@@ -133,13 +138,15 @@ def _padding(node: Node | None) -> str:
     return f"{pads} cells of {f'{op.value:g}' if op.mode == 'constant' else op.mode}"
 
 
-def _pads(keras: Glue, torch: Glue) -> Iterator[Cause]:
+def _pads(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
     for ours, theirs in _unpaired(keras.of(Pad), torch.of(Pad), _padding):
         fix = "Pad both by the same amounts, in the same mode."
-        yield Cause("padding", differ("The padding", _padding(ours), _padding(theirs)), fix=fix)
+        yield Mismatch(
+            Cause.PADDING, differ("The padding", _padding(ours), _padding(theirs)), fix=fix
+        )
 
 
-def _resizes(keras: Glue, torch: Glue) -> Iterator[Cause]:
+def _resizes(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
     def label(node: Node | None) -> str:
         op = node and node.op
         if not isinstance(op, Resize):
@@ -154,10 +161,10 @@ def _resizes(keras: Glue, torch: Glue) -> Iterator[Cause]:
         if isinstance(a.op, Resample) and isinstance(b.op, Resample)
     ]
     for a, b in list(_unpaired(ours, theirs, label)) or both_matrices:
-        yield Cause("resize_mode", differ("The resizing", label(a), label(b)), a, b)
+        yield Mismatch(Cause.RESIZE_MODE, differ("The resizing", label(a), label(b)), a, b)
 
 
-def _softmaxes(keras: Glue, torch: Glue) -> Iterator[Cause]:
+def _softmaxes(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
     """What goes into a softmax, and along which axis it runs: mostly, faults in attention."""
     found = ([n for n in glue.of(Activation) if n.op.axis is not None] for glue in (keras, torch))  # type: ignore[attr-defined]
     masks = [
@@ -177,14 +184,16 @@ def _softmaxes(keras: Glue, torch: Glue) -> Iterator[Cause]:
         shapes = scores[0].shape, scores[1].shape
         if scores[0].size != scores[1].size and shapes[0][0] == shapes[1][-1]:
             message = "PyTorch's layer attends across the batch, and takes the steps for samples."
-            yield Cause("batch_first", message, ours, theirs, "Pass batch_first=True.")
+            yield Mismatch(Cause.BATCH_FIRST, message, ours, theirs, "Pass batch_first=True.")
         elif scores[0].size != scores[1].size:
             message, fix = differ("The shape of the scores", *shapes), "Use as many heads."
-            yield Cause("attention_heads", message, ours, theirs, fix)
+            yield Mismatch(Cause.ATTENTION_HEADS, message, ours, theirs, fix)
         elif same(b, a):
             results = keras.arrays[ours.outputs[0]], torch.arrays[theirs.outputs[0]]
             if not same(*(np.sort(result, None) for result in results)):
-                yield Cause("softmax_axis", "The softmax runs along another axis.", ours, theirs)
+                yield Mismatch(
+                    Cause.SOFTMAX_AXIS, "The softmax runs along another axis.", ours, theirs
+                )
         elif scaled := list(_scaling(a, b)):
             yield dataclasses.replace(scaled[0], keras=ours, torch=theirs)
         elif any(masks):
@@ -192,12 +201,12 @@ def _softmaxes(keras: Glue, torch: Glue) -> Iterator[Cause]:
                 "Mask the same places. True means 'attend' in Keras, and 'block' in "
                 "nn.MultiheadAttention."
             )
-            yield Cause(
-                "mask", "The two mask other scores before the softmax.", masks[0], masks[1], fix
+            yield Mismatch(
+                Cause.MASK, "The two mask other scores before the softmax.", masks[0], masks[1], fix
             )
 
 
-def _scaling(right: np.ndarray, actual: np.ndarray) -> Iterator[Cause]:
+def _scaling(right: np.ndarray, actual: np.ndarray) -> Iterator[Mismatch]:
     if right.shape == actual.shape and right.size > 2 and np.isfinite(actual).all() and right.std():
         slope, offset = np.polyfit(right.ravel().astype(float), actual.ravel().astype(float), 1)
         if same(slope * right + offset, actual):
@@ -205,10 +214,10 @@ def _scaling(right: np.ndarray, actual: np.ndarray) -> Iterator[Cause]:
                 abs(offset) > tolerances.OUTPUTS * np.abs(actual).max()
             )
             message = f"PyTorch's values are {slope:.4g} times Keras's{shift}."
-            yield Cause("scaling", message, fix="Scale and shift both alike.")
+            yield Mismatch(Cause.SCALING, message, fix="Scale and shift both alike.")
 
 
-def _join_order(keras: Glue, torch: Glue, tensors: Tensors) -> Iterator[Cause]:
+def _join_order(keras: Glue, torch: Glue, tensors: Tensors) -> Iterator[Mismatch]:
     for node in torch.of(Join):
         for order in itertools.islice(itertools.permutations(range(len(node.inputs))), 1, 120):
             changed = dataclasses.replace(node, inputs=tuple(node.inputs[place] for place in order))
@@ -220,13 +229,17 @@ def _join_order(keras: Glue, torch: Glue, tensors: Tensors) -> Iterator[Cause]:
                     f"{', '.join(str(place + 1) for place in order)}."
                 )
                 ours = next(iter(keras.of(Join)), None)
-                yield Cause(
-                    "concat_order", "The same tensors are joined in another order.", ours, node, fix
+                yield Mismatch(
+                    Cause.CONCAT_ORDER,
+                    "The same tensors are joined in another order.",
+                    ours,
+                    node,
+                    fix,
                 )
                 return
 
 
-def _sources(keras: Glue, torch: Glue, partners: dict[Value, Value]) -> Iterator[Cause]:
+def _sources(keras: Glue, torch: Glue, partners: dict[Value, Value]) -> Iterator[Mismatch]:
     """The two start from other values."""
     ours, theirs = {partners[value] for value in keras.starts}, set(torch.starts)
     lone = [value.node for value in ours ^ theirs]
@@ -236,7 +249,7 @@ def _sources(keras: Glue, torch: Glue, partners: dict[Value, Value]) -> Iterator
             "one step of a backward direction."
         )
         fix = "For Keras's result without return_sequences, join the final states in `h_n`."
-        yield Cause("recurrent_output", message, keras.starts[0].node, lone[0], fix)
+        yield Mismatch(Cause.RECURRENT_OUTPUT, message, keras.starts[0].node, lone[0], fix)
     elif ours != theirs:
         names = [
             " and ".join(
@@ -245,21 +258,21 @@ def _sources(keras: Glue, torch: Glue, partners: dict[Value, Value]) -> Iterator
             or "nothing"
             for glue in (keras, torch)
         ]
-        yield Cause(
-            "connection",
+        yield Mismatch(
+            Cause.CONNECTION,
             differ("What feeds this", *names),
             fix="Connect the same layers: look for a skip connection or a branch.",
         )
 
 
-def _layout(right: np.ndarray, actual: np.ndarray) -> Iterator[Cause]:
+def _layout(right: np.ndarray, actual: np.ndarray) -> Iterator[Mismatch]:
     if right.size == actual.size and same(np.sort(actual, None), np.sort(right, None)):
         fix = "Look for a reshape that should be a permute, or a flatten of another layout."
-        slug = "flatten_order" if right.ndim == 2 else "layout"
-        yield Cause(slug, "The values are the same, in another order.", fix=fix)
+        slug = Cause.FLATTEN_ORDER if right.ndim == 2 else Cause.LAYOUT
+        yield Mismatch(slug, "The values are the same, in another order.", fix=fix)
 
 
-def unlike_ops(keras: Glue, torch: Glue) -> list[Cause]:
+def unlike_ops(keras: Glue, torch: Glue) -> list[Mismatch]:
     """These may still be two ways to write one thing, so only a measurement makes them findings."""
     return [*_activations(keras, torch), *_pools(keras, torch), *_resizes(keras, torch)]
 
@@ -269,7 +282,7 @@ def explain(
     torch: Glue,
     partners: dict[Value, Value],
     tensors: Tensors,
-) -> list[Cause]:
+) -> list[Mismatch]:
     """The causes of a measured difference."""
     exact = (
         _join_order(keras, torch, tensors),

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from ports.comparison.findings import Cause
+from ports.comparison.findings import Mismatch
 from ports.graph.core import Value
 from ports.ops.activation import Activation
 from ports.ops.indexing import Index
 from ports.ops.shape import Reshape
+from ports.report.causes import Cause
 
 GIVES = {"softmax": "probabilities", "sigmoid": "probabilities", "log_softmax": "log-probabilities"}
 FIX = "Apply the softmax or sigmoid only where you need probabilities. --logits compares before it."
@@ -35,13 +36,13 @@ def convention(ours: str | None, theirs: str | None) -> str:
     )
 
 
-def logits_cause(ours: Value, theirs: Value) -> tuple[Cause, Value, Value] | None:
+def logits_cause(ours: Value, theirs: Value) -> tuple[Mismatch, Value, Value] | None:
     """Where only the heads' conventions differ: that, and both outputs without their heads."""
     ours, theirs = _unshaped(ours), _unshaped(theirs)
     heads = head_of(ours), head_of(theirs)
     if heads[0] == heads[1] or (all(heads) and "sigmoid" in heads):
         return None
-    cause = Cause("logits", convention(*heads), ours.node, theirs.node, FIX)
+    cause = Mismatch(Cause.LOGITS, convention(*heads), ours.node, theirs.node, FIX)
     ours, theirs = (
         v.node.inputs[0] if head and v.node else v
         for v, head in zip((ours, theirs), heads, strict=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ports import sources, tolerances
-from ports.comparison.findings import CALL_EVAL, Cause, Findings
+from ports.comparison.findings import Findings, Mismatch
 from ports.comparison.options import Options
 from ports.comparison.outputs import Outputs, closest, is_unexplained
 from ports.comparison.training import compare_steps
@@ -16,6 +16,7 @@ from ports.comparison.walk import Walk
 from ports.errors import ModelError
 from ports.graph.core import Unsupported
 from ports.ops.noise import ALWAYS_DROPS, Noise
+from ports.report.causes import Cause, Scope
 from ports.report.result import Endpoint, Report
 from ports.sources.given import Given
 
@@ -118,7 +119,7 @@ def diagnose(twins: Twins, reading: Reading, port: str, options: Options) -> Rep
     if is_unexplained(report) and outputs.arrays:
         _locate(twins, outputs, port, report)
     outputs.conclude(options.logits, layers_agree=not (twins.unread or walk.not_compared))
-    if options.training and all(finding.fix == CALL_EVAL for finding in report.findings):
+    if options.training and all(finding.worked_around for finding in report.findings):
         # With an optimizer, the gradients are compared step by step.
         with_gradients = not options.parts.optimizer
         TrainingMode(twins, reading, outputs.forms, report).compare(with_gradients)
@@ -132,8 +133,8 @@ def _locate(twins: Twins, outputs: Outputs, port: str, report: Report) -> None:
         return
     walk = _walk(twins, twins.read(arrays), arrays, port, logits=True)
     seen = f" That shows on inputs {outputs.about}." if outputs.about else ""
-    found = [finding for finding in walk.findings.found if finding.scope == "inference"]
-    found = [finding for finding in found if finding.fix != CALL_EVAL]
+    found = [finding for finding in walk.findings.found if finding.scope == Scope.INFERENCE]
+    found = [finding for finding in found if not finding.worked_around]
     report.findings += (replace(finding, message=finding.message + seen) for finding in found)
 
 
@@ -164,8 +165,18 @@ def _check_modes(twins: Twins, reading: Reading, findings: Findings) -> None:
                 "This dropout is active under eval() too.",
                 "Pass training=self.training.",
             )
-            findings.add(Cause("training_mode", message, None, node, fix), (None, node))
+            findings.add(Mismatch(Cause.TRAINING_MODE, message, None, node, fix), (None, node))
         elif modal and (node.origin.name if node.origin.layer else "") in training:
             message = "The PyTorch model is in training mode, in which this layer acts otherwise."
-            findings.add(Cause("training_mode", message, None, node, CALL_EVAL), (None, node))
+            findings.add(
+                Mismatch(
+                    Cause.TRAINING_MODE,
+                    message,
+                    None,
+                    node,
+                    "Call model.eval().",
+                    worked_around=True,
+                ),
+                (None, node),
+            )
             training = set()  # once is enough

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from ports.comparison.layer_causes import differ
 from ports.graph.training import Optimizer, Setup
+from ports.report.causes import Cause
 
-Cause = tuple[str, str, str]  # its slug, the message and the fix
+Explanation = tuple[Cause, str, str]  # with the message and the fix
 ASK = "`ports convert` writes a training.py that takes the source's steps."
 MOMENTUM = (
     "Even at equal rates the steps differ: Keras's momentum holds past steps, and PyTorch's past "
@@ -14,7 +15,7 @@ MOMENTUM = (
 )
 
 
-def of_decay(ours: Optimizer, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
+def of_decay(ours: Optimizer, theirs: Optimizer, apart: bool) -> Iterator[Explanation]:
     """With `apart`, PyTorch's decay stands for Keras's penalties, and is compared with those."""
     if apart and theirs.weight_decay:
         return
@@ -26,13 +27,13 @@ def of_decay(ours: Optimizer, theirs: Optimizer, apart: bool) -> Iterator[Cause]
         message = differ(
             "The weight decay", f"{ours.weight_decay} (decoupled)", f"{theirs.weight_decay} ({how})"
         )
-        yield "weight_decay", message, "Use decoupled decay, as AdamW has, by the same amount."
+        yield Cause.WEIGHT_DECAY, message, "Use decoupled decay, as AdamW has, by the same amount."
 
 
-def of_update(setup: Setup, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
+def of_update(setup: Setup, theirs: Optimizer, apart: bool) -> Iterator[Explanation]:
     ours = setup.optimizer
     if ours.kind != theirs.kind:
-        yield "optimizer", differ("The optimizer", ours.kind, theirs.kind), ASK
+        yield Cause.OPTIMIZER, differ("The optimizer", ours.kind, theirs.kind), ASK
         return
     if not math.isclose(ours.rate, theirs.rate, rel_tol=1e-5) and not (
         ours.schedule or theirs.schedule
@@ -41,11 +42,11 @@ def of_update(setup: Setup, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
             differ("The learning rate", ours.rate, theirs.rate)
             + " Their defaults are not the same."
         )
-        yield "learning_rate", message, f"Pass lr={ours.rate}."
+        yield Cause.LEARNING_RATE, message, f"Pass lr={ours.rate}."
     for name in sorted(ours.settings.keys() & theirs.settings.keys() - {"epsilon"}):
         if not math.isclose(ours.settings[name], theirs.settings[name], rel_tol=1e-5):
             yield (
-                "optimizer",
+                Cause.OPTIMIZER,
                 differ(f"The optimizer's {name}", ours.settings[name], theirs.settings[name]),
                 ASK,
             )
@@ -54,7 +55,7 @@ def of_update(setup: Setup, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
             "The clipping", *(" ".join(map(str, o.clipping or ["none"])) for o in (ours, theirs))
         )
         yield (
-            "clipping",
+            Cause.CLIPPING,
             f"{message} Keras's clipnorm takes each tensor by itself, and clip_grad_norm_ all at "
             "once.",
             ASK,
@@ -62,7 +63,7 @@ def of_update(setup: Setup, theirs: Optimizer, apart: bool) -> Iterator[Cause]:
     yield from of_decay(ours, theirs, apart)
 
 
-def last_resort(setup: Setup, theirs: Optimizer, rates_agree: bool) -> Iterator[Cause]:
+def last_resort(setup: Setup, theirs: Optimizer, rates_agree: bool) -> Iterator[Explanation]:
     """What is left where the updates differ, and no setting does."""
     ours = setup.optimizer
     if (ours.schedule or theirs.schedule) and (ours.settings.get("momentum") or not rates_agree):
@@ -70,14 +71,14 @@ def last_resort(setup: Setup, theirs: Optimizer, rates_agree: bool) -> Iterator[
         message = differ("The learning rate's schedule", *kinds)
         if ours.settings.get("momentum"):
             message += f" {MOMENTUM}"
-        yield "schedule", message, ASK
+        yield Cause.SCHEDULE, message, ASK
     elif ours.weight_decay and len(ours.undecayed) != len(theirs.undecayed):
         message = differ(
             "The number of weights that do not decay", len(ours.undecayed), len(theirs.undecayed)
         )
-        yield "weight_decay", message, "Spare the same weights in both."
+        yield Cause.WEIGHT_DECAY, message, "Spare the same weights in both."
     elif setup.constraints:
-        yield "constraint", "Keras constrains weights after each step.", ASK
+        yield Cause.CONSTRAINT, "Keras constrains weights after each step.", ASK
     elif "epsilon" in ours.settings:
         values = differ(
             f"{ours.kind}'s epsilon", ours.settings["epsilon"], theirs.settings.get("epsilon")
@@ -94,4 +95,4 @@ def last_resort(setup: Setup, theirs: Optimizer, rates_agree: bool) -> Iterator[
             if ours.kind in where
             else ""
         )
-        yield "optimizer_epsilon", values + placed, ASK
+        yield Cause.OPTIMIZER_EPSILON, values + placed, ASK

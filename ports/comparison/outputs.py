@@ -10,10 +10,10 @@ from ports.checking.bounds import SMALLEST, largest
 from ports.checking.cases import Case, Cases
 from ports.checking.judge import Judge
 from ports.comparison import heads
-from ports.comparison.findings import CALL_EVAL
 from ports.comparison.follower import Follower
 from ports.comparison.labelled import Labelled
 from ports.errors import ModelError
+from ports.report.causes import Cause, Scope
 from ports.report.result import Finding, Report
 
 
@@ -54,7 +54,8 @@ def closest(expected: np.ndarray, actual: np.ndarray) -> tuple[float, Form, Form
 def is_unexplained(report: Report) -> bool:
     """Whether no finding so far would make the outputs differ. Both models are run in inference."""
     return all(
-        f.scope == "training" or f.cause == "logits" or f.fix == CALL_EVAL for f in report.findings
+        f.scope == Scope.TRAINING or f.cause == Cause.LOGITS or f.worked_around
+        for f in report.findings
     )
 
 
@@ -82,7 +83,7 @@ class Outputs:
                 self._judge(*answer)
         except ModelError as error:
             message = f"Only one of the two runs on inputs of {self._shapes}: {error}"
-            self._found("shape", message, "Leave the same axes open.")
+            self._found(Cause.SHAPE, message, "Leave the same axes open.")
 
     def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         self._shapes = [list(array.shape) for array in arrays]
@@ -92,7 +93,7 @@ class Outputs:
         for ours, theirs in self.forms:
             if ours.head or theirs.head:
                 message = heads.convention(theirs.head, ours.head)
-                return Finding("inference", "logits", None, None, message, heads.FIX)
+                return Finding(Scope.INFERENCE, Cause.LOGITS, None, None, message, heads.FIX)
         return None
 
     def _compare_on(self, data: Labelled, titles: tuple[str, str]) -> None:
@@ -108,7 +109,7 @@ class Outputs:
     def _judge(self, case: Case, outputs: list[np.ndarray]) -> None:
         if len(outputs) != len(case.outputs):
             message = f"One model gives {len(case.outputs)} outputs, and the other {len(outputs)}."
-            self._found("shape", message, "Return the same tensors.")
+            self._found(Cause.SHAPE, message, "Return the same tensors.")
         if self.finding:
             return
         if not self.forms:
@@ -122,21 +123,21 @@ class Outputs:
                 name = naming.names[place] if naming.keyed else place
                 message = f"Output {name} differs {found.words}."
                 self._found(
-                    "unknown", message, "Check the steps that were not compared.", found.error
+                    Cause.UNKNOWN, message, "Check the steps that were not compared.", found.error
                 )
                 self.about = found.about
                 self.arrays = [array[[found.row, found.row]] for array in case.arrays]
 
-    def _found(self, cause: str, message: str, fix: str, error: float = np.inf) -> None:
+    def _found(self, cause: Cause, message: str, fix: str, error: float = np.inf) -> None:
         finite = error if np.isfinite(error) else None
-        finding = Finding("inference", cause, None, None, message, fix, error=finite)
+        finding = Finding(Scope.INFERENCE, cause, None, None, message, fix, error=finite)
         self.finding = self.finding or finding
 
     def conclude(self, logits: bool, layers_agree: bool) -> None:
         """Enter what was found, unless the layers have explained it."""
         report = self.judge.report
         if is_unexplained(report):
-            is_settled = logits or any(finding.cause == "logits" for finding in report.findings)
+            is_settled = logits or any(finding.cause == Cause.LOGITS for finding in report.findings)
             lacking = None if is_settled else self._lacking_heads()
             report.findings += filter(None, (self.finding, lacking))
         self.judge.conclude(layers_agree or not report.agrees)

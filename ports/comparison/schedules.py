@@ -16,6 +16,7 @@ from ports.comparison.optimizer_causes import ASK
 from ports.frameworks.keras import optimizer as keras_optimizer
 from ports.frameworks.keras import setup as keras_setup
 from ports.frameworks.torch import setup as torch_setup
+from ports.report.causes import Cause, Scope, Stage
 from ports.report.result import Finding
 
 MIN_STEPS = 50_000
@@ -59,7 +60,9 @@ def compare(keras: keras_setup.Training, torch: torch_setup.Training, doubled: s
         if later is not None:
             both = f"{expected[later]:.4g}", f"{rates[later]:.4g}"
             message = differ(f"After {later:,} steps the learning rate", *both)
-            finding = Finding("training", "schedule", None, None, message, ASK, stage="update")
+            finding = Finding(
+                Scope.TRAINING, Cause.SCHEDULE, None, None, message, ASK, stage=Stage.UPDATE
+            )
             return Outcome(finding, alike_for=0)
         if names:
             rounded_apart |= ~np.isclose(expected, rates, SAME_RATE, NO_RATE)

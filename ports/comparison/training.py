@@ -12,7 +12,6 @@ import numpy as np
 from ports import tolerances
 from ports.checking.steps import GRADIENT_SIZES
 from ports.comparison import later_updates, schedules, training_batches, training_causes
-from ports.comparison.findings import CALL_EVAL
 from ports.comparison.linked_weights import LinkedWeights
 from ports.comparison.training_batches import Batch
 from ports.comparison.training_causes import Records
@@ -25,16 +24,17 @@ from ports.frameworks.keras import setup as keras_setup
 from ports.frameworks.torch import losses
 from ports.frameworks.torch import setup as torch_setup
 from ports.graph.training import Parts, Term, UnportableError
+from ports.report.causes import Cause, Scope, Stage
 from ports.report.result import Finding, Report
 
-ADDED_LOSSES = ("extra_loss", "activity_regularizer")
+ADDED_LOSSES = (Cause.EXTRA_LOSS, Cause.ACTIVITY_REGULARIZER)
 LATER = 1_000_000  # steps
 
 
 def compare_steps(
     twins: Twins, reading: Reading, parts: Parts, batches: Any, report: Report
 ) -> None:
-    report.findings = [finding for finding in report.findings if finding.fix != CALL_EVAL]
+    report.findings = [finding for finding in report.findings if not finding.worked_around]
     compiled, opened = twins.opened["keras"].compiled, twins.opened["torch"]
     if not compiled:
         raise PortsError("To compare training, the Keras model must be compiled.")
@@ -224,18 +224,23 @@ class Comparison:
         records.rates_agree = not rates.finding
         found = [*self._unmeasured(steps), *training_causes.explain(steps.differences, records)]
         # What other findings explain needs no more.
-        if {finding.cause for finding in (*findings, *found)} - {"initial_scale", "unknown"}:
-            found = [finding for finding in found if finding.cause != "unknown"]
+        if {finding.cause for finding in (*findings, *found)} - {
+            Cause.INITIAL_SCALE,
+            Cause.UNKNOWN,
+        }:
+            found = [finding for finding in found if finding.cause != Cause.UNKNOWN]
         findings += found
         said = {finding.cause for finding in findings}
         findings += (f for f in training_causes.unseen(records) if f.cause not in said)
-        if rates.finding and not said & {"learning_rate", "schedule"}:
+        if rates.finding and not said & {Cause.LEARNING_RATE, Cause.SCHEDULE}:
             findings.append(rates.finding)
-        if steps.alone and all(finding.cause == "initial_scale" for finding in findings):
+        if steps.alone and all(finding.cause == Cause.INITIAL_SCALE for finding in findings):
             message = f"{steps.alone[0]} learns, and was paired with no weight of the other model."
             fix = "Give both models that weight, or freeze it."
             findings.append(
-                Finding("training", "frozen", None, None, message, fix, stage="gradients")
+                Finding(
+                    Scope.TRAINING, Cause.FROZEN, None, None, message, fix, stage=Stage.GRADIENTS
+                )
             )
 
     def _enter_limits(self, steps: Steps, rates: schedules.Outcome) -> None:
@@ -255,20 +260,28 @@ class Comparison:
         """What Keras does, and PyTorch cannot, however little it shows in a step."""
         for cause, clause in self.keras.surprises():
             fix = "Mend that in the Keras model, and compile it again."
-            yield Finding("training", cause, None, None, f"Keras's {clause}.", fix, stage="start")
+            yield Finding(
+                Scope.TRAINING, cause, None, None, f"Keras's {clause}.", fix, stage=Stage.START
+            )
         if self.keras.averages and not self.torch.may_average:
             message = (
                 "Keras's optimizer has use_ema, so `fit` replaces the weights by their moving "
                 "average. PyTorch's keeps none."
             )
             fix = "Update an AveragedModel in the optimizer's register_step_post_hook."
-            yield Finding("training", "optimizer", None, None, message, fix, stage="update")
+            yield Finding(
+                Scope.TRAINING, Cause.OPTIMIZER, None, None, message, fix, stage=Stage.UPDATE
+            )
         if steps.keras.steps_other_optimizer:
             message = "Keras's train_step uses another optimizer than the one that was compiled."
             fix = "Compare each part that has an optimizer as a model of its own."
-            yield Finding("training", "own_step", None, None, message, fix, stage="update")
+            yield Finding(
+                Scope.TRAINING, Cause.OWN_STEP, None, None, message, fix, stage=Stage.UPDATE
+            )
         if self.records.is_stock_loss and "train_step" not in steps.keras.own_methods:
             for note in self.added_losses[-1:]:
                 message = "It adds a term to Keras's loss, and PyTorch's loss has none."
                 fix = "Add that term to PyTorch's loss."
-                yield Finding("training", note.cause, note.layer, None, message, fix, stage="loss")
+                yield Finding(
+                    Scope.TRAINING, note.cause, note.layer, None, message, fix, stage=Stage.LOSS
+                )

@@ -9,13 +9,21 @@ import numpy as np
 from ports.comparison.arrangement import Pair
 from ports.comparison.heads import head_of
 from ports.comparison.layer_causes import differ
-from ports.comparison.optimizer_causes import ASK, MOMENTUM, Cause, last_resort, of_decay, of_update
+from ports.comparison.optimizer_causes import (
+    ASK,
+    MOMENTUM,
+    Explanation,
+    last_resort,
+    of_decay,
+    of_update,
+)
 from ports.comparison.training_steps import Difference
 from ports.comparison.twins import Reading
 from ports.conversion.training import SPARSE_GRADIENTS
 from ports.graph.core import Graph
 from ports.graph.training import Optimizer, Setup, Term
 from ports.ops.dense import Embedding
+from ports.report.causes import Cause, Scope, Stage
 from ports.report.result import Finding
 
 SCALE_RATIO = 1.25  # of initial deviations, beyond which they are not one draw's luck
@@ -56,16 +64,18 @@ class Records:
         return bool(is_known) and not any(term and term.class_weight for term in terms)
 
 
-def _of_loss(ours: Term, theirs: Term, heads: tuple[str | None, str | None]) -> Iterator[Cause]:
+def _of_loss(
+    ours: Term, theirs: Term, heads: tuple[str | None, str | None]
+) -> Iterator[Explanation]:
     if theirs.takes == "logits" and heads[1] in ("softmax", "sigmoid"):
         message = (
             f"PyTorch's loss expects logits, and gets the output of a {heads[1]}, so that is "
             "applied twice."
         )
-        yield "softmax_before_loss", message, "Return logits from the model."
+        yield Cause.SOFTMAX_BEFORE_LOSS, message, "Return logits from the model."
     if ours.takes == "probabilities" and heads[0] is None and ours.kind != "kl":
         yield (
-            "from_logits",
+            Cause.FROM_LOGITS,
             "Keras's loss takes the model's logits for probabilities.",
             "Pass from_logits=True.",
         )
@@ -75,7 +85,7 @@ def _of_loss(ours: Term, theirs: Term, heads: tuple[str | None, str | None]) -> 
         and theirs.kind == "cross_entropy"
     ):
         yield (
-            "from_logits",
+            Cause.FROM_LOGITS,
             "NLLLoss expects log-probabilities, and does not get them.",
             "Use CrossEntropyLoss on logits.",
         )
@@ -84,13 +94,17 @@ def _of_loss(ours: Term, theirs: Term, heads: tuple[str | None, str | None]) -> 
             "PyTorch broadcasts an output and a target of (N, 1) and (N,) to (N, N); Keras "
             "aligns them."
         )
-        yield "broadcast", message, "Give the two one shape."
+        yield Cause.BROADCAST, message, "Give the two one shape."
     if ours.class_weight and theirs.class_weight and theirs.reduction == "mean" and theirs.sparse:
         message = (
             "Keras divides a class-weighted loss by the batch size, and PyTorch by the total "
             "weight."
         )
-        yield "class_weight_divisor", message, 'Use reduction="sum", and divide by the batch size.'
+        yield (
+            Cause.CLASS_WEIGHT_DIVISOR,
+            message,
+            'Use reduction="sum", and divide by the batch size.',
+        )
     elif (
         theirs.kind == ours.kind
         and (ours.reduction != theirs.reduction or ours.kind == "kl")
@@ -102,7 +116,7 @@ def _of_loss(ours: Term, theirs: Term, heads: tuple[str | None, str | None]) -> 
             f"a {theirs.reduction} over all values",
         )
         yield (
-            "loss_reduction",
+            Cause.LOSS_REDUCTION,
             message,
             'Reduce alike. For KL divergence that is reduction="batchmean".',
         )
@@ -113,7 +127,7 @@ def _of_loss(ours: Term, theirs: Term, heads: tuple[str | None, str | None]) -> 
     yield from _loss_settings(ours, theirs, *more, *([] if named else ["class_weight"]))
 
 
-def _of_class_weights(ours: Term, theirs: Term) -> Iterator[Cause]:
+def _of_class_weights(ours: Term, theirs: Term) -> Iterator[Explanation]:
     """The class whose weights differ most, beyond a factor that all classes share."""
     given = ours.class_weight or theirs.class_weight
     if not given or {ours.kind, theirs.kind} != {"cross_entropy"}:
@@ -127,10 +141,10 @@ def _of_class_weights(ours: Term, theirs: Term) -> Iterator[Cause]:
     if gaps.any():
         label = int(gaps.argmax())
         message = differ(f"The weight of class {label}", f"{keras[label]:g}", f"{torch[label]:g}")
-        yield "loss", message, "Weigh the classes alike."
+        yield Cause.LOSS, message, "Weigh the classes alike."
 
 
-def _loss_settings(ours: Term, theirs: Term, *more: str) -> Iterator[Cause]:
+def _loss_settings(ours: Term, theirs: Term, *more: str) -> Iterator[Explanation]:
     names = ["kind", "smoothing", *more]
     if not (ours.ignored is None and theirs.ignored == DEFAULT_IGNORED):
         names.append("ignored")
@@ -140,39 +154,39 @@ def _loss_settings(ours: Term, theirs: Term, *more: str) -> Iterator[Cause]:
         pair = getattr(ours, name), getattr(theirs, name)
         if pair[0] != pair[1]:
             what = {"ignored": "ignored label"}.get(name, name.replace("_", " "))
-            yield "loss", differ(f"The loss's {what}", *pair), "Use the same loss."
+            yield Cause.LOSS, differ(f"The loss's {what}", *pair), "Use the same loss."
 
 
 def unseen(records: Records) -> Iterator[Finding]:
     """Settings that differ, though a few steps may not show it."""
-    found: list[tuple[str, Cause]] = []
+    found: list[tuple[Stage, Explanation]] = []
     for ours, theirs in zip(records.keras_terms, records.torch_terms, strict=False):
         if ours and theirs and not records.own_methods:
-            found += (("loss", cause) for cause in _loss_settings(ours, theirs))
+            found += ((Stage.LOSS, cause) for cause in _loss_settings(ours, theirs))
             if records.is_stock_loss:
-                found += (("loss", cause) for cause in _of_class_weights(ours, theirs))
+                found += ((Stage.LOSS, cause) for cause in _of_class_weights(ours, theirs))
     setup, optimizer = records.keras, records.torch
     if setup and optimizer and (optimizer.weight_decay or not records.hooked):
         found += (
-            ("update", cause) for cause in of_decay(setup.optimizer, optimizer, records.apart)
+            (Stage.UPDATE, cause) for cause in of_decay(setup.optimizer, optimizer, records.apart)
         )
     for stage, (slug, message, fix) in found:
-        yield Finding("training", slug, None, None, message, fix, stage=stage)
+        yield Finding(Scope.TRAINING, slug, None, None, message, fix, stage=stage)
 
 
-def _of_penalties(records: Records) -> Cause:
+def _of_penalties(records: Records) -> Explanation:
     if not records.apart:
         message = "The two losses penalise the weights otherwise."
-        return "l2_or_weight_decay", message, "Penalise the same tensors, by the same amounts."
+        return Cause.L2_OR_WEIGHT_DECAY, message, "Penalise the same tensors, by the same amounts."
     if records.torch and records.torch.weight_decay:
         message = (
             "Keras's l2(x) is a weight_decay of 2x, added to the gradient, on the regularised "
             "tensors only."
         )
         fix = "Add x * w.square().sum() to the loss, or use parameter groups."
-        return "l2_or_weight_decay", message, fix
+        return Cause.L2_OR_WEIGHT_DECAY, message, fix
     message = "Keras penalises weights, and PyTorch does not."
-    return "l2_or_weight_decay", message, "Add the penalty to the loss."
+    return Cause.L2_OR_WEIGHT_DECAY, message, "Add the penalty to the loss."
 
 
 def explain(differences: dict[str, Difference], records: Records) -> Iterator[Finding]:
@@ -190,14 +204,17 @@ def explain(differences: dict[str, Difference], records: Records) -> Iterator[Fi
             message = (
                 "PyTorch's two biases both train, so their sum moves twice as far as Keras's one."
             )
-            causes, pair = [*causes, ("two_biases", message, "Freeze bias_hh at zero.")], doubled[0]
+            causes, pair = (
+                [*causes, (Cause.TWO_BIASES, message, "Freeze bias_hh at zero.")],
+                doubled[0],
+            )
         if not causes and "penalty" in differences:
             continue
         names = (pair.keras.origin.name, pair.torch.origin.name) if pair else (None, None)
         error = difference.error if math.isfinite(difference.error) else None
         for slug, message, fix in causes or [_likeliest(stage, difference, records)]:
             yield Finding(
-                "training",
+                Scope.TRAINING,
                 slug,
                 names[0],
                 names[1],
@@ -205,29 +222,29 @@ def explain(differences: dict[str, Difference], records: Records) -> Iterator[Fi
                 fix,
                 error=error,
                 layer=names,
-                stage=stage,
+                stage=Stage(stage),
             )
 
 
-def _of_later_update(part: str, difference: Difference, records: Records) -> Cause:
+def _of_later_update(part: str, difference: Difference, records: Records) -> Explanation:
     message = f"The first updates agree, and the one with {difference.about} does not."
     if part == "later":
-        return "optimizer", message, "Do in both optimizers what one does only in some steps."
+        return Cause.OPTIMIZER, message, "Do in both optimizers what one does only in some steps."
     message += " The rates are equal there, but a scheduler may also change the momentum or decay."
     has_momentum = records.keras and records.keras.optimizer.settings.get("momentum")
-    return "schedule", f"{message} {MOMENTUM}" if has_momentum else message, ASK
+    return Cause.SCHEDULE, f"{message} {MOMENTUM}" if has_momentum else message, ASK
 
 
 def _has_two_biases(pair: Pair) -> bool:
     return any(link.torch and link.torch.twice for link in pair.links)
 
 
-def _causes(part: str, records: Records) -> list[Cause]:
+def _causes(part: str, records: Records) -> list[Explanation]:
     """Those that the records show."""
     if part == "penalty":
         return [_of_penalties(records)]
     if part == "sparse":
-        return [("sparse_gradients", *SPARSE_GRADIENTS)]
+        return [(Cause.SPARSE_GRADIENTS, *SPARSE_GRADIENTS)]
     if part in UPDATES and records.keras and records.torch:
         return list(of_update(records.keras, records.torch, records.apart))
     if part != "loss":
@@ -242,22 +259,22 @@ def _causes(part: str, records: Records) -> list[Cause]:
     ]
 
 
-def _likeliest(stage: str, difference: Difference, records: Records) -> Cause:
+def _likeliest(stage: str, difference: Difference, records: Records) -> Explanation:
     """Where no settings differ."""
     message = f"The two differ in the {stage}"
     message += f", with {difference.about}." if difference.about else "."
     if names := " and ".join(records.own_methods):
         fix = "Do the same in PyTorch's loss or loop."
-        return "own_step", f"{message} The Keras model has its own {names}.", fix
+        return Cause.OWN_STEP, f"{message} The Keras model has its own {names}.", fix
     if stage == "loss" and records.masked:
         fix = "Leave the same steps out of PyTorch's loss."
-        return "loss", f"{message} Keras leaves masked steps out of its loss.", fix
+        return Cause.LOSS, f"{message} Keras leaves masked steps out of its loss.", fix
     embeds = difference.pair and isinstance(difference.pair.torch.op, Embedding)
-    has_padding_row = any(note.cause == "padding_row" for note in records.reading.graph.notes)
+    has_padding_row = any(note.cause == Cause.PADDING_ROW for note in records.reading.graph.notes)
     if stage == "gradients" and embeds and has_padding_row:
         message = "PyTorch never updates the row of its padding_idx, and Keras does."
-        return "padding_row", message, "Leave out padding_idx, or mask those steps in both."
-    unknown = "unknown", message, "Mend any other finding first."
+        return Cause.PADDING_ROW, message, "Leave out padding_idx, or mask those steps in both."
+    unknown = Cause.UNKNOWN, message, "Mend any other finding first."
     if stage == "update" and records.keras and records.torch:
         return next(last_resort(records.keras, records.torch, records.rates_agree), unknown)
     return unknown
@@ -290,12 +307,12 @@ def initial_scales(reading: Reading) -> Iterator[Finding]:
                     "biases.",
                 )
                 yield Finding(
-                    "training",
-                    "initial_scale",
+                    Scope.TRAINING,
+                    Cause.INITIAL_SCALE,
                     names[0],
                     names[1],
                     message,
                     fix,
                     layer=names,
-                    stage="start",
+                    stage=Stage.START,
                 )

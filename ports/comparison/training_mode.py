@@ -10,6 +10,7 @@ from ports.comparison.outputs import Form
 from ports.comparison.twins import Reading, Twins
 from ports.frameworks.rehearsal import Cotangents, Pass
 from ports.graph import mapping
+from ports.report.causes import Cause, Scope
 from ports.report.result import Finding, Report
 
 COTANGENT_SIZE = 1e4  # so that a hook which clips gradients shows
@@ -57,7 +58,7 @@ class TrainingMode:
                 "In training it draws random numbers or keeps state, and the other model does not."
             )
             layers = (ours[0].layer, None) if ours else (None, theirs[0].layer)
-            self._found("training_branch", layers, message)
+            self._found(Cause.TRAINING_BRANCH, layers, message)
         return not (ours or theirs)
 
     def _cotangents(self) -> tuple[Cotangents, Cotangents]:
@@ -78,7 +79,7 @@ class TrainingMode:
     def _outputs_agree(self, expected: Pass, actual: Pass) -> bool:
         if not len(expected.outputs) == len(actual.outputs) == len(self.forms):
             message = "In training, one of the two gives more outputs."
-            self._found("training_branch", (None, None), message)
+            self._found(Cause.TRAINING_BRANCH, (None, None), message)
             return False
 
         def of_keras(found: Pass) -> dict[Any, np.ndarray]:
@@ -95,7 +96,7 @@ class TrainingMode:
         gaps = gradients.judge(of_torch, of_keras(expected), rerun).values()
         if errors := [gap.error for gap in gaps if not gap.ok]:
             message = "In training mode the two give other outputs, with every dropout keeping all."
-            self._found("training_branch", (None, None), message, max(errors))
+            self._found(Cause.TRAINING_BRANCH, (None, None), message, max(errors))
         return not errors
 
     def _compare_gradients(self, expected: Pass, actual: Pass, cotangents: Cotangents) -> None:
@@ -118,13 +119,19 @@ class TrainingMode:
             pair = self.links.pairs[link]
             message = f"The same gradient at the outputs gives its {link.role} another gradient."
             layers = pair.keras.origin.name, pair.torch.origin.name
-            self._found("custom_gradient", layers, message, gaps[link].error)
+            self._found(Cause.CUSTOM_GRADIENT, layers, message, gaps[link].error)
 
     def _found(
-        self, cause: str, layers: tuple[str | None, str | None], message: str, error: float = np.inf
+        self,
+        cause: Cause,
+        layers: tuple[str | None, str | None],
+        message: str,
+        error: float = np.inf,
     ) -> None:
         size = error if np.isfinite(error) else None
-        self.report.findings.append(Finding("training", cause, *layers, message, FIX, error=size))
+        self.report.findings.append(
+            Finding(Scope.TRAINING, cause, *layers, message, FIX, error=size)
+        )
 
     def _skip(self, what: str, why: str) -> None:
         self.report.not_compared.append(f"{what}, since {why.rstrip('.')}")

@@ -11,7 +11,7 @@ from ports import tolerances
 from ports.comparison import glue_causes, layer_causes
 from ports.comparison.align import Alignment
 from ports.comparison.arrangement import Arrangement, Pair, arrangements, as_output
-from ports.comparison.findings import TRAINING_CAUSES, Cause, Findings
+from ports.comparison.findings import TRAINING_CAUSES, Findings, Mismatch
 from ports.comparison.heads import logits_cause
 from ports.comparison.tensors import Glue, Tensors, array_of
 from ports.errors import ModelError
@@ -19,11 +19,12 @@ from ports.frameworks.torch.evaluate import evaluate
 from ports.graph.core import Graph, Node, Unsupported, Value
 from ports.ops.norm import BatchNorm
 from ports.ops.recurrent import Recurrent
+from ports.report.causes import Cause, Scope
 from ports.report.result import Finding, Layer
 from ports.tolerances import relative_error as distance
 
 # What a layer may differ in and be right, if the steps after it are folded into it.
-FOLDED_CAUSES = ("weights", "bias")
+FOLDED_CAUSES = (Cause.WEIGHTS, Cause.BIAS)
 BY_HAND = "Compare the two by hand from the layer before to this one."
 ACROSS_THE_BATCH = "PyTorch's layer runs along the batch, and takes the steps for samples."
 
@@ -93,7 +94,7 @@ class Walk:
         keras.result = way.apply(keras.result, True)
         if recurrent and way.places == (1, 0):
             self.findings.add(
-                Cause("batch_first", ACROSS_THE_BATCH, *near, "Pass batch_first=True."), near
+                Mismatch(Cause.BATCH_FIRST, ACROSS_THE_BATCH, *near, "Pass batch_first=True."), near
             )
             self._compare_alone(pair, way)
             return
@@ -137,19 +138,19 @@ class Walk:
                 error = distance(actual, expected := self._expected(pair, plain))
                 where = _error_map(actual, expected, pair.channels[1], error)
         causes = [*layer_causes.of_settings(pair, inputs), *layer_causes.of_weights(pair)]
-        if error and error > tolerances.OUTPUTS and all(c.slug in TRAINING_CAUSES for c in causes):
+        if error and error > tolerances.OUTPUTS and all(c.cause in TRAINING_CAUSES for c in causes):
             message = "The two layers give other results on one input."
-            causes.append(Cause("unknown", message, pair.keras, pair.torch, BY_HAND))
+            causes.append(Mismatch(Cause.UNKNOWN, message, pair.keras, pair.torch, BY_HAND))
         earlier = len(self.findings.found)
         self._enter(pair, causes, error, where)
-        found = [f for f in self.findings.found[earlier:] if f.scope == "inference"]
+        found = [f for f in self.findings.found[earlier:] if f.scope == Scope.INFERENCE]
         if actual is not None and found and all(f.cause in FOLDED_CAUSES for f in found):
             own = OwnResult(actual, found, len(self.layers) - 1)
             self.maybe_folded[pair.torch.outputs[0]] = own
         self._hand_on(pair, way)
 
     def _enter(
-        self, pair: Pair, causes: list[Cause], error: float | None = None, where: Any = None
+        self, pair: Pair, causes: list[Mismatch], error: float | None = None, where: Any = None
     ) -> None:
         for cause in causes:
             self.findings.add(cause, (pair.keras, pair.torch), error, where)
@@ -201,18 +202,20 @@ class Walk:
         if error > tolerances.OUTPUTS:
             error = min(error, self._error_if_folded(keras, torch))
         if error > tolerances.OUTPUTS:
-            found = [_only(node, node in keras.nodes, "missing_layer") for node in lone]
+            found = [_only(node, node in keras.nodes, Cause.MISSING_LAYER) for node in lone]
             found += glue_causes.explain(keras, torch, partners, self.tensors)
             shapes = keras.result.shape, torch.result.shape
             message = (
                 "The steps up to here give other results"
                 + f": {shapes[0]} and {shapes[1]}" * (shapes[0] != shapes[1])
             )
-            causes += found or [Cause("unknown", f"{message}.", fix=BY_HAND)]
+            causes += found or [Mismatch(Cause.UNKNOWN, f"{message}.", fix=BY_HAND)]
         else:
             # An untrained BatchNorm does nothing until it is trained.
             causes += (
-                _only(n, n in keras.nodes, "frozen") for n in lone if isinstance(n.op, BatchNorm)
+                _only(n, n in keras.nodes, Cause.FROZEN)
+                for n in lone
+                if isinstance(n.op, BatchNorm)
             )
             if quiet := glue_causes.unlike_ops(keras, torch):
                 error = self.tensors.distance_when_loud(keras, torch, partners)
@@ -245,9 +248,9 @@ class Walk:
         return node
 
 
-def _only(node: Node, in_keras: bool, slug: str) -> Cause:
+def _only(node: Node, in_keras: bool, slug: Cause) -> Mismatch:
     message = f"Only {'Keras' if in_keras else 'PyTorch'} has this {type(node.op).__name__}."
-    return Cause(slug, message, node, None) if in_keras else Cause(slug, message, None, node)
+    return Mismatch(slug, message, node, None) if in_keras else Mismatch(slug, message, None, node)
 
 
 def _error_map(actual: np.ndarray, expected: np.ndarray, channels: int, error: float) -> Any:

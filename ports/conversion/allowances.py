@@ -14,11 +14,12 @@ from ports.ops.dense import Embedding
 from ports.ops.indexing import Gather
 from ports.ops.norm import BatchNorm
 from ports.ops.torch_call import parameter
+from ports.report.causes import Cause
 
 Tensors = dict[Any, np.ndarray]  # by weight, or by the place of an input or an output
 
 
-def _noted(graph: Graph, cause: str) -> list[Node]:
+def _noted(graph: Graph, cause: Cause) -> list[Node]:
     layers = {note.layer for note in graph.notes if note.cause == cause}
     return [node for node in graph.nodes if node.origin.name in layers]
 
@@ -26,7 +27,7 @@ def _noted(graph: Graph, cause: str) -> list[Node]:
 def running_variance(graph: Graph, rows: int, ours: Tensors, theirs: Tensors) -> None:
     """One side takes n / (n - 1) times the batch's variance, for n values in each channel."""
     calls: dict[Weight, list[tuple[float, int]]] = defaultdict(list)
-    for node in _noted(graph, "running_variance"):
+    for node in _noted(graph, Cause.RUNNING_VARIANCE):
         if isinstance(node.op, BatchNorm):
             sizes = [n for axis, n in enumerate(node.inputs[0].shape) if axis not in node.op.axes]
             at_least = math.prod(filter(None, sizes)) * (rows if None in sizes else 1)
@@ -40,7 +41,7 @@ def running_variance(graph: Graph, rows: int, ours: Tensors, theirs: Tensors) ->
 
 def padding_rows(graph: Graph, ours: Tensors, theirs: Tensors) -> None:
     """PyTorch gives one row of such an embedding no gradient."""
-    nodes = _noted(graph, "padding_row")
+    nodes = _noted(graph, Cause.PADDING_ROW)
     tables = {node.op.table for node in nodes if isinstance(node.op, Embedding)}
     tied = {parameter(node.inputs[0]) for node in nodes if isinstance(node.op, Gather)}
     for table in theirs.keys() & (tables | tied):

@@ -21,14 +21,15 @@ from ports.frameworks.writing import Port
 from ports.graph import mapping
 from ports.graph.core import Note, Weight
 from ports.graph.mapping import Location
+from ports.report.causes import Cause
 
 # Notes that explain why the outputs in training differ, and why the statistics do.
-OTHER_OUTPUTS = ("training_branch", "masked_statistics", "frozen_statistics")
-OTHER_STATISTICS = (*OTHER_OUTPUTS, "momentum")
+OTHER_OUTPUTS = (Cause.TRAINING_BRANCH, Cause.MASKED_STATISTICS, Cause.FROZEN_STATISTICS)
+OTHER_STATISTICS = (*OTHER_OUTPUTS, Cause.MOMENTUM)
 FIXES = {
-    "training_branch": effects.BY_HAND,
-    "custom_gradient": "Give the port that gradient by hand, or change the model.",
-    "kink": "None is needed, unless you train from these weights on such rows.",
+    Cause.TRAINING_BRANCH: effects.BY_HAND,
+    Cause.CUSTOM_GRADIENT: "Give the port that gradient by hand, or change the model.",
+    Cause.KINK: "None is needed, unless you train from these weights on such rows.",
 }
 ON_A_KINK = "These weights put values exactly on a kink, where the frameworks take other slopes."
 
@@ -117,7 +118,7 @@ class Checker:
                 and layer not in self._noted(*OTHER_STATISTICS)
             ):
                 message = "In training the port updates its statistics otherwise."
-                self._note("training_branch", layer, message, gaps[weight].error)
+                self._note(Cause.TRAINING_BRANCH, layer, message, gaps[weight].error)
 
     def judge_backward(self, trial: Trial, expected: Pass, actual: Pass) -> None:
         if expected.failure:
@@ -128,7 +129,7 @@ class Checker:
             raise Settled
         if actual.failure:
             message = f"The port's backward pass fails: {actual.failure.rstrip('.')}."
-            self._note("custom_gradient", self.rehearsal.root, message)
+            self._note(Cause.CUSTOM_GRADIENT, self.rehearsal.root, message)
             raise Settled
         gaps = self._gradient_gaps(trial, expected, actual)
         wrong = {key: gap for key, gap in gaps.items() if not gap.ok}
@@ -152,7 +153,7 @@ class Checker:
             return
         if broken := [key for key, array in ours.items() if not np.isfinite(array).all()]:
             message = "For a row of zeros its gradient is finite, and the port's is not."
-            self._note("custom_gradient", blame.last_layers(self.graph, broken)[0], message)
+            self._note(Cause.CUSTOM_GRADIENT, blame.last_layers(self.graph, broken)[0], message)
             raise Settled
 
     def judge_kinks(self, trial: Trial, expected: Pass, actual: Pass) -> None:
@@ -165,7 +166,7 @@ class Checker:
         if wrong := [key for key in plain if not gaps[key].ok]:
             message = f"For a row of zeros its gradient differs from the port's. {ON_A_KINK}"
             error = max(gaps[key].error for key in wrong)
-            self._note("kink", blame.last_layers(self.graph, wrong)[0], message, error)
+            self._note(Cause.KINK, blame.last_layers(self.graph, wrong)[0], message, error)
 
     def judge_far_from_zero(self, trial: Trial) -> None:
         """Only for plain differences: what is left of a saturated gradient is all rounding."""
@@ -274,7 +275,7 @@ class Checker:
         layer, later = blame.first_to_differ(self._steps(trial, False), self._steps(trial, True))
         if noted <= later:
             message = "In training it gives other values than the port does."
-            self._note("training_branch", layer or root, message, error)
+            self._note(Cause.TRAINING_BRANCH, layer or root, message, error)
 
     def _note_gradients(self, trial: Trial, wrong: dict[Any, Gap], why: str = "") -> None:
         if not wrong:
@@ -285,16 +286,18 @@ class Checker:
         message = (
             f"The source's gradient differs from the port's, for {names[0]}{more}. {why}".strip()
         )
-        if not self._noted("custom_gradient"):
+        if not self._noted(Cause.CUSTOM_GRADIENT):
             steps = self.rehearsal.steps(trial.arrays, True)
             for layer in blame.for_gradients(self.graph, [*wrong], steps):
-                self._note("custom_gradient", layer, message, max(g.error for g in wrong.values()))
+                self._note(
+                    Cause.CUSTOM_GRADIENT, layer, message, max(g.error for g in wrong.values())
+                )
         raise Settled
 
-    def _noted(self, *causes: str) -> set[str]:
+    def _noted(self, *causes: Cause) -> set[str]:
         return {note.layer for note in self.graph.notes if note.cause in causes}
 
-    def _note(self, cause: str, layer: str, message: str, error: float = math.inf) -> None:
+    def _note(self, cause: Cause, layer: str, message: str, error: float = math.inf) -> None:
         size = error if error < 1e3 else None  # past that, the source's is as good as zero
         self.graph.notes.append(Note(cause, layer, message, FIXES[cause], size))
 

@@ -11,6 +11,7 @@ from ports.checking.cases import Case
 from ports.graph import mapping
 from ports.graph.core import Graph, Weight
 from ports.graph.training import Gradients, Parts, Setup, UnportableError
+from ports.report.causes import Cause
 from ports.sources import Opened
 
 Arrays = dict[Weight, np.ndarray]
@@ -56,7 +57,7 @@ def torch_teacher(
             raise UnportableError("its optimizer has a hook, which may act in any later step")
         terms = losses.exact_terms(training.loss, source.outputs(case.arrays), graph.outputs)
         # A finding says that the port trains these rows. All else is still to be checked.
-        training.trains_padding_rows = any(note.cause == "padding_row" for note in graph.notes)
+        training.trains_padding_rows = any(note.cause == Cause.PADDING_ROW for note in graph.notes)
         learner = ByWeight(training.learner, [weight for weight in weights if weight.trainable])
         yield Teacher(Setup(terms, training.describe(weights)), learner, bool(training.clip))
 

@@ -15,16 +15,18 @@ from ports.errors import MismatchError, ModelError, PortsError, explained
 from ports.frameworks.writing import Port
 from ports.graph.core import Graph
 from ports.graph.training import Parts, UnportableError
+from ports.report.causes import Cause, Scope
 from ports.report.result import Finding, Report
 from ports.sources import Opened
 
 FILES = ("training.py", "optimizer.safetensors", "optimizer.npz")
 # Notes of what the port does otherwise in training, so that no setup could be exact.
 OBSTACLES = (
-    "extra_loss", "activity_regularizer", "training_branch", "custom_gradient",
-    "frozen_statistics", "masked_statistics",
+    Cause.EXTRA_LOSS, Cause.ACTIVITY_REGULARIZER, Cause.TRAINING_BRANCH, Cause.CUSTOM_GRADIENT,
+    Cause.FROZEN_STATISTICS, Cause.MASKED_STATISTICS,
 )  # fmt: skip
-CARRIED = ("regularizer", "constraint", "merged_biases")  # notes that the check has settled
+# Notes that the check has settled.
+CARRIED = (Cause.REGULARIZER, Cause.CONSTRAINT, Cause.MERGED_BIASES)
 SPARSE_GRADIENTS = (
     "Keras's optimizer gets an embedding's gradient as one row for each id in the batch. Where ids "
     "repeat or are absent, it takes another step than PyTorch's, which gets their sum.",
@@ -100,7 +102,7 @@ def carry(
         why = f"the source cannot take a step: {error}" if isinstance(error, ModelError) else error
         message = f"No training.py was written: {str(why).rstrip('.')}."
         fix = "Write it by hand, and check it with `ports compare`."
-        report.findings.append(Finding("training", "not_ported", None, None, message, fix))
+        report.findings.append(Finding(Scope.TRAINING, Cause.NOT_PORTED, None, None, message, fix))
         return
     report.findings = [finding for finding in report.findings if finding.cause not in CARRIED]
     report.findings += _caveats(teacher, check)
@@ -129,13 +131,13 @@ def _teacher(
 def _caveats(teacher: Teacher, check: Check) -> Iterator[Finding]:
     """Where a `training.py` that is kept does not follow the source."""
     if caveat := teacher.setup.optimizer.caveat:
-        yield Finding("training", "optimizer", None, None, caveat, "None is needed.")
+        yield Finding(Scope.TRAINING, Cause.OPTIMIZER, None, None, caveat, "None is needed.")
     if check.sparse_differs:
-        yield Finding("training", "sparse_gradients", None, None, *SPARSE_GRADIENTS)
+        yield Finding(Scope.TRAINING, Cause.SPARSE_GRADIENTS, None, None, *SPARSE_GRADIENTS)
     if teacher.lost:
         message = f"The optimizer starts afresh, since its saved state is lost: {teacher.lost}."
         fix = "Expect the loss to jump briefly."
-        yield Finding("training", "lost_state", None, None, message, fix)
+        yield Finding(Scope.TRAINING, Cause.LOST_STATE, None, None, message, fix)
 
 
 def _not_in_the_file(parts: Parts, from_keras: bool) -> Iterator[str]:

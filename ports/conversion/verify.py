@@ -15,6 +15,7 @@ from ports.frameworks.source import Source
 from ports.frameworks.writing import Port
 from ports.graph.core import Value
 from ports.graph.orders import Order
+from ports.report.causes import Scope
 from ports.report.result import Endpoint, Finding, Layer, Report
 
 NOISY_RUNS = 3  # for the limit of a layer that amplifies rounding by itself
@@ -146,6 +147,6 @@ def _add_layers(report: Report, port: Port, errors: dict[str, float]) -> None:
     places = {node.origin.name: place for place, node in reversed([*enumerate(graph.nodes)])}
     for note in sorted(dict.fromkeys(graph.notes), key=lambda note: places.get(note.layer, 0)):
         finding = Finding(
-            "training", note.cause, *sides(note.layer), note.message, note.fix, error=note.size
+            Scope.TRAINING, note.cause, *sides(note.layer), note.message, note.fix, error=note.size
         )
         report.findings.append(finding)

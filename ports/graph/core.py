@@ -11,6 +11,7 @@ import numpy as np
 from ports.graph.formulas import BATCH, Axis
 from ports.graph.mapping import Location
 from ports.graph.signature import Signature, TensorType
+from ports.report.causes import Cause
 
 Shape = tuple[int | None, ...]  # None is an open axis
 SIZE = "size"  # the dtype of an open axis's length, which is a plain integer when the port runs
@@ -165,7 +166,7 @@ class Node:
 class Note:
     """Something that the port does not do as the source does in training."""
 
-    cause: str
+    cause: Cause
     layer: str
     message: str
     fix: str

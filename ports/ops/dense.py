@@ -22,6 +22,7 @@ from ports.ops.registry import Call, RefusedError, is_last, reads, reads_torch
 from ports.ops.shape import swapped, transposed
 from ports.ops.sizes import spread
 from ports.ops.torch_call import TorchCall, parameter
+from ports.report.causes import Cause
 
 
 @dataclass(frozen=True)
@@ -224,7 +225,7 @@ def torch_embedding(
         raise RefusedError("its embedding has max_norm or scale_grad_by_freq")
     if padding_idx is not None and getattr(parameter(weight), "trainable", False):
         message = f"PyTorch never updates row {padding_idx}, its padding_idx, and Keras does."
-        call.note("padding_row", message, "None is needed where padded steps are masked.")
+        call.note(Cause.PADDING_ROW, message, "None is needed where padded steps are masked.")
     return (
         call.add(Embedding(call.take(weight)), x)
         if call.owns(weight)

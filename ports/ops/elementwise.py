@@ -15,6 +15,7 @@ from ports.codegen.program import invoke, literal
 from ports.graph.core import SIZE, Op, Value
 from ports.ops.activation import Activation
 from ports.ops.registry import Call, RefusedError, is_last, reads
+from ports.report.causes import Cause
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Floor Log Log1p"
 _MORE = "Reciprocal Round Rsqrt Sign Sin Sinh Sqrt Square Tan IsNan IsInf IsFinite"
@@ -326,5 +327,5 @@ def custom_gradient(call: Call) -> list[Value]:
             (x,) = factor.node.inputs
             return [call.add(Activation("silu"), x) if x in factors else result, *arguments]
     message = "It has a custom gradient; the port has the gradient of its forward pass."
-    call.note("custom_gradient", message, "Write a torch.autograd.Function for it.")
+    call.note(Cause.CUSTOM_GRADIENT, message, "Write a torch.autograd.Function for it.")
     return call.inputs

@@ -20,6 +20,7 @@ from ports.ops.reduce import reduced
 from ports.ops.registry import Call, RefusedError, reads, reads_torch
 from ports.ops.torch_call import TorchCall, parameter
 from ports.ops.windows import per_axis
+from ports.report.causes import Cause
 
 USUAL_BATCH = 32
 IN_THE_WEIGHTS = ("center", "scale")
@@ -163,7 +164,7 @@ def _note_variance(call: Call, axis: int) -> None:
         n or 1 for a, n in enumerate(call.result.shape) if a not in (0, axis)
     )
     call.note(
-        "running_variance",
+        Cause.RUNNING_VARIANCE,
         "In training, PyTorch's running variance takes n/(n-1) times the batch variance that "
         f"Keras's takes, for n values per channel. The size is for a batch of {USUAL_BATCH}.",
         "None is needed unless n is small.",
@@ -200,10 +201,10 @@ def batch_norm(
             _note_variance(call, common[0][0])
         if call.arguments.get("mask") is not None:
             message = "In training, Keras leaves masked steps out of the batch statistics."
-            call.note("masked_statistics", message, "Normalise only the unmasked steps.")
+            call.note(Cause.MASKED_STATISTICS, message, "Normalise only the unmasked steps.")
         if synchronized:
             message = "Keras shares the batch statistics between devices."
-            call.note("synchronized", message, "Use nn.SyncBatchNorm.convert_sync_batchnorm.")
+            call.note(Cause.SYNCHRONIZED, message, "Use nn.SyncBatchNorm.convert_sync_batchnorm.")
     return call.add(BatchNorm(*common, momentum, mean, variance, call.trains), call.x)
 
 
@@ -276,7 +277,7 @@ def torch_batch_norm(
     learns = {getattr(parameter(value), "trainable", False) for value in (weight, bias) if value}
     if training and learns == {False}:
         message = "Its weights are frozen and its statistics are not. Keras freezes both."
-        call.note("frozen_statistics", message, "None is needed if it was meant to be frozen.")
+        call.note(Cause.FROZEN_STATISTICS, message, "None is needed if it was meant to be frozen.")
     elif training:
         _note_variance(call, 1)
     statistics = round(1 - momentum, 12), call.take(running_mean), call.take(running_var), training
@@ -340,7 +341,7 @@ def instance_norm(
     if call.inference[1]["use_input_stats"]:
         return torch_group_norm(call, x, x.shape[1] or 0, weight, bias, eps)
     message = "In training it uses each sample's statistics, and the port the stored ones."
-    call.note("training_branch", message, "Add that to the port by hand.")
+    call.note(Cause.TRAINING_BRANCH, message, "Add that to the port by hand.")
     return torch_batch_norm(call, x, running_mean, running_var, weight, bias, eps=eps)
 
 

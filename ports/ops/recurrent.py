@@ -17,6 +17,7 @@ from ports.ops.registry import Call, RefusedError, reads, reads_torch
 from ports.ops.shape import joined, swapped
 from ports.ops.sizes import is_zeros
 from ports.ops.torch_call import TorchCall, parameter
+from ports.report.causes import Cause
 
 STOCK = {"SimpleRNN": "nn.RNN", "LSTM": "nn.LSTM", "GRU": "nn.GRU"}
 GATES = {"SimpleRNN": (0,), "LSTM": (0, 1, 2, 3), "GRU": (1, 0, 2)}  # Keras's z, r, h to r, z, n
@@ -292,7 +293,7 @@ def _torch_layer(
                 message = (
                     "Its two biases become one, which each update moves half as far as their sum."
                 )
-                call.note("merged_biases", message, "None is needed for inference.")
+                call.note(Cause.MERGED_BIASES, message, "None is needed for inference.")
         found.append(tuple(weights))
     op = Recurrent(kind, tuple(found), "relu" if name == "rnn_relu" else "tanh")
     return call.add_many(op, [x, *states * (not all(map(is_zeros, states)))], results_of(op, x))

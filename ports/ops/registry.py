@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ports.graph.core import Graph, Node, Note, Op, Origin, Shape, Size, Value, Weight
+from ports.report.causes import Cause
 
 # These say nothing about the function, or reach the graph another way: with the weights.
 IGNORED = frozenset(
@@ -85,7 +86,7 @@ class Call:
         like.examples = self.result.examples if shape is None else ()
         return self.add_many(op, list(inputs), [like])[0]
 
-    def note(self, cause: str, message: str, fix: str, size: float | None = None) -> None:
+    def note(self, cause: Cause, message: str, fix: str, size: float | None = None) -> None:
         self.graph.notes.append(Note(cause, self.origin.name, message, fix, size))
 
 

@@ -1,23 +1,110 @@
-"""Every cause that a finding can have. Each has its entry in `docs/guide/causes.md`."""
+"""How findings are classified. Each member's value is its name in lower case."""
 
-CAUSES = (
+from enum import StrEnum, auto
+
+
+class Scope(StrEnum):
+    """What a finding affects."""
+
+    INFERENCE = auto()
+    TRAINING = auto()
+
+
+class Stage(StrEnum):
+    """Where in a training step two setups first differ."""
+
+    START = auto()
+    LOSS = auto()
+    GRADIENTS = auto()
+    UPDATE = auto()
+    STATISTICS = auto()
+
+
+class Cause(StrEnum):
+    """Why two models differ. Each cause has its entry in `docs/guide/causes.md`."""
+
     # Inference
-    "missing_activation", "different_activation", "logits", "softmax_axis", "padding", "pooling",
-    "stride", "dilation", "shape", "bias", "epsilon", "norm_axis", "flatten_order", "kernel_layout",
-    "swapped_weights", "weights", "gate_order", "doubled_bias", "gru_reset", "mask", "batch_first",
-    "recurrent_output", "attention_heads", "concat_order", "resize_mode", "layout", "scaling",
-    "connection", "missing_layer", "training_mode", "unknown",
+    MISSING_ACTIVATION = auto()
+    DIFFERENT_ACTIVATION = auto()
+    LOGITS = auto()
+    SOFTMAX_AXIS = auto()
+    PADDING = auto()
+    POOLING = auto()
+    STRIDE = auto()
+    DILATION = auto()
+    SHAPE = auto()
+    BIAS = auto()
+    EPSILON = auto()
+    NORM_AXIS = auto()
+    FLATTEN_ORDER = auto()
+    KERNEL_LAYOUT = auto()
+    SWAPPED_WEIGHTS = auto()
+    WEIGHTS = auto()
+    GATE_ORDER = auto()
+    DOUBLED_BIAS = auto()
+    GRU_RESET = auto()
+    MASK = auto()
+    BATCH_FIRST = auto()
+    RECURRENT_OUTPUT = auto()
+    ATTENTION_HEADS = auto()
+    CONCAT_ORDER = auto()
+    RESIZE_MODE = auto()
+    LAYOUT = auto()
+    SCALING = auto()
+    CONNECTION = auto()
+    MISSING_LAYER = auto()
+    TRAINING_MODE = auto()
+    UNKNOWN = auto()
+
     # Preprocessing
-    "pixel_scale", "normalization", "channel_order", "antialias", "crop", "jpeg_decoder",
-    "exif_rotation", "greyscale", "random",
+    PIXEL_SCALE = auto()
+    NORMALIZATION = auto()
+    CHANNEL_ORDER = auto()
+    ANTIALIAS = auto()
+    CROP = auto()
+    JPEG_DECODER = auto()
+    EXIF_ROTATION = auto()
+    GREYSCALE = auto()
+    RANDOM = auto()
+
     # Training
-    "momentum", "dropout", "frozen", "softmax_before_loss", "from_logits", "broadcast",
-    "class_weight_divisor", "loss_reduction", "loss", "learning_rate", "optimizer",
-    "optimizer_epsilon", "schedule", "weight_decay", "l2_or_weight_decay", "clipping", "constraint",
-    "two_biases", "initial_scale", "sparse_gradients", "own_step",
+    MOMENTUM = auto()
+    DROPOUT = auto()
+    FROZEN = auto()
+    SOFTMAX_BEFORE_LOSS = auto()
+    FROM_LOGITS = auto()
+    BROADCAST = auto()
+    CLASS_WEIGHT_DIVISOR = auto()
+    LOSS_REDUCTION = auto()
+    LOSS = auto()
+    LEARNING_RATE = auto()
+    OPTIMIZER = auto()
+    OPTIMIZER_EPSILON = auto()
+    SCHEDULE = auto()
+    WEIGHT_DECAY = auto()
+    L2_OR_WEIGHT_DECAY = auto()
+    CLIPPING = auto()
+    CONSTRAINT = auto()
+    TWO_BIASES = auto()
+    INITIAL_SCALE = auto()
+    SPARSE_GRADIENTS = auto()
+    OWN_STEP = auto()
+
     # Conversion
-    "running_variance", "masked_statistics", "frozen_statistics", "synchronized", "regularizer",
-    "activity_regularizer", "initializer", "extra_loss", "training_branch", "custom_gradient",
-    "unused_weights", "merged_biases", "padding_row", "not_ported", "lost_state", "assertion",
-    "kink",
-)  # fmt: skip
+    RUNNING_VARIANCE = auto()
+    MASKED_STATISTICS = auto()
+    FROZEN_STATISTICS = auto()
+    SYNCHRONIZED = auto()
+    REGULARIZER = auto()
+    ACTIVITY_REGULARIZER = auto()
+    INITIALIZER = auto()
+    EXTRA_LOSS = auto()
+    TRAINING_BRANCH = auto()
+    CUSTOM_GRADIENT = auto()
+    UNUSED_WEIGHTS = auto()
+    MERGED_BIASES = auto()
+    PADDING_ROW = auto()
+    NOT_PORTED = auto()
+    LOST_STATE = auto()
+    ASSERTION = auto()
+    KINK = auto()

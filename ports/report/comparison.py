@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
+from ports.report.causes import Scope
 from ports.report.result import Finding, Report
 from ports.report.terminal import aligned, printable
 
@@ -39,7 +40,7 @@ def place_of(group: list[Finding]) -> str:
 
 def verdict(report: Report) -> str:
     count = len(report.findings)
-    in_training = sum(finding.scope == "training" for finding in report.findings)
+    in_training = sum(finding.scope == Scope.TRAINING for finding in report.findings)
     if not report.ok:
         share = f", {in_training} of them only in training" * bool(in_training)
         findings = f"{count} finding{'s' * (count != 1)}{share}"

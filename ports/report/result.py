@@ -5,15 +5,15 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ports.report.causes import CAUSES
+from ports.report.causes import Cause, Scope, Stage
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Finding:
-    scope: str  # inference or training
-    cause: str
+    scope: Scope
+    cause: Cause
     keras: str | None
     torch: str | None
     message: str
@@ -21,11 +21,10 @@ class Finding:
     line: str | None = None  # file:line in the PyTorch model's code
     error: float | None = None  # as a share of the tensor's scale, where that was measured
     error_map: Any = field(default=None, compare=False, repr=False)  # by pixel; not in the JSON
-    stage: str | None = None  # of training: start, loss, gradients, update or statistics
+    stage: Stage | None = None  # only where training steps were compared
     layer: tuple[str | None, str | None] | None = None  # the aligned layers that it is at, or after
-
-    def __post_init__(self) -> None:
-        assert self.cause in CAUSES, self.cause
+    # The models were run with this fault undone, so it explains no difference that was measured.
+    worked_around: bool = False
 
     @property
     def guide(self) -> str:
@@ -98,11 +97,11 @@ class Report:
     @property
     def agrees(self) -> bool:
         """Whether nothing was found to differ in inference."""
-        return all(finding.scope != "inference" for finding in self.findings)
+        return all(finding.scope != Scope.INFERENCE for finding in self.findings)
 
     def to_json(self) -> str:
         content = dataclasses.asdict(self)
         for entry, finding in zip(content["findings"], self.findings, strict=True):
-            del entry["error_map"], entry["layer"]
+            del entry["error_map"], entry["layer"], entry["worked_around"]
             entry["guide"] = finding.guide
         return json.dumps({"format": FORMAT, **content}, indent=2) + "\n"

@@ -15,14 +15,30 @@ from ports.comparison.preprocessing.pipeline import TOLERANCE, Function, error, 
 from ports.errors import PortsError
 from ports.frameworks.host import borrowed
 from ports.image_files import list_images
+from ports.report.causes import Cause
 from ports.report.result import Finding, Report
 
 Place = str | os.PathLike[str]
 
 MAX_IMAGES = 200
 CAUSES = (  # in data-flow order
-    *("random", "jpeg_decoder", "exif_rotation", "greyscale", "shape", "crop", "resize_mode"),
-    *("antialias", "channel_order", "pixel_scale", "normalization", "layout", "unknown"),
+    *(
+        Cause.RANDOM,
+        Cause.JPEG_DECODER,
+        Cause.EXIF_ROTATION,
+        Cause.GREYSCALE,
+        Cause.SHAPE,
+        Cause.CROP,
+        Cause.RESIZE_MODE,
+    ),
+    *(
+        Cause.ANTIALIAS,
+        Cause.CHANNEL_ORDER,
+        Cause.PIXEL_SCALE,
+        Cause.NORMALIZATION,
+        Cause.LAYOUT,
+        Cause.UNKNOWN,
+    ),
 )
 
 

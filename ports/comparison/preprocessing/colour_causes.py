@@ -7,6 +7,7 @@ import numpy as np
 from ports.comparison.preprocessing.colour import GREY_ROUNDING, Colour
 from ports.comparison.preprocessing.pipeline import TOLERANCE, error
 from ports.comparison.preprocessing.traits import finding
+from ports.report.causes import Cause
 from ports.report.result import Finding
 
 GREY_FIX = 'Convert with Pillow in both, before resizing: `convert("L")`, or `convert("RGB")`.'
@@ -17,11 +18,11 @@ def colour_causes(a: Colour, b: Colour) -> Iterator[Finding]:
     if a.grey or b.grey:
         if mixing is None or mixing > GREY_ROUNDING or len(a.mix) != len(b.mix):
             message = f"A gives {_channels(a)}, and B {_channels(b)}."
-            yield finding("greyscale", message, GREY_FIX, mixing)
+            yield finding(Cause.GREYSCALE, message, GREY_FIX, mixing)
     elif a.order != b.order:
         order = [b.order.index(channel) for channel in a.order]
         fix = f"Take B's channels in the order `{order}`."
-        yield finding("channel_order", f"A gives {a.order}, and B {b.order}.", fix, mixing)
+        yield finding(Cause.CHANNEL_ORDER, f"A gives {a.order}, and B {b.order}.", fix, mixing)
     if _comparable(a, b):
         yield from _range_causes(a, b)
 
@@ -36,13 +37,13 @@ def _range_causes(a: Colour, b: Colour) -> Iterator[Finding]:
         top_a, top_b = (c.span[0] if plain else 255 / c.divisor for c in (a, b))
         message = f"Before any mean and std, white is {top_a:.5g} in A, and {top_b:.5g} in B."
         factor = f"* {top_a / top_b:.5g}" if top_a > top_b else f"/ {top_b / top_a:.5g}"
-        yield finding("pixel_scale", message, f"Scale B's pixels: `x {factor}`.", size)
+        yield finding(Cause.PIXEL_SCALE, message, f"Scale B's pixels: `x {factor}`.", size)
     if not plain and (
         a.divisor == b.divisor or _apart(a, b, [a.mean, a.std], [b.mean, b.std]) > bound
     ):
         message = f"A computes {_formula(a)}, and B {_formula(b)}, of pixels x from 0 to 255."
         fix = f"Make B's scaling and normalising come to `{_formula(a)}`."
-        yield finding("normalization", message, fix, size)
+        yield finding(Cause.NORMALIZATION, message, fix, size)
 
 
 def _apart(a: Colour, b: Colour, of_a: list[np.ndarray], of_b: list[np.ndarray]) -> float:

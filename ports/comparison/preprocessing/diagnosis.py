@@ -12,6 +12,7 @@ from ports.comparison.preprocessing.remainder import remainder, unknown
 from ports.comparison.preprocessing.spatial_causes import file_causes, geometry_causes
 from ports.comparison.preprocessing.traits import Traits, finding
 from ports.errors import PortsError, explained
+from ports.report.causes import Cause
 from ports.report.result import Finding
 
 MAX_EXPLAINED = 6  # of the images that differ
@@ -50,17 +51,17 @@ class Diagnosis:
         for path in probes.jpeg, probes.turned, probes.decoded, probes.flats[-1]:
             if error(self.a(path), self.b(path)) > TOLERANCE:
                 self.differing.append(path)
-        if "random" not in self.named:
+        if Cause.RANDOM not in self.named:
             self.faults += _random(self.a, self.b, probes.textured)
 
     def _explain(self, a: Traits, b: Traits) -> None:
         if a.colour and b.colour:
             self.faults += colour_causes(a.colour, b.colour)
-        if "random" in self.named:
+        if Cause.RANDOM in self.named:
             self.gaps.append("decoding, cropping and resizing, which randomness hides")
             return
         self.faults += file_causes(a, b)
-        if "shape" not in self.named:
+        if Cause.SHAPE not in self.named:
             self.faults += _size(self.a, self.b, a.probes.textured)
         if a.geometry and b.geometry:
             self.faults += geometry_causes(a.geometry, b.geometry, a.probes)
@@ -77,7 +78,7 @@ def _random(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
     for side in a, b:
         if (size := side.unsteadiness(path)) > TOLERANCE:
             message = f"{side.name} gives different outputs for one image."
-            yield finding("random", message, "Leave augmentation out of the function.", size)
+            yield finding(Cause.RANDOM, message, "Leave augmentation out of the function.", size)
 
 
 def _size(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
@@ -88,7 +89,7 @@ def _size(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
             "Give both one size, as a pair. Pillow takes the width first, and torchvision takes a "
             "single number for the shorter side."
         )
-        yield finding("shape", message, fix)
+        yield finding(Cause.SHAPE, message, fix)
 
 
 def layout(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
@@ -99,4 +100,4 @@ def layout(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
             "are compared in one layout."
         )
         fix = "None, if each feeds its own framework. Otherwise `x.transpose(2, 0, 1)`."
-        yield finding("layout", message, fix)
+        yield finding(Cause.LAYOUT, message, fix)

@@ -12,9 +12,10 @@ from ports.comparison.preprocessing.pipeline import TOLERANCE, error
 from ports.comparison.preprocessing.spatial_causes import JPEG_FIX, PILLOW_FIX
 from ports.comparison.preprocessing.traits import Traits, finding
 from ports.image_files import FORMATS
+from ports.report.causes import Cause
 from ports.report.result import Finding
 
-SPATIAL = {"shape", "crop", "resize_mode", "antialias", "layout"}
+SPATIAL = {Cause.SHAPE, Cause.CROP, Cause.RESIZE_MODE, Cause.ANTIALIAS, Cause.LAYOUT}
 MAP_SIDE = 128
 
 
@@ -22,7 +23,7 @@ def unknown(path: Path, x: np.ndarray, y: np.ndarray, why: str = "for no known r
     if not (np.isfinite(x).all() and np.isfinite(y).all()):
         why = "as an output is not finite"
     fix = "Mend any other finding, then compare the two functions' steps one by one."
-    found = finding("unknown", f"They differ on {path.name}, {why}.", fix, error(x, y))
+    found = finding(Cause.UNKNOWN, f"They differ on {path.name}, {why}.", fix, error(x, y))
     if not found.error:
         return found
     stride = -(-max(x.shape) // MAP_SIDE)
@@ -35,13 +36,13 @@ def remainder(a: Traits, b: Traits, path: Path, named: set[str]) -> Finding | No
     x, y = read_a(path), read_b(path)
     if error(x, y) <= TOLERANCE:
         return None
-    if x.shape[-1] != y.shape[-1] and "greyscale" not in named:
+    if x.shape[-1] != y.shape[-1] and Cause.GREYSCALE not in named:
         message = f"For {path.name}, A gives {x.shape[-1]} channel(s), and B {y.shape[-1]}."
         return finding(
-            "greyscale" if 1 in (x.shape[-1], y.shape[-1]) else "shape", message, GREY_FIX
+            Cause.GREYSCALE if 1 in (x.shape[-1], y.shape[-1]) else Cause.SHAPE, message, GREY_FIX
         )
     methods = [side.geometry and side.geometry.method for side in (a, b)]
-    if named & {*SPATIAL, "greyscale"}:  # these cannot be undone, so look at each side alone
+    if named & {*SPATIAL, Cause.GREYSCALE}:  # these cannot be undone, so look at each side alone
         odd = " and ".join(name for name, method in zip("AB", methods, strict=True) if not method)
         return unknown(path, x, y, f"and no stock steps give the pixels of {odd}") if odd else None
 
@@ -56,11 +57,11 @@ def _in_reading(path: Path, x: np.ndarray, y: np.ndarray, named: set[str]) -> Fi
     with Image.open(path, formats=FORMATS) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
         jpeg, kind = image.format in ("JPEG", "MPO"), f"{image.format}, mode {image.mode}"
-    if (turned and "exif_rotation" in named) or (jpeg and "jpeg_decoder" in named):
+    if (turned and Cause.EXIF_ROTATION in named) or (jpeg and Cause.JPEG_DECODER in named):
         return None
     if jpeg and not turned:
         message = f"They differ on {path.name} ({kind}), and agree on a PNG of its pixels."
-        return finding("jpeg_decoder", message, JPEG_FIX, error(x, y))
+        return finding(Cause.JPEG_DECODER, message, JPEG_FIX, error(x, y))
     return unknown(path, x, y, f"in how they read the file ({kind}{', with EXIF' * turned})")
 
 
@@ -68,22 +69,22 @@ def _in_pixels(a: Traits, b: Traits, path: Path, x: np.ndarray, y: np.ndarray) -
     size = error(x, y)
     if x.shape != y.shape:
         message = f"For {path.name}, A gives {x.shape} and B {y.shape}, channels last."
-        return finding("shape", message, "Resize to one height and width in both.")
+        return finding(Cause.SHAPE, message, "Resize to one height and width in both.")
     if not (a.colour and b.colour and a.geometry and b.geometry):
         if np.isfinite(size) and _affine(x, y):
             message = f"On {path.name}, each channel of B is that of A, scaled and shifted."
             fix = "Use one fixed mean and std in both, or each image's own in both."
-            return finding("normalization", message, fix, size)
+            return finding(Cause.NORMALIZATION, message, fix, size)
     elif (method := a.geometry.method) and method == b.geometry.method:
         slight = np.abs(x - y).max() / 255 <= GREY_ROUNDING
         if slight and a.colour.grey:
-            return finding("greyscale", "They round differently to grey.", GREY_FIX, size)
+            return finding(Cause.GREYSCALE, "They round differently to grey.", GREY_FIX, size)
         if slight and a.geometry.rounds and a.geometry.step != 1 and method.kernel != "nearest":
             message = f"Both resize by {method}, but they round to 8 bits differently."
-            return finding("resize_mode", message, PILLOW_FIX, size)
+            return finding(Cause.RESIZE_MODE, message, PILLOW_FIX, size)
         if method.kernel == "nearest" and _only_at_ties(path, x, y):
             message = "Both resize by nearest, but pick different pixels where two are as near."
-            return finding("resize_mode", message, PILLOW_FIX, size)
+            return finding(Cause.RESIZE_MODE, message, PILLOW_FIX, size)
     return unknown(path, x, y)
 
 

@@ -9,6 +9,7 @@ from ports.comparison.preprocessing.pipeline import TOLERANCE, error
 from ports.comparison.preprocessing.probes import Probes
 from ports.comparison.preprocessing.resampling import Method
 from ports.comparison.preprocessing.traits import Traits, finding
+from ports.report.causes import Cause
 from ports.report.result import Finding
 
 JPEG_FIX = (
@@ -23,11 +24,11 @@ def file_causes(a: Traits, b: Traits) -> Iterator[Finding]:
         this, that = one.pipeline.name, other.pipeline.name
         if one.decoding > TOLERANCE >= other.decoding:
             message = f"{that} decodes a JPEG as Pillow does, and {this} does not."
-            yield finding("jpeg_decoder", message, JPEG_FIX, one.decoding)
+            yield finding(Cause.JPEG_DECODER, message, JPEG_FIX, one.decoding)
         if one.turning > TOLERANCE >= other.turning:
             message = f"{this} turns a photo upright by its EXIF tag, and {that} does not."
             fix = "Do it in both or neither: `ImageOps.exif_transpose(image)`."
-            yield finding("exif_rotation", message, fix, one.turning)
+            yield finding(Cause.EXIF_ROTATION, message, fix, one.turning)
 
 
 def geometry_causes(a: Geometry, b: Geometry, probes: Probes) -> Iterator[Finding]:
@@ -38,7 +39,7 @@ def geometry_causes(a: Geometry, b: Geometry, probes: Probes) -> Iterator[Findin
 
     if a.transposed != b.transposed:
         message = f"{'A' if a.transposed else 'B'} swaps height and width."
-        yield finding("layout", message, "Move the channels with `permute(2, 0, 1)`.")
+        yield finding(Cause.LAYOUT, message, "Move the channels with `permute(2, 0, 1)`.")
     # Where the method is not known, half a pixel may be its doing.
     slack = 0.01 if a.method and b.method else 0.75 * max(a.step, b.step, 1)
     if np.abs(np.subtract(a.window, b.window)).max() > slack:
@@ -51,24 +52,24 @@ def geometry_causes(a: Geometry, b: Geometry, probes: Probes) -> Iterator[Findin
             "Crop alike. `Resize(n)` keeps the aspect ratio, for `CenterCrop` to trim; "
             "`Resize((n, n))` and Keras's loaders squeeze the whole image in."
         )
-        yield finding("crop", message, fix, effect(a.method or Method("area"), b))
+        yield finding(Cause.CROP, message, fix, effect(a.method or Method("area"), b))
     if not (a.method and b.method) or 1 in (a.step, b.step):  # any method leaves the size alone
         return
     message, size = f"A resizes by {a.method}, and B by {b.method}.", effect(b.method, a)
     if (a.method.kernel, a.method.grid) != (b.method.kernel, b.method.grid):
-        yield finding("resize_mode", message, f"Resize by {a.method} in B. {PILLOW_FIX}", size)
+        yield finding(Cause.RESIZE_MODE, message, f"Resize by {a.method} in B. {PILLOW_FIX}", size)
     if {a.method.antialias, b.method.antialias} == {True, False}:
         fix = (
             f"Pass `antialias={a.method.antialias}` in B, on a float tensor: Pillow's images are "
             "always antialiased."
         )
-        yield finding("antialias", message, fix, size)
+        yield finding(Cause.ANTIALIAS, message, fix, size)
     if a.method == b.method and a.rounds != b.rounds:
         message = (
             f"Both resize by {a.method}, but only {'A' if a.rounds else 'B'} rounds the result "
             "to 8 bits."
         )
-        yield finding("resize_mode", message, PILLOW_FIX, 1 / 255)
+        yield finding(Cause.RESIZE_MODE, message, PILLOW_FIX, 1 / 255)
 
 
 def _kept(geometry: Geometry, probes: Probes) -> str:

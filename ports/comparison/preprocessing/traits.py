@@ -10,6 +10,7 @@ from ports.comparison.preprocessing.colour import Colour, measure_colour
 from ports.comparison.preprocessing.geometry import Geometry, measure_geometry
 from ports.comparison.preprocessing.pipeline import Pipeline, error
 from ports.comparison.preprocessing.probes import Probes
+from ports.report.causes import Cause, Scope
 from ports.report.result import Finding
 
 
@@ -45,6 +46,6 @@ class Traits:
         return error(np.nan_to_num(self.levels(self.probes.jpeg)), np.nan_to_num(self.levels(path)))
 
 
-def finding(cause: str, message: str, fix: str, size: float | None = None) -> Finding:
+def finding(cause: Cause, message: str, fix: str, size: float | None = None) -> Finding:
     measured = float(size) if size is not None and np.isfinite(size) else None
-    return Finding("inference", cause, None, None, message, fix, error=measured)
+    return Finding(Scope.INFERENCE, cause, None, None, message, fix, error=measured)

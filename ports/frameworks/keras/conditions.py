@@ -14,6 +14,7 @@ from ports.ops.indexing import Index
 from ports.ops.lengths import Lengths, combined, require
 from ports.ops.reduce import Reduce
 from ports.ops.resize import CenterCrop
+from ports.report.causes import Cause
 
 RELATIONS = dict(zip(COMPARISONS.values(), ("==", "!=", "<", "<=", ">", ">="), strict=True))
 NEAR = range(-64, 65)  # where a second length is looked for
@@ -47,7 +48,9 @@ class Conditions:
                 if a.is_known and b.is_known:
                     return require(self.graph, _compared(a, RELATIONS[name], b, place))
         message = "It raises on some inputs, which the port takes without a check."
-        self.graph.notes.append(Note("assertion", place, message, "Check them before the call."))
+        self.graph.notes.append(
+            Note(Cause.ASSERTION, place, message, "Check them before the call.")
+        )
 
     def from_nodes(self) -> None:
         """Keras resizes an image that is smaller than the crop, and the port does not."""

@@ -26,6 +26,7 @@ from ports.ops import sizes
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
 from ports.ops.registry import READERS, Call, RefusedError
+from ports.report.causes import Cause
 
 TRAINING_ONLY = ("Dropout", "Gaussian", "Random")
 
@@ -76,20 +77,20 @@ def read(source: Source, shapes: Shapes | None = None) -> Graph:
     fix = "Add that to the port by hand."
     for origin in differing:
         message = "It computes something else in training; the port always does as in inference."
-        graph.notes.append(Note("training_branch", origin.name, message, fix))
+        graph.notes.append(Note(Cause.TRAINING_BRANCH, origin.name, message, fix))
     for call in training.calls:
         is_norm = call.whole and call.whole.kind == "BatchNormalization"
         if is_norm and call.key in training.stepwise and call.training and call.layer.trainable:
             message = "In training Keras normalises each step by itself; the port pools the steps."
-            graph.notes.append(Note("training_branch", call.origin.name, message, fix))
+            graph.notes.append(Note(Cause.TRAINING_BRANCH, call.origin.name, message, fix))
     for origin in training.adds_loss:
-        graph.notes.append(Note("extra_loss", origin.name, "It adds a term to the loss.", fix))
+        graph.notes.append(Note(Cause.EXTRA_LOSS, origin.name, "It adds a term to the loss.", fix))
     used = set(graph.weights())
     for weight, name in weights.layer_names.items():
         if weight.trainable and weight not in used:
             message = "It has weights that no output depends on, which the port leaves out."
             graph.notes.append(
-                Note("unused_weights", name, message, "None is needed for inference.")
+                Note(Cause.UNUSED_WEIGHTS, name, message, "None is needed for inference.")
             )
     graph.notes += weights.notes
     return graph

@@ -19,6 +19,7 @@ from ports.graph.core import Graph
 from ports.graph.training import Setup, Term
 from ports.ops.augmentation import Augmentation
 from ports.ops.noise import Noise
+from ports.report.causes import Cause
 
 
 class Training:
@@ -105,16 +106,18 @@ class Training:
         """For each output, whether Keras leaves its masked steps out of the loss."""
         return [getattr(y, "_keras_mask", None) is not None for y in flatten(self.outputs)]
 
-    def surprises(self) -> Iterator[tuple[str, str]]:
+    def surprises(self) -> Iterator[tuple[Cause, str]]:
         """Where `fit` does not do what the layers say: each cause, and a clause about it."""
         model = self.model
         if getattr(model, "_is_compiled", False):  # only Keras 2 has this
             then = model._compiled_trainable_state
             if changed := [layer.name for layer, was in then.items() if layer.trainable != was]:
-                yield "frozen", f"`fit` ignores that {changed[0]}.trainable was set after `compile`"
+                clause = f"`fit` ignores that {changed[0]}.trainable was set after `compile`"
+                yield Cause.FROZEN, clause
         is_random = any(isinstance(node.op, Noise | Augmentation) for node in self.graph.nodes)
         if is_random and not getattr(model, "_call_has_training_arg", True):
-            yield "dropout", "`fit` leaves dropout off, as the model's `call` takes no `training`"
+            clause = "`fit` leaves dropout off, as the model's `call` takes no `training`"
+            yield Cause.DROPOUT, clause
 
     @contextmanager
     def running(self, eagerly: bool = False, in_graph: bool = False) -> Iterator[Learner]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ports.frameworks.keras import layers
 from ports.graph.core import Note, Weight
+from ports.report.causes import Cause
 
 PENALISED = "Its weights have a regulariser."
 ADD_TO_LOSS = "Add the penalty to your loss: a module does not carry it."
@@ -42,10 +43,13 @@ class Weights:
                 if weight.trainable:
                     self._note_training(layer, variable, weight)
             if getattr(layer, "_callable_losses", None) and layer.trainable_weights:
-                self._note(layer, "regularizer", PENALISED, ADD_TO_LOSS)
+                self._note(layer, Cause.REGULARIZER, PENALISED, ADD_TO_LOSS)
             if getattr(layer, "activity_regularizer", None):
                 self._note(
-                    layer, "activity_regularizer", "It has an activity regulariser.", ADD_TO_LOSS
+                    layer,
+                    Cause.ACTIVITY_REGULARIZER,
+                    "It has an activity regulariser.",
+                    ADD_TO_LOSS,
                 )
 
     def of(self, layer: Any) -> list[Weight]:
@@ -53,15 +57,15 @@ class Weights:
 
     def _note_training(self, layer: Any, variable: Any, weight: Weight) -> None:
         if getattr(variable, "regularizer", None):
-            self._note(layer, "regularizer", PENALISED, ADD_TO_LOSS)
+            self._note(layer, Cause.REGULARIZER, PENALISED, ADD_TO_LOSS)
         if variable.constraint:
             fix = "Apply it after each optimizer step."
-            self._note(layer, "constraint", "Its weights have a constraint.", fix)
+            self._note(layer, Cause.CONSTRAINT, "Its weights have a constraint.", fix)
         if weight.initializer is None:
             message = "Its initialiser is custom, so without weights the port starts otherwise."
-            self._note(layer, "initializer", message, "Add it to `initialize` in model.py.")
+            self._note(layer, Cause.INITIALIZER, message, "Add it to `initialize` in model.py.")
 
-    def _note(self, layer: Any, cause: str, message: str, fix: str) -> None:
+    def _note(self, layer: Any, cause: Cause, message: str, fix: str) -> None:
         self.notes.append(Note(cause, layer.name, message, fix))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from ports.frameworks.structures import flatten, mapped
 from ports.frameworks.torch.events import Event, Ref
 from ports.graph.core import Note
+from ports.report.causes import Cause
 
 # Calls whose plain arguments follow the mode. Their readers get those of training.
 MODAL = re.compile(r"drop|_norm$|attention|^(lstm|gru|rnn_tanh|rnn_relu)$")
@@ -100,5 +101,5 @@ def differences(inference: Steps, training: Steps) -> list[Note]:
         if name in lost:
             message += " That includes a dropout."
         if name in lost or name.rpartition(".")[0] not in names:
-            notes.append(Note("training_branch", name, message, BY_HAND))
+            notes.append(Note(Cause.TRAINING_BRANCH, name, message, BY_HAND))
     return notes

@@ -30,6 +30,7 @@ from ports.ops.custom import Parameter
 from ports.ops.registry import TORCH_READERS, RefusedError
 from ports.ops.shape import reshaped
 from ports.ops.torch_call import TorchCall
+from ports.report.causes import Cause
 
 
 def read(source: Source, attempts: Iterable[Iterable[Shapes]]) -> Graph:
@@ -43,7 +44,7 @@ def read(source: Source, attempts: Iterable[Iterable[Shapes]]) -> Graph:
     graph = Reader(source, tracing.signature, trace, other, training).read()
     for place in dict.fromkeys(branch.place for branch in branches):
         message = f"In training it branches on an open size, at {place}; the port does not."
-        graph.notes.append(Note("training_branch", source.name, message, BY_HAND))
+        graph.notes.append(Note(Cause.TRAINING_BRANCH, source.name, message, BY_HAND))
     return graph
 
 
@@ -245,14 +246,16 @@ class Reader:
                 message = "It has weights that no output depends on, which the port leaves out."
                 owner = name.rpartition(".")[0] or name
                 notes.append(
-                    Note("unused_weights", owner, message, "None is needed for inference.")
+                    Note(Cause.UNUSED_WEIGHTS, owner, message, "None is needed for inference.")
                 )
         for name, module in self.source.model.named_modules():
             if getattr(module, "momentum", 0) is None and getattr(
                 module, "track_running_stats", False
             ):
                 message = "It averages all batches equally, which Keras cannot."
-                notes.append(Note("momentum", name, message, "Choose its momentum in model.py."))
+                notes.append(
+                    Note(Cause.MOMENTUM, name, message, "Choose its momentum in model.py.")
+                )
 
 
 def _with_fixed_axes(call: TorchCall, result: Value, like: Value, ref: Ref) -> Value:
