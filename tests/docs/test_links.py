@@ -3,7 +3,7 @@
 import re
 
 from parity.guide.pages import GUIDE, ROOT, anchor
-from ports.report.causes import CAUSES
+from ports.report.causes import Cause
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -33,4 +33,4 @@ def test_relative_links_and_anchors():
 
 def test_every_cause_has_its_entry():
     page = prose(GUIDE / "causes.md")
-    assert sorted(re.findall(r"^### (.*)\n\n[^#]", page, re.MULTILINE)) == sorted(CAUSES)
+    assert sorted(re.findall(r"^### (.*)\n\n[^#]", page, re.MULTILINE)) == sorted(Cause)
