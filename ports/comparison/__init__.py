@@ -12,10 +12,10 @@ from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.effects import stateless
 from ports.codegen.emitter import Plan
-from ports.comparison.follower import Follower, unknown_inputs
-from ports.comparison.labelled import read_data
+from ports.comparison.models.follower import Follower, unknown_inputs
+from ports.comparison.models.labelled import read_data
+from ports.comparison.models.outputs import Outputs
 from ports.comparison.options import Options
-from ports.comparison.outputs import Outputs
 from ports.errors import PortsError, explained
 from ports.frameworks.host import borrowed
 from ports.graph.training import Parts

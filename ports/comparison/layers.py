@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from ports import sources, tolerances
-from ports.comparison.findings import Findings, Mismatch
+from ports.comparison.models.findings import Findings, Mismatch
+from ports.comparison.models.outputs import Outputs, closest, is_unexplained
+from ports.comparison.models.twins import Reading, Twins
+from ports.comparison.models.walk import Walk
 from ports.comparison.options import Options
-from ports.comparison.outputs import Outputs, closest, is_unexplained
-from ports.comparison.training import compare_steps
-from ports.comparison.training_causes import initial_scales
-from ports.comparison.training_mode import TrainingMode
-from ports.comparison.twins import Reading, Twins
-from ports.comparison.walk import Walk
+from ports.comparison.training.causes import initial_scales
+from ports.comparison.training.mode import TrainingMode
+from ports.comparison.training.setups import compare_steps
 from ports.errors import ModelError
 from ports.graph.core import Unsupported
 from ports.ops.noise import ALWAYS_DROPS, Noise

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ports.comparison.labelled import Labelled
+from ports.comparison.models.labelled import Labelled
 from ports.graph.training import Parts
 
 

@@ -219,7 +219,7 @@ def test_rounding_in_a_schedule_is_no_difference(schedule, scheduler):
 
 @pytest.mark.parametrize(("drop", "expected"), [(700, []), (701, ["schedule"])])
 def test_a_rate_that_a_hook_sets(drop, expected, monkeypatch):
-    monkeypatch.setattr("ports.comparison.schedules.MIN_STEPS", 1)
+    monkeypatch.setattr("ports.comparison.training.schedules.MIN_STEPS", 1)
     taken = 0
 
     def set_rate(optimizer, *_):
@@ -272,7 +272,7 @@ def test_a_live_optimizer_ends_as_it_began():
 
 @pytest.fixture
 def short_horizon(monkeypatch):
-    monkeypatch.setattr("ports.comparison.schedules.MIN_STEPS", 1)
+    monkeypatch.setattr("ports.comparison.training.schedules.MIN_STEPS", 1)
 
 
 @pytest.mark.usefixtures("short_horizon")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ports import tolerances
-from ports.comparison.layer_causes import differ
-from ports.comparison.optimizer_causes import ASK
+from ports.comparison.models.layer_causes import differ
+from ports.comparison.training.optimizer_causes import ASK
 from ports.frameworks.keras import optimizer as keras_optimizer
 from ports.frameworks.keras import setup as keras_setup
 from ports.frameworks.torch import setup as torch_setup

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ports.checking import effects, gradients
-from ports.comparison.linked_weights import LinkedWeights
-from ports.comparison.outputs import Form
-from ports.comparison.twins import Reading, Twins
+from ports.comparison.models.outputs import Form
+from ports.comparison.models.twins import Reading, Twins
+from ports.comparison.training.linked_weights import LinkedWeights
 from ports.frameworks.rehearsal import Cotangents, Pass
 from ports.graph import mapping
 from ports.report.causes import Cause, Scope

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 
-from ports.comparison.normal_form import Stacked
+from ports.comparison.models.normal_form import Stacked
 from ports.graph.core import SIZE, Graph, Node, Op, Value, Weight
 from ports.ops.activation import Activation, PReLU
 from ports.ops.conv import Conv, ConvTranspose

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ports import tolerances
-from ports.comparison.anchors import Anchor, weights_of
+from ports.comparison.models.anchors import Anchor, weights_of
 from ports.errors import ModelError
 from ports.graph.core import Node, Value, Weight
 from ports.graph.orders import Order, source_order

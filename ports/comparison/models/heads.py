@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ports.comparison.findings import Mismatch
+from ports.comparison.models.findings import Mismatch
 from ports.graph.core import Value
 from ports.ops.activation import Activation
 from ports.ops.indexing import Index

@@ -8,8 +8,8 @@ import numpy as np
 
 from ports import tolerances
 from ports.codegen.tree import compact
-from ports.comparison.arrangement import Link, Pair
-from ports.comparison.findings import Mismatch
+from ports.comparison.models.arrangement import Link, Pair
+from ports.comparison.models.findings import Mismatch
 from ports.graph.core import Node, Value
 from ports.ops.conv import ConvTranspose
 from ports.ops.norm import BatchNorm, Norm

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ports.comparison.arrangement import Link
-from ports.comparison.twins import Reading
+from ports.comparison.models.arrangement import Link
+from ports.comparison.models.twins import Reading
 from ports.graph import mapping
 from ports.graph.core import Weight
 

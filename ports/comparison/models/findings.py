@@ -11,7 +11,7 @@ from ports.codegen.emitter import Emitter, Placement, Plan
 from ports.codegen.keras_emitter import KerasEmitter, KerasState
 from ports.codegen.program import MEMBER, VARIABLE
 from ports.codegen.statements import tidy
-from ports.comparison.arrangement import Layouts
+from ports.comparison.models.arrangement import Layouts
 from ports.frameworks.torch.classes import construct
 from ports.graph.core import Graph, Node, Value
 from ports.graph.orders import channels_first

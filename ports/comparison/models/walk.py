@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ports import tolerances
-from ports.comparison import glue_causes, layer_causes
-from ports.comparison.align import Alignment
-from ports.comparison.arrangement import Arrangement, Pair, arrangements, as_output
-from ports.comparison.findings import TRAINING_CAUSES, Findings, Mismatch
-from ports.comparison.heads import logits_cause
-from ports.comparison.tensors import Glue, Tensors, array_of
+from ports.comparison.models import glue_causes, layer_causes
+from ports.comparison.models.align import Alignment
+from ports.comparison.models.arrangement import Arrangement, Pair, arrangements, as_output
+from ports.comparison.models.findings import TRAINING_CAUSES, Findings, Mismatch
+from ports.comparison.models.heads import logits_cause
+from ports.comparison.models.tensors import Glue, Tensors, array_of
 from ports.errors import ModelError
 from ports.frameworks.torch.evaluate import evaluate
 from ports.graph.core import Graph, Node, Unsupported, Value

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from ports.comparison.schedules import NO_RATE, SAME_RATE
-from ports.comparison.training_steps import Arrays, Steps
+from ports.comparison.training.schedules import NO_RATE, SAME_RATE
+from ports.comparison.training.steps import Arrays, Steps
 from ports.errors import ModelError
 from ports.frameworks.keras import optimizer as keras_optimizer
 from ports.frameworks.keras import setup as keras_setup

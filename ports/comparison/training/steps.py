@@ -15,11 +15,11 @@ import numpy as np
 
 from ports import tolerances
 from ports.checking import gradients, steps
-from ports.comparison.arrangement import Pair
-from ports.comparison.dropout_replay import Replay
-from ports.comparison.linked_weights import Linked, LinkedWeights
-from ports.comparison.training_batches import Batch, Form, target_forms
-from ports.comparison.twins import Twins
+from ports.comparison.models.arrangement import Pair
+from ports.comparison.models.twins import Twins
+from ports.comparison.training.batches import Batch, Form, target_forms
+from ports.comparison.training.dropout_replay import Replay
+from ports.comparison.training.linked_weights import Linked, LinkedWeights
 from ports.errors import ModelError, PortsError
 from ports.frameworks.keras.learner import Learner
 from ports.frameworks.torch.setup import Training

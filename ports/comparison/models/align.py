@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ports.comparison import anchors
-from ports.comparison.anchors import Anchor
+from ports.comparison.models import anchors
+from ports.comparison.models.anchors import Anchor
 from ports.errors import PortsError
 from ports.graph.core import Graph
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from ports import tolerances
 from ports.codegen.tree import Omittable
-from ports.comparison.findings import Mismatch
-from ports.comparison.layer_causes import differ, reach, same, setting
-from ports.comparison.tensors import Glue, Tensors
+from ports.comparison.models.findings import Mismatch
+from ports.comparison.models.layer_causes import differ, reach, same, setting
+from ports.comparison.models.tensors import Glue, Tensors
 from ports.graph.core import Node, Value
 from ports.ops.activation import Activation
 from ports.ops.elementwise import Elementwise, Triangle

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ports.comparison.arrangement import Pair
-from ports.comparison.heads import head_of
-from ports.comparison.layer_causes import differ
-from ports.comparison.optimizer_causes import (
+from ports.comparison.models.arrangement import Pair
+from ports.comparison.models.heads import head_of
+from ports.comparison.models.layer_causes import differ
+from ports.comparison.models.twins import Reading
+from ports.comparison.training.optimizer_causes import (
     ASK,
     MOMENTUM,
     Explanation,
@@ -17,8 +18,7 @@ from ports.comparison.optimizer_causes import (
     of_decay,
     of_update,
 )
-from ports.comparison.training_steps import Difference
-from ports.comparison.twins import Reading
+from ports.comparison.training.steps import Difference
 from ports.conversion.training import SPARSE_GRADIENTS
 from ports.graph.core import Graph
 from ports.graph.training import Optimizer, Setup, Term

@@ -11,12 +11,14 @@ import numpy as np
 
 from ports import tolerances
 from ports.checking.steps import GRADIENT_SIZES
-from ports.comparison import later_updates, schedules, training_batches, training_causes
-from ports.comparison.linked_weights import LinkedWeights
-from ports.comparison.training_batches import Batch
-from ports.comparison.training_causes import Records
-from ports.comparison.training_steps import Steps
-from ports.comparison.twins import Reading, Twins
+from ports.comparison.models.twins import Reading, Twins
+from ports.comparison.training import batches as training_batches
+from ports.comparison.training import causes as training_causes
+from ports.comparison.training import later_updates, schedules
+from ports.comparison.training.batches import Batch
+from ports.comparison.training.causes import Records
+from ports.comparison.training.linked_weights import LinkedWeights
+from ports.comparison.training.steps import Steps
 from ports.conversion.training import class_weights
 from ports.errors import ModelError, PortsError
 from ports.frameworks.keras import optimizer as keras_optimizer

@@ -9,9 +9,9 @@ from ports import tolerances
 from ports.checking.bounds import SMALLEST, largest
 from ports.checking.cases import Case, Cases
 from ports.checking.judge import Judge
-from ports.comparison import heads
-from ports.comparison.follower import Follower
-from ports.comparison.labelled import Labelled
+from ports.comparison.models import heads
+from ports.comparison.models.follower import Follower
+from ports.comparison.models.labelled import Labelled
 from ports.errors import ModelError
 from ports.report.causes import Cause, Scope
 from ports.report.result import Finding, Report

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from ports.comparison.layer_causes import differ
+from ports.comparison.models.layer_causes import differ
 from ports.graph.training import Optimizer, Setup
 from ports.report.causes import Cause
 

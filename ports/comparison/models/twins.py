@@ -12,11 +12,11 @@ from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.effects import stateless
 from ports.codegen.emitter import Plan
-from ports.comparison import layer_causes, normal_form
-from ports.comparison.align import Alignment, align
-from ports.comparison.anchors import MAJOR
-from ports.comparison.arrangement import Layouts, Pair
-from ports.comparison.follower import Follower, unknown_inputs
+from ports.comparison.models import layer_causes, normal_form
+from ports.comparison.models.align import Alignment, align
+from ports.comparison.models.anchors import MAJOR
+from ports.comparison.models.arrangement import Layouts, Pair
+from ports.comparison.models.follower import Follower, unknown_inputs
 from ports.errors import PortsError
 from ports.frameworks.keras.read import read_layers
 from ports.frameworks.structures import flatten

@@ -1,0 +1,1 @@
+"""Comparing two models in inference: their outputs, and layer by layer where they differ."""

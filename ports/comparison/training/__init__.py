@@ -1,0 +1,1 @@
+"""Comparing how a Keras model and a PyTorch model train."""
