@@ -53,14 +53,23 @@ def _expression(code: tree.Expression | None) -> Any:
         case tree.Starred(value):
             return ast.Starred(_expression(value))
         case tree.Comprehension(item, target, iterable, is_list, condition):
-            conditions = [_expression(condition)] if condition else []
-            loop = ast.comprehension(_expression(target), _expression(iterable), conditions, 0)
+            loop = _loop(target, iterable, condition)
             return (ast.ListComp if is_list else ast.GeneratorExp)(_expression(item), [loop])
+        case tree.DictComprehension(key, value, target, iterable, condition):
+            loop = _loop(target, iterable, condition)
+            return ast.DictComp(_expression(key), _expression(value), [loop])
         case tree.Conditional(chosen, condition, otherwise):
             return ast.IfExp(*map(_expression, (condition, chosen, otherwise)))
         case tree.FormattedString(parts):
             return ast.JoinedStr([*map(_formatted, parts)])
     raise TypeError(f"{type(code).__name__} has no text.")
+
+
+def _loop(
+    target: tree.Expression, iterable: tree.Expression, condition: tree.Expression | None
+) -> ast.comprehension:
+    conditions = [_expression(condition)] if condition else []
+    return ast.comprehension(_expression(target), _expression(iterable), conditions, 0)
 
 
 def _operation(operator: str, operands: list[ast.expr]) -> ast.expr:
@@ -103,6 +112,8 @@ def _statement(code: tree.Statement) -> Any:
 
 def _without_comment(code: tree.Statement) -> ast.stmt:
     match code:
+        case tree.Comment(text):
+            return ast.Expr(ast.Name(f"# {' '.join(text.split())}"))  # a line break would end it
         case tree.Assign(target, value, ""):
             return ast.Assign([_expression(target)], _expression(value))
         case tree.Assign(target, value, operator):
@@ -115,6 +126,8 @@ def _without_comment(code: tree.Statement) -> ast.stmt:
             return ast.Raise(_expression(error))
         case tree.For(target, iterable, body):
             return ast.For(_expression(target), _expression(iterable), _body(body), [])
+        case tree.While(condition, body):
+            return ast.While(_expression(condition), _body(body), [])
         case tree.If(condition, body, otherwise):
             return ast.If(_expression(condition), _body(body), _body(otherwise))
         case tree.With(context, body):

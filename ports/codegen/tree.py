@@ -70,6 +70,24 @@ class Expression(Code):
     def __truediv__(self, other: object) -> "Expression":
         return operation("/", self, other)
 
+    def __floordiv__(self, other: object) -> "Expression":
+        return operation("//", self, other)
+
+    def __mod__(self, other: object) -> "Expression":
+        return operation("%", self, other)
+
+    def __pow__(self, other: object) -> "Expression":
+        return operation("**", self, other)
+
+    def __radd__(self, other: float) -> "Expression":
+        return operation("+", other, self)
+
+    def __rsub__(self, other: float) -> "Expression":
+        return operation("-", other, self)
+
+    def __rmul__(self, other: float) -> "Expression":
+        return operation("*", other, self)
+
     def __matmul__(self, other: object) -> "Expression":
         return operation("@", self, other)
 
@@ -190,6 +208,15 @@ class Comprehension(Expression):
 
 
 @dataclass(frozen=True)
+class DictComprehension(Expression):
+    key: Expression
+    value: Expression
+    target: Expression
+    iterable: Expression
+    condition: Expression | None = None
+
+
+@dataclass(frozen=True)
 class Conditional(Expression):
     chosen: Expression
     condition: Expression
@@ -207,6 +234,13 @@ class Statement(Code):
 
 
 Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Comment(Statement):
+    """A line of its own."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -235,6 +269,12 @@ class Raise(Statement):
 class For(Statement):
     target: Expression
     iterable: Expression
+    body: Body
+
+
+@dataclass(frozen=True)
+class While(Statement):
+    condition: Expression
     body: Body
 
 
