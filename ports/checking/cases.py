@@ -114,7 +114,7 @@ class Cases:
         except ModelError as error:
             failure = f"on a batch of {rows}, {error}"
         raise PortsError(
-            f"{self.source.framework} cannot run the model, so nothing is checked: {failure}",
+            f"{self.source.framework.label} cannot run the model, so nothing is checked: {failure}",
             "Pass real inputs with --example.",
         )
 
@@ -172,7 +172,7 @@ class Cases:
                 except ModelError as error:
                     rows = f"{usual} rows {title} from row {start:,}, of shape {batch[0].shape}"
                     raise PortsError(
-                        f"{self.source.framework} cannot run {rows}: {error}"
+                        f"{self.source.framework.label} cannot run {rows}: {error}"
                     ) from error
             yield Case(batch, outputs, Kind.GIVEN, {title: slice(None)}, first_row=start)
             start += len(batch[0])

@@ -11,6 +11,7 @@ import numpy as np
 from ports.checking.inputs import Domain
 from ports.checking.memory import Memory
 from ports.errors import ModelError, PortsError
+from ports.framework import KERAS_AND_TORCH, Framework
 from ports.frameworks.host import borrowed
 from ports.frameworks.rehearsal import Arrays, Rehearsal
 from ports.frameworks.slots import Kind, State
@@ -21,7 +22,6 @@ from ports.report.causes import Cause
 from ports.sources.given import Given
 from ports.sources.sizes import for_tracing
 
-PACKAGES = {"Keras": "keras", "PyTorch": "torch"}
 ROWS = 2
 BY_HAND = "Add that to the port by hand."
 
@@ -34,7 +34,7 @@ class Effects:
 
 
 def _adapter(source: Any) -> Any:
-    return importlib.import_module(f"ports.frameworks.{PACKAGES[source.framework]}.rehearsal")
+    return importlib.import_module(f"ports.frameworks.{source.framework}.rehearsal")
 
 
 def rehearsal_of(source: Any) -> Rehearsal:
@@ -42,7 +42,7 @@ def rehearsal_of(source: Any) -> Rehearsal:
 
 
 def _has_own_code(source: Any) -> bool:
-    return source.framework in PACKAGES and _adapter(source).has_own_code(source)
+    return source.framework in KERAS_AND_TORCH and _adapter(source).has_own_code(source)
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def _examined(source: Any, given: Given) -> tuple[PortsError | None, State | Non
             memory = Memory(rehearsal, arrays, training=False)
             changed, refusal = memory.changes, _refusal(memory)
             break
-    if source.framework == "PyTorch":  # which is run as a copy
+    if source.framework is Framework.TORCH:  # which is run as a copy
         return refusal, None
     weights = [slot for slot in changed if slot.kind is Kind.WEIGHT]
     if weights and not refusal:

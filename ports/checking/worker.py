@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ports.errors import Defect, MismatchError, ModelError, PortsError
+from ports.framework import Framework
 from ports.frameworks.host import RECURSION_LIMIT
 from ports.frameworks.loaded import LoadedPort
 from ports.frameworks.process import prepare, use_onednn, without_extras
@@ -43,7 +44,7 @@ class Runner:
 
 @dataclass
 class Server:
-    framework: str
+    framework: Framework
     port: LoadedPort | None = None
 
     def module(self, name: str) -> Any:
@@ -59,7 +60,7 @@ class Server:
 
 
 @contextmanager
-def process(framework: str) -> Iterator[Runner]:
+def process(framework: Framework) -> Iterator[Runner]:
     """Starts at once, so that the framework is imported while the source is read."""
     root = str(Path(__file__).parents[2])
     start = f"import sys; sys.path.insert(0, {root!r}); from {__name__} import serve; serve()"
@@ -107,7 +108,7 @@ def serve() -> None:
     prepare()
     use_onednn(False)
     sys.setrecursionlimit(RECURSION_LIMIT)
-    server = Server(sys.argv[1])
+    server = Server(Framework(sys.argv[1]))
     with without_extras():
         server.module("port")
     while True:

@@ -17,6 +17,7 @@ from ports.comparison.models.labelled import read_data
 from ports.comparison.models.outputs import Outputs
 from ports.comparison.options import Options
 from ports.errors import PortsError, explained
+from ports.framework import KERAS_AND_TORCH, Framework
 from ports.frameworks.host import borrowed
 from ports.graph.training import Parts
 from ports.report.comparison import comparison_lines
@@ -54,7 +55,7 @@ def compare(
     asked = Options(read_map(mapping), logits, training, carry, labelled, parts, batches)
     with borrowed():
         first, second = sources.open_two(a, b, options)
-        if {first.framework, second.framework} == {"keras", "torch"}:
+        if {first.framework, second.framework} == set(KERAS_AND_TORCH):
             report = _compare_layers(first, second, given, asked)
         elif training:
             raise PortsError("Training is compared between a Keras model and a PyTorch model.")
@@ -123,7 +124,7 @@ def _compare_layers(
     from ports.comparison.layers import compare_layers, twins_of
 
     twins = twins_of(first, second, given, options.names)
-    if (data := options.data) and first.framework == "torch":
+    if (data := options.data) and first.framework is Framework.TORCH:
         order = np.argsort(twins.feeds[0].order)
         x = data.x[:, 0] if twins.feeds[0].adds_channel and data.x.ndim > len(order) else data.x
         x = x.transpose(order) if x.ndim == len(order) else x
@@ -137,17 +138,22 @@ def _compare_whole(
     if not (first.trained and second.trained):
         raise PortsError("Only these models' outputs can be compared, so both need their weights.")
     # A live model leads, since its rounding can be measured; but it has to know its inputs.
-    knows = [side.framework != "torch" or bool(side.input_shapes) for side in (first, second)]
+    knows = [
+        side.framework is not Framework.TORCH or bool(side.input_shapes) for side in (first, second)
+    ]
     given_as_it_is = bool(given.specs or options.data)
     swap = not (knows[0] or given.specs) or (
-        first.framework == "onnx" and second.framework != "onnx" and knows[1] and not given_as_it_is
+        first.framework is Framework.ONNX
+        and second.framework is not Framework.ONNX
+        and knows[1]
+        and not given_as_it_is
     )
     leader, other = (second, first) if swap else (first, second)
     source = sources.source_of(leader, given)
     with stateless(source, given):
         cases = Cases(source, Plan(outline_of(source, given)), given)
     blank = Given(None, None)
-    blank.specs = unknown_inputs(source) if other.framework == "torch" else None
+    blank.specs = unknown_inputs(source) if other.framework is Framework.TORCH else None
     shape = cases[0].shapes[0]
     last = shape[-1] <= shape[min(1, len(shape) - 1)]
     images = [False] * len(source.inputs)

@@ -14,24 +14,23 @@ from ports.comparison.training.causes import initial_scales
 from ports.comparison.training.mode import TrainingMode
 from ports.comparison.training.setups import compare_steps
 from ports.errors import ModelError
+from ports.framework import Framework
 from ports.graph.core import Unsupported
 from ports.ops.noise import ALWAYS_DROPS, Noise
 from ports.report.causes import Cause, Scope
 from ports.report.result import Endpoint, Report
 from ports.sources.given import Given
 
-OTHER = {"keras": "torch", "torch": "keras"}
-
 
 def twins_of(
     first: sources.Opened, second: sources.Opened, given: Given, names: dict[str, str]
 ) -> Twins:
-    torch_first = first.framework == "torch"
+    torch_first = first.framework is Framework.TORCH
     keras, torch = (second, first) if torch_first else (first, second)
     return Twins(keras, torch, given, torch_first, names)
 
 
-def compare_layers(twins: Twins, port: str, options: Options) -> Report:
+def compare_layers(twins: Twins, port: Framework, options: Options) -> Report:
     """`port` is the framework of the second model."""
     reading = twins.read(twins.cases[1].arrays)
     if options.parts.optimizer:
@@ -39,7 +38,7 @@ def compare_layers(twins: Twins, port: str, options: Options) -> Report:
     if not reading.weights_differ:
         return diagnose(twins, reading, port, options)
 
-    without_weights = [side for side in (port, OTHER[port]) if not twins.opened[side].trained]
+    without_weights = [side for side in (port, port.other) if not twins.opened[side].trained]
     may_lend = bool(without_weights) if options.carry is None else options.carry
     if may_lend and not _outputs_are_close(twins):
         return _with_lent_weights(twins, reading, port, options, [*without_weights, port][0])
@@ -50,7 +49,7 @@ def compare_layers(twins: Twins, port: str, options: Options) -> Report:
         return _with_lent_weights(twins, reading, port, options, [*without_weights, port][0])
     # Only our copy of the PyTorch model takes other weights, to tell whether its code is right.
     lent = _with_lent_weights(
-        twins, reading, port, replace(options, data=None, training=False), "torch"
+        twins, reading, port, replace(options, data=None, training=False), Framework.TORCH
     )
     said = {(finding.cause, finding.keras, finding.torch) for finding in own.findings}
     own.findings += (f for f in lent.findings if (f.cause, f.keras, f.torch) not in said)
@@ -68,7 +67,7 @@ def _outputs_are_close(twins: Twins) -> bool:
 
 
 def _with_lent_weights(
-    twins: Twins, reading: Reading, port: str, options: Options, borrower: str
+    twins: Twins, reading: Reading, port: Framework, options: Options, borrower: Framework
 ) -> Report:
     with twins.holding(twins.carry(reading, borrower), borrower):
         report = diagnose(twins, reading, port, options)
@@ -76,20 +75,20 @@ def _with_lent_weights(
     return report
 
 
-def _lent(borrower: str) -> str:
-    titles = sources.TITLES[borrower], sources.TITLES[OTHER[borrower]]
+def _lent(borrower: Framework) -> str:
+    titles = borrower.label, borrower.other.label
     return f"the {titles[0]} model was lent {titles[1]}'s, so only its code was compared."
 
 
-def _compare_training(twins: Twins, reading: Reading, port: str, options: Options) -> Report:
+def _compare_training(twins: Twins, reading: Reading, port: Framework, options: Options) -> Report:
     """Both start from Keras's weights."""
-    carried = _lent("torch") if reading.weights_differ else None
+    carried = _lent(Framework.TORCH) if reading.weights_differ else None
     # Left to themselves, two models that have yet to take a step start from their own weights.
-    compiled = twins.opened["keras"].compiled
+    compiled = twins.opened[Framework.KERAS].compiled
     at_the_start = compiled is not None and not (compiled.state and compiled.state[0].any())
-    without_weights = not twins.opened["torch"].trained
+    without_weights = not twins.opened[Framework.TORCH].trained
     initial = list(initial_scales(reading)) if carried and (at_the_start or without_weights) else []
-    with twins.holding(twins.carry(reading, "torch"), "torch"):
+    with twins.holding(twins.carry(reading, Framework.TORCH), Framework.TORCH):
         report = diagnose(twins, reading, port, replace(options, logits=True))
         report.findings += initial
         compare_steps(twins, reading, options.parts, options.batches, report)
@@ -97,7 +96,7 @@ def _compare_training(twins: Twins, reading: Reading, port: str, options: Option
     return report
 
 
-def diagnose(twins: Twins, reading: Reading, port: str, options: Options) -> Report:
+def diagnose(twins: Twins, reading: Reading, port: Framework, options: Options) -> Report:
     """`reading` is of the second case. Inputs on which the outputs differ get one of their own."""
     report = Report(False)
     report.inputs = [
@@ -126,7 +125,7 @@ def diagnose(twins: Twins, reading: Reading, port: str, options: Options) -> Rep
     return report
 
 
-def _locate(twins: Twins, outputs: Outputs, port: str, report: Report) -> None:
+def _locate(twins: Twins, outputs: Outputs, port: Framework, report: Report) -> None:
     """Go down the layers again, on the row where the outputs differ most."""
     arrays = outputs.arrays
     if not twins.graph.signature.admits([array.shape for array in arrays]):
@@ -139,7 +138,7 @@ def _locate(twins: Twins, outputs: Outputs, port: str, report: Report) -> None:
 
 
 def _walk(
-    twins: Twins, reading: Reading, arrays: list[np.ndarray], port: str, logits: bool
+    twins: Twins, reading: Reading, arrays: list[np.ndarray], port: Framework, logits: bool
 ) -> Walk:
     findings = Findings(port, reading.layouts)
     _check_modes(twins, reading, findings)
@@ -154,7 +153,7 @@ def _walk(
 
 
 def _check_modes(twins: Twins, reading: Reading, findings: Findings) -> None:
-    opened = twins.opened["torch"]
+    opened = twins.opened[Framework.TORCH]
     training = {
         name for name, module in opened.model.named_modules() if module.training and opened.live
     }

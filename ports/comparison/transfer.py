@@ -11,11 +11,15 @@ from ports.comparison.layers import diagnose, twins_of
 from ports.comparison.options import Options
 from ports.errors import PortsError, listed
 from ports.files import new_file
+from ports.framework import KERAS_AND_TORCH, Framework
 from ports.frameworks.host import borrowed
 from ports.report.result import Report
 from ports.sources.given import Given
 
-SUFFIXES = {"torch": (".safetensors", ".pt", ".pth"), "keras": (".weights.h5", ".keras")}
+SUFFIXES = {
+    Framework.TORCH: (".safetensors", ".pt", ".pth"),
+    Framework.KERAS: (".weights.h5", ".keras"),
+}
 
 
 def transfer_weights(
@@ -41,7 +45,7 @@ def transfer_weights(
     with borrowed(), destination as draft:
         first, second = sources.open_two(source, target, options)
         side = second.framework
-        if {first.framework, side} != {"keras", "torch"}:
+        if {first.framework, side} != set(KERAS_AND_TORCH):
             raise PortsError("Weights are transferred between a Keras model and a PyTorch model.")
         if not first.trained:
             raise PortsError(

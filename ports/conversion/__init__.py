@@ -7,8 +7,9 @@ from typing import Any
 from ports import sources
 from ports.checking import worker
 from ports.conversion import folder
-from ports.conversion.stages import WRITERS, write_verified
+from ports.conversion.stages import write_verified
 from ports.errors import PortsError
+from ports.framework import KERAS_AND_TORCH, Framework
 from ports.frameworks.host import borrowed
 from ports.frameworks.projects import imported_files
 from ports.graph.training import Parts
@@ -40,8 +41,9 @@ def convert(
 
     Raises `PortsError` for what cannot be ported, and `MismatchError` if the check fails.
     """
-    if to not in WRITERS:
+    if to not in KERAS_AND_TORCH:
         raise PortsError(f"Cannot convert to {to}: choose torch or keras.")
+    target = Framework(to)
     given, parts = Given(input_shape, example), Parts(**setup)
     options = sources.Options(weights, args, custom_objects, trust)
     read = [model, example, weights, custom_objects, *setup.values(), sources.file_of(model)]
@@ -49,10 +51,12 @@ def convert(
     with (
         borrowed(),
         folder.claimed(Path(out), force, read) as destination,
-        worker.process(to) as runner,
+        worker.process(target) as runner,
     ):
         opened = sources.open_model(model, options)
-        report = write_verified(opened, given, parts, to, keep_layout, destination.draft, runner)
+        report = write_verified(
+            opened, given, parts, target, keep_layout, destination.draft, runner
+        )
         destination.sources += (path for path in imported_files() if path.name in folder.FILES)
         destination.publish(report)
     return report

@@ -94,7 +94,7 @@ class Checker:
 
     def judge_forward(self, trial: Trial, expected: Pass, actual: Pass) -> None:
         if not expected.outputs:
-            self._skip("training mode", f"{self.framework} cannot run it: {expected.failure}")
+            self._skip("training mode", f"{self.framework.label} cannot run it: {expected.failure}")
             raise Settled
         if not actual.outputs and actual.lacks_kernel:
             self._skip("training mode", f"TensorFlow cannot run it on a CPU: {actual.failure}")
@@ -122,7 +122,7 @@ class Checker:
 
     def judge_backward(self, trial: Trial, expected: Pass, actual: Pass) -> None:
         if expected.failure:
-            self._skip("gradients", f"{self.framework} gives none here: {expected.failure}")
+            self._skip("gradients", f"{self.framework.label} gives none here: {expected.failure}")
             raise Settled
         if actual.lacks_kernel:
             self._skip("gradients", f"TensorFlow gives none on a CPU: {actual.failure}")

@@ -57,7 +57,9 @@ def export_onnx(
         framework = importlib.import_module(f"ports.frameworks.{opened.framework}.export")
         failures: list[PortsError] = []
         for exporter in framework.exporters(source, graph, names, arrays, opset):
-            report = Report(True, not_compared=[*opened.not_compared], source=source.framework)
+            report = Report(
+                True, not_compared=[*opened.not_compared], source=source.framework.label
+            )
             try:
                 proto = exported(exporter, opset)
                 keep_nan(proto.graph, opset)

@@ -11,6 +11,7 @@ from pathlib import Path
 from ports import files
 from ports.conversion import training
 from ports.errors import PortsError
+from ports.framework import KERAS_AND_TORCH, Framework
 from ports.report.result import Report
 
 REPORT = "report.json"
@@ -99,7 +100,8 @@ def _recorded(reporter: Path, folder: Path) -> dict[str, bool]:
         report = json.loads((reporter / REPORT).read_bytes())
     except (OSError, ValueError):
         return {}
-    if not isinstance(report, dict) or report.get("source") not in ("Keras", "PyTorch"):
+    labels = [framework.label for framework in KERAS_AND_TORCH]
+    if not isinstance(report, dict) or report.get("source") not in labels:
         return {}
     present = [name for name in (*reversed(FILES), REPORT) if (folder / name).is_file()]
     if "files" not in report:
@@ -120,7 +122,7 @@ def _hash(path: Path) -> str:
 
 def _implied(source: str, with_training: bool) -> list[str]:
     """The files that go with a report of version 0.1, which lists none."""
-    if source == "Keras":
+    if source == Framework.KERAS.label:
         names = ["weights.safetensors", "constants.safetensors"]
     else:
         names = ["model.keras", "constants.npz"]

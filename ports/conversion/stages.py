@@ -9,6 +9,7 @@ from ports.checking.worker import Runner
 from ports.conversion import backward, training
 from ports.conversion.verify import verify
 from ports.errors import PortsError, listed
+from ports.framework import Framework
 from ports.frameworks.keras import write as keras_writer
 from ports.frameworks.torch import write as torch_writer
 from ports.graph.core import Graph, Unsupported
@@ -17,10 +18,12 @@ from ports.report.result import Report
 from ports.sources.given import Given
 from ports.sources.reading import graph_of
 
-WRITERS = {"keras": keras_writer.write, "torch": torch_writer.write}
+WRITERS = {Framework.KERAS: keras_writer.write, Framework.TORCH: torch_writer.write}
 WAYS_OUT = {
-    "torch": "Port each with ports.register in a --custom-objects file, or change the model.",
-    "keras": "Write these with other functions: docs/support.md lists those that are read.",
+    Framework.TORCH: (
+        "Port each with ports.register in a --custom-objects file, or change the model."
+    ),
+    Framework.KERAS: "Write these with other functions: docs/support.md lists those that are read.",
 }
 
 
@@ -28,13 +31,13 @@ def write_verified(
     opened: sources.Opened,
     given: Given,
     parts: Parts,
-    to: str,
+    to: Framework,
     keep_layout: bool,
     draft: Path,
     runner: Runner,
 ) -> Report:
     if opened.framework == to:
-        raise PortsError(f"That is a {sources.TITLES[to]} model already.")
+        raise PortsError(f"That is a {to.label} model already.")
     parts = opened.parts if opened.parts and parts == Parts() else parts
     training.check_parts(opened, parts)
     source = sources.source_of(opened, given)

@@ -12,6 +12,7 @@ from ports.checking.worker import Runner
 from ports.conversion.teachers import Teacher, keras_teacher, torch_teacher
 from ports.conversion.verify_training import Check
 from ports.errors import MismatchError, ModelError, PortsError, explained
+from ports.framework import Framework
 from ports.frameworks.writing import Port
 from ports.graph.core import Graph
 from ports.graph.training import Parts, UnportableError
@@ -55,11 +56,11 @@ def check_parts(opened: Opened, parts: Parts) -> None:
     torch_only = (
         parts.optimizer or parts.loss or parts.scheduler or parts.clip or parts.optimizer_state
     )
-    if opened.framework == "keras" and torch_only:
+    if opened.framework is Framework.KERAS and torch_only:
         raise PortsError(
             "A Keras model brings its own optimizer and loss: compile it, and save it."
         )
-    if opened.framework == "torch" and (
+    if opened.framework is Framework.TORCH and (
         parts.class_weight or (torch_only and not (parts.optimizer and parts.loss))
     ):
         raise PortsError(
@@ -81,8 +82,8 @@ def carry(
     report: Report,
 ) -> None:
     """Write `training.py` and enter it in the report, or enter why there is none."""
-    graph, from_keras = port.plan.graph, opened.framework == "keras"
-    target = "torch" if from_keras else "keras"
+    graph, from_keras = port.plan.graph, opened.framework is Framework.KERAS
+    target = opened.framework.other
     try:
         if from_keras:
             _refuse_own_methods(opened.model)
@@ -122,7 +123,7 @@ def _refuse_own_methods(model: Any) -> None:
 def _teacher(
     opened: Opened, source: Any, graph: Graph, case: Case, parts: Parts
 ) -> AbstractContextManager[Teacher]:
-    if opened.framework == "torch":
+    if opened.framework is Framework.TORCH:
         return torch_teacher(opened, source, graph, case, parts)
     weights = class_weights(parts.class_weight, graph.outputs[0].shape[-1] or 0)
     return keras_teacher(opened, source, graph, case, weights)

@@ -10,6 +10,7 @@ from ports.checking.cases import Case, Cases
 from ports.checking.judge import Difference, Judge, View
 from ports.checking.worker import PortRaisedError, Runner
 from ports.errors import MismatchError
+from ports.framework import Framework
 from ports.frameworks.loaded import Result, sample
 from ports.frameworks.source import Source
 from ports.frameworks.writing import Port
@@ -122,14 +123,14 @@ def _outline(source: Source, port: Port) -> Report:
 
     def endpoint(name: str, value: Value, order: Order) -> Endpoint:
         ported = [value.shape[axis] for axis in order]
-        if source.framework == "Keras":
+        if source.framework is Framework.KERAS:
             return Endpoint(name, value.dtype, list(value.shape), ported, list(order))
         return Endpoint(name, value.dtype, ported, list(value.shape), np.argsort(order).tolist())
 
     takes = zip(graph.inputs, port.input_orders, strict=True)
     return Report(
         ok=True,
-        source=source.framework,
+        source=source.framework.label,
         inputs=[endpoint(value.name or "input", value, order) for value, order in takes],
         outputs=list(map(endpoint, names, graph.outputs, port.output_orders)),
         trainable_parameters=port.trainable_parameters,
@@ -141,7 +142,7 @@ def _add_layers(report: Report, port: Port, errors: dict[str, float]) -> None:
 
     def sides(name: str) -> tuple[str | None, str | None]:
         pair = name, port.layer_names.get(name)
-        return pair if report.source == "Keras" else (pair[1], pair[0])
+        return pair if report.is_from_keras else (pair[1], pair[0])
 
     report.layers = [Layer(*sides(name), error) for name, error in errors.items()]
     places = {node.origin.name: place for place, node in reversed([*enumerate(graph.nodes)])}

@@ -11,6 +11,7 @@ import onnxruntime
 
 from ports.errors import PortsError, explained, users_code
 from ports.files import leading_bytes
+from ports.framework import Framework
 from ports.frameworks.rounding import Rounding
 from ports.frameworks.source import OnLayer
 from ports.frameworks.structures import Naming
@@ -56,7 +57,8 @@ def open_session(path: Path) -> onnxruntime.InferenceSession:
 class Source:
     """An ONNX file, called as the live models are."""
 
-    framework, name = "onnxruntime", ""
+    framework = Framework.ONNX
+    name = ""
 
     def __init__(self, path: Path) -> None:
         leading_bytes(path)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ports.framework import Framework
 from ports.frameworks.rounding import Rounding
 from ports.frameworks.structures import Naming
 from ports.frameworks.thresholds import Thresholds
@@ -16,7 +17,7 @@ OnLayer = Callable[[Any, list[Any]], list[np.ndarray | None] | None]
 
 
 class Source(Protocol):
-    framework: str
+    framework: Framework
     inputs: list[Value]
     input_naming: Naming
     output_naming: Naming  # known once it has run

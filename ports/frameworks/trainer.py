@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from ports.errors import PortsError
+from ports.framework import Framework
 from ports.frameworks.process import silenced
 
 if TYPE_CHECKING:
     import onnx
 
-CHECKPOINT_SUFFIX = {"torch": ".pt", "keras": ".keras"}
+CHECKPOINT_SUFFIX = {Framework.TORCH: ".pt", Framework.KERAS: ".keras"}
 
 Weights = dict[str, np.ndarray]  # under PyTorch's names and in its layouts, on both sides
 OnBatch = Callable[[int, float], None]  # (batches done, mean loss so far)
@@ -103,6 +104,6 @@ def is_out_of_memory(error: Exception) -> bool:
     return known or "DefaultCPUAllocator" in str(error)
 
 
-def make_trainer(framework: str, setup: Setup) -> Trainer:
+def make_trainer(framework: Framework, setup: Setup) -> Trainer:
     with silenced():
         return importlib.import_module(f"ports.frameworks.{framework}.train").Trainer(setup)

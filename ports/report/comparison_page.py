@@ -56,10 +56,8 @@ def _depth(report: Report) -> Markup:
 def _losses(report: Report) -> Markup:
     figure, axes = new_plot(11, 2.8)
     for (side, losses), style in zip(report.losses.items(), ("o-", "x--"), strict=True):
-        label = "Keras" if side == "keras" else "PyTorch"
-        axes.plot(
-            range(1, len(losses) + 1), losses, style, color=FRAMEWORK_COLOURS[side], label=label
-        )
+        steps = range(1, len(losses) + 1)
+        axes.plot(steps, losses, style, color=FRAMEWORK_COLOURS[side], label=side.label)
     axes.set(xlabel="step", ylabel="loss")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False, fontsize=9)

@@ -18,7 +18,7 @@ def show_conversion(report: Report, out: Path) -> None:
     for word, ends in (("takes", report.inputs), ("gives", report.outputs)):
         for end in ends:
             shapes = [_shape(end.keras_shape), _shape(end.torch_shape)]
-            theirs, ours = shapes if report.source == "Keras" else shapes[::-1]
+            theirs, ours = shapes if report.is_from_keras else shapes[::-1]
             moved = f", where {report.source} has {theirs}" * (end.axes != sorted(end.axes))
             say(f"  {word} {end.name} {ours}{moved}")
     inner = [layer.error for layer in report.layers if layer.error is not None]
@@ -53,7 +53,7 @@ def show_conversion(report: Report, out: Path) -> None:
     if alike:
         say("Not the same in training:")
     for (message, fix), findings in alike.items():
-        names = [n for f in findings if (n := f.keras if report.source == "Keras" else f.torch)]
+        names = [n for f in findings if (n := f.keras if report.is_from_keras else f.torch)]
         more = f" and {len(names) - MAX_NAMES} more" * (len(names) > MAX_NAMES)
         size = max(finding.error or 0 for finding in findings)
         place = ", ".join(names[:MAX_NAMES]) + more + f", by up to {size:.2%}" * bool(size)

@@ -15,10 +15,11 @@ from PIL import Image
 
 from ports import __version__
 from ports.files import write_text
+from ports.framework import Framework
 from ports.report.terminal import printable
 
 TEMPLATES = Path(__file__).parent / "templates"
-FRAMEWORK_COLOURS = {"keras": "#c2255c", "torch": "#1971c2"}
+FRAMEWORK_COLOURS = {Framework.KERAS: "#c2255c", Framework.TORCH: "#1971c2"}
 INK, RULE = "#57606a", "#e4e7eb"  # as --muted and --rule in base.html
 
 

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from ports.framework import Framework
 from ports.report.causes import Cause, Scope, Stage
 
 FORMAT = 1
@@ -77,7 +78,7 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
-    source: str | None = None  # in a conversion: Keras or PyTorch
+    source: str | None = None  # in a conversion: the label of its framework
     error: float | None = None  # the largest at an output
     tolerance: float | None = None
     training_error: float | None = None  # of a conversion: at an output, in training mode
@@ -92,12 +93,16 @@ class Report:
     only_weights_differ: bool = False  # with the other's weights, the port would be equal
     accuracy: Accuracy | None = None
     training: Training | None = None
-    losses: dict[str, list[float]] = field(default_factory=dict)  # by framework, in training
+    losses: dict[Framework, list[float]] = field(default_factory=dict)  # in training
 
     @property
     def agrees(self) -> bool:
         """Whether nothing was found to differ in inference."""
         return all(finding.scope != Scope.INFERENCE for finding in self.findings)
+
+    @property
+    def is_from_keras(self) -> bool:
+        return self.source == Framework.KERAS.label
 
     def to_json(self) -> str:
         content = dataclasses.asdict(self)

@@ -16,6 +16,7 @@ import yaml
 
 from ports.errors import PortsError, explained
 from ports.files import PARTIAL, atomic, locked_folder, write_text
+from ports.framework import Framework
 from ports.frameworks.trainer import CHECKPOINT_SUFFIX, Trainer, make_trainer
 from ports.runs.classifier import MODEL_FILE, Classifier
 from ports.runs.config import FORMAT, Record, RunConfig, resolve, validated
@@ -121,7 +122,9 @@ class RunFolder:
         write_text(self.metrics_file, "".join(json.dumps(line) + "\n" for line in history))
 
     def checkpoint(self, epoch: int, framework: str) -> Path:
-        return self.path / "checkpoints" / f"epoch-{epoch:03}{CHECKPOINT_SUFFIX[framework]}"
+        return (
+            self.path / "checkpoints" / f"epoch-{epoch:03}{CHECKPOINT_SUFFIX[Framework(framework)]}"
+        )
 
     def checkpoints(self) -> list[tuple[int, Path]]:
         matches = ((CHECKPOINT.fullmatch(p.name), p) for p in self.path.glob("checkpoints/*"))
@@ -184,7 +187,7 @@ class RunFolder:
         """The model as it was after `epoch`, on the CPU."""
         config, record = self.read_config()
         setup = config.model_copy(update={"device": "cpu"}).setup(len(record.class_names))
-        trainer = make_trainer(config.framework, setup)
+        trainer = make_trainer(Framework(config.framework), setup)
         self.restore(trainer, epoch, config.framework)
         return trainer
 

@@ -8,6 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from ports.framework import Framework
 from ports.frameworks.trainer import Weights
 
 
@@ -25,14 +26,14 @@ def generator(seed: int, stream: Stream, epoch: int = 0) -> np.random.Generator:
     return np.random.default_rng([seed, stream, epoch])
 
 
-def initial_weights(like: Weights, follows: str, seed: int) -> Weights:
+def initial_weights(like: Weights, follows: Framework, seed: int) -> Weights:
     """Weights of the same shapes, drawn as the framework that the recipe `follows` would."""
     random = generator(seed, Stream.WEIGHTS)
     weights = {}
     for name in sorted(like):
         layer, kind = name.split(".")
         outputs, inputs, *window = like[f"{layer}.weight"].shape
-        if follows == "torch":
+        if follows == Framework.TORCH:
             bound = 1 / math.sqrt(inputs * math.prod(window))
         else:
             bound = 0 if kind == "bias" else math.sqrt(6 / ((inputs + outputs) * math.prod(window)))

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from ports.framework import Framework
+
 
 @dataclass(frozen=True)
 class Recipe:
-    follows: str  # the framework whose defaults it has: initial weights, resizing, epsilon
+    follows: Framework  # whose defaults it has: initial weights, resizing, epsilon
     channels: int
     image_size: int
     filters: tuple[int, int]
@@ -22,7 +24,7 @@ class Recipe:
     @property
     def resize(self) -> str:
         """The default of `flow_from_directory`, or of `transforms.Resize`."""
-        return "nearest" if self.follows == "keras" else "bilinear"
+        return "nearest" if self.follows is Framework.KERAS else "bilinear"
 
     @property
     def defaults(self) -> dict[str, float]:
@@ -41,10 +43,15 @@ class Recipe:
 
 RECIPES = {
     "mnist_cnn": Recipe(
-        follows="torch", channels=1, image_size=28, filters=(10, 20), kernel_size=5, batch_size=100
+        follows=Framework.TORCH,
+        channels=1,
+        image_size=28,
+        filters=(10, 20),
+        kernel_size=5,
+        batch_size=100,
     ),
     "simple_cnn": Recipe(
-        follows="torch",
+        follows=Framework.TORCH,
         channels=1,
         image_size=28,
         filters=(16, 32),
@@ -56,7 +63,7 @@ RECIPES = {
         std=0.5,
     ),
     "lenet": Recipe(
-        follows="keras",
+        follows=Framework.KERAS,
         channels=3,
         image_size=32,
         filters=(6, 16),
@@ -67,7 +74,7 @@ RECIPES = {
         augmentation=(0.2, 0.2),
     ),
     "cifar_cnn": Recipe(
-        follows="torch",
+        follows=Framework.TORCH,
         channels=3,
         image_size=32,
         filters=(6, 16),

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from ports import __version__
 from ports.errors import PortsError, listed
 from ports.files import is_empty
+from ports.framework import Framework
 from ports.frameworks.trainer import OnBatch, Trainer, make_trainer
 from ports.runs import randomness
 from ports.runs.config import (
@@ -66,7 +67,7 @@ def train(flags: Mapping[str, Any], config_file: Path | None, progress: Progress
         if stored:
             _refuse_other_data(stored, data, config)
         feed = stack.enter_context(open_feed(config, data))
-        trainer = make_trainer(config.framework, config.setup(len(data.class_names)))
+        trainer = make_trainer(Framework(config.framework), config.setup(len(data.class_names)))
         if folder is None:
             folder = RunFolder.timestamped(config)
             stack.enter_context(folder.locked())

@@ -16,6 +16,7 @@ import numpy as np
 
 from ports import tolerances
 from ports.errors import PortsError, explained
+from ports.framework import KERAS_AND_TORCH, Framework
 from ports.frameworks import user_code
 from ports.frameworks.keras import compiled, load
 from ports.frameworks.keras.compiled import Compiled
@@ -26,10 +27,16 @@ from ports.sources.given import Given
 
 TORCH_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".pkl")
 UNTRAINED = "weights from a file: none was given, so the model has those that its code made"
-TITLES = {"keras": "Keras", "torch": "PyTorch"}
-FRAMEWORKS = {"torch": "torch", "keras": "keras", "tf_keras": "keras", "tensorflow": "keras"}
+FRAMEWORKS = {
+    "torch": Framework.TORCH,
+    "keras": Framework.KERAS,
+    "tf_keras": Framework.KERAS,
+    "tensorflow": Framework.KERAS,
+}
 
-Arguments = Mapping[str, dict[str, Any] | None]  # for code that makes a model, by its framework
+Arguments = Mapping[
+    Framework, dict[str, Any] | None
+]  # for code that makes a model, by its framework
 
 
 @dataclass(frozen=True)
@@ -58,13 +65,13 @@ class Opened:
     architecture: Path | None = None  # a file that has no weights
 
     @property
-    def framework(self) -> str:
+    def framework(self) -> Framework:
         if isinstance(self.model, Path):
-            return "onnx"
+            return Framework.ONNX
         if load.keras_version(self.model):
-            return "keras"
+            return Framework.KERAS
         if any(base.__module__ == "torch.nn.modules.module" for base in type(self.model).__mro__):
-            return "torch"
+            return Framework.TORCH
         raise PortsError(
             f"Expected a Keras or PyTorch model, and got a {type(self.model).__name__}."
         )
@@ -88,8 +95,8 @@ def file_of(model: Any) -> str | None:
 
 
 def open_model(model: Any, options: Options) -> Opened:
-    opened = _open(model, options, dict.fromkeys(TITLES, options.args), "--args")
-    if opened.framework == "onnx":
+    opened = _open(model, options, dict.fromkeys(KERAS_AND_TORCH, options.args), "--args")
+    if opened.framework is Framework.ONNX:
         raise PortsError(
             f"{model} is an ONNX file. Give the Keras or PyTorch model that it came from."
         )
@@ -100,16 +107,16 @@ def open_model(model: Any, options: Options) -> Opened:
 
 def open_two(a: Any, b: Any, options: dict[str, Any]) -> list[Opened]:
     """For two models, `weights` and `args` have a `keras_` or `torch_` prefix."""
-    weights = {side: options.pop(f"{side}_weights", None) for side in TITLES}
-    arguments = {side: options.pop(f"{side}_args", None) for side in TITLES}
+    weights = {side: options.pop(f"{side}_weights", None) for side in KERAS_AND_TORCH}
+    arguments = {side: options.pop(f"{side}_args", None) for side in KERAS_AND_TORCH}
     for name in options.keys() & {"weights", "args"}:
         raise PortsError(f"Say whose they are: pass keras_{name} or torch_{name}.")
     if is_run(a) and is_run(b):
         a, b = Path(a, "model.onnx"), Path(b, "model.onnx")
     common, flags = Options(**options), "--keras-args or --torch-args"
     pair = [_open(model, common, arguments, flags) for model in (a, b)]
-    for side, title in TITLES.items():
-        flag = f"--{side}-weights"
+    for side in KERAS_AND_TORCH:
+        title, flag = side.label, f"--{side}-weights"
         candidates = [opened for opened in pair if opened.framework == side]
         if arguments[side] and not any(opened.make_again for opened in candidates):
             raise PortsError(
@@ -147,7 +154,7 @@ def _loads_its_own_weights(opened: Opened) -> bool:
         return False
 
     def arrays(model: Any) -> list[Any]:
-        if opened.framework == "keras":
+        if opened.framework is Framework.KERAS:
             return model.get_weights() if model.built else []
         from ports.frameworks.torch.load import made_parameters
 
@@ -179,7 +186,9 @@ def _open_code(reference: str, arguments: Arguments, flag: str) -> Opened:
     # Which framework's arguments are meant for a function shows only in the model that it makes.
     likely = _likely_framework(module, item)
     choices = [arguments[likely] or {}]
-    choices += [arguments[side] or {} for side in TITLES if (arguments[side] or {}) not in choices]
+    choices += [
+        arguments[side] or {} for side in KERAS_AND_TORCH if (arguments[side] or {}) not in choices
+    ]
     failures = []
     for chosen in choices:
         make = functools.partial(user_code.call, reference, item, chosen, flag)
@@ -193,11 +202,13 @@ def _open_code(reference: str, arguments: Arguments, flag: str) -> Opened:
     raise failures[0] if failures else PortsError(f"{reference} makes models of both frameworks.")
 
 
-def _likely_framework(module: ModuleType, maker: Any) -> str:
+def _likely_framework(module: ModuleType, maker: Any) -> Framework:
     names = [base.__module__ for base in getattr(maker, "__mro__", ())]
     names += (used.__name__ for used in vars(module).values() if inspect.ismodule(used))
     packages = (name.partition(".")[0] for name in names)
-    return next((FRAMEWORKS[package] for package in packages if package in FRAMEWORKS), "torch")
+    return next(
+        (FRAMEWORKS[package] for package in packages if package in FRAMEWORKS), Framework.TORCH
+    )
 
 
 def _with_weights(opened: Opened, file: str | os.PathLike[str] | None, flag: str) -> Opened:
@@ -209,14 +220,14 @@ def _with_weights(opened: Opened, file: str | os.PathLike[str] | None, flag: str
     opened.trained |= bool(weights)
     if not opened.trained:
         opened.not_compared.append(UNTRAINED)
-    if opened.framework == "torch":
+    if opened.framework is Framework.TORCH:
         from ports.frameworks.torch import load as torch_load
 
         opened.model = torch_load.unwrapped(opened.model)
         if weights:
             opened.model = copy.deepcopy(opened.model) if opened.shared else opened.model
             torch_load.load_weights(opened.model, weights, opened.trust)
-    elif opened.framework == "keras":
+    elif opened.framework is Framework.KERAS:
         opened.pending_weights = weights or opened.pending_weights
         opened.compiled = opened.compiled or compiled.of_model(opened.model)
     return opened
@@ -258,11 +269,11 @@ def _open_path(path: Path, options: Options) -> Opened:
 
 def source_of(opened: Opened, given: Given) -> Any:
     """The model, ready to be called on arrays."""
-    if opened.framework == "onnx":
+    if opened.framework is Framework.ONNX:
         from ports.frameworks.onnx import Source as OnnxSource
 
         return OnnxSource(opened.model)
-    if opened.framework == "torch":
+    if opened.framework is Framework.TORCH:
         from ports.frameworks.torch.run import Source as TorchSource
 
         return TorchSource(opened.model, given.specs or Given(opened.input_shapes, None).specs)

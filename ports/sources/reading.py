@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from ports.errors import PortsError
+from ports.framework import Framework
 from ports.graph.core import Graph, signature_taking
 from ports.graph.signature import FIX_THE_SIZE, Signature
 from ports.sources.given import Given
@@ -11,7 +12,7 @@ from ports.sources.sizes import for_tracing
 
 
 def graph_of(source: Any, given: Given) -> Graph:
-    if source.framework == "Keras":
+    if source.framework is Framework.KERAS:
         graph = _keras_graph(source, given)
         if graph.signature.unfollowed:
             raise PortsError(graph.signature.unfollowed, FIX_THE_SIZE)
@@ -33,7 +34,7 @@ def _keras_graph(source: Any, given: Given) -> Graph:
 
 def outline_of(source: Any, given: Given) -> Graph:
     """The graph, by which suitable inputs are chosen; where it cannot be read, its signature."""
-    if source.framework == "onnxruntime":
+    if source.framework is Framework.ONNX:
         return Graph("", source.inputs, signature=signature_of(source, given))
     try:
         return graph_of(source, given)
@@ -44,10 +45,10 @@ def outline_of(source: Any, given: Given) -> Graph:
 def signature_of(source: Any, given: Given) -> Signature:
     """Also for a model whose ops cannot be read. One that cannot be traced has only its inputs."""
     with suppress(PortsError):
-        if source.framework == "PyTorch":
+        if source.framework is Framework.TORCH:
             from ports.frameworks.torch.read import read_signature
 
             return read_signature(source, for_tracing(source.inputs, given))
-        if source.framework == "Keras":
+        if source.framework is Framework.KERAS:
             return _keras_graph(source, given).signature
     return signature_taking(source.inputs)

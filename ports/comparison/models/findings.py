@@ -12,12 +12,12 @@ from ports.codegen.keras_emitter import KerasEmitter, KerasState
 from ports.codegen.program import MEMBER, VARIABLE
 from ports.codegen.statements import tidy
 from ports.comparison.models.arrangement import Layouts
+from ports.framework import Framework
 from ports.frameworks.torch.classes import construct
 from ports.graph.core import Graph, Node, Value
 from ports.graph.orders import channels_first
 from ports.report.causes import Cause, Scope
 from ports.report.result import Finding
-from ports.sources import TITLES
 
 TRAINING_CAUSES = (Cause.MOMENTUM, Cause.DROPOUT, Cause.FROZEN)
 
@@ -36,7 +36,7 @@ class Mismatch:
 
 @dataclass
 class Findings:
-    port: str  # the framework whose model is to be mended
+    port: Framework  # the framework whose model is to be mended
     layouts: tuple[Layouts, Layouts]
     found: list[Finding] = field(default_factory=list)
     _seen: set[Any] = field(default_factory=set)
@@ -80,15 +80,15 @@ class Findings:
         )
 
     def _fix(self, cause: Mismatch) -> str:
-        to_torch = self.port == "torch"
+        to_torch = self.port == Framework.TORCH
         right, wrong = (cause.keras, cause.torch) if to_torch else (cause.torch, cause.keras)
         if right is None:
-            return f"Remove it from the {TITLES[self.port]} model."
+            return f"Remove it from the {self.port.label} model."
         code = _spelled(right, self.port, self.layouts[not to_torch])
-        return f"In {TITLES[self.port]}, {'write it as' if wrong else 'add'} `{code}`."
+        return f"In {self.port.label}, {'write it as' if wrong else 'add'} `{code}`."
 
 
-def _spelled(node: Node, framework: str, layouts: Layouts) -> str:
+def _spelled(node: Node, framework: Framework, layouts: Layouts) -> str:
     """The converter's code for one node."""
     outputs = [Value(value.shape, value.dtype) for value in node.outputs[:1]]
     rest = (Value(value.shape, value.dtype) for value in node.outputs[1:])
@@ -97,13 +97,13 @@ def _spelled(node: Node, framework: str, layouts: Layouts) -> str:
     for value in node.uses:
         order = layouts.order(value)
         if (
-            framework == "torch"
+            framework == Framework.TORCH
             and (value.rank > 3 or hasattr(node.op, "channels_last"))
             and value.rank > 2
         ):
             order = tuple(order[axis] for axis in channels_first(value.rank))
         plan.placements[value] = Placement(plan.variable() if value.rank else "size", order)
-    if framework == "torch":
+    if framework == Framework.TORCH:
         node.op.to_torch(Emitter(plan, node.origin, copy))  # type: ignore[attr-defined]
     else:
         node.op.to_keras(KerasEmitter(plan, KerasState("x"), node.origin, copy))  # type: ignore[attr-defined]

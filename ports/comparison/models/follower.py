@@ -9,6 +9,7 @@ import numpy as np
 from ports.checking.cases import Cases
 from ports.checking.effects import stateless
 from ports.errors import ModelError, PortsError
+from ports.framework import Framework
 from ports.frameworks.source import Source
 from ports.graph.core import Value
 from ports.graph.orders import Order, channels_first, channels_last, source_order
@@ -80,7 +81,7 @@ class Follower:
 
     def examine(self, cases: Cases) -> None:
         """Refuse state, and add the sizes at which its code acts otherwise to those to try."""
-        if self.source.framework == "PyTorch":
+        if self.source.framework is Framework.TORCH:
             self.describe_inputs([value.shape for value in cases.graph.inputs])
         given = Given(None, self.fed(cases[1].arrays))
         with stateless(self.source, given):
@@ -91,7 +92,7 @@ class Follower:
     def unlike_names(self) -> list[str]:
         """What is to be said of outputs that both give by name, and under other names."""
         ours, theirs = self.leader.output_naming, self.source.output_naming
-        if not (ours.keyed and theirs.keyed) or "onnxruntime" in (
+        if not (ours.keyed and theirs.keyed) or Framework.ONNX in (
             self.leader.framework,
             self.source.framework,
         ):

@@ -18,6 +18,7 @@ from ports.comparison.models.anchors import MAJOR
 from ports.comparison.models.arrangement import Layouts, Pair
 from ports.comparison.models.follower import Follower, unknown_inputs
 from ports.errors import PortsError
+from ports.framework import Framework
 from ports.frameworks.keras.read import read_layers
 from ports.frameworks.structures import flatten
 from ports.frameworks.torch.read import read_one_path
@@ -56,7 +57,7 @@ class Twins:
         torch_first: bool,
         names: dict[str, str],
     ) -> None:
-        self.opened, self.names = {"keras": keras, "torch": torch}, names
+        self.opened, self.names = {Framework.KERAS: keras, Framework.TORCH: torch}, names
         self.unread: list[str] = []  # why a model's glue is not in its graph
         self.keras, given = _keras_source(keras, given, torch_first)
         with stateless(self.keras, given):
@@ -111,13 +112,15 @@ class Twins:
         alignment = align(self.graph, graph, self.names)
         return Reading(graph, alignment, layouts, [Pair(k, t, layouts) for k, t in alignment.pairs])
 
-    def carry(self, reading: Reading, target: str) -> list[Weight]:
+    def carry(self, reading: Reading, target: Framework) -> list[Weight]:
         """Fill the target's graph from the other, and give the weights that were filled."""
         filled = []
         for pair in (pair for pair in reading.pairs if pair.fits):
             for link in pair.links:
                 ours, theirs = (
-                    (link.torch, link.keras) if target == "torch" else (link.keras, link.torch)
+                    (link.torch, link.keras)
+                    if target == Framework.TORCH
+                    else (link.keras, link.torch)
                 )
                 if ours and not theirs:
                     filled.append(ours.fill(np.full_like(ours.array, NEUTRAL[link.role])))
@@ -126,11 +129,11 @@ class Twins:
         return list(dict.fromkeys(filled))
 
     @contextmanager
-    def holding(self, weights: list[Weight], target: str | None) -> Iterator[None]:
+    def holding(self, weights: list[Weight], target: Framework) -> Iterator[None]:
         """The live target has these weights for a while, and then its own again."""
-        source = self.keras if target == "keras" else self.torch
+        source = self.keras if target == Framework.KERAS else self.torch
         restore = source.assign(weights)
-        if target == "keras":
+        if target == Framework.KERAS:
             self.cases.forget()
         try:
             yield

@@ -21,6 +21,7 @@ from ports.comparison.training.linked_weights import LinkedWeights
 from ports.comparison.training.steps import Steps
 from ports.conversion.training import class_weights
 from ports.errors import ModelError, PortsError
+from ports.framework import Framework
 from ports.frameworks.keras import optimizer as keras_optimizer
 from ports.frameworks.keras import setup as keras_setup
 from ports.frameworks.torch import losses
@@ -37,7 +38,7 @@ def compare_steps(
     twins: Twins, reading: Reading, parts: Parts, batches: Any, report: Report
 ) -> None:
     report.findings = [finding for finding in report.findings if not finding.worked_around]
-    compiled, opened = twins.opened["keras"].compiled, twins.opened["torch"]
+    compiled, opened = twins.opened[Framework.KERAS].compiled, twins.opened[Framework.TORCH]
     if not compiled:
         raise PortsError("To compare training, the Keras model must be compiled.")
     weights = class_weights(parts.class_weight, twins.graph.outputs[0].shape[-1] or 0)
@@ -207,7 +208,7 @@ class Comparison:
         steps.not_compared.append(line)
 
     def _take_steps(self, steps: Steps, batches: list[Batch]) -> None:
-        self.report.losses = {"keras": [], "torch": []}
+        self.report.losses = {Framework.KERAS: [], Framework.TORCH: []}
         for batch, size in zip(batches, itertools.cycle(GRADIENT_SIZES)):
             try:
                 expected, actual = steps.compare_gradients(batch)
@@ -216,8 +217,8 @@ class Comparison:
                     continue
                 raise
             if math.isfinite(expected.loss + actual.loss):
-                self.report.losses["keras"].append(expected.loss)
-                self.report.losses["torch"].append(actual.loss)
+                self.report.losses[Framework.KERAS].append(expected.loss)
+                self.report.losses[Framework.TORCH].append(actual.loss)
             steps.compare_update(expected.gradients, size)
 
     def _enter_findings(self, steps: Steps, rates: schedules.Outcome) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ports.errors import PortsError, explained, users_code
+from ports.framework import Framework
 from ports.frameworks.keras import layers, thresholds
 from ports.frameworks.keras.listener import listening
 from ports.frameworks.keras.load import keras_version
@@ -22,12 +23,12 @@ from ports.graph.core import Value, Weight
 
 
 class Source:
-    framework = "Keras"
+    framework = Framework.KERAS
 
     def __init__(self, model: Any, given: Any, closes_axes: bool) -> None:
         """`given` is the inputs as Values, in a list or a dict; None takes the model's own.
 
-        omit_if_default it `closes_axes`, an axis that the model declares open stays open.
+        Unless it `closes_axes`, an axis that the model declares open stays open.
         """
         self.model, self.version = model, keras_version(model) or 3
         self.keras = importlib.import_module("tf_keras" if self.version == 2 else "keras")

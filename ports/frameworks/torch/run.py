@@ -13,6 +13,7 @@ from torch import nn
 
 from ports import tolerances
 from ports.errors import ModelError, PortsError, users_code
+from ports.framework import Framework
 from ports.frameworks.rounding import Rounding
 from ports.frameworks.source import OnLayer
 from ports.frameworks.structures import Naming, flatten
@@ -26,7 +27,7 @@ from ports.graph.core import Value, Weight
 
 
 class Source:
-    framework = "PyTorch"
+    framework = Framework.TORCH
 
     def __init__(self, model: nn.Module, given: Any) -> None:
         """`given` is the inputs as Values, in a list or a dict."""

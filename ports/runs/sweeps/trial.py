@@ -9,6 +9,7 @@ from optuna.trial import TrialState
 
 from ports.errors import PortsError, reason
 from ports.files import WriteError, naming_lack_of_room
+from ports.framework import Framework
 from ports.frameworks.trainer import DeviceError, is_out_of_memory, make_trainer
 from ports.runs.config import resolve
 from ports.runs.folder import Metrics
@@ -68,7 +69,7 @@ class TrialRunner:
         folder = self.folder.trial(number)
         # A worker that was given up on, but lives, lets go at the end of its epoch.
         with _blaming_the_settings(), naming_lack_of_room(folder.path), folder.locked(wait=True):
-            trainer = make_trainer(config.framework, config.setup(len(data.class_names)))
+            trainer = make_trainer(Framework(config.framework), config.setup(len(data.class_names)))
             resuming = again and folder.config_file.exists()
             history = fit(
                 folder, trainer, data, feed, resuming, self.trackers, self.progress, hopeless

@@ -13,6 +13,7 @@ from matplotlib.colors import to_hex
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ports.errors import PortsError
+from ports.framework import Framework
 from ports.report.page import FRAMEWORK_COLOURS, INK, inline_figure, new_plot
 from ports.runs import curves
 from ports.runs.config import RunConfig
@@ -50,7 +51,7 @@ class RunsView:
         histories = [RunFolder(path).read_metrics() for path in paths]
         if empty := [path for path, history in zip(paths, histories, strict=True) if not history]:
             raise PortsError(f"{empty[0]} has finished no epoch yet.")
-        colours = [FRAMEWORK_COLOURS[config.framework] for config in configs]
+        colours = [FRAMEWORK_COLOURS[Framework(config.framework)] for config in configs]
         colours = colours if len(set(colours)) == len(paths) else PALETTE
         root = Path(os.path.commonpath([path.resolve().parent for path in paths]))
         self.runs = [
