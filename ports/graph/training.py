@@ -102,6 +102,10 @@ class Optimizer:
     caveat: str = ""  # what its port cannot follow
     slots: dict[str, dict[Weight, np.ndarray]] = field(default_factory=dict)
 
+    @property
+    def has_state(self) -> bool:
+        return bool(self.step or self.slots)
+
 
 @dataclass
 class Setup:

@@ -1,13 +1,22 @@
 """A PyTorch setup's losses, as the call of `compile` in a Keras port's `training.py`."""
 
-from typing import Any
+from dataclasses import dataclass
 
-from ports.codegen.program import invoke
-from ports.codegen.tree import omit_if_default
+from ports.codegen.tree import (
+    NONE,
+    Comment,
+    Expression,
+    Name,
+    Starred,
+    call,
+    expression,
+    omit_if_default,
+)
 from ports.frameworks import writing
-from ports.graph.core import Value
+from ports.graph.core import Graph, Value
 from ports.graph.orders import Order
 from ports.graph.training import Term, UnportableError
+from ports.ops.activation import Activation
 
 ELEMENTWISE = {
     "mse": "keras.losses.MeanSquaredError",
@@ -18,29 +27,39 @@ ELEMENTWISE = {
 }
 
 
-def compile_call(terms: list[Term | None], port: writing.Port) -> str:
+@dataclass(frozen=True)
+class WeightedLoss:
+    code: Expression
+    weight: float
+
+
+def compile_call(terms: list[Term | None], port: writing.Port) -> Expression:
     graph = port.plan.graph
-    rows = zip(terms, graph.outputs, port.output_orders, strict=True)
-    pairs = (_loss(term, y, order) if term else ("None", 0.0) for term, y, order in rows)
-    losses, shares = zip(*pairs, strict=True)
-
-    def packed(items: tuple[Any, ...]) -> str:
-        code = writing.packed([*map(str, items)], graph.output_keys)
-        return f"[{code}]" if len(items) > 1 and not graph.output_keys else code
-
-    arguments = ["optimizer", f"loss={packed(losses)}"]
-    if {*shares} - {0.0, 1.0}:
-        arguments.append(f"loss_weights={packed(shares)}")
-    return invoke("model.compile", *arguments, "**options")
-
-
-def targets_taken(terms: list[Term | None]) -> list[str]:
-    """Comments that say so, since PyTorch's losses also take targets that these do not."""
-    return [
-        f"# {f'Output {place} takes' if terms[1:] else 'The loss takes'} {_targets(term)}."
-        for place, term in enumerate(terms)
-        if term
+    losses = [
+        _loss(term, output, order) if term else WeightedLoss(NONE, 0.0)
+        for term, output, order in zip(terms, graph.outputs, port.output_orders, strict=True)
     ]
+    arguments = {"loss": _by_output([loss.code for loss in losses], graph)}
+    if any(loss.weight not in (0, 1) for loss in losses):
+        arguments["loss_weights"] = _by_output([expression(loss.weight) for loss in losses], graph)
+    options = Starred(Name("options"))
+    return Name("model").method("compile", Name("optimizer"), **arguments, options=options)
+
+
+def _by_output(items: list[Expression], graph: Graph) -> Expression:
+    if graph.output_keys:
+        return expression(dict(zip(graph.output_keys, items, strict=True)))
+    return expression(items) if len(items) > 1 else items[0]
+
+
+def targets_taken(terms: list[Term | None]) -> list[Comment]:
+    """Comments that say so, since PyTorch's losses also take targets that these do not."""
+    comments = []
+    for place, term in enumerate(terms):
+        if term:
+            subject = f"Output {place}" if len(terms) > 1 else "The loss"
+            comments.append(Comment(f"{subject} takes {_targets(term)}."))
+    return comments
 
 
 def _targets(term: Term) -> str:
@@ -51,36 +70,36 @@ def _targets(term: Term) -> str:
     return "targets shaped as the output; (N,) is read as (N, 1), never broadcast to (N, N)"
 
 
-def _loss(term: Term, output: Value, order: Order) -> tuple[str, float]:
-    """Its code and its weight."""
-    head = getattr(output.node and output.node.op, "name", "")
-    if term.takes == "logits" and head in ("softmax", "sigmoid"):
+def _loss(term: Term, output: Value, order: Order) -> WeightedLoss:
+    op = output.node.op if output.node else None
+    if term.takes == "logits" and isinstance(op, Activation) and op.name in ("softmax", "sigmoid"):
         raise UnportableError(
-            f"its model ends in a {head}, and its loss takes logits: a mistake that Keras would "
+            f"its model ends in a {op.name}, and its loss takes logits: a mistake that Keras would "
             "undo"
         )
     if term.kind == "cross_entropy":
-        return _cross_entropy(term, order.index(term.axis % output.rank) - output.rank), term.weight
+        axis = order.index(term.axis % output.rank) - output.rank
+        return WeightedLoss(_cross_entropy(term, axis), term.weight)
     if term.reduction == "mean":
-        return _elementwise(term), term.weight
+        return WeightedLoss(_elementwise(term), term.weight)
     # Keras averages the last axis even where it sums the rest.
     if term.reduction == "sum" and (width := output.shape[order[-1]]):
-        return _elementwise(term, reduction="sum"), term.weight * width
+        return WeightedLoss(_elementwise(term, reduction="sum"), term.weight * width)
     batchmean = omit_if_default(term.reduction == "batchmean", False)
-    return invoke("TorchSum", _elementwise(term), batchmean=batchmean), term.weight
+    return WeightedLoss(call("TorchSum", _elementwise(term), batchmean=batchmean), term.weight)
 
 
-def _cross_entropy(term: Term, axis: int) -> str:
+def _cross_entropy(term: Term, axis: int) -> Expression:
     summed = term.reduction == "sum"
     # On rows that do not sum to one, Keras's CategoricalCrossentropy has another gradient.
     if term.sparse and axis == -1 and not (term.class_weight or term.smoothing):
-        return invoke(
+        return call(
             "keras.losses.SparseCategoricalCrossentropy",
             from_logits=True,
             ignore_class=term.ignored,
             reduction=omit_if_default("sum" if summed else None, None),
         )
-    return invoke(
+    return call(
         "TorchCrossEntropy",
         weight=omit_if_default(term.class_weight and list(term.class_weight), None),
         label_smoothing=omit_if_default(term.smoothing, 0.0),
@@ -91,11 +110,11 @@ def _cross_entropy(term: Term, axis: int) -> str:
     )
 
 
-def _elementwise(term: Term, **options: Any) -> str:
+def _elementwise(term: Term, **options: object) -> Expression:
     if term.kind == "binary" and term.class_weight:
-        return invoke("TorchBinaryCrossEntropy", list(term.class_weight), **options)
+        return call("TorchBinaryCrossEntropy", list(term.class_weight), **options)
     if term.kind == "binary" and term.takes == "logits":
-        return invoke("keras.losses.BinaryCrossentropy", from_logits=True, **options)
+        return call("keras.losses.BinaryCrossentropy", from_logits=True, **options)
     if term.kind == "huber":
         options["delta"] = omit_if_default(term.delta, 1.0)
-    return invoke(ELEMENTWISE[term.kind], **options)
+    return call(ELEMENTWISE[term.kind], **options)

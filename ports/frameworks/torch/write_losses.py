@@ -1,126 +1,183 @@
 """A Keras setup's losses and penalties, as functions of a PyTorch port's `training.py`."""
 
 import dataclasses
-from typing import Any
+import functools
+import operator
+from collections import defaultdict
 
-from ports.codegen.program import invoke
-from ports.codegen.tree import omit_if_default
+from ports.codegen.tree import (
+    Assign,
+    Comprehension,
+    Expression,
+    Function,
+    Name,
+    Parameter,
+    Return,
+    Starred,
+    Statement,
+    call,
+    expression,
+    omit_if_default,
+    operation,
+)
 from ports.frameworks import writing
-from ports.frameworks.torch.initializers import access
 from ports.frameworks.torch.write import head_of
+from ports.graph.core import Graph
 from ports.graph.orders import Order
-from ports.graph.training import Setup, Term
+from ports.graph.training import Setup, Term, UnportableError
+from ports.ops.activation import Activation
 
 EPSILON = 1e-7  # at which Keras clips probabilities
 ELEMENTWISE = {"mse": "F.mse_loss", "mae": "F.l1_loss", "huber": "F.huber_loss"}
+MODEL, INPUTS, OUTPUTS, TARGETS = Name("model"), Name("inputs"), Name("outputs"), Name("targets")
+MODEL_PARAMETER, TENSOR = Parameter("model", Name("nn.Module")), Name("torch.Tensor")
 
 
-def loss_functions(setup: Setup, port: writing.Port) -> str:
+def loss_functions(setup: Setup, port: writing.Port) -> list[Function]:
     """`compute_loss`, after `penalty` if any weight has one."""
-    graph, functions = port.plan.graph, []
-    heads = [head_of(value) for value in graph.outputs]
-    forward = "model.logits" if any(heads) else "model"
-    arguments = "*inputs" if len(graph.inputs) > 1 else "inputs"
-    lines, summands = [f"outputs = {forward}({arguments})"], []
+    graph = port.plan.graph
+    forward = MODEL.attribute("logits") if any(map(head_of, graph.outputs)) else MODEL
+    inputs = Starred(INPUTS) if len(graph.inputs) > 1 else INPUTS
+    body: list[Statement] = [Assign(OUTPUTS, call(forward, inputs))]
+    summands = []
     for place, term in enumerate(setup.terms):
         if term:
-            summands.append(_summand(term, place, port, lines))
-    if penalty := _penalty(setup, port):
-        functions.append(_function("penalty(model: nn.Module)", penalty))
-        summands.append("penalty(model)")
-    lines.append(f"return {' + '.join(summands)}")
-    functions.append(_function("compute_loss(model: nn.Module, inputs: Any, targets: Any)", lines))
-    return "\n\n".join(functions)
+            summands.append(_summand(term, place, port, body))
+    functions = []
+    if penalties := _penalties(setup, port):
+        functions.append(
+            Function("penalty", (MODEL_PARAMETER,), (Return(_sum(penalties)),), TENSOR)
+        )
+        summands.append(call("penalty", MODEL))
+    if not summands:
+        raise UnportableError("it was compiled without a loss")
+    body.append(Return(_sum(summands)))
+    parameters = (
+        MODEL_PARAMETER,
+        Parameter("inputs", Name("Any")),
+        Parameter("targets", Name("Any")),
+    )
+    return [*functions, Function("compute_loss", parameters, tuple(body), TENSOR)]
 
 
-def _function(signature: str, lines: list[str]) -> str:
-    return "\n    ".join([f"def {signature} -> torch.Tensor:", *lines])
+def _sum(summands: list[Expression]) -> Expression:
+    return functools.reduce(operator.add, summands)
 
 
-def _penalty(setup: Setup, port: writing.Port) -> list[str]:
-    groups: dict[tuple[float, str], dict[str, None]] = {}
-    for weight, amounts in setup.penalties.items():
-        for amount, method in zip(amounts, ("abs", "square"), strict=True):
+def _penalties(setup: Setup, port: writing.Port) -> list[Expression]:
+    """One summand for all the tensors that are penalised alike."""
+    groups: dict[tuple[float, str], list[str]] = defaultdict(list)
+    for weight, (l1, l2) in setup.penalties.items():
+        for amount, method in (l1, "abs"), (l2, "square"):
             if amount:
-                names = (access(location.name, "model") for location in port.locations[weight])
-                groups.setdefault((float(amount), method), {}).update(dict.fromkeys(names))
-    summands = [
-        f"{amount} * sum(w.{method}().sum() for w in [{', '.join(names)}])"
-        for (amount, method), names in groups.items()
-    ]
-    return [f"return {' + '.join(summands)}"] if summands else []
+                groups[float(amount), method] += (each.name for each in port.locations[weight])
+    w, summands = Name("w"), []
+    for (amount, method), paths in groups.items():
+        tensors = expression([MODEL.attribute(path) for path in dict.fromkeys(paths)])
+        sizes = Comprehension(w.method(method).method("sum"), w, tensors, is_list=False)
+        summands.append(amount * call("sum", sizes))
+    return summands
 
 
-def _summand(term: Term, place: int, port: writing.Port, lines: list[str]) -> str:
-    """The code of one output's loss. Statements that it needs are added to `lines`."""
-    graph, order = port.plan.graph, port.output_orders[place]
+def _of_output(packed: Expression, place: int, graph: Graph) -> Expression:
+    """One output, or its targets, out of all of them."""
     if graph.output_keys:
-        key = f"[{graph.output_keys[place]!r}]"
-    else:
-        key = f"[{place}]" if len(graph.outputs) > 1 else ""
-    y, target = f"outputs{key}", f"targets{key}"
-    if term.sparse:
-        target += ".long().reshape(-1)" if len(order) == 2 else ".long()"
-    else:
-        target += ".float()" if term.kind == "cross_entropy" else f".float().view_as({y})"
-    ending: Any = getattr(head_of(graph.outputs[place]), "op", None)
-    if ending and term.skips_head:
+        return packed[graph.output_keys[place]]
+    return packed[place] if len(graph.outputs) > 1 else packed
+
+
+def _summand(term: Term, place: int, port: writing.Port, body: list[Statement]) -> Expression:
+    """One output's weighted loss. Statements that it needs are added to `body`."""
+    graph, order = port.plan.graph, port.output_orders[place]
+    y, target = _of_output(OUTPUTS, place, graph), _of_output(TARGETS, place, graph)
+    target = target.method("long" if term.sparse else "float")
+    if term.sparse and len(order) == 2:
+        target = target.method("reshape", -1)
+    elif term.kind != "cross_entropy":
+        target = target.method("view_as", y)
+
+    head = head_of(graph.outputs[place])
+    if head and term.skips_head:
         term = dataclasses.replace(term, takes="logits")
-    elif ending:
-        y = ending.code(y, order)
-    code = _reduced(term, y, target, order, lines)
-    return code if term.weight == 1 else f"{term.weight} * {code}"
+    elif head:
+        assert isinstance(head.op, Activation)
+        y = _probabilities(y, head.op, order)
+    loss = _reduced(term, y, target, order, body)
+    return loss if term.weight == 1 else term.weight * loss
 
 
-def _reduced(term: Term, y: str, target: str, order: Order, lines: list[str]) -> str:
+def _probabilities(logits: Expression, head: Activation, order: Order) -> Expression:
+    if head.axis is None:
+        return call("torch.sigmoid", logits)
+    return call("F.softmax", logits, dim=order.index(head.axis))
+
+
+def _reduced(
+    term: Term, y: Expression, target: Expression, order: Order, body: list[Statement]
+) -> Expression:
     """Keras takes one loss for each position, over the last axis, and then reduces those."""
     dim = order.index(term.axis % len(order))
-    plain = term.reduction == "mean" and not term.class_weight and term.ignored is None
-    if term.kind == "kl":
-        y, shares = (f"{x}.clamp({EPSILON}, 1)" for x in (y, target))
-        code = f"F.kl_div({y}.log(), {shares}, reduction='none').sum({dim})"
-    elif term.kind == "cross_entropy":
-        if plain and term.sparse:
-            return _cross_entropy(term, y, target, dim)
-        code = _cross_entropy(term, y, target, dim, reduction="none")
-    elif plain:
-        return _elementwise(term, y, target)
-    else:
-        code = f"{_elementwise(term, y, target, reduction='none')}.mean({dim})"
+    if term.reduction == "mean" and not term.class_weight and term.ignored is None:
+        if term.sparse:
+            return _cross_entropy(term, y, target, dim, "mean")
+        if term.kind not in ("cross_entropy", "kl"):
+            return _elementwise(term, y, target, "mean")
 
+    losses = _for_each_position(term, y, target, dim)
     if term.class_weight:
-        last = term.sparse or dim == len(order) - 1
-        labels = target if last else f"{target}.movedim({dim}, -1)"
-        lines.append(f"weights = sample_weights({labels}, {list(term.class_weight)})")
-        code = f"({code} * weights)"
+        has_classes_last = term.sparse or dim == len(order) - 1
+        labels = target if has_classes_last else target.method("movedim", dim, -1)
+        weights = Name("weights")
+        body.append(Assign(weights, call("sample_weights", labels, list(term.class_weight))))
+        losses *= weights
     if term.reduction == "mean" and term.ignored is not None:
-        return f"{code}.sum() / ({target} != {int(term.ignored)}).sum().clamp(min=1)"
-    return f"{code}.{term.reduction}()"
+        counted = operation("!=", target, int(term.ignored)).method("sum")
+        return losses.method("sum") / counted.method("clamp", min=1)
+    return losses.method(term.reduction)
 
 
-def _cross_entropy(term: Term, y: str, target: str, dim: int, **options: Any) -> str:
-    if term.takes != "logits" and term.sparse:
-        y += f".clamp({EPSILON}, 1 - {EPSILON}).log()"
+def _for_each_position(term: Term, y: Expression, target: Expression, dim: int) -> Expression:
+    if term.kind == "cross_entropy":
+        return _cross_entropy(term, y, target, dim, "none")
+    if term.kind == "kl":
+        y, target = y.method("clamp", EPSILON, 1), target.method("clamp", EPSILON, 1)
+        return call("F.kl_div", y.method("log"), target, reduction="none").method("sum", dim)
+    return _elementwise(term, y, target, "none").method("mean", dim)
+
+
+def _cross_entropy(
+    term: Term, y: Expression, target: Expression, dim: int, reduction: str
+) -> Expression:
+    """Only that on class numbers can be reduced here."""
+    if term.sparse and term.takes != "logits":
+        y = y.method("clamp", EPSILON, 1 - expression(EPSILON)).method("log")
     if dim != 1:
-        y += f".movedim({dim}, 1)"
-        target += "" if term.sparse else f".movedim({dim}, 1)"
+        y = y.method("movedim", dim, 1)
+        if not term.sparse:
+            target = target.method("movedim", dim, 1)
     smoothing = omit_if_default(float(term.smoothing), 0.0)
     if not term.sparse:
         name = "categorical_crossentropy" if term.takes == "logits" else "clipped_crossentropy"
-        return invoke(name, y, target, label_smoothing=smoothing)
-    if term.ignored is not None:
-        options["ignore_index"] = int(term.ignored)
-    return invoke("F.cross_entropy", y, target, label_smoothing=smoothing, **options)
+        return call(name, y, target, label_smoothing=smoothing)
+    return call(
+        "F.cross_entropy",
+        y,
+        target,
+        label_smoothing=smoothing,
+        reduction=omit_if_default(reduction, "mean"),
+        ignore_index=omit_if_default(None if term.ignored is None else int(term.ignored), None),
+    )
 
 
-def _elementwise(term: Term, y: str, target: str, **options: Any) -> str:
+def _elementwise(term: Term, y: Expression, target: Expression, reduction: str) -> Expression:
+    reduced = omit_if_default(reduction, "mean")
     if term.kind != "binary":
         delta = omit_if_default(float(term.delta), 1.0)
-        return invoke(ELEMENTWISE[term.kind], y, target, delta=delta, **options)
+        return call(ELEMENTWISE[term.kind], y, target, delta=delta, reduction=reduced)
     if smoothing := float(term.smoothing):
-        target += f" * {1 - smoothing} + {smoothing / 2}"
-    if term.takes != "logits":
-        offset = omit_if_default(term.log_offset, 0.0)
-        code = invoke("clipped_binary_crossentropy", y, target, offset=offset)
-        return code if options.get("reduction") == "none" else f"{code}.mean()"
-    return invoke("F.binary_cross_entropy_with_logits", y, target, **options)
+        target = target * (1 - smoothing) + smoothing / 2
+    if term.takes == "logits":
+        return call("F.binary_cross_entropy_with_logits", y, target, reduction=reduced)
+    offset = omit_if_default(term.log_offset, 0.0)
+    losses = call("clipped_binary_crossentropy", y, target, offset=offset)
+    return losses if reduction == "none" else losses.method("mean")
