@@ -84,6 +84,9 @@ def _operation(operator: str, operands: list[ast.expr]) -> ast.expr:
 
 
 def _call(function: tree.Expression, arguments: list[tree.Argument]) -> ast.Call:
+    match arguments:
+        case [tree.Argument(_, tree.Comprehension(is_list=False) as generator, True)]:
+            return ast.Call(_expression(function), [_without_parentheses(generator)], [])
     positional, keywords = [], []
     for item in arguments:
         if item.positional:
@@ -93,6 +96,18 @@ def _call(function: tree.Expression, arguments: list[tree.Argument]) -> ast.Call
         else:
             keywords.append(ast.keyword(item.name, _expression(item.value)))
     return ast.Call(_expression(function), positional, keywords)
+
+
+def _without_parentheses(code: tree.Comprehension | tree.Tuple) -> ast.expr:
+    """`ast` puts them around a generator or a tuple even where nobody would write them."""
+    return ast.Name(printed(code)[1:-1])
+
+
+def _value(code: tree.Expression) -> ast.expr:
+    """What is assigned or returned."""
+    if isinstance(code, tree.Tuple) and len(code.items) > 1:
+        return _without_parentheses(code)
+    return _expression(code)
 
 
 def _formatted(part: tree.Expression) -> ast.expr:
@@ -115,13 +130,13 @@ def _without_comment(code: tree.Statement) -> ast.stmt:
         case tree.Comment(text):
             return ast.Expr(ast.Name(f"# {' '.join(text.split())}"))  # a line break would end it
         case tree.Assign(target, value, ""):
-            return ast.Assign([_expression(target)], _expression(value))
+            return ast.Assign([_expression(target)], _value(value))
         case tree.Assign(target, value, operator):
             return ast.AugAssign(_expression(target), BINARY[operator](), _expression(value))
         case tree.Evaluate(value):
             return ast.Expr(_expression(value))
         case tree.Return(value):
-            return ast.Return(_expression(value))
+            return ast.Return(_value(value))
         case tree.Raise(error):
             return ast.Raise(_expression(error))
         case tree.For(target, iterable, body):
