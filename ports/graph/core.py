@@ -107,11 +107,17 @@ class Origin:
     named: bool = True  # by a person, and not `conv2d_7` by the framework
     attribute: str = ""  # what the layer around it calls it
     place: str = ""  # file:line, in a PyTorch source
+    is_leaf: bool = False  # a PyTorch module with no modules in it, which reports name as a layer
 
     @property
     def is_scope(self) -> bool:
         """Whether this is the model or a custom layer, which has code of its own."""
         return not self.layer or (bool(self.scopes) and self.scopes[-1].layer == self.layer)
+
+    @property
+    def is_between_layers(self) -> bool:
+        """Whether this is the code of a scope that also has layers."""
+        return self.is_scope and not self.is_leaf
 
 
 @dataclass

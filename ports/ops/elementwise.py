@@ -195,7 +195,7 @@ def _simplest(value: Value, name: str, rank: int) -> Value:
         return value
     single = array.size == 1 and array.ndim <= rank
     simple = Value.of(array.reshape(()) if single else array)
-    simple.name = CONSTANT_NAMES.get(name, "")
+    simple.name = value.name or CONSTANT_NAMES.get(name, "")
     return simple
 
 
@@ -244,7 +244,7 @@ def converted(call: Call, item: Any, dtype: str) -> Value:
     if item.dtype in (dtype, SIZE):
         return item
     if item.constant is not None:
-        return Value.of(item.constant.astype(dtype))
+        return dataclasses.replace(Value.of(item.constant.astype(dtype)), name=item.name)
     return call.add(Cast(dtype), item, shape=item.shape, dtype=dtype)
 
 

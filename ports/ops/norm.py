@@ -271,7 +271,7 @@ def torch_batch_norm(
         return _affine(
             call, compute(call, "Mul", compute(call, "Sub", x, mean), scale), weight, bias, True
         )
-    if call.inference[1].get("training") or not (running_mean.name and running_var.name):
+    if call.inference[1].get("training") or not {running_mean, running_var} <= call.stored:
         raise RefusedError("its statistics are computed, or it uses the batch's under .eval() too")
     weight, bias = call.unless_idle(weight, 1, bias), call.unless_idle(bias, 0, weight)
     learns = {getattr(parameter(value), "trainable", False) for value in (weight, bias) if value}

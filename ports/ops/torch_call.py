@@ -15,6 +15,7 @@ from ports.ops.registry import Call
 class TorchCall(Call):
     inference: Any = ((), {})  # its arguments under `.eval()`; the reader gets those of training
     tied: set[str] = field(default_factory=set)  # parameters that other calls use in another way
+    stored: set[Value] = field(default_factory=set)  # its parameters and buffers, as they are
     made: dict[Any, Any] = field(default_factory=dict)  # weights and joins, by all calls
 
     def whole(self, name: str, array: np.ndarray, trainable: bool) -> Weight:

@@ -47,7 +47,7 @@ class Findings:
         """`near` stand in for a side where the cause has no node, or one without a name."""
         nodes = cause.keras or near[0], cause.torch or near[1]
         named = (
-            other if other and (not node or node.origin.is_scope) else node
+            other if other and (not node or node.origin.is_between_layers) else node
             for node, other in zip(nodes, near, strict=True)
         )
         keras, torch = (node.origin.name if node else None for node in named)

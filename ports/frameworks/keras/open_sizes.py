@@ -165,6 +165,7 @@ class OpenSize:
 
     def __init__(self, watcher: Watcher, *recipe: Any) -> None:
         self.watcher, self.recipe = watcher, recipe
+        self.tensors: list[tf.Tensor] = []  # that it has become
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -187,9 +188,12 @@ class OpenSize:
 
     def as_tensor(self) -> tf.Tensor:
         first, *rest = self.recipe
-        if not isinstance(first, str):
-            return tf.shape(first)[rest[0]]
-        return getattr(operator, first)(*map(tf.convert_to_tensor, rest))
+        if isinstance(first, str):
+            tensor = getattr(operator, first)(*map(tf.convert_to_tensor, rest))
+        else:
+            tensor = tf.shape(first)[rest[0]]
+        self.tensors.append(tensor)
+        return tensor
 
     def __getattr__(self, name: str) -> Any:
         if name in ("dtype", "shape", "ndim", "op", "graph", "get_shape"):

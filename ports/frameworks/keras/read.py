@@ -14,10 +14,12 @@ from ports.errors import ModelError, PortsError, explained
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.assignments import assigned, influential
 from ports.frameworks.keras.conditions import Conditions
+from ports.frameworks.keras.names import SLICES_AND_CASTS, constant_name, tensors_of
 from ports.frameworks.keras.open_sizes import LIBRARIES, Watcher
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.trace import Key, LayerCall, Trace, Tracer, spec_of
 from ports.frameworks.keras.weights import Weights
+from ports.frameworks.names import add_module_calls
 from ports.frameworks.raising import is_deliberate
 from ports.frameworks.structures import flatten, output_keys
 from ports.graph.core import Graph, Node, Note, Origin, Unsupported, Value, signature_taking
@@ -170,6 +172,13 @@ class Reader:
         self.source, self.weights, self.trace = source, weights, trace
         self.trains: set[Key] = set()
         self.always_trains: set[Key] = set()
+        # The custom layers' calls, by the origins that stand for them in `Origin.scopes`.
+        self.custom_calls = {
+            call.origin.scopes[-1] if call.origin.scopes else call.origin: call
+            for call in trace.calls
+            if call.names
+        }
+        self._name_inputs()
         self.graph = Graph(
             source.name, inputs=source.inputs, signature=signature_taking(source.inputs)
         )
@@ -177,6 +186,14 @@ class Reader:
         self.values = {t.name: v for t, v in zip(trace.inputs, source.inputs, strict=True)}
         self.captured = {inner.name: outer for outer, inner in trace.graph.captures}
         self.root = Origin(source.model.name, type(source.model).__name__, 0, named=False)
+
+    def _name_inputs(self) -> None:
+        """Those of a subclassed model, after the parameters of its `call`."""
+        model_call = self.trace.calls[0] if self.trace.calls else None
+        if model_call and model_call.names:
+            names = {id(tensor): name for name, tensor in model_call.names.arguments().items()}
+            for tensor, value in zip(self.trace.inputs, self.source.inputs, strict=True):
+                value.name = value.name or names.get(id(tensor), "")
 
     def read(self, raises: Callable[[int], bool], shapes: Shapes) -> Graph:
         for index, (op, call) in enumerate(
@@ -202,6 +219,8 @@ class Reader:
         graph.note_output_types()
         graph.prune()
         graph.straighten()
+        names = {origin: call.names for origin, call in self.custom_calls.items() if call.names}
+        add_module_calls(graph, names, self._values_of)
 
         conditions = Conditions(graph, self.trace.graph, self.values)
         conditions.from_decisions(self.trace.decisions, raises)
@@ -210,6 +229,16 @@ class Reader:
         conditions.from_nodes()
         conditions.settle(shapes)
         return graph
+
+    def _values_of(self, record: Any) -> list[Value]:
+        tensors = [tensor for tensor in tensors_of(record) if tensor.graph is self.trace.graph]
+        return [self.values[tensor.name] for tensor in tensors if tensor.name in self.values]
+
+    def _name_constant(self, value: Value, origin: Origin) -> None:
+        if value.constant is not None and not value.name:
+            scopes = [scope for scope in reversed(origin.scopes) if scope in self.custom_calls]
+            owners = [self.custom_calls[scope].layer for scope in scopes]
+            value.name = constant_name(value.constant, [*owners, self.source.model])
 
     def _value(self, item: Any) -> Any:
         if isinstance(item, tf.__internal__.EagerTensor | np.ndarray):
@@ -240,6 +269,9 @@ class Reader:
         arguments = {
             name: tf.nest.map_structure(self._value, item) for name, item in whole.arguments.items()
         }
+        for item in flatten(arguments):
+            if isinstance(item, Value):
+                self._name_constant(item, traced.origin)
         call = dataclasses.replace(whole, arguments=arguments, weights=self.weights.of(layer))
         is_norm = call.kind == "BatchNormalization"
         call.trains = traced.key in self.trains and (not is_norm or layer.trainable)
@@ -268,6 +300,8 @@ class Reader:
             self.values[op.outputs[0].name] = Value.of(tf.make_ndarray(op.get_attr("value")))
             return
         arguments = {str(i): self._operand(tensor, origin) for i, tensor in enumerate(op.inputs)}
+        for value in arguments.values():
+            self._name_constant(value, origin)
         call = Call(
             f"tf.{op.type}", {}, arguments, origin, evaluate=functools.partial(_evaluate, op)
         )
@@ -287,7 +321,7 @@ class Reader:
             return call.add(
                 Unsupported(f"its weights are {weight.array.dtype}"), shape=(), dtype="float32"
             )
-        return Value.of(weight.array)
+        return dataclasses.replace(Value.of(weight.array), name=weight.name)
 
 
 def _read_raw(op: tf.Operation, call: Call) -> list[Value]:
@@ -300,7 +334,10 @@ def _read_raw(op: tf.Operation, call: Call) -> list[Value]:
     ):
         pure = all(attribute.type != "func" for attribute in op.op_def.attr)
         if pure and not any(tensor.dtype in (tf.string, tf.variant) for tensor in op.outputs):
-            return [Value.of(array) for array in _evaluate(op, *known)]
+            constants = [Value.of(array) for array in _evaluate(op, *known)]
+            if op.type in SLICES_AND_CASTS:
+                constants[0].name = call.x.name
+            return constants
     if results := sizes.on_sizes(call):
         return results
     if call.kind not in READERS:

@@ -16,7 +16,9 @@ import tensorflow as tf
 
 from ports.errors import our_code, users_code
 from ports.frameworks.keras import layers
+from ports.frameworks.keras.names import attribute_paths, has_own_call, watch_call
 from ports.frameworks.keras.open_sizes import Decision, Watcher
+from ports.frameworks.names import CallNames
 from ports.graph.core import Origin, Value
 from ports.ops import activation
 from ports.ops.custom import REGISTERED
@@ -36,6 +38,7 @@ class LayerCall:
     training: bool = False
     # For a layer that is read whole: its kind and options, and its tensors by parameter name.
     whole: Call | None = None
+    names: CallNames | None = None  # for a custom layer
 
 
 @dataclass
@@ -72,17 +75,21 @@ def _calls_each_step(layer: Any) -> bool:
     return distributes and not getattr(layer, "_always_use_reshape", False)
 
 
+class ListeningGraph(tf.__internal__.FuncGraph):
+    def __init__(self, before_op: Callable[[], None]) -> None:
+        super().__init__("model")
+        self.before_op = before_op
+
+    def _create_op_internal(self, *args: Any, **kwargs: Any) -> Any:
+        self.before_op()
+        return super()._create_op_internal(*args, **kwargs)
+
+
 class Tracer:
     def __init__(self, model: Any) -> None:
         self.model, self.operations = model, layers.operations(model)
         self.records = {id(item): self._record(item) for item in self.operations}
-        self.attributes = {
-            id(child): name
-            for parent in self.operations
-            if not layers.stock_class(parent)
-            for name, child in vars(parent).items()
-            if id(child) in self.records and not name.startswith("_")
-        }
+        self.attributes = attribute_paths(self.operations)
         self.known_results: dict[tuple[Any, ...], Any] = {}
         self.unmasked: dict[tuple[Any, ...], set[str]] = {}  # the arguments that lose their masks
         self.open: list[LayerCall] = []  # after a failure, the calls that it happened in
@@ -103,7 +110,7 @@ class Tracer:
     def trace(
         self, call_model: Callable[..., Any], specs: list[Value], training: bool, watcher: Watcher
     ) -> Trace:
-        graph = tf.__internal__.FuncGraph("model")
+        graph = ListeningGraph(self._look)
         self.result, self.open = Trace(graph, decisions=watcher.decisions), []
         self.counts: Counter[tuple[int, bool]] = Counter()
         self.inside_whole, self.distributed = False, False
@@ -125,12 +132,17 @@ class Tracer:
                 self.result.inputs, self.result.outputs = inputs, call_model(inputs, training)
         return self.result
 
+    def _look(self) -> None:
+        if self.open and (names := self.open[-1].names):
+            names.look()
+
     def _on_loss(self, *args: Any, **kwargs: Any) -> None:
         if self.open and not self.inside_whole:
             self.result.adds_loss.append(self.open[-1].origin)
 
     @our_code()
     def _begin(self, layer: Any) -> LayerCall:
+        self._look()
         self.counts[id(layer), self.distributed] += 1
         key = id(layer), self.counts[id(layer), self.distributed], self.distributed
         call = LayerCall(layer, key, self._origin(layer), self.result.graph.version)
@@ -170,7 +182,12 @@ class Tracer:
         call = self._begin(layer)
         kind, options = self.records[id(layer)]
         if options is None and kind != "TimeDistributed":
+            if has_own_call(layer):
+                with our_code():
+                    call.names = watch_call(layer, args, kwargs)
             call.outputs = run(*args, **kwargs)
+            if call.names:
+                call.names.finish()
         else:
             bound = _signature(type(layer).call).bind(layer, *args, **kwargs)
             given = {**bound.arguments, **bound.kwargs}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ports.frameworks.names import CallNames
 from ports.frameworks.structures import flatten, mapped
 from ports.frameworks.torch.guards import Guards
 from ports.frameworks.torch.lengths import Length
@@ -63,6 +64,7 @@ class Trace:
     outputs: Any = None
     events: list[Event] = field(default_factory=list)
     formulas: set[Formula] = field(default_factory=set)  # of every open axis of every tensor
+    names: dict[Origin, CallNames] = field(default_factory=dict)  # if it was asked to keep them
 
     @property
     def shapes(self) -> Shapes:

@@ -13,12 +13,14 @@ import numpy as np
 import torch
 
 from ports.errors import PortsError
+from ports.frameworks.names import add_module_calls
 from ports.frameworks.structures import flatten, mapped, output_keys
 from ports.frameworks.torch.copies import on_the_cpu
 from ports.frameworks.torch.events import Event, Ref, Trace, walk
 from ports.frameworks.torch.guards import Guards
 from ports.frameworks.torch.lengths import Length, sample_of
 from ports.frameworks.torch.modes import BY_HAND, MODAL, Steps, differences, settings, with_dropouts
+from ports.frameworks.torch.names import ConstantNames
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.trace import Memory, Tracer
 from ports.frameworks.torch.tracing import Tracing, UnfollowedError
@@ -81,6 +83,8 @@ class Reader:
         self.values = dict(zip(trace.inputs, source.inputs, strict=True))
         self.twins: dict[Any, Any] = dict(zip(trace.inputs, other.inputs, strict=True))
         self.made: dict[Any, Any] = {}
+        self.constant_names = ConstantNames(source.model)
+        self.size_values: dict[int, list[Value]] = {}  # one for each use of a Length, by its id
         self.place = ""  # of the event that is being read
         for ref, value in self.values.items():
             value.examples = ref.shape, self.twins[ref].shape
@@ -113,9 +117,15 @@ class Reader:
         graph.output_keys = output_keys(self.trace.outputs)
         graph.note_output_types()
         graph.prune()
+        add_module_calls(graph, self.trace.names, self._values_of)
         self._require_fixed()
         self._note_weights()
         return graph
+
+    def _values_of(self, record: Ref | Length) -> list[Value]:
+        if isinstance(record, Length):
+            return self.size_values.get(id(record), [])
+        return [self.values[record]] if record in self.values else []
 
     def _read_all(self, first: Steps, second: Steps, training: Steps) -> list[Any]:
         """Read the calls of the first trace, and give their results."""
@@ -156,6 +166,7 @@ class Reader:
 
     def _read(self, event: Event) -> None:
         if all(map(self._is_constant, event.results)):
+            self.constant_names.follow(event)
             return
         other, trained = self.twins[event], self.in_training.get(event.key, event)
         call = TorchCall(f"torch.{event.name}", {}, {}, event.origin, graph=self.graph)
@@ -218,13 +229,21 @@ class Reader:
         else:
             why = "it uses a tensor that was made outside PyTorch, from the size of an input"
             return call.add(Unsupported(why), shape=item.shape, dtype=item.dtype)
-        value.name = item.name
+        value.name = self.constant_names.of(item, call.origin)
+        if item.name:
+            call.stored.add(value)
         call.tied |= {item.name} & self.tied
         return value
 
     def _size(self, call: TorchCall, length: Any) -> Size:
         if not isinstance(length, Length):
             return length
+        size = self._computed_size(call, length)
+        if isinstance(size, Value):
+            self.size_values.setdefault(id(length), []).append(size)
+        return size
+
+    def _computed_size(self, call: TorchCall, length: Length) -> Size:
         if isinstance(ref := length.recipe[0], str):
             a, b = (self._size(call, operand) for operand in length.recipe[1:])
             return sizes.arithmetic(call, ref, a, b)

@@ -1,5 +1,6 @@
 """Recording the calls that a module makes on real tensors, with the module and line of each."""
 
+import dataclasses
 import functools
 import inspect
 import math
@@ -15,6 +16,7 @@ import torch
 from torch import nn
 
 from ports.errors import PortsError, our_code, users_code
+from ports.frameworks.names import CallNames
 from ports.frameworks.structures import flatten, mapped
 from ports.frameworks.torch import dropping
 from ports.frameworks.torch.copies import copy_sharing_parameters
@@ -28,6 +30,7 @@ from ports.frameworks.torch.lengths import (
     ask_for_shadow,
     sample_of,
 )
+from ports.frameworks.torch.names import has_own_forward
 from ports.frameworks.torch.shapes.probing import Probes
 from ports.frameworks.torch.shapes.rules import Context, Sizes
 from ports.graph.core import Origin
@@ -97,6 +100,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self._slices: dict[Ref, Any] = {}  # the tensor and the index that each was taken with
         self._inside: Any = None
         self._paused = False
+        self._keeps_names = False
+        self._watched: list[CallNames | None] = []  # one for each open call
 
     def run(
         self,
@@ -104,9 +109,10 @@ class Tracer(torch.overrides.TorchFunctionMode):
         call: Callable[..., Any],
         signature: Signature | None = None,
         expected: Trace | None = None,
+        keeps_names: bool = False,
     ) -> Trace:
         """Without a `signature`, every size is fixed."""
-        self._expected = expected
+        self._expected, self._keeps_names = expected, keeps_names
         with users_code():
             self.model.train(self.training)
         for name, tensor in self.model.named_parameters():
@@ -120,9 +126,12 @@ class Tracer(torch.overrides.TorchFunctionMode):
                 and ".parametrizations" not in f".{name}"
             ):
                 module.register_forward_pre_hook(
-                    functools.partial(self._enter, name, number), prepend=True
+                    functools.partial(self._enter, name, number), prepend=True, with_kwargs=True
                 )
                 module.register_forward_hook(self._leave)
+        self.model.register_forward_pre_hook(
+            functools.partial(self._watch, self._open[0]), with_kwargs=True
+        )
         tensors = [torch.tensor(array) for array in arrays]
         self.trace.inputs = [self._bind(tensor, data=True) for tensor in tensors]
         for ref, described in zip(
@@ -133,19 +142,24 @@ class Tracer(torch.overrides.TorchFunctionMode):
             torch.manual_seed(len(arrays[0]))  # so that what is random differs between traces
             with self, users_code():
                 outputs = call(self.model, tensors)
+        self._stop_watching()
         self.trace.outputs = mapped(self._ref, outputs)
         if expected and self.trace.ending != expected.ending:
             raise Diverged
         return self.trace
 
     @our_code()
-    def _enter(self, name: str, number: int, module: nn.Module, args: Any) -> None:
+    def _enter(self, name: str, number: int, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._look()
         scopes = self._open[-1].scopes
         attribute = name.removeprefix(f"{scopes[-1].name}.") if scopes else name
         origin = Origin(name, type(module).__name__, number, scopes, False, attribute, user_place())
+        self._watch(origin, module, args, kwargs)
         children = {*module._modules} - {"parametrizations"}
-        if children and not isinstance(module, nn.MultiheadAttention):
-            origin = Origin(name, origin.kind, number, (*scopes, origin), False, "_", origin.place)
+        is_leaf = not children or isinstance(module, nn.MultiheadAttention)
+        if has_own_forward(module) or not is_leaf:
+            inside = (*scopes, origin)
+            origin = dataclasses.replace(origin, scopes=inside, attribute="_", is_leaf=is_leaf)
         self._open.append(origin)
         if self.training and module.training and name in self.memory.passing:
             self._paused = True
@@ -154,18 +168,43 @@ class Tracer(torch.overrides.TorchFunctionMode):
 
     @our_code()
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        self._stop_watching()
         origin = self._open[-1]
         plain = not (module._modules or type(module).__module__.startswith("torch.nn."))
         if plain and args and output is args[0] and isinstance(output, torch.Tensor):
             # It may be stochastic depth, which needs a place in the graph.
             self._paused, drops, self._drops = True, self._drops, {}
             self.memory.passing.add(origin.name)
+            if origin.is_scope:
+                self._open[-1] = origin.scopes[-1]  # it is a layer, with no code to port
             event = self._event("dropping", None, (output,), drops, counted=False)
             output = output.view_as(output)
             event.results = [self._bind(output, event.args[0].array is None, event.args[0])]
             self._paused, module.training = False, module.training or bool(drops)
         self._open.pop()
         return output
+
+    @our_code()
+    def _watch(self, origin: Origin, module: nn.Module, args: Any, kwargs: Any) -> None:
+        names = None
+        if self._keeps_names and has_own_forward(module):
+            names = CallNames(module.forward, args, kwargs, self._identify)
+            self.trace.names[origin] = names
+        self._watched.append(names)
+
+    def _look(self) -> None:
+        if self._watched and (names := self._watched[-1]):
+            names.look()
+
+    def _stop_watching(self) -> None:
+        if self._watched and (names := self._watched.pop()):
+            names.finish()
+
+    def _identify(self, item: Any) -> Ref | Length | None:
+        if type(item) is Length:
+            return item
+        known = self._known.get(id(item))
+        return known[1] if known and known[0]() is item else None
 
     def _bind(self, tensor: torch.Tensor, data: bool, like: Ref | None = None) -> Ref:
         if tensor.is_inference():  # which keeps no count of its changes in place
@@ -200,8 +239,10 @@ class Tracer(torch.overrides.TorchFunctionMode):
 
     def _event(self, name: str, function: Any, args: Any, kwargs: Any, counted: bool) -> Event:
         origin, outermost = self._open[-1], self._events is self.trace.events
-        if origin.is_scope:
-            origin = Origin(**{**vars(origin), "place": user_place()})
+        if outermost:
+            self._look()
+        if origin.is_between_layers:
+            origin = dataclasses.replace(origin, place=user_place())
         self._counts.update([(origin.name, name, outermost), "all", *[name] * counted])
         if self._counts["all"] > MAX_CALLS:
             raise PortsError(f"The model makes over {MAX_CALLS:,} calls, the limit.")

@@ -41,7 +41,7 @@ class Tracing:
         """
         outcomes = []
         for series in attempts:
-            trace = self._first_accepted(series)
+            trace = self._first_accepted(series, keeps_names=True)
             outcomes.append((trace, self._signature(trace)))
             if not outcomes[-1][1].unfollowed or trace.guards.numbers:
                 break
@@ -74,7 +74,12 @@ class Tracing:
         return self.signature.lengths(trace.shapes)
 
     def _run(
-        self, shapes: Shapes, training: bool, guards: Guards, expected: Trace | None = None
+        self,
+        shapes: Shapes,
+        training: bool,
+        guards: Guards,
+        expected: Trace | None = None,
+        keeps_names: bool = False,
     ) -> Trace:
         inputs = zip(shapes, self.source.inputs, strict=True)
         arrays = [np.ones(shape, value.dtype) for shape, value in inputs]
@@ -82,12 +87,13 @@ class Tracing:
         model = on_the_cpu(self.source.model) if training else self.source.model
         tracer = Tracer(model, training, self.memory, guards, self.follows_values)
         with shadowed(self.memory.shadows):
-            return tracer.run(arrays, self.source.call, self.signature, expected)
+            return tracer.run(arrays, self.source.call, self.signature, expected, keeps_names)
 
-    def _trace(self, shapes: Shapes, training: bool = False) -> Trace:
+    def _trace(self, shapes: Shapes, training: bool = False, keeps_names: bool = False) -> Trace:
         while True:
             try:
-                return self._run(shapes, training, Guards({**self.signature.lengths(shapes)}))
+                guards = Guards({**self.signature.lengths(shapes)})
+                return self._run(shapes, training, guards, keeps_names=keeps_names)
             except NeedsShadow as need:
                 self.memory.shadows.append(need.shadow)
 
@@ -97,11 +103,11 @@ class Tracing:
 
         return Branches(trace, rerun)
 
-    def _first_accepted(self, series: Iterable[Shapes]) -> Trace:
+    def _first_accepted(self, series: Iterable[Shapes], keeps_names: bool = False) -> Trace:
         failure = ""
         for shapes in series:
             try:
-                return self._trace(shapes)
+                return self._trace(shapes, keeps_names=keeps_names)
             except ModelError as error:
                 self._blame_symbols(shapes, error)
                 failure = failure or f"{', '.join(map(str, shapes))}: {error}"
