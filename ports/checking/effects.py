@@ -1,20 +1,19 @@
 """Effects that a port cannot have: state between calls, changed weights, and random branches."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from ports.checking.inputs import Domain
 from ports.checking.memory import Memory
 from ports.errors import ModelError, PortsError
-from ports.framework import KERAS_AND_TORCH, Framework
+from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.host import borrowed
 from ports.frameworks.rehearsal import Arrays, Rehearsal
 from ports.frameworks.slots import Kind, State
+from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order
 from ports.graph.core import Graph, Note
 from ports.ops.norm import BatchNorm
@@ -33,20 +32,16 @@ class Effects:
     overrides_gradients: bool = False  # somewhere, and perhaps with the true ones
 
 
-def _adapter(source: Any) -> Any:
-    return importlib.import_module(f"ports.frameworks.{source.framework}.rehearsal")
+def rehearsal_of(source: Source) -> Rehearsal:
+    return ADAPTERS[source.framework].rehearsal(source)
 
 
-def rehearsal_of(source: Any) -> Rehearsal:
-    return _adapter(source).of_source(source)
-
-
-def _has_own_code(source: Any) -> bool:
-    return source.framework in KERAS_AND_TORCH and _adapter(source).has_own_code(source)
+def _has_own_code(source: Source) -> bool:
+    return source.framework in ADAPTERS and ADAPTERS[source.framework].has_own_code(source)
 
 
 @contextmanager
-def stateless(source: Any, given: Given) -> Iterator[None]:
+def stateless(source: Source, given: Given) -> Iterator[None]:
     """Around reading a source. Refuses one whose outputs in inference depend on earlier calls:
     afterwards, so that a reader can first list all that it refuses.
 
@@ -64,7 +59,7 @@ def stateless(source: Any, given: Given) -> Iterator[None]:
         raise refusal
 
 
-def _examined(source: Any, given: Given) -> tuple[PortsError | None, State | None]:
+def _examined(source: Source, given: Given) -> tuple[PortsError | None, State | None]:
     """Any refusal, and what our calls may change of the caller's model."""
     rehearsal, changed, refusal = rehearsal_of(source), {}, None
     for arrays in _guesses(source, given):
@@ -72,7 +67,7 @@ def _examined(source: Any, given: Given) -> tuple[PortsError | None, State | Non
             memory = Memory(rehearsal, arrays, training=False)
             changed, refusal = memory.changes, _refusal(memory)
             break
-    if source.framework is Framework.TORCH:  # which is run as a copy
+    if ADAPTERS[source.framework].runs_a_copy:
         return refusal, None
     weights = [slot for slot in changed if slot.kind is Kind.WEIGHT]
     if weights and not refusal:
@@ -85,7 +80,7 @@ def _examined(source: Any, given: Given) -> tuple[PortsError | None, State | Non
     return refusal, rehearsal.state
 
 
-def _guesses(source: Any, given: Given) -> Iterator[Arrays]:
+def _guesses(source: Source, given: Given) -> Iterator[Arrays]:
     """Inputs for a model that has not been read yet."""
     values, random = source.inputs, np.random.default_rng(0)
     if given.arrays:
@@ -109,7 +104,7 @@ def _refusal(memory: Memory) -> PortsError | None:
     )
 
 
-def find(source: Any, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> Effects:
+def find(source: Source, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> Effects:
     """On inputs that suit the model, which `stateless` could only guess at."""
     found = Effects()
     if not _has_own_code(source):

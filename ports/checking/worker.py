@@ -1,6 +1,5 @@
 """Running a written port, as a user would: from its files, in a process that knows nothing else."""
 
-import importlib
 import os
 import pickle
 import subprocess
@@ -10,13 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVarTuple
 
+from ports.checking.written_port import WrittenPort
 from ports.errors import Defect, MismatchError, ModelError, PortsError
 from ports.framework import Framework
+from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.host import RECURSION_LIMIT
-from ports.frameworks.loaded import LoadedPort
 from ports.frameworks.process import prepare, use_onednn, without_extras
+
+Arguments = TypeVarTuple("Arguments")
 
 
 class PortRaisedError(MismatchError):
@@ -26,35 +28,33 @@ class PortRaisedError(MismatchError):
 @dataclass(frozen=True)
 class Request:
     folder: Path
-    function: str  # `module.name` in the target's folder of `frameworks`; it takes the port first
-    arguments: tuple[Any, ...]
+    method: Callable[..., object]  # of `WrittenPort`
+    arguments: tuple[object, ...]
 
 
 @dataclass
 class Runner:
     """The port works while the caller goes on. Answers come in the order of the questions."""
 
-    send: Callable[[Request], Any]
+    send: Callable[[Request], object]
     receive: Callable[[], Any]
     folder: Path = Path()
 
-    def ask(self, function: str, *arguments: Any) -> None:
-        self.send(Request(self.folder, function, arguments))
+    def ask(
+        self, method: Callable[[WrittenPort, *Arguments], object], *arguments: *Arguments
+    ) -> None:
+        self.send(Request(self.folder, method, arguments))
 
 
 @dataclass
 class Server:
     framework: Framework
-    port: LoadedPort | None = None
+    port: WrittenPort | None = None
 
-    def module(self, name: str) -> Any:
-        return importlib.import_module(f"ports.frameworks.{self.framework}.{name}")
-
-    def answer(self, request: Request) -> Any:
-        module, _, name = request.function.partition(".")
+    def answer(self, request: Request) -> object:
         try:
-            self.port = self.port or self.module("port").load(request.folder)
-            return getattr(self.module(module), name)(self.port, *request.arguments)
+            self.port = self.port or WrittenPort(self.framework, request.folder)
+            return request.method(self.port, *request.arguments)
         except ModelError as error:
             raise PortRaisedError(f"The port does not run: {error}") from error
 
@@ -110,7 +110,7 @@ def serve() -> None:
     sys.setrecursionlimit(RECURSION_LIMIT)
     server = Server(Framework(sys.argv[1]))
     with without_extras():
-        server.module("port")
+        ADAPTERS[server.framework].port_functions()
     while True:
         request = pickle.load(sys.stdin.buffer)
         try:
@@ -119,7 +119,7 @@ def serve() -> None:
             reply = error
         except (Exception, Defect) as error:  # to be raised in the caller's process
             reply = RuntimeError(
-                f"ports failed in {request.function}: {error.__cause__ or error!r}"
+                f"ports failed in {request.method.__name__}: {error.__cause__ or error!r}"
             )
         pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()

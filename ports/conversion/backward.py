@@ -13,10 +13,12 @@ from ports.checking import effects, gradients
 from ports.checking.cases import Cases
 from ports.checking.gradients import Gap
 from ports.checking.worker import Runner
+from ports.checking.written_port import WrittenPort
 from ports.conversion import allowances, blame, trials
 from ports.conversion.allowances import Tensors
 from ports.conversion.trials import Trial
 from ports.frameworks.rehearsal import Pass
+from ports.frameworks.source import Source
 from ports.frameworks.writing import Port
 from ports.graph import mapping
 from ports.graph.core import Note, Weight
@@ -45,7 +47,7 @@ class Settled(Exception):
     """A difference or an obstacle was entered, which further trials would only meet again."""
 
 
-def check(source: Any, port: Port, cases: Cases, runner: Runner) -> Outcome:
+def check(source: Source, port: Port, cases: Cases, runner: Runner) -> Outcome:
     """Enters in the graph's notes what the port does otherwise in training."""
     graph, batches = port.plan.graph, trials.batches_for(port, cases)
     ordinary, at_zero = trials.ordinary(batches), trials.with_a_row_of_zeros(port, batches[0])
@@ -74,7 +76,7 @@ def check(source: Any, port: Port, cases: Cases, runner: Runner) -> Outcome:
 
 
 class Checker:
-    def __init__(self, source: Any, port: Port, runner: Runner) -> None:
+    def __init__(self, source: Source, port: Port, runner: Runner) -> None:
         self.port, self.graph, self.runner = port, port.plan.graph, runner
         self.framework, self.rehearsal = source.framework, effects.rehearsal_of(source)
         self.outcome = Outcome()
@@ -86,7 +88,7 @@ class Checker:
         }
 
     def ask(self, trial: Trial) -> None:
-        self.runner.ask("rehearsal.on_port", "backward", *trial.as_ported(self.port))
+        self.runner.ask(WrittenPort.backward, *trial.as_ported(self.port))
 
     def both_passes(self, trial: Trial) -> tuple[Pass, Pass]:
         """The source's, and the port's, which was asked for before."""
@@ -264,7 +266,7 @@ class Checker:
         return {weight: np.zeros_like(weight.array) for weight in frozen} | weights | inputs
 
     def _steps(self, trial: Trial, training: bool) -> blame.Sides:
-        self.runner.ask("rehearsal.on_port", "steps", trial.as_ported(self.port)[0], training)
+        self.runner.ask(WrittenPort.steps, trial.as_ported(self.port)[0], training)
         return self.rehearsal.steps(trial.arrays, training), self.runner.receive()
 
     def _note_outputs(self, trial: Trial, error: float) -> None:

@@ -1,6 +1,5 @@
 """Exporting any model to ONNX. The file takes its name only once it has been run and checked."""
 
-import importlib
 import itertools
 import os
 from pathlib import Path
@@ -17,6 +16,7 @@ from ports.codegen.emitter import Plan
 from ports.codegen.names import Namespace, identifier
 from ports.errors import ModelError, PortsError, users_code
 from ports.files import WriteError, new_file
+from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.host import borrowed
 from ports.frameworks.onnx import MAX_FILE_BYTES, OPSET, Names, exported, open_session
 from ports.frameworks.onnx_nan import keep_nan
@@ -54,9 +54,9 @@ def export_onnx(
         names = _names(graph, len(checks[0].outputs))
         # An example with a batch of one would fix the batch at one.
         arrays = [np.concatenate([array, array]) for array in checks[0].arrays]
-        framework = importlib.import_module(f"ports.frameworks.{opened.framework}.export")
+        adapter = ADAPTERS[opened.framework]
         failures: list[PortsError] = []
-        for exporter in framework.exporters(source, graph, names, arrays, opset):
+        for exporter in adapter.exporters(source, graph, names, arrays, opset):
             report = Report(
                 True, not_compared=[*opened.not_compared], source=source.framework.label
             )

@@ -10,21 +10,12 @@ from ports.conversion import backward, training
 from ports.conversion.verify import verify
 from ports.errors import PortsError, listed
 from ports.framework import Framework
-from ports.frameworks.keras import write as keras_writer
-from ports.frameworks.torch import write as torch_writer
+from ports.frameworks.adapter import ADAPTERS
 from ports.graph.core import Graph, Unsupported
 from ports.graph.training import Parts
 from ports.report.result import Report
 from ports.sources.given import Given
 from ports.sources.reading import graph_of
-
-WRITERS = {Framework.KERAS: keras_writer.write, Framework.TORCH: torch_writer.write}
-WAYS_OUT = {
-    Framework.TORCH: (
-        "Port each with ports.register in a --custom-objects file, or change the model."
-    ),
-    Framework.KERAS: "Write these with other functions: docs/support.md lists those that are read.",
-}
 
 
 def write_verified(
@@ -39,12 +30,13 @@ def write_verified(
     if opened.framework == to:
         raise PortsError(f"That is a {to.label} model already.")
     parts = opened.parts if opened.parts and parts == Parts() else parts
-    training.check_parts(opened, parts)
+    adapter = ADAPTERS[opened.framework]
+    adapter.check_parts(opened, parts)
     source = sources.source_of(opened, given)
     with effects.stateless(source, given):
         graph = graph_of(source, given)
-        _refuse_unsupported(graph, WAYS_OUT[to])
-    port = WRITERS[to](graph, draft, keep_layout)
+        _refuse_unsupported(graph, adapter.way_around_unsupported)
+    port = ADAPTERS[to].write_port(graph, draft, keep_layout)
     runner.folder = draft
     cases = Cases(source, port.plan, given)
     in_training = backward.check(source, port, cases, runner)  # first, for the notes that it makes

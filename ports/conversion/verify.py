@@ -9,6 +9,7 @@ from ports.checking import layers
 from ports.checking.cases import Case, Cases
 from ports.checking.judge import Difference, Judge, View
 from ports.checking.worker import PortRaisedError, Runner
+from ports.checking.written_port import WrittenPort
 from ports.errors import MismatchError
 from ports.framework import Framework
 from ports.frameworks.loaded import Result, sample
@@ -28,7 +29,7 @@ def verify(source: Source, port: Port, cases: Cases, runner: Runner) -> Report:
     verifier = Verifier(port, Judge(cases, report), runner)
     ordinary = [cases[0], cases[1]]
     for case in ordinary:
-        runner.ask("port.run", verifier.inputs(case.arrays), [])
+        runner.ask(WrittenPort.run, verifier.inputs(case.arrays), [])
     further = verifier.judge.further_cases()
     first = [*itertools.islice(further, 1)]  # while the port works
     for case, result in zip(ordinary, [runner.receive() for _ in ordinary], strict=True):
@@ -55,7 +56,7 @@ class Verifier:
         return [*map(np.transpose, arrays, self.port.input_orders)]
 
     def outputs(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        self.runner.ask("port.outputs", self.inputs(arrays))
+        self.runner.ask(WrittenPort.outputs, self.inputs(arrays))
         return self.runner.receive()
 
     def check_outputs(self, case: Case, outputs: list[np.ndarray]) -> None:
@@ -92,7 +93,9 @@ class Verifier:
         return matches
 
     def _going_on_from(self, case: Case, probes: list[layers.Probe]) -> list[layers.Match]:
-        self.runner.ask("port.run", self.inputs(case.arrays), [probe.expected for probe in probes])
+        self.runner.ask(
+            WrittenPort.run, self.inputs(case.arrays), [probe.expected for probe in probes]
+        )
         return self._matches(case, probes, self.runner.receive())
 
 

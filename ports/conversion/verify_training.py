@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -13,9 +12,10 @@ from ports.checking import gradients, steps
 from ports.checking.cases import Case
 from ports.checking.steps import Arrays
 from ports.checking.worker import Runner
+from ports.checking.written_port import WrittenPort
 from ports.conversion.confidence import confident_weights, on_usual_scale
-from ports.conversion.teachers import Teacher
 from ports.errors import MismatchError, ModelError
+from ports.frameworks.learner import Teacher
 from ports.frameworks.writing import Port
 from ports.graph.orders import without
 from ports.graph.training import Gradients, UnportableError, made_up_targets
@@ -42,7 +42,7 @@ class Check:
         own = {weight: array for weight, array in self.source.weights().items() if weight in real}
         self._confident_predictions(smallest, own, real)
         repeating = self._repeating_ids(smallest) if self.sparse else None
-        has_penalty = self.from_keras and self.source.penalty().gradients
+        has_penalty = bool(self.source.penalty().gradients)
         if self.teacher.constrains or has_penalty:
             self._at_made_up_weights(own, steps.SMALL_WEIGHTS)
             self._assign(own)
@@ -52,15 +52,14 @@ class Check:
         if self.teacher.constrains:
             self._at_made_up_weights(own, steps.LARGE_WEIGHTS)
 
-    def _ask(self, method: str, *arguments: Any) -> None:
-        self.runner.ask("port_training.learn", method, *arguments)
-
     def _ask_gradients(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> None:
         moved = []
         for term, target, order in zip(self.terms, targets, self.port.output_orders, strict=True):
             classes = [term.axis % len(order)] if term and term.sparse else []
             moved.append(target.transpose(without(order, classes)))
-        self._ask("gradients", [*map(np.transpose, inputs, self.port.input_orders)], moved)
+        self.runner.ask(
+            WrittenPort.gradients, [*map(np.transpose, inputs, self.port.input_orders)], moved
+        )
 
     def _usual_batches(self, cases: list[Case]) -> Arrays:
         """Gives the gradients of one of them."""
@@ -146,15 +145,19 @@ class Check:
 
     def _assign(self, weights: Arrays, others: Arrays | None = None) -> None:
         """`others` stay as they are, where the port holds them in one tensor with these."""
-        self._ask("assign", self.port.as_ported((others or {}) | weights))
+        self.runner.ask(WrittenPort.assign, self.port.as_ported((others or {}) | weights))
         self.source.assign(weights)
         self.runner.receive()
 
     def _apply(self, given: Arrays, sparse: bool = False) -> tuple[Arrays, Arrays]:
         """The weights after a step on these gradients: the port's, and the source's."""
-        in_keras = "apply_sparse" if sparse else "apply"
-        self._ask("apply" if self.from_keras else in_keras, self.port.as_ported(given))
-        after = getattr(self.source, in_keras if self.from_keras else "apply")(given)
+        ported = self.port.as_ported(given)
+        if sparse:
+            self.runner.ask(WrittenPort.apply_sparse, ported)
+            after = self.source.apply_sparse(given)
+        else:
+            self.runner.ask(WrittenPort.apply, ported)
+            after = self.source.apply(given)
         return self.runner.receive(), {weight: after[weight] for weight in given}
 
     def _update_error(
@@ -200,7 +203,7 @@ class Check:
             raise UnportableError(f"once constrained, the values of {name} differ by {error:.1e}")
 
     def _penalties(self) -> None:
-        self._ask("penalty")
+        self.runner.ask(WrittenPort.penalty)
         expected, actual = self.source.penalty(), self.runner.receive()
         errors = steps.own_scale_errors(actual.gradients, self.port.as_ported(expected.gradients))
         errors["the weights"] = tolerances.relative_error(actual.loss, expected.loss)

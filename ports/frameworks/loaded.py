@@ -3,7 +3,7 @@
 import types
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -31,7 +31,6 @@ class LoadedPort:
     folder: Path
     model: Any
     output_keys: list[str] | None = None  # known once it has run
-    learner: Any = None  # made from its training.py, when that is first asked for
 
 
 @dataclass
@@ -81,6 +80,17 @@ class Result:
     outputs: list[np.ndarray]
     tensors: list[Sample]  # everything that the port computed on the way, in order
     trainable_parameters: int
+
+
+class PortFunctions(Protocol):
+    """A framework's `port.py`."""
+
+    def load(self, folder: Path) -> LoadedPort: ...
+
+    def outputs(self, port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]: ...
+
+    def run(self, port: LoadedPort, arrays: list[np.ndarray], expected: list[Expected]) -> Result:
+        """With what it computes on the way."""
 
 
 def execute(path: Path) -> types.ModuleType:

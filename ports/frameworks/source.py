@@ -12,12 +12,15 @@ from ports.frameworks.structures import Naming
 from ports.frameworks.thresholds import Thresholds
 from ports.graph.core import Value
 
+# What a model is said to take, by position or by name. None leaves that to the model.
+InputSpecs = list[Value] | dict[str, Value] | None
 # Hears of each layer's call by a key, with its results. It may give arrays to go on with instead.
 OnLayer = Callable[[Any, list[Any]], list[np.ndarray | None] | None]
 
 
 class Source(Protocol):
     framework: Framework
+    name: str
     inputs: list[Value]
     input_naming: Naming
     output_naming: Naming  # known once it has run

@@ -1,11 +1,13 @@
 """A training setup of either framework: the loss, the optimizer, and how far it has come."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from ports.errors import PortsError, explained
 from ports.graph.core import Weight
 
 
@@ -145,3 +147,24 @@ class Parts:
     optimizer_state: Any = None
     steps_per_epoch: int = 1  # of the optimizer, for each of the scheduler
     class_weight: Any = None  # for a Keras model
+
+    @property
+    def has_torch_parts(self) -> bool:
+        return any((self.optimizer, self.loss, self.scheduler, self.clip, self.optimizer_state))
+
+
+def class_weights(given: Any, classes: int) -> tuple[float, ...] | None:
+    """As `fit` reads them: a class that is not named weighs one."""
+    if given is None:
+        return None
+    with explained('The class weights must be like {"0": 1, "1": 5}'):
+        given = json.loads(given) if isinstance(given, str) else given
+        weights = {
+            int(k): float(v)
+            for k, v in (given.items() if isinstance(given, dict) else enumerate(given))
+        }
+    if not weights.keys() <= {*range(classes := max(classes, 2))}:
+        raise PortsError(
+            f"The model has classes 0 to {classes - 1}, and the class weights name others."
+        )
+    return tuple(weights.get(label, 1.0) for label in range(classes))

@@ -1,13 +1,12 @@
 """From what the user names as a model to a live one."""
 
-import copy
 import functools
 import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,9 +17,10 @@ from ports import tolerances
 from ports.errors import PortsError, explained
 from ports.framework import KERAS_AND_TORCH, Framework
 from ports.frameworks import user_code
-from ports.frameworks.keras import compiled, load
-from ports.frameworks.keras.compiled import Compiled
+from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.loaded import execute
+from ports.frameworks.opened import CustomObjects, Opened, read_custom_objects
+from ports.frameworks.source import Source
 from ports.graph.training import Parts
 from ports.report.result import Report
 from ports.sources.given import Given
@@ -34,9 +34,8 @@ FRAMEWORKS = {
     "tensorflow": Framework.KERAS,
 }
 
-Arguments = Mapping[
-    Framework, dict[str, Any] | None
-]  # for code that makes a model, by its framework
+# For code that makes a model, by its framework.
+Arguments = Mapping[Framework, dict[str, Any] | None]
 
 
 @dataclass(frozen=True)
@@ -45,36 +44,8 @@ class Options:
 
     weights: str | os.PathLike[str] | None = None
     args: dict[str, Any] | None = None
-    custom_objects: Any = None
+    custom_objects: CustomObjects = None
     trust: bool = False
-
-
-@dataclass
-class Opened:
-    model: Any
-    pending_weights: Path | None = None
-    not_compared: list[str] = field(default_factory=list)
-    input_shapes: list[str] | None = None  # what a run or a converted folder takes
-    trained: bool = True  # false where code built it, and no weights were given
-    live: bool = False
-    compiled: Compiled | None = None
-    trust: bool = False
-    parts: Parts | None = None  # the setup of a PyTorch run
-    make_again: Callable[[], Any] | None = None  # where a class or a function made it
-    shared: bool = False  # the caller holds it too
-    architecture: Path | None = None  # a file that has no weights
-
-    @property
-    def framework(self) -> Framework:
-        if isinstance(self.model, Path):
-            return Framework.ONNX
-        if load.keras_version(self.model):
-            return Framework.KERAS
-        if any(base.__module__ == "torch.nn.modules.module" for base in type(self.model).__mro__):
-            return Framework.TORCH
-        raise PortsError(
-            f"Expected a Keras or PyTorch model, and got a {type(self.model).__name__}."
-        )
 
 
 def is_run(model: Any) -> bool:
@@ -153,13 +124,7 @@ def _loads_its_own_weights(opened: Opened) -> bool:
     if opened.make_again is None:
         return False
 
-    def arrays(model: Any) -> list[Any]:
-        if opened.framework is Framework.KERAS:
-            return model.get_weights() if model.built else []
-        from ports.frameworks.torch.load import made_parameters
-
-        return made_parameters(model)
-
+    arrays = ADAPTERS[opened.framework].made_weights
     first, second = arrays(opened.model), arrays(opened.make_again())
     return bool(first) and all(map(np.array_equal, first, second))
 
@@ -169,7 +134,7 @@ def _open(model: Any, options: Options, arguments: Arguments, flag: str) -> Open
     if named and (Path(model).exists() or not user_code.REFERENCE.fullmatch(str(model))):
         opened = _open_path(Path(model), options)
     else:
-        load.read_custom_objects(options.custom_objects)  # for its `ports.register` calls
+        read_custom_objects(options.custom_objects)  # for its `ports.register` calls
         if named:
             opened = _open_code(str(model), arguments, flag)
         else:
@@ -220,16 +185,7 @@ def _with_weights(opened: Opened, file: str | os.PathLike[str] | None, flag: str
     opened.trained |= bool(weights)
     if not opened.trained:
         opened.not_compared.append(UNTRAINED)
-    if opened.framework is Framework.TORCH:
-        from ports.frameworks.torch import load as torch_load
-
-        opened.model = torch_load.unwrapped(opened.model)
-        if weights:
-            opened.model = copy.deepcopy(opened.model) if opened.shared else opened.model
-            torch_load.load_weights(opened.model, weights, opened.trust)
-    elif opened.framework is Framework.KERAS:
-        opened.pending_weights = weights or opened.pending_weights
-        opened.compiled = opened.compiled or compiled.of_model(opened.model)
+    ADAPTERS[opened.framework].prepare(opened, weights)
     return opened
 
 
@@ -252,37 +208,17 @@ def _open_path(path: Path, options: Options) -> Opened:
             return Opened(execute(path / "model.py").load(), input_shapes=shapes)
     if path.suffix.lower() == ".onnx":
         return Opened(path)
-    if path.suffix.lower() in TORCH_SUFFIXES:
-        from ports.frameworks.torch.load import load_module
-
-        return Opened(load_module(path, options.trust))
-    loaded = load.load_file(path, options.custom_objects, options.trust)
-    return Opened(
-        loaded.model,
-        loaded.pending_weights,
-        loaded.not_compared,
-        trained=loaded.has_weights,
-        compiled=loaded.compiled,
-        architecture=None if loaded.has_weights else path,
-    )
+    framework = Framework.TORCH if path.suffix.lower() in TORCH_SUFFIXES else Framework.KERAS
+    return ADAPTERS[framework].open_file(path, options.custom_objects, options.trust)
 
 
-def source_of(opened: Opened, given: Given) -> Any:
+def source_of(opened: Opened, given: Given) -> Source:
     """The model, ready to be called on arrays."""
     if opened.framework is Framework.ONNX:
         from ports.frameworks.onnx import Source as OnnxSource
 
         return OnnxSource(opened.model)
-    if opened.framework is Framework.TORCH:
-        from ports.frameworks.torch.run import Source as TorchSource
-
-        return TorchSource(opened.model, given.specs or Given(opened.input_shapes, None).specs)
-    from ports.frameworks.keras.run import Source
-
-    source = Source(opened.model, given.specs, closes_axes=bool(given.hints))
-    source.build()
-    if opened.pending_weights:
-        if opened.shared:
-            load.restore_weights_on_return(opened.model)
-        load.load_weights(opened.model, opened.pending_weights)
-    return source
+    inputs = given.specs
+    if not inputs and opened.framework is Framework.TORCH:  # a Keras model says what it takes
+        inputs = Given(opened.input_shapes, None).specs
+    return ADAPTERS[opened.framework].source(opened, inputs, closes_axes=bool(given.hints))

@@ -1,38 +1,22 @@
 """From an opened model to its graph."""
 
 from contextlib import suppress
-from typing import Any
 
 from ports.errors import PortsError
 from ports.framework import Framework
+from ports.frameworks.adapter import ADAPTERS
+from ports.frameworks.source import Source
 from ports.graph.core import Graph, signature_taking
-from ports.graph.signature import FIX_THE_SIZE, Signature
+from ports.graph.signature import Signature
 from ports.sources.given import Given
 from ports.sources.sizes import for_tracing
 
 
-def graph_of(source: Any, given: Given) -> Graph:
-    if source.framework is Framework.KERAS:
-        graph = _keras_graph(source, given)
-        if graph.signature.unfollowed:
-            raise PortsError(graph.signature.unfollowed, FIX_THE_SIZE)
-        return graph
-    from ports.frameworks.torch.read import read
-
-    return read(source, for_tracing(source.inputs, given))
+def graph_of(source: Source, given: Given) -> Graph:
+    return ADAPTERS[source.framework].read_graph(source, for_tracing(source.inputs, given))
 
 
-def _keras_graph(source: Any, given: Given) -> Graph:
-    from ports.frameworks.keras.read import read
-
-    for series in for_tracing(source.inputs, given):  # a branch may hold at the first size only
-        graph = read(source, next(series))
-        if not graph.signature.unfollowed:
-            break
-    return graph
-
-
-def outline_of(source: Any, given: Given) -> Graph:
+def outline_of(source: Source, given: Given) -> Graph:
     """The graph, by which suitable inputs are chosen; where it cannot be read, its signature."""
     if source.framework is Framework.ONNX:
         return Graph("", source.inputs, signature=signature_of(source, given))
@@ -42,13 +26,9 @@ def outline_of(source: Any, given: Given) -> Graph:
         return Graph(source.name, source.inputs, signature=signature_of(source, given))
 
 
-def signature_of(source: Any, given: Given) -> Signature:
+def signature_of(source: Source, given: Given) -> Signature:
     """Also for a model whose ops cannot be read. One that cannot be traced has only its inputs."""
-    with suppress(PortsError):
-        if source.framework is Framework.TORCH:
-            from ports.frameworks.torch.read import read_signature
-
-            return read_signature(source, for_tracing(source.inputs, given))
-        if source.framework is Framework.KERAS:
-            return _keras_graph(source, given).signature
+    if adapter := ADAPTERS.get(source.framework):
+        with suppress(PortsError):
+            return adapter.read_signature(source, for_tracing(source.inputs, given))
     return signature_taking(source.inputs)

@@ -19,14 +19,13 @@ from ports.comparison.training.batches import Batch
 from ports.comparison.training.causes import Records
 from ports.comparison.training.linked_weights import LinkedWeights
 from ports.comparison.training.steps import Steps
-from ports.conversion.training import class_weights
 from ports.errors import ModelError, PortsError
 from ports.framework import Framework
 from ports.frameworks.keras import optimizer as keras_optimizer
 from ports.frameworks.keras import setup as keras_setup
 from ports.frameworks.torch import losses
 from ports.frameworks.torch import setup as torch_setup
-from ports.graph.training import Parts, Term, UnportableError
+from ports.graph.training import Parts, Term, UnportableError, class_weights
 from ports.report.causes import Cause, Scope, Stage
 from ports.report.result import Finding, Report
 

@@ -5,24 +5,13 @@ Files are loaded uncompiled and read here, since Keras drops the state of some w
 
 import json
 import zipfile
-from dataclasses import dataclass, field
 from typing import Any
 
 import h5py
 import numpy as np
 
 from ports.frameworks.keras.saved import SavedModel, archived_weights
-
-
-@dataclass
-class Compiled:
-    optimizer: Any  # as Keras serialises it; of a live model, the object
-    loss: Any  # None where the model has a `train_step` or losses of its own
-    loss_weights: Any
-    state: list[np.ndarray] = field(default_factory=list)  # in the order of its variables
-    version: str = ""
-    weight_names: dict[str, list[str]] = field(default_factory=dict)  # by layer, when it was saved
-    lost: str = ""  # why there is no state, where the file may have some
+from ports.frameworks.opened import Compiled
 
 
 def of_model(model: Any) -> Compiled | None:

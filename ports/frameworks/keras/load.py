@@ -9,7 +9,6 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,28 +17,12 @@ import h5py
 import numpy as np
 
 from ports.errors import PortsError, explained
-from ports.frameworks import user_code
 from ports.frameworks.host import borrowed
-from ports.frameworks.keras.compiled import Compiled, of_file
+from ports.frameworks.keras.compiled import of_file
 from ports.frameworks.keras.saved import SavedModel, inspect_saved, weights_suffix
 from ports.frameworks.keras.screening import Screened, screen
+from ports.frameworks.opened import CustomObjects, Opened, keras_version, read_custom_objects
 from ports.frameworks.process import prefer_keras_2, without_extras
-
-
-@dataclass
-class Loaded:
-    model: Any
-    pending_weights: Path | None = None  # for a model that may have to be called first
-    not_compared: list[str] = field(default_factory=list)
-    compiled: Compiled | None = None
-    has_weights: bool = True
-
-
-def keras_version(item: Any) -> int | None:
-    """The major version of the Keras that a layer, or a layer class, belongs to."""
-    classes = (item if isinstance(item, type) else type(item)).__mro__
-    packages = {base.__module__.partition(".")[0] for base in classes if base.__name__ == "Layer"}
-    return 2 if "tf_keras" in packages else 3 if "keras" in packages else None
 
 
 def import_keras(major: int) -> ModuleType:
@@ -49,7 +32,7 @@ def import_keras(major: int) -> ModuleType:
         return importlib.import_module("tf_keras" if major == 2 else "keras")
 
 
-def load_file(path: Path, custom_objects: Any, trust: bool) -> Loaded:
+def load_file(path: Path, custom_objects: CustomObjects, trust: bool) -> Opened:
     if (path / "saved_model.pb").exists():
         import_keras(2)
     saved = inspect_saved(path)
@@ -75,13 +58,11 @@ def load_file(path: Path, custom_objects: Any, trust: bool) -> Loaded:
         model = _build(keras, saved, screened, custom, trust)
     own = path / "variables/variables" if saved.form == "folder" else None
     with explained(f"{path} is truncated or damaged"):
-        return Loaded(model, own, screened.not_compared, of_file(saved), saved.form != "json")
-
-
-def read_custom_objects(given: Any) -> dict[str, Any]:
-    if given is None or isinstance(given, dict):
-        return dict(given or {})
-    return user_code.definitions(Path(given))
+        compiled = of_file(saved)
+    opened = Opened(model, own, screened.not_compared, compiled=compiled)
+    if saved.form == "json":
+        opened.trained, opened.architecture = False, path
+    return opened
 
 
 def load_weights(model: Any, path: Path) -> None:

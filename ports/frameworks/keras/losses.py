@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from ports.errors import users_code
-from ports.frameworks.keras.compiled import Compiled
 from ports.frameworks.keras.run import Source
+from ports.frameworks.opened import Compiled
 from ports.graph.core import Graph, Weight
 from ports.graph.training import Term, UnportableError, rounded
 

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from ports.errors import ModelError, users_code
 from ports.frameworks.keras import layers
-from ports.frameworks.keras.compiled import Compiled
 from ports.frameworks.keras.losses import is_stock
 from ports.frameworks.keras.run import Source
+from ports.frameworks.opened import Compiled
 from ports.graph.core import Weight
 from ports.graph.training import Optimizer, Schedule, UnportableError, rounded
 

@@ -1,6 +1,5 @@
 """Taking steps with a written Keras port's `training.py`."""
 
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -11,14 +10,10 @@ from ports.frameworks.loaded import LoadedPort, execute
 from ports.frameworks.structures import mapped
 
 
-def learn(port: LoadedPort, method: str, *arguments: Any) -> Any:
-    port.learner = port.learner or _learner(port.model, port.folder)
-    return getattr(port.learner, method)(*arguments)
-
-
-def _learner(model: Any, folder: Path) -> Learner:
+def learner_of(port: LoadedPort) -> Learner:
+    model = port.model
     with users_code():
-        execute(folder / "training.py").compile_model(model, run_eagerly=True)
+        execute(port.folder / "training.py").compile_model(model, run_eagerly=True)
 
     def pack(inputs: list[Any], targets: list[Any]) -> tuple[Any, Any]:
         x, remaining = [*map(keras.ops.array, inputs)], map(keras.ops.array, targets)

@@ -13,6 +13,7 @@ from tensorflow.python.framework import op_callbacks
 from ports.errors import ModelError, our_code, users_code
 from ports.frameworks import rehearsal
 from ports.frameworks.keras import layers, listener
+from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.steady import steady
 from ports.frameworks.loaded import LoadedPort
 from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass, Step
@@ -161,15 +162,15 @@ def _dense(gradient: Any, like: Any) -> np.ndarray:
     return np.asarray(tf.convert_to_tensor(gradient))
 
 
-def has_own_code(source: Any) -> bool:
+def has_own_code(source: Source) -> bool:
     return any(map(_is_custom, filter(layers.is_layer, layers.operations(source.model))))
 
 
-def of_source(source: Any) -> Rehearsal:
+def of_source(source: Source) -> Rehearsal:
     return Rehearsal(source.model, source.call, {_name(v): v for v in source.model.weights})
 
 
-def on_port(port: LoadedPort, method: str, *arguments: Any) -> Any:
+def of_port(port: LoadedPort) -> Rehearsal:
     model = port.model
 
     def invoke(inputs: list[Any], training: bool) -> Any:
@@ -180,4 +181,4 @@ def on_port(port: LoadedPort, method: str, *arguments: Any) -> Any:
         for layer in model.layers
         for place, weight in enumerate(layer.weights)
     }
-    return getattr(Rehearsal(model, invoke, variables), method)(*arguments)
+    return Rehearsal(model, invoke, variables)

@@ -14,7 +14,7 @@ from ports.errors import PortsError, explained, users_code
 from ports.framework import Framework
 from ports.frameworks.keras import layers, thresholds
 from ports.frameworks.keras.listener import listening
-from ports.frameworks.keras.load import keras_version
+from ports.frameworks.opened import keras_version
 from ports.frameworks.rounding import Rounding
 from ports.frameworks.source import OnLayer
 from ports.frameworks.structures import Naming, flatten, in_order

@@ -11,9 +11,9 @@ import tensorflow as tf
 from ports.errors import users_code
 from ports.frameworks.keras import layers, losses, state
 from ports.frameworks.keras import optimizer as optimizers
-from ports.frameworks.keras.compiled import Compiled
 from ports.frameworks.keras.learner import Learner
 from ports.frameworks.keras.run import Source
+from ports.frameworks.opened import Compiled
 from ports.frameworks.structures import flatten, mapped
 from ports.graph.core import Graph
 from ports.graph.training import Setup, Term

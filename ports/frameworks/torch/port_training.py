@@ -7,7 +7,7 @@ import torch
 
 from ports.errors import users_code
 from ports.frameworks.loaded import LoadedPort, execute
-from ports.frameworks.torch.learner import Learner, differentiated
+from ports.frameworks.torch.learner import Arrays, Learner, differentiated
 from ports.graph.training import Gradients
 
 
@@ -27,6 +27,10 @@ class PortLearner(Learner):
         x = inputs if len(inputs) > 1 else inputs[0]
         return self.training.train_step(self.model, idle, x, given)
 
+    def apply_sparse(self, gradients: Arrays) -> Arrays:
+        """PyTorch's optimizer gets an embedding's gradient whole, as any other."""
+        return self.apply(gradients)
+
     def penalty(self) -> Gradients:
         """The share of the loss that the weights alone decide, and the gradients that it has."""
         if not hasattr(self.training, "penalty"):
@@ -39,8 +43,3 @@ class PortLearner(Learner):
             return total
 
         return differentiated(self.model, backward)
-
-
-def learn(port: LoadedPort, method: str, *arguments: Any) -> Any:
-    port.learner = port.learner or PortLearner(port)
-    return getattr(port.learner, method)(*arguments)

@@ -14,6 +14,7 @@ from ports.frameworks.loaded import LoadedPort
 from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.journal import journalled
+from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.slots import as_array, state_of
 from ports.frameworks.torch.steady import Steady, steady
 from ports.frameworks.torch.trace import tensors_in
@@ -95,13 +96,13 @@ def _is_custom(module: nn.Module) -> bool:
     return bool(has_hooks) or has_functions or not is_stock
 
 
-def has_own_code(source: Any) -> bool:
+def has_own_code(source: Source) -> bool:
     return any(map(_is_custom, source.model.modules()))
 
 
-def of_source(source: Any) -> Rehearsal:
+def of_source(source: Source) -> Rehearsal:
     return Rehearsal(source.model, source.call)
 
 
-def on_port(port: LoadedPort, method: str, *arguments: Any) -> Any:
-    return getattr(Rehearsal(port.model, lambda model, xs: model(*xs)), method)(*arguments)
+def of_port(port: LoadedPort) -> Rehearsal:
+    return Rehearsal(port.model, lambda model, xs: model(*xs))

@@ -1,0 +1,59 @@
+"""What the worker's process can be asked to do with a written port."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from ports.framework import Framework
+from ports.frameworks.adapter import ADAPTERS
+from ports.frameworks.learner import Learner
+from ports.frameworks.loaded import Expected, Result
+from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents, Pass, Step
+from ports.graph.training import Gradients
+
+Tensors = dict[str, np.ndarray]  # by the port's names for them
+
+
+class WrittenPort:
+    def __init__(self, framework: Framework, folder: Path) -> None:
+        self._adapter = ADAPTERS[framework]
+        self._functions = self._adapter.port_functions()
+        self._port = self._functions.load(folder)
+
+    def outputs(self, arrays: Arrays) -> Arrays:
+        return self._functions.outputs(self._port, arrays)
+
+    def run(self, arrays: Arrays, expected: list[Expected]) -> Result:
+        return self._functions.run(self._port, arrays, expected)
+
+    # As a `Rehearsal`
+
+    def backward(
+        self, arrays: Arrays, cotangents: Cotangents, adjustments: tuple[Adjustment, ...]
+    ) -> Pass:
+        return self._adapter.port_rehearsal(self._port).backward(arrays, cotangents, adjustments)
+
+    def steps(self, arrays: Arrays, training: bool) -> list[Step]:
+        return self._adapter.port_rehearsal(self._port).steps(arrays, training)
+
+    # As a `Learner`, once there is a `training.py`
+
+    @cached_property
+    def _learner(self) -> Learner[str]:
+        return self._adapter.port_learner(self._port)
+
+    def gradients(self, inputs: Arrays, targets: Arrays) -> Gradients:
+        return self._learner.gradients(inputs, targets)
+
+    def penalty(self) -> Gradients:
+        return self._learner.penalty()
+
+    def apply(self, gradients: Tensors) -> Tensors:
+        return self._learner.apply(gradients)
+
+    def apply_sparse(self, gradients: Tensors) -> Tensors:
+        return self._learner.apply_sparse(gradients)
+
+    def assign(self, weights: Tensors) -> None:
+        self._learner.assign(weights)

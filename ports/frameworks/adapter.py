@@ -1,0 +1,110 @@
+"""All that `sources/`, `checking/` and `conversion/` ask of Keras or PyTorch.
+
+Each method imports only what it needs, when it is called. So writing a port does not import the
+framework that it is written in, and a command pays only for what it uses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from ports.framework import Framework
+from ports.frameworks.keras.adapter import KerasAdapter
+from ports.frameworks.torch.adapter import TorchAdapter
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ports.frameworks.learner import Learner, Teacher
+    from ports.frameworks.loaded import LoadedPort, PortFunctions
+    from ports.frameworks.onnx import Exporter, Names
+    from ports.frameworks.opened import CustomObjects, Opened
+    from ports.frameworks.rehearsal import Rehearsal
+    from ports.frameworks.source import InputSpecs, Source
+    from ports.frameworks.writing import Port
+    from ports.graph.core import Graph
+    from ports.graph.signature import Shapes, Signature
+    from ports.graph.training import Parts, Setup
+
+OwnSource = TypeVar("OwnSource", bound="Source")  # the framework's own class of it
+
+
+class Adapter(Protocol[OwnSource]):
+    runs_a_copy: bool  # of the user's model, so that our calls cannot change theirs
+    way_around_unsupported: str  # what to do about layers that are not read
+
+    # Opening a model
+
+    def open_file(self, path: Path, custom_objects: CustomObjects, trust: bool) -> Opened: ...
+
+    def made_weights(self, model: Any) -> list[np.ndarray]:
+        """Those that a new model has before it is called."""
+
+    def prepare(self, opened: Opened, weights: Path | None) -> None:
+        """Finish opening it. `weights` is a file to load in place of its own."""
+
+    def source(self, opened: Opened, inputs: InputSpecs, closes_axes: bool) -> OwnSource:
+        """With `closes_axes`, `inputs` fix the sizes of axes that the model declares open."""
+
+    # Reading it. Each attempt is a series of shapes to trace at, best first.
+
+    def read_graph(self, source: OwnSource, attempts: Iterable[Iterator[Shapes]]) -> Graph: ...
+
+    def read_signature(self, source: OwnSource, attempts: Iterable[Iterator[Shapes]]) -> Signature:
+        """Also for a model whose ops cannot be read."""
+
+    def has_own_code(self, source: OwnSource) -> bool:
+        """Whether calling it runs code of the user's, which may have effects."""
+
+    def rehearsal(self, source: OwnSource) -> Rehearsal: ...
+
+    def exporters(
+        self, source: OwnSource, graph: Graph, names: Names, example: list[np.ndarray], opset: int
+    ) -> Iterator[Exporter]:
+        """The ways to write it as ONNX, best first."""
+
+    # Reading its training setup
+
+    def check_parts(self, opened: Opened, parts: Parts) -> None:
+        """Refuse parts that are for the other framework, or that make only half a setup."""
+
+    def has_setup(self, opened: Opened, parts: Parts) -> bool:
+        """Raises `UnportableError` where the model trains by methods of its own."""
+
+    def read_setup(
+        self,
+        opened: Opened,
+        source: OwnSource,
+        graph: Graph,
+        inputs: list[np.ndarray],
+        parts: Parts,
+    ) -> AbstractContextManager[Teacher]:
+        """Meanwhile the source can take steps. It then ends as it began."""
+
+    def missing_parts(self, parts: Parts) -> Iterator[str]:
+        """What a training script may have had that neither the file nor `parts` hold."""
+
+    # Writing a port in this framework
+
+    def write_port(self, graph: Graph, folder: Path, keep_layout: bool) -> Port: ...
+
+    def write_setup(self, setup: Setup, port: Port, folder: Path) -> None: ...
+
+    # Running that port, in the worker's process
+
+    def port_functions(self) -> PortFunctions: ...
+
+    def port_rehearsal(self, port: LoadedPort) -> Rehearsal: ...
+
+    def port_learner(self, port: LoadedPort) -> Learner[str]:
+        """It takes the steps of the port's `training.py`."""
+
+
+# Any, since a source only ever goes back to the adapter of its own framework.
+ADAPTERS: dict[Framework, Adapter[Any]] = {
+    Framework.KERAS: KerasAdapter(),
+    Framework.TORCH: TorchAdapter(),
+}

@@ -1,0 +1,145 @@
+"""Keras behind the protocol of `frameworks/adapter.py`, which says what each method is for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ports.errors import PortsError
+from ports.frameworks.opened import CustomObjects, Opened
+from ports.graph.signature import FIX_THE_SIZE, Shapes, Signature
+from ports.graph.training import Parts, Setup, UnportableError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ports.frameworks.keras.run import Source
+    from ports.frameworks.learner import Learner, Teacher
+    from ports.frameworks.loaded import LoadedPort, PortFunctions
+    from ports.frameworks.onnx import Exporter, Names
+    from ports.frameworks.rehearsal import Rehearsal
+    from ports.frameworks.source import InputSpecs
+    from ports.frameworks.writing import Port
+    from ports.graph.core import Graph
+
+
+class KerasAdapter:
+    runs_a_copy = False
+    way_around_unsupported = (
+        "Port each with ports.register in a --custom-objects file, or change the model."
+    )
+
+    def open_file(self, path: Path, custom_objects: CustomObjects, trust: bool) -> Opened:
+        from ports.frameworks.keras import load
+
+        return load.load_file(path, custom_objects, trust)
+
+    def made_weights(self, model: Any) -> list[np.ndarray]:
+        return model.get_weights() if model.built else []
+
+    def prepare(self, opened: Opened, weights: Path | None) -> None:
+        from ports.frameworks.keras import compiled
+
+        opened.pending_weights = weights or opened.pending_weights
+        opened.compiled = opened.compiled or compiled.of_model(opened.model)
+
+    def source(self, opened: Opened, inputs: InputSpecs, closes_axes: bool) -> Source:
+        from ports.frameworks.keras import load, run
+
+        source = run.Source(opened.model, inputs, closes_axes)
+        source.build()
+        if opened.pending_weights:
+            if opened.shared:
+                load.restore_weights_on_return(opened.model)
+            load.load_weights(opened.model, opened.pending_weights)
+        return source
+
+    def read_graph(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
+        graph = self._best_graph(source, attempts)
+        if graph.signature.unfollowed:
+            raise PortsError(graph.signature.unfollowed, FIX_THE_SIZE)
+        return graph
+
+    def read_signature(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Signature:
+        return self._best_graph(source, attempts).signature
+
+    def _best_graph(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
+        from ports.frameworks.keras import read
+
+        for series in attempts:  # a branch may hold at the first size only
+            graph = read.read(source, next(series))
+            if not graph.signature.unfollowed:
+                break
+        return graph
+
+    def has_own_code(self, source: Source) -> bool:
+        from ports.frameworks.keras import rehearsal
+
+        return rehearsal.has_own_code(source)
+
+    def rehearsal(self, source: Source) -> Rehearsal:
+        from ports.frameworks.keras import rehearsal
+
+        return rehearsal.of_source(source)
+
+    def exporters(
+        self, source: Source, graph: Graph, names: Names, example: list[np.ndarray], opset: int
+    ) -> Iterator[Exporter]:
+        from ports.frameworks.keras import export
+
+        return export.exporters(source, graph, names, example, opset)
+
+    def check_parts(self, opened: Opened, parts: Parts) -> None:
+        if parts.has_torch_parts:
+            raise PortsError(
+                "A Keras model brings its own optimizer and loss: compile it, and save it."
+            )
+        if parts.class_weight and not opened.compiled:
+            raise PortsError("--class-weight needs a compiled model, and this one is not.")
+
+    def has_setup(self, opened: Opened, parts: Parts) -> bool:
+        from ports.frameworks.keras import state
+
+        # Whatever such methods do in the steps that could be checked, they may do more later.
+        if names := state.own_methods(opened.model):
+            raise UnportableError(f"the model has its own {' and '.join(names)}")
+        return opened.compiled is not None
+
+    def read_setup(
+        self, opened: Opened, source: Source, graph: Graph, inputs: list[np.ndarray], parts: Parts
+    ) -> AbstractContextManager[Teacher]:
+        from ports.frameworks.keras import teacher
+
+        return teacher.teaching(opened, source, graph, inputs, parts)
+
+    def missing_parts(self, parts: Parts) -> Iterator[str]:
+        if not parts.class_weight:
+            yield "class weights (pass --class-weight)"
+        yield "callbacks, such as ReduceLROnPlateau, and sample weights (add them to your loop)"
+
+    def write_port(self, graph: Graph, folder: Path, keep_layout: bool) -> Port:
+        from ports.frameworks.keras import write
+
+        return write.write(graph, folder, keep_layout)
+
+    def write_setup(self, setup: Setup, port: Port, folder: Path) -> None:
+        from ports.frameworks.keras import write_training
+
+        write_training.write_training(setup, port, folder)
+
+    def port_functions(self) -> PortFunctions:
+        from ports.frameworks.keras import port
+
+        return port
+
+    def port_rehearsal(self, port: LoadedPort) -> Rehearsal:
+        from ports.frameworks.keras import rehearsal
+
+        return rehearsal.of_port(port)
+
+    def port_learner(self, port: LoadedPort) -> Learner[str]:
+        from ports.frameworks.keras import port_training
+
+        return port_training.learner_of(port)

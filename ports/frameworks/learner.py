@@ -1,0 +1,39 @@
+"""A model that takes training steps, in two halves: the gradients, and the update from them."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from ports.graph.core import Weight
+from ports.graph.training import Gradients, Setup
+
+Key = TypeVar("Key")  # what it knows a weight by
+
+
+class Learner(Protocol[Key]):
+    def gradients(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Gradients:
+        """In training mode, with nothing random. The weights stay as they are."""
+
+    def penalty(self) -> Gradients:
+        """The share of the loss that the weights alone decide, and the gradients that it has."""
+
+    def apply(self, gradients: dict[Key, np.ndarray]) -> dict[Key, np.ndarray]:
+        """Update the weights that the last batch reached, and give all weights."""
+
+    def apply_sparse(self, gradients: dict[Key, np.ndarray]) -> dict[Key, np.ndarray]:
+        """The same, with an embedding's gradient in the form that the last batch gave it."""
+
+    def weights(self) -> dict[Key, np.ndarray]: ...
+
+    def assign(self, arrays: dict[Key, np.ndarray]) -> None: ...
+
+
+@dataclass
+class Teacher:
+    """The source's side of the check of a `training.py`: its setup, and its own steps."""
+
+    setup: Setup
+    learner: Learner[Weight]  # its arrays are in the layout of the graph's weights
+    constrains: bool  # whether more than the gradients may decide the weights after a step
+    lost: str = ""  # why the optimizer's saved state is

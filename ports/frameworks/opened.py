@@ -1,0 +1,70 @@
+"""A live model, with what is known of it from the way that it was named."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ports.errors import PortsError
+from ports.framework import Framework
+from ports.frameworks import user_code
+from ports.graph.training import Parts
+
+CustomObjects = str | os.PathLike[str] | dict[str, Any] | None  # a file of them, or by name
+
+
+@dataclass
+class Compiled:
+    """How a Keras model was compiled, and its optimizer's state."""
+
+    optimizer: Any  # as Keras serialises it; of a live model, the object
+    loss: Any  # None where the model has a `train_step` or losses of its own
+    loss_weights: Any
+    state: list[np.ndarray] = field(default_factory=list)  # in the order of its variables
+    version: str = ""
+    weight_names: dict[str, list[str]] = field(default_factory=dict)  # by layer, when it was saved
+    lost: str = ""  # why there is no state, where the file may have some
+
+
+@dataclass
+class Opened:
+    model: Any
+    pending_weights: Path | None = None  # for a model that may have to be called first
+    not_compared: list[str] = field(default_factory=list)
+    input_shapes: list[str] | None = None  # what a run or a converted folder takes
+    trained: bool = True  # false where code built it, and no weights were given
+    live: bool = False
+    compiled: Compiled | None = None
+    trust: bool = False
+    parts: Parts | None = None  # the setup of a PyTorch run
+    make_again: Callable[[], Any] | None = None  # where a class or a function made it
+    shared: bool = False  # the caller holds it too
+    architecture: Path | None = None  # a file that has no weights
+
+    @property
+    def framework(self) -> Framework:
+        if isinstance(self.model, Path):
+            return Framework.ONNX
+        if keras_version(self.model):
+            return Framework.KERAS
+        if any(base.__module__ == "torch.nn.modules.module" for base in type(self.model).__mro__):
+            return Framework.TORCH
+        raise PortsError(
+            f"Expected a Keras or PyTorch model, and got a {type(self.model).__name__}."
+        )
+
+
+def keras_version(item: Any) -> int | None:
+    """The major version of the Keras that a layer, or a layer class, belongs to."""
+    classes = (item if isinstance(item, type) else type(item)).__mro__
+    packages = {base.__module__.partition(".")[0] for base in classes if base.__name__ == "Layer"}
+    return 2 if "tf_keras" in packages else 3 if "keras" in packages else None
+
+
+def read_custom_objects(given: CustomObjects) -> dict[str, Any]:
+    if given is None or isinstance(given, dict):
+        return dict(given or {})
+    return user_code.definitions(Path(given))

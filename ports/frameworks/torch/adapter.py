@@ -1,0 +1,137 @@
+"""PyTorch behind the protocol of `frameworks/adapter.py`, which says what each method is for."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ports.errors import PortsError
+from ports.frameworks.opened import CustomObjects, Opened
+from ports.graph.signature import Shapes, Signature
+from ports.graph.training import Parts, Setup
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ports.frameworks.learner import Learner, Teacher
+    from ports.frameworks.loaded import LoadedPort, PortFunctions
+    from ports.frameworks.onnx import Exporter, Names
+    from ports.frameworks.rehearsal import Rehearsal
+    from ports.frameworks.source import InputSpecs
+    from ports.frameworks.torch.run import Source
+    from ports.frameworks.writing import Port
+    from ports.graph.core import Graph
+
+
+class TorchAdapter:
+    runs_a_copy = True
+    way_around_unsupported = (
+        "Write these with other functions: docs/support.md lists those that are read."
+    )
+
+    def open_file(self, path: Path, custom_objects: CustomObjects, trust: bool) -> Opened:
+        from ports.frameworks.torch import load
+
+        return Opened(load.load_module(path, trust))
+
+    def made_weights(self, model: Any) -> list[np.ndarray]:
+        from ports.frameworks.torch import load
+
+        return load.made_parameters(model)
+
+    def prepare(self, opened: Opened, weights: Path | None) -> None:
+        from ports.frameworks.torch import load
+
+        opened.model = load.unwrapped(opened.model)
+        if weights:
+            if opened.shared:
+                opened.model = copy.deepcopy(opened.model)
+            load.load_weights(opened.model, weights, opened.trust)
+
+    def source(self, opened: Opened, inputs: InputSpecs, closes_axes: bool) -> Source:
+        from ports.frameworks.torch import run
+
+        return run.Source(opened.model, inputs)
+
+    def read_graph(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
+        from ports.frameworks.torch import read
+
+        return read.read(source, attempts)
+
+    def read_signature(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Signature:
+        from ports.frameworks.torch import read
+
+        return read.read_signature(source, attempts)
+
+    def has_own_code(self, source: Source) -> bool:
+        from ports.frameworks.torch import rehearsal
+
+        return rehearsal.has_own_code(source)
+
+    def rehearsal(self, source: Source) -> Rehearsal:
+        from ports.frameworks.torch import rehearsal
+
+        return rehearsal.of_source(source)
+
+    def exporters(
+        self, source: Source, graph: Graph, names: Names, example: list[np.ndarray], opset: int
+    ) -> Iterator[Exporter]:
+        from ports.frameworks.torch import export
+
+        return export.exporters(source, graph, names, example, opset)
+
+    def check_parts(self, opened: Opened, parts: Parts) -> None:
+        is_half = parts.has_torch_parts and not (parts.optimizer and parts.loss)
+        if is_half or parts.class_weight:
+            raise PortsError(
+                "A PyTorch setup needs both --optimizer and --loss, and has its class weights in "
+                "the loss."
+            )
+
+    def has_setup(self, opened: Opened, parts: Parts) -> bool:
+        return bool(parts.optimizer)
+
+    def read_setup(
+        self, opened: Opened, source: Source, graph: Graph, inputs: list[np.ndarray], parts: Parts
+    ) -> AbstractContextManager[Teacher]:
+        from ports.frameworks.torch import teacher
+
+        return teacher.teaching(opened, source, graph, inputs, parts)
+
+    def missing_parts(self, parts: Parts) -> Iterator[str]:
+        if isinstance(parts.optimizer, str) and not parts.optimizer_state:
+            yield "the optimizer's state (pass --optimizer-state)"
+        if not parts.clip:
+            yield "clipping in the loop (pass --clip)"
+        if not parts.scheduler:
+            yield "a scheduler (pass --scheduler)"
+        elif parts.steps_per_epoch == 1:
+            yield "when the scheduler steps: here after every batch (else pass --steps-per-epoch)"
+
+    def write_port(self, graph: Graph, folder: Path, keep_layout: bool) -> Port:
+        from ports.frameworks.torch import write
+
+        return write.write(graph, folder, keep_layout)
+
+    def write_setup(self, setup: Setup, port: Port, folder: Path) -> None:
+        from ports.frameworks.torch import write_training
+
+        write_training.write_training(setup, port, folder)
+
+    def port_functions(self) -> PortFunctions:
+        from ports.frameworks.torch import port
+
+        return port
+
+    def port_rehearsal(self, port: LoadedPort) -> Rehearsal:
+        from ports.frameworks.torch import rehearsal
+
+        return rehearsal.of_port(port)
+
+    def port_learner(self, port: LoadedPort) -> Learner[str]:
+        from ports.frameworks.torch import port_training
+
+        return port_training.PortLearner(port)
