@@ -2,10 +2,8 @@
 
 import os
 
-import numpy as np
 import pytest
 from hypothesis import settings
-from PIL import Image
 
 from ports import cli
 from ports.frameworks.process import use_onednn
@@ -22,6 +20,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--mutants", type=int, default=20, help="how many changed models to try")
+    parser.addoption("--update-golden", action="store_true", help="rewrite tests/codegen/golden/")
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +42,9 @@ def model(request):
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """Three class folders of textured JPEG and PNG files, smaller and larger than any input."""
+    import numpy as np  # here, since it reads OMP_NUM_THREADS when it is imported
+    from PIL import Image
+
     root, random = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
     for name in ("10", "2", "ant"):
         (root / name).mkdir()
