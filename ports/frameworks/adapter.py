@@ -18,6 +18,7 @@ from ports.frameworks.torch.adapter import TorchAdapter
 if TYPE_CHECKING:
     import numpy as np
 
+    from ports.frameworks.construction import Construction
     from ports.frameworks.learner import Learner, Teacher
     from ports.frameworks.loaded import LoadedPort, PortFunctions
     from ports.frameworks.onnx import Exporter, Names
@@ -48,6 +49,9 @@ class Adapter(Protocol[OwnSource]):
 
     def source(self, opened: Opened, inputs: InputSpecs, closes_axes: bool) -> OwnSource:
         """With `closes_axes`, `inputs` fix the sizes of axes that the model declares open."""
+
+    def construction(self) -> Construction:
+        """How its models are made, and made again."""
 
     # Reading it. Each attempt is a series of shapes to trace at, best first.
 

@@ -1,12 +1,14 @@
 """The caller's process, which a library call borrows and gives back as it was."""
 
+import io
+import logging
 import os
 import random
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,7 @@ def borrowed() -> Iterator[ExitStack]:
             _calls.append(stack)
             stack.callback(_calls.clear)
             _borrow_python(stack)
+            _keep_random_state(stack)
             stack.enter_context(_registries_kept())
             if torch := sys.modules.get("torch"):  # else the caller has set none of its modes
                 _borrow_torch(stack, torch)
@@ -48,6 +51,27 @@ def borrowed() -> Iterator[ExitStack]:
             except Defect as defect:
                 failure = defect.__cause__
                 raise RuntimeError(f"ports failed, and not the model: {failure!r}") from failure
+
+
+@contextmanager
+def unnoticed() -> Iterator[None]:
+    """Around the user's code where they did not ask for it to run: no output, and no draws."""
+    with borrowed(), ExitStack() as stack:
+        _keep_random_state(stack)
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(redirect_stderr(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        stack.callback(reset_torch_modes)
+        yield
+
+
+def _keep_random_state(stack: ExitStack) -> None:
+    stack.callback(random.setstate, random.getstate())
+    stack.callback(np.random.set_state, np.random.get_state())
+    if torch := sys.modules.get("torch"):
+        stack.enter_context(torch.random.fork_rng(devices=[]))
 
 
 def reset_torch_modes() -> None:
@@ -59,8 +83,6 @@ def reset_torch_modes() -> None:
 
 def _borrow_python(stack: ExitStack) -> None:
     stack.callback(sys.setrecursionlimit, sys.getrecursionlimit())
-    stack.callback(random.setstate, random.getstate())
-    stack.callback(np.random.set_state, np.random.get_state())
     stack.callback(_restore_environment, dict(os.environ))  # importing TensorFlow changes it
     stack.enter_context(np.errstate(divide="warn", over="warn", under="ignore", invalid="warn"))
     stack.enter_context(warnings.catch_warnings())
@@ -79,7 +101,6 @@ def _borrow_torch(stack: ExitStack, torch: Any) -> None:
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.enable_grad())
     stack.enter_context(torch.autocast("cpu", enabled=False))
-    stack.enter_context(torch.random.fork_rng(devices=[]))
     stack.callback(torch.set_default_dtype, torch.get_default_dtype())
     reset_torch_modes()
     if torch.get_default_device().type != "cpu":  # else the mode would only slow every op

@@ -40,7 +40,9 @@ class Opened:
     compiled: Compiled | None = None
     trust: bool = False
     parts: Parts | None = None  # the setup of a PyTorch run
-    make_again: Callable[[], Any] | None = None  # where a class or a function made it
+    maker: Any = None  # the class or function that made it, if one was named
+    make_again: Callable[..., Any] | None = None  # calls that, with the keywords that it is given
+    args: dict[str, Any] = field(default_factory=dict)  # what the user says that it was given
     shared: bool = False  # the caller holds it too
     architecture: Path | None = None  # a file that has no weights
 

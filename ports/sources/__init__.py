@@ -1,11 +1,11 @@
 """From what the user names as a model to a live one."""
 
-import functools
 import inspect
 import json
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -33,6 +33,7 @@ FRAMEWORKS = {
     "tf_keras": Framework.KERAS,
     "tensorflow": Framework.KERAS,
 }
+STOCK_PACKAGES = ("torch.nn.", "keras.src.", "tf_keras.src.")
 
 # For code that makes a model, by its framework.
 Arguments = Mapping[Framework, dict[str, Any] | None]
@@ -72,7 +73,12 @@ def open_model(model: Any, options: Options) -> Opened:
             f"{model} is an ONNX file. Give the Keras or PyTorch model that it came from."
         )
     if options.args and not opened.make_again:
-        raise PortsError("--args is for a class or function that is named as file.py:name.")
+        if type(opened.model).__module__.startswith(STOCK_PACKAGES):
+            raise PortsError(
+                "--args is for a class or function that is named as file.py:name, "
+                "or for a model of a class of your own."
+            )
+        opened.args = options.args
     return _with_weights(opened, options.weights, "--weights")
 
 
@@ -125,7 +131,7 @@ def _loads_its_own_weights(opened: Opened) -> bool:
         return False
 
     arrays = ADAPTERS[opened.framework].made_weights
-    first, second = arrays(opened.model), arrays(opened.make_again())
+    first, second = arrays(opened.model), arrays(opened.make_again(**opened.args))
     return bool(first) and all(map(np.array_equal, first, second))
 
 
@@ -155,16 +161,35 @@ def _open_code(reference: str, arguments: Arguments, flag: str) -> Opened:
         arguments[side] or {} for side in KERAS_AND_TORCH if (arguments[side] or {}) not in choices
     ]
     failures = []
+
+    def make(**keywords: Any) -> Any:
+        return user_code.call(reference, item, keywords, flag)
+
     for chosen in choices:
-        make = functools.partial(user_code.call, reference, item, chosen, flag)
         try:
-            opened = Opened(make(), trained=False, make_again=make)
+            with _watching():
+                model = make(**_with_new_lists(chosen))
+            opened = Opened(model, trained=False, maker=item, make_again=make, args=chosen)
         except PortsError as failure:
             failures.append(failure)
             continue
         if (arguments.get(opened.framework) or {}) == chosen:
             return opened
     raise failures[0] if failures else PortsError(f"{reference} makes models of both frameworks.")
+
+
+def _watching() -> AbstractContextManager[None]:
+    """A PyTorch model forgets how it was made, and making a big one again is dear."""
+    if "torch" not in sys.modules:
+        return nullcontext()
+    return ADAPTERS[Framework.TORCH].construction().watching()
+
+
+def _with_new_lists(item: Any) -> Any:
+    """A constructor may change a list that it is given, which is needed again."""
+    if type(item) is dict:
+        return {key: _with_new_lists(value) for key, value in item.items()}
+    return [_with_new_lists(value) for value in item] if type(item) is list else item
 
 
 def _likely_framework(module: ModuleType, maker: Any) -> Framework:

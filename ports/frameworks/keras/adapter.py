@@ -15,6 +15,7 @@ from ports.graph.training import Parts, Setup, UnportableError
 if TYPE_CHECKING:
     import numpy as np
 
+    from ports.frameworks.construction import Construction
     from ports.frameworks.keras.run import Source
     from ports.frameworks.learner import Learner, Teacher
     from ports.frameworks.loaded import LoadedPort, PortFunctions
@@ -55,6 +56,11 @@ class KerasAdapter:
                 load.restore_weights_on_return(opened.model)
             load.load_weights(opened.model, opened.pending_weights)
         return source
+
+    def construction(self) -> Construction:
+        from ports.frameworks.keras import construction
+
+        return construction
 
     def read_graph(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
         graph = self._best_graph(source, attempts)

@@ -16,6 +16,7 @@ from ports.graph.training import Parts, Setup
 if TYPE_CHECKING:
     import numpy as np
 
+    from ports.frameworks.construction import Construction
     from ports.frameworks.learner import Learner, Teacher
     from ports.frameworks.loaded import LoadedPort, PortFunctions
     from ports.frameworks.onnx import Exporter, Names
@@ -55,6 +56,11 @@ class TorchAdapter:
         from ports.frameworks.torch import run
 
         return run.Source(opened.model, inputs)
+
+    def construction(self) -> Construction:
+        from ports.frameworks.torch import construction
+
+        return construction
 
     def read_graph(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
         from ports.frameworks.torch import read

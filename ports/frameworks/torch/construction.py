@@ -1,0 +1,100 @@
+"""How a PyTorch model was made. A module forgets its arguments, so its construction is watched."""
+
+import copy
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ports.frameworks.construction import Outline, Settings, numbers_in, settings_among
+from ports.frameworks.torch.copies import Detaching
+from ports.graph.core import Origin
+
+PLUMBING: tuple[str, ...] = ()
+SETTINGS = "_ports_settings"  # an attribute of the module, so that its copies have them too
+
+
+def is_stock(model: nn.Module) -> bool:
+    return type(model).__init__.__module__.startswith("torch.nn.")
+
+
+def make_like(model: nn.Module, /, **arguments: Any) -> nn.Module:
+    return type(model)(**arguments)
+
+
+def copied(arguments: dict[str, Any]) -> dict[str, Any]:
+    with Detaching():
+        return copy.deepcopy(arguments)
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    """Every constructor calls `Module.__init__`, which then finds the arguments on the stack."""
+    original = nn.Module.__init__
+
+    def record(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        given = _constructor_locals(module, sys._getframe(1))
+        vars(module)[SETTINGS] = settings_among(type(module), given)
+
+    nn.Module.__init__ = record  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        nn.Module.__init__ = original  # type: ignore[method-assign]
+
+
+def _constructor_locals(module: nn.Module, frame: FrameType | None) -> dict[str, Any]:
+    code = getattr(inspect.unwrap(type(module).__init__), "__code__", None)
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return dict(frame.f_locals) if frame else {}
+
+
+def without_values() -> torch.device:
+    return torch.device("meta")
+
+
+def recorded_arguments(model: nn.Module) -> dict[str, Any]:
+    return dict(vars(model).get(SETTINGS, {}))
+
+
+def outline(model: nn.Module) -> Outline:
+    found: Outline = {("distinct parameters",): str(len(list(model.parameters())))}
+    for path, module in model.named_modules(remove_duplicate=False):
+        tensors = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        found[path, "class"] = type(module).__qualname__
+        found[path, "members"] = frozenset([*tensors, *module._modules])
+        found[path, "length"] = len(module._modules)
+        for name, tensor in (tensors | dict(module.named_buffers(recurse=False))).items():
+            if not nn.parameter.is_lazy(tensor):
+                found.update(numbers_in((path, name, "shape"), tuple(tensor.shape)))
+        for name, value in vars(module).items():
+            if name.startswith("_") or name == "training":
+                continue
+            found.update(numbers_in((path, name, "value"), value))
+            if isinstance(value, bool | str):
+                found[path, name, "value"] = str(value)
+            elif inspect.isroutine(value):
+                found[path, name, "value"] = value.__name__
+    return found
+
+
+def knows_its_settings(model: nn.Module) -> bool:
+    return SETTINGS in vars(model)
+
+
+def settings_of(model: nn.Module) -> dict[str | int, Settings]:
+    return {
+        path: vars(module).get(SETTINGS) or settings_among(type(module), vars(module))
+        for path, module in model.named_modules()
+    }
+
+
+def key_of(scope: Origin) -> str:
+    return scope.name
