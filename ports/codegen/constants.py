@@ -136,7 +136,8 @@ def _triangle(matrix: np.ndarray, spelling: Spelling) -> Pattern | None:
     # The diagonals up to the last of the lower part begin on the left edge, or on the top.
     edge = np.concatenate([matrix[::-1, 0], matrix[0, 1:]])
     diagonal = int(np.count_nonzero(edge == below)) - len(matrix)
-    if not np.array_equal(matrix, np.where(np.tri(*matrix.shape, diagonal, bool), below, above)):
+    is_below = np.tri(len(matrix), matrix.shape[1], k=diagonal, dtype=bool)
+    if not np.array_equal(matrix, np.where(is_below, below, above)):
         return None
     function, value, offset = ("tril", below, diagonal) if below else ("triu", above, diagonal + 1)
     filled = _filled(matrix.shape, value, spelling)
