@@ -110,10 +110,9 @@ def find(source: Source, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> 
     if not _has_own_code(source):
         return found
     norms = [node.op for node in graph.nodes if isinstance(node.op, BatchNorm)]
-    locations = [rehearsal.locations(weight) for op in norms for weight in (op.mean, op.variance)]
-    statistics = {
-        id(rehearsal.tensors[location.name]) for (location,) in locations
-    }  # which the port updates
+    locations = [weight.locations for op in norms for weight in (op.mean, op.variance)]
+    # The port updates these too.
+    statistics = {id(rehearsal.tensors[location.name]) for (location,) in locations}
     try:
         inference = Memory(rehearsal, arrays, training=False)
         if refusal := _refusal(inference):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,6 +86,7 @@ class Checker:
             for part in node.op.parts()
             if isinstance(part, Weight)
         }
+        self.source_locations = {weight: weight.locations for weight in self.layers}
 
     def ask(self, trial: Trial) -> None:
         self.runner.ask(WrittenPort.backward, *trial.as_ported(self.port))
@@ -211,11 +212,11 @@ class Checker:
     def _forward_gaps(self, trial: Trial, expected: Pass, actual: Pass) -> dict[Any, Gap]:
         if len(expected.outputs) != len(actual.outputs):
             return {0: Gap(math.inf, 0.0)}
-        ours = self._by_weight(actual.statistics, self.port.locations.__getitem__)
+        ours = self._by_weight(actual.statistics, self.port.locations)
         ours |= enumerate(map(_as_in_source, actual.outputs, self.port.output_orders))
 
         def results(found: Pass) -> Tensors:
-            statistics = self._by_weight(found.statistics, self.rehearsal.locations)
+            statistics = self._by_weight(found.statistics, self.source_locations)
             shared = {weight: statistics[weight] for weight in statistics if weight in ours}
             return dict(enumerate(found.outputs)) | shared
 
@@ -248,20 +249,20 @@ class Checker:
         return self.rehearsal.backward(trial.arrays, trial.cotangents, trial.adjustments + nudges)
 
     def _by_weight(
-        self, tensors: Tensors, locations: Callable[[Weight], tuple[Location, ...]]
+        self, tensors: Tensors, locations: Mapping[Weight, tuple[Location, ...]]
     ) -> Tensors:
-        places = {weight: locations(weight) for weight in self.layers}
+        places = {weight: locations[weight] for weight in self.layers}
         return {
             w: mapping.gather_one(at, tensors) for w, at in places.items() if at[0].name in tensors
         }
 
     def _source_gradients(self, found: Pass) -> Tensors:
-        return self._by_weight(found.gradients, self.rehearsal.locations) | found.input_gradients
+        return self._by_weight(found.gradients, self.source_locations) | found.input_gradients
 
     def _port_gradients(self, found: Pass) -> Tensors:
         orders = self.port.input_orders
         inputs = {i: _as_in_source(x, orders[i]) for i, x in found.input_gradients.items()}
-        weights = self._by_weight(found.gradients, self.port.locations.__getitem__)
+        weights = self._by_weight(found.gradients, self.port.locations)
         frozen = [weight for weight in self.layers if weight.trainable and weight not in weights]
         return {weight: np.zeros_like(weight.array) for weight in frozen} | weights | inputs
 

@@ -10,8 +10,6 @@ import numpy as np
 
 from ports.errors import ModelError
 from ports.frameworks.slots import Kind, State
-from ports.graph.core import Weight
-from ports.graph.mapping import Location
 
 Arrays = list[np.ndarray]
 Cotangents = list[np.ndarray | None]  # for each output: the gradient that it is given, if any
@@ -82,11 +80,7 @@ class Rehearsal(ABC):
 
     root: str  # the model's name as a layer
     state: State
-    tensors: dict[str, Any]  # its weights and statistics, by name
-
-    @abstractmethod
-    def locations(self, weight: Weight) -> tuple[Location, ...]:
-        """Where among `tensors` the source keeps a weight of its graph."""
+    tensors: dict[str, Any]  # its weights and statistics, by the names in their `Location`s
 
     @abstractmethod
     def call(self, arrays: Arrays, training: bool, journal: Journal | None = None) -> Arrays:

@@ -23,6 +23,14 @@ class Initializer:
     arguments: tuple[Any, ...] = ()
 
 
+@dataclass(frozen=True)
+class WeightRule:
+    """A regulariser or a constraint."""
+
+    kind: str  # the name of its class or function, such as L2 or MaxNorm
+    settings: dict[str, Any] | None = None  # Keras's config; None unless it is one that is ported
+
+
 @dataclass(eq=False)
 class Weight:
     """Whichever the source is, a layer's weights are in Keras's layout."""
@@ -31,9 +39,9 @@ class Weight:
     array: np.ndarray
     trainable: bool
     initializer: Initializer | None  # None where it cannot be ported
-    locations: tuple[Location, ...] = ()  # where a PyTorch source keeps it
-    variable: Any = None  # and a Keras source
-    regularizer: Any = None  # Keras's object
+    locations: tuple[Location, ...] = ()  # where the source keeps it
+    regularizer: WeightRule | None = None
+    constraint: WeightRule | None = None
     twice: bool = False  # it is the sum of two PyTorch parameters that both train
     # For a part of another weight: that, and where in it.
     whole: tuple["Weight", Any] | None = None

@@ -67,7 +67,7 @@ UNCHANGED = Mapping()
 
 @dataclass(frozen=True)
 class Location:
-    """A PyTorch tensor that holds a weight, or a share of it. Two whole locations add up."""
+    """A tensor or variable that holds a weight, or a share of it. Two whole locations add up."""
 
     name: str
     mapping: Mapping = UNCHANGED

@@ -103,9 +103,7 @@ class TrainingMode:
         of_torch = self.links.of_torch(actual.gradients, mapping.gather_one)
 
         def of_keras(found: Pass) -> dict[Any, np.ndarray]:
-            names = {
-                w.root: self.keras.locations(w.root)[0].name for w in self.links.keras.values()
-            }
+            names = {w.root: w.root.locations[0].name for w in self.links.keras.values()}
             arrays = {w: found.gradients[n] for w, n in names.items() if n in found.gradients}
             return {link: g for link, g in self.links.of_keras(arrays).items() if link in of_torch}
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from ports.errors import users_code
 from ports.frameworks.keras.run import Source
 from ports.frameworks.opened import Compiled
-from ports.graph.core import Graph, Weight
+from ports.graph.core import Graph, Weight, WeightRule
 from ports.graph.training import Term, UnportableError, rounded
 
 KINDS = {
@@ -151,23 +151,17 @@ def _term(loss: Any, weight: float, class_weight: tuple[float, ...] | None) -> T
     )
 
 
-def _stock(item: Any, what: str, names: tuple[str, ...]) -> dict[str, Any]:
-    name = type(item).__name__
-    if name not in names or not is_stock(type(item)):
-        raise UnportableError(f"the {what} {getattr(item, '__name__', name)} has no port")
-    return {key: rounded(value) for key, value in item.get_config().items()}
+def _settings(rule: WeightRule, what: str) -> dict[str, Any]:
+    if rule.settings is None:
+        raise UnportableError(f"the {what} {rule.kind} has no port")
+    return {key: rounded(value) for key, value in rule.settings.items()}
 
 
 def penalties(weights: list[Weight]) -> dict[Weight, tuple[float, float]]:
-    found = (
-        (w, _stock(w.regularizer, "regulariser", ("L1", "L2", "L1L2")))
-        for w in weights
-        if w.regularizer
-    )
-    return {w: (config.get("l1", 0.0), config.get("l2", 0.0)) for w, config in found}
+    found = {w: _settings(w.regularizer, "regulariser") for w in weights if w.regularizer}
+    return {w: (config.get("l1", 0.0), config.get("l2", 0.0)) for w, config in found.items()}
 
 
 def constraints(weights: list[Weight]) -> dict[Weight, tuple[str, dict[str, Any]]]:
-    names = "MaxNorm", "MinMaxNorm", "UnitNorm", "NonNeg"
-    given = ((w, w.variable.constraint) for w in weights if w.trainable and w.variable.constraint)
-    return {w: (type(item).__name__, _stock(item, "constraint", names)) for w, item in given}
+    rules = {w: w.constraint for w in weights if w.trainable and w.constraint}
+    return {w: (rule.kind, _settings(rule, "constraint")) for w, rule in rules.items()}

@@ -210,7 +210,7 @@ def _start_legacy(optimizer: Any, source: Source, compiled: Compiled) -> str:
     return ""
 
 
-def describe(optimizer: Any, weights: list[Weight]) -> Optimizer:
+def describe(optimizer: Any, variables: dict[Weight, Any]) -> Optimizer:
     name = type(optimizer).__name__
     kind, legacy = name.replace("AdamW", "Adam"), _is_legacy(optimizer)
     twin = name == "TorchAdam"  # of the reference runs
@@ -258,16 +258,16 @@ def describe(optimizer: Any, weights: list[Weight]) -> Optimizer:
     record.clipping = next(
         ((key, rounded(float(config[key]))) for key in CLIPS if config.get(key)), None
     )
-    trained = [weight for weight in weights if weight.trainable]
+    trained = [weight for weight in variables if weight.trainable]
     if config.get("weight_decay"):
         record.weight_decay = rounded(config["weight_decay"])
-        record.undecayed = [w for w in trained if not optimizer._use_weight_decay(w.variable)]
+        record.undecayed = [w for w in trained if not optimizer._use_weight_decay(variables[w])]
     for place, (slot, (attribute, old)) in enumerate(
         SLOTS[record.kind].items() if record.step or _has_state(optimizer) else ()
     ):
         if settings.get(NEEDS.get(slot, ""), True):
             record.slots[slot] = {
-                w: _slot(optimizer, w.variable, attribute, old, place) for w in trained
+                w: _slot(optimizer, variables[w], attribute, old, place) for w in trained
             }
     return record
 

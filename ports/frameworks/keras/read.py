@@ -67,7 +67,7 @@ def read(source: Source, shapes: Shapes | None = None) -> Graph:
     if not differing and not all(raises(False, number) for number in own):
         differing = [Origin(source.model.name, "model", 0)]
 
-    weights = Weights(source.keras, source.model)
+    weights = Weights(source)
     # The training trace also has the dropout that stands under `if training:`.
     reader = Reader(source, weights, inference if differing else training)
     reader.trains = {call.key for call in training.calls if call.training}

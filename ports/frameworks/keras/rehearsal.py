@@ -19,8 +19,6 @@ from ports.frameworks.loaded import LoadedPort
 from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass, Step
 from ports.frameworks.slots import Access, Kind, Owner, State
 from ports.frameworks.structures import flatten
-from ports.graph.core import Weight
-from ports.graph.mapping import Location
 
 # What TensorFlow raises for a case that its CPU kernels lack.
 NO_KERNEL = (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError, tf.errors.NotFoundError)
@@ -37,9 +35,6 @@ class Rehearsal(rehearsal.Rehearsal):
         found = [item for item in layers.operations(model) if layers.is_layer(item)]
         self.seeds = {id(seed.state) for layer in found for seed in _seed_generators(layer)}
         self.state = State([*map(_owner, found)], self._access_to)
-
-    def locations(self, weight: Weight) -> tuple[Location, ...]:
-        return (Location(_name(weight.variable)),)
 
     def call(self, arrays: Arrays, training: bool, journal: Journal | None = None) -> Arrays:
         return [*map(np.asarray, self._forward([*map(tf.constant, arrays)], training, journal))]
@@ -151,11 +146,6 @@ def _owner(layer: Any) -> Owner:
     return Owner(layer.name, [*namespaces, vars(layer)], _internals(base) | tracking, type(layer))
 
 
-def _name(variable: Any) -> str:
-    """Keras's own names need not be unique."""
-    return str(id(variable))
-
-
 def _dense(gradient: Any, like: Any) -> np.ndarray:
     if gradient is None:
         return np.zeros(like.shape, np.float32)
@@ -167,7 +157,8 @@ def has_own_code(source: Source) -> bool:
 
 
 def of_source(source: Source) -> Rehearsal:
-    return Rehearsal(source.model, source.call, {_name(v): v for v in source.model.weights})
+    variables = {source.location_of(variable).name: variable for variable in source.model.weights}
+    return Rehearsal(source.model, source.call, variables)
 
 
 def of_port(port: LoadedPort) -> Rehearsal:

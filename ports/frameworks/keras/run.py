@@ -16,16 +16,17 @@ from ports.frameworks.keras import layers, thresholds
 from ports.frameworks.keras.listener import listening
 from ports.frameworks.opened import keras_version
 from ports.frameworks.rounding import Rounding
-from ports.frameworks.source import OnLayer
+from ports.frameworks.source import InputSpecs, OnLayer
 from ports.frameworks.structures import Naming, flatten, in_order
 from ports.frameworks.thresholds import Thresholds
 from ports.graph.core import Value, Weight
+from ports.graph.mapping import Location
 
 
 class Source:
     framework = Framework.KERAS
 
-    def __init__(self, model: Any, given: Any, closes_axes: bool) -> None:
+    def __init__(self, model: Any, given: InputSpecs, closes_axes: bool) -> None:
         """`given` is the inputs as Values, in a list or a dict; None takes the model's own.
 
         Unless it `closes_axes`, an axis that the model declares open stays open.
@@ -37,15 +38,31 @@ class Source:
                 f"Keras runs on {self.keras.backend.backend()} here, and is read on TensorFlow.",
                 "Save the model, and convert the file with the `ports convert` command.",
             )
-        generic = layers.stock_class(model) is not None
-        self.name = model.name * layers.is_named(model) if generic else type(model).__name__
+        self.name = type(model).__name__
+        if layers.stock_class(model) is not None:  # whose class says nothing of it
+            self.name = model.name if layers.is_named(model) else ""
         self.structure, self.inputs = self._inputs(given, closes_axes)
         self.input_naming = Naming([value.name for value in self.inputs])
         if isinstance(self.structure, dict):
             self.input_naming = Naming.of(self.structure)
         self.output_naming = Naming()
+        self._locations: dict[int, Location] = {}  # by the variable's id
+        self._variables: dict[Location, Any] = {}
 
-    def _inputs(self, given: Any, closes_axes: bool) -> tuple[Any, list[Value]]:
+    def location_of(self, variable: Any) -> Location:
+        """Variables are numbered as they are met, since Keras's own names need not be unique."""
+        if id(variable) not in self._locations:
+            location = Location(f"{layers.weight_name(variable)}#{len(self._locations)}")
+            self._locations[id(variable)] = location
+            self._variables[location] = variable
+        return self._locations[id(variable)]
+
+    def variable_of(self, weight: Weight) -> Any:
+        """For a weight of a graph that was read from this source."""
+        (location,) = weight.locations
+        return self._variables[location]
+
+    def _inputs(self, given: InputSpecs, closes_axes: bool) -> tuple[Any, list[Value]]:
         declared = self._declared()
         if declared is None and given is None:
             declared = self._built_with()
@@ -107,13 +124,14 @@ class Source:
 
     def assign(self, weights: list[Weight], for_good: bool = False) -> Callable[[], Any]:
         """Put these into the live model, and give a function that puts back what was there."""
-        before = [(weight.variable, np.array(weight.variable.numpy())) for weight in weights]
-        for weight in weights:
-            weight.variable.assign(weight.array)
+        variables = [self.variable_of(weight) for weight in weights]
+        before = [(variable, np.array(variable.numpy())) for variable in variables]
+        for variable, weight in zip(variables, weights, strict=True):
+            variable.assign(weight.array)
         return lambda: [variable.assign(array) for variable, array in before]
 
     def unfilled(self, weights: list[Weight]) -> list[str]:
-        filled = {id(weight.variable) for weight in weights}
+        filled = {id(self.variable_of(weight)) for weight in weights}
         return [
             f"{layer.name}/{layers.weight_name(variable)}"
             for layer in filter(layers.is_layer, layers.operations(self.model))

@@ -36,6 +36,7 @@ class Training:
         self.source, self.graph, self.compiled = source, graph, compiled
         self.class_weight, self.model = class_weight, source.model
         self.weights = list(dict.fromkeys(weight.root for weight in graph.weights()))
+        self.variables = {weight: source.variable_of(weight) for weight in self.weights}
         self.optimizer = optimizers.copy_of(source, compiled)
         self.lost = optimizers.start(self.optimizer, source, compiled)  # why its saved state is
         self.inputs, self.outputs = inputs, _outputs(source, inputs)
@@ -86,7 +87,7 @@ class Training:
         return terms
 
     def describe(self) -> Setup:
-        terms, record = self.terms(), optimizers.describe(self.optimizer, self.weights)
+        terms, record = self.terms(), optimizers.describe(self.optimizer, self.variables)
         return Setup(
             terms, record, losses.penalties(self.weights), losses.constraints(self.weights)
         )
@@ -125,11 +126,10 @@ class Training:
         arguments = losses.compile_arguments(self.source, self.compiled)
         eagerly = eagerly or not (in_graph or self._needs_graph())
         attributes = _compiled(self.source, self.optimizer, run_eagerly=eagerly, **arguments)
-        variables = {weight: weight.variable for weight in self.weights}
         class_weight = dict(enumerate(self.class_weight)) if self.class_weight else None
         patches = [(self.model, name, value) for name, value in attributes.items()]
         with state.restoring(self.model), layers.patched(patches):
-            yield Learner(self.model, variables, self._pack, class_weight)
+            yield Learner(self.model, self.variables, self._pack, class_weight)
 
     def _needs_graph(self) -> bool:
         """A loss finds the logits behind some softmaxes only in a graph, which `fit` builds."""

@@ -7,15 +7,20 @@ from typing import Any
 import numpy as np
 
 from ports.frameworks.keras import layers
-from ports.graph.core import Note, Weight
+from ports.frameworks.keras.losses import is_stock
+from ports.frameworks.keras.run import Source
+from ports.graph.core import Note, Weight, WeightRule
 from ports.report.causes import Cause
 
+REGULARIZERS = ("L1", "L2", "L1L2")
+CONSTRAINTS = ("MaxNorm", "MinMaxNorm", "UnitNorm", "NonNeg")
 PENALISED = "Its weights have a regulariser."
 ADD_TO_LOSS = "Add the penalty to your loss: a module does not carry it."
 
 
 class Weights:
-    def __init__(self, keras: Any, model: Any) -> None:
+    def __init__(self, source: Source) -> None:
+        keras, model = source.keras, source.model
         self.by_variable: dict[int, Weight] = {}
         self.by_handle: dict[int, Weight] = {}
         self.layer_names: dict[Weight, str] = {}
@@ -35,9 +40,14 @@ class Weights:
                 if not layers.stock_class(layer):  # whose code calls it by its attribute
                     name = next((k for k, v in vars(layer).items() if v is variable), name)
                 weight = Weight(
-                    name, array, id(variable) in trainable, initializer, variable=variable
+                    name,
+                    array,
+                    id(variable) in trainable,
+                    initializer,
+                    locations=(source.location_of(variable),),
+                    regularizer=_rule(regularizers.get(id(variable)), REGULARIZERS),
+                    constraint=_rule(variable.constraint, CONSTRAINTS),
                 )
-                weight.regularizer = regularizers.get(id(variable))
                 self.by_variable[id(variable)] = self.by_handle[id(variable.handle)] = weight
                 self.layer_names[weight] = layer.name
                 if weight.trainable:
@@ -58,7 +68,7 @@ class Weights:
     def _note_training(self, layer: Any, variable: Any, weight: Weight) -> None:
         if getattr(variable, "regularizer", None):
             self._note(layer, Cause.REGULARIZER, PENALISED, ADD_TO_LOSS)
-        if variable.constraint:
+        if weight.constraint:
             fix = "Apply it after each optimizer step."
             self._note(layer, Cause.CONSTRAINT, "Its weights have a constraint.", fix)
         if weight.initializer is None:
@@ -67,6 +77,15 @@ class Weights:
 
     def _note(self, layer: Any, cause: Cause, message: str, fix: str) -> None:
         self.notes.append(Note(cause, layer.name, message, fix))
+
+
+def _rule(item: Any, ported: tuple[str, ...]) -> WeightRule | None:
+    if not item:
+        return None
+    kind = type(item).__name__
+    if kind in ported and is_stock(type(item)):
+        return WeightRule(kind, item.get_config())
+    return WeightRule(getattr(item, "__name__", kind))
 
 
 def _regularizers(model: Any, every_layer: list[Any]) -> dict[int, Any]:

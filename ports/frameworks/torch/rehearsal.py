@@ -18,8 +18,6 @@ from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.slots import as_array, state_of
 from ports.frameworks.torch.steady import Steady, steady
 from ports.frameworks.torch.trace import tensors_in
-from ports.graph.core import Weight
-from ports.graph.mapping import Location
 
 
 class Rehearsal(rehearsal.Rehearsal):
@@ -31,9 +29,6 @@ class Rehearsal(rehearsal.Rehearsal):
         self.state = state_of({name or self.root: m for name, m in self.model.named_modules()})
         self.buffers = dict(self.model.named_buffers(remove_duplicate=False))
         self.tensors = dict(self.model.named_parameters(remove_duplicate=False)) | self.buffers
-
-    def locations(self, weight: Weight) -> tuple[Location, ...]:
-        return weight.locations
 
     def call(self, arrays: Arrays, training: bool, journal: Journal | None = None) -> Arrays:
         # With gradients, a journal can tell where the model itself turns them off.

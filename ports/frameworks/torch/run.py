@@ -15,7 +15,7 @@ from ports import tolerances
 from ports.errors import ModelError, PortsError, users_code
 from ports.framework import Framework
 from ports.frameworks.rounding import Rounding
-from ports.frameworks.source import OnLayer
+from ports.frameworks.source import InputSpecs, OnLayer
 from ports.frameworks.structures import Naming, flatten
 from ports.frameworks.thresholds import Thresholds
 from ports.frameworks.torch.copies import copy_sharing_parameters, on_the_cpu
@@ -29,9 +29,9 @@ from ports.graph.core import Value, Weight
 class Source:
     framework = Framework.TORCH
 
-    def __init__(self, model: nn.Module, given: Any) -> None:
+    def __init__(self, model: nn.Module, given: InputSpecs) -> None:
         """`given` is the inputs as Values, in a list or a dict."""
-        self.name = type(model).__name__ * (type(model) is not nn.Sequential)
+        self.name = "" if type(model) is nn.Sequential else type(model).__name__
         if given is None:
             raise PortsError(
                 "A PyTorch model does not say what it takes. Pass --input-shape or --example."
