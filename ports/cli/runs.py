@@ -1,12 +1,15 @@
 """Commands that make and use run folders."""
 
 from contextlib import nullcontext
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from ports.cli.flags import Force
+from ports.cli.records import with_records
 from ports.files import new_file
 from ports.frameworks.process import use_onednn
 from ports.report.terminal import say
@@ -25,38 +28,48 @@ Data = Annotated[
 DataDir = Annotated[
     Path | None, Option(help="Read mnist or cifar10 from this folder, and download nothing.")
 ]
-Force = Annotated[bool, Option("--force", help="Replace what exists.")]
 Device = Annotated[str | None, Option(help="auto (a GPU if there is one), cpu or cuda.")]
 Track = Annotated[list[str] | None, Option(help="Also log to wandb or tensorboard. Repeatable.")]
 ByModel = Annotated[int | None, Option(help="Default: the model's own.")]
 
 
-def train(
-    framework: Annotated[str | None, Option(help="torch or keras.")] = None,
+@dataclass(frozen=True)
+class SettingFlags:
+    framework: Annotated[str | None, Option(help="torch or keras.")] = None
     model: Annotated[
         str | None, Option(help=f"{', '.join(RECIPES)}. Default: {DEFAULT_MODEL}.")
-    ] = None,
-    data: Data = None,
-    data_dir: DataDir = None,
-    epochs: ByModel = None,
-    batch_size: ByModel = None,
-    lr: Annotated[float | None, Option(help="Learning rate. Default: the model's own.")] = None,
-    seed: Annotated[int | None, Option(help="Default: 0.")] = None,
-    device: Device = None,
-    loader: Annotated[str | None, Option(help="cached (the default) or stock.")] = None,
-    config: Annotated[Path | None, Option(help="A YAML file of settings; flags win.")] = None,
-    out: Annotated[Path | None, Option(help="The run folder. Default: a new one in runs/.")] = None,
+    ] = None
+    data: Data = None
+    data_dir: DataDir = None
+    epochs: ByModel = None
+    batch_size: ByModel = None
+    lr: Annotated[float | None, Option(help="Learning rate. Default: the model's own.")] = None
+    seed: Annotated[int | None, Option(help="Default: 0.")] = None
+    device: Device = None
+    loader: Annotated[str | None, Option(help="cached (the default) or stock.")] = None
+
+
+@dataclass(frozen=True)
+class DestinationFlags:
+    out: Annotated[Path | None, Option(help="The run folder. Default: a new one in runs/.")] = None
     resume: Annotated[
         bool, Option("--resume", help="Go on with the run in --out, or the newest in runs/.")
-    ] = False,
-    track: Track = None,
-    force: Force = False,
+    ] = False
+    track: Track = None
+    force: Force = False
+
+
+@with_records
+def train(
+    *,
+    settings: SettingFlags,
+    config: Annotated[Path | None, Option(help="A YAML file of settings; flags win.")] = None,
+    destination: DestinationFlags,
 ) -> None:
     """Train a reference model, then export it to ONNX."""
+    flags = asdict(settings) | asdict(destination)
     # A switch that is off is a flag not given, and leaves the config file's value.
-    flags = {
-        key: value for key, value in locals().items() if key != "config" and value is not False
-    }
+    flags = {key: value for key, value in flags.items() if value is not False}
     from ports.runs import training
 
     use_onednn(True)
@@ -94,6 +107,17 @@ def predict(
     show_predictions(result)
 
 
+@dataclass(frozen=True)
+class WorkerFlags:
+    """The settings that are one worker's own, in a sweep."""
+
+    data: Data = None
+    data_dir: DataDir = None
+    device: Device = None
+    track: Track = None
+
+
+@with_records
 def sweep(
     file: Annotated[Path, Argument(metavar="SWEEP.yaml", help="A sweep file in W&B's format.")],
     out: Annotated[Path, Option(help="The sweep's folder. A sweep that is in it goes on.")],
@@ -101,10 +125,8 @@ def sweep(
         str | None,
         Option(metavar="URL", help="A database that workers share. Default: SQLite in --out."),
     ] = None,
-    data: Data = None,
-    data_dir: DataDir = None,
-    device: Device = None,
-    track: Track = None,
+    *,
+    worker: WorkerFlags,
     force: Force = False,
 ) -> None:
     """Search over run settings, in either framework or both."""
@@ -112,8 +134,7 @@ def sweep(
     from ports.runs.views.page import write_report
 
     use_onednn(True)
-    flags = {"data": data, "data_dir": data_dir, "device": device, "track": track}
-    folder = run_sweep(file, out, storage, force, flags, TrainingProgress())
+    folder = run_sweep(file, out, storage, force, asdict(worker), TrainingProgress())
     show_sweep(folder.read())
     write_report([folder.path], folder.report_file, say)
     say(f"Wrote {folder.report_file}.")

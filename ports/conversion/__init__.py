@@ -7,7 +7,7 @@ from typing import Any
 from ports import sources
 from ports.checking import worker
 from ports.conversion import folder
-from ports.conversion.stages import write_verified
+from ports.conversion.stages import Target, write_verified
 from ports.errors import PortsError
 from ports.framework import KERAS_AND_TORCH, Framework
 from ports.frameworks.host import borrowed
@@ -43,7 +43,7 @@ def convert(
     """
     if to not in KERAS_AND_TORCH:
         raise PortsError(f"Cannot convert to {to}: choose torch or keras.")
-    target = Framework(to)
+    framework = Framework(to)
     given, parts = Given(input_shape, example), Parts(**setup)
     options = sources.Options(weights, args, custom_objects, trust)
     read = [model, example, weights, custom_objects, *setup.values(), sources.file_of(model)]
@@ -51,12 +51,11 @@ def convert(
     with (
         borrowed(),
         folder.claimed(Path(out), force, read) as destination,
-        worker.process(target) as runner,
+        worker.process(framework) as runner,
     ):
         opened = sources.open_model(model, options)
-        report = write_verified(
-            opened, given, parts, target, keep_layout, destination.draft, runner
-        )
+        target = Target(framework, keep_layout, destination.draft)
+        report = write_verified(opened, given, parts, target, runner)
         destination.sources += (path for path in imported_files() if path.name in folder.FILES)
         destination.publish(report)
     return report

@@ -1,5 +1,6 @@
 """The stages of a conversion, which end in a verified port in a draft folder."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from ports import sources
@@ -18,32 +19,36 @@ from ports.sources.given import Given
 from ports.sources.reading import graph_of
 
 
+@dataclass(frozen=True)
+class Target:
+    """The port that is asked for."""
+
+    framework: Framework
+    keep_layout: bool
+    draft: Path  # the folder to write it in
+
+
 def write_verified(
-    opened: sources.Opened,
-    given: Given,
-    parts: Parts,
-    to: Framework,
-    keep_layout: bool,
-    draft: Path,
-    runner: Runner,
+    opened: sources.Opened, given: Given, parts: Parts, target: Target, runner: Runner
 ) -> Report:
-    if opened.framework == to:
-        raise PortsError(f"That is a {to.label} model already.")
-    parts = opened.parts if opened.parts and parts == Parts() else parts
+    if opened.framework is target.framework:
+        raise PortsError(f"That is a {target.framework.label} model already.")
+    if opened.parts and parts == Parts():
+        parts = opened.parts
     adapter = ADAPTERS[opened.framework]
     adapter.check_parts(opened, parts)
     source = sources.source_of(opened, given)
     with effects.stateless(source, given):
         graph = graph_of(source, given)
         _refuse_unsupported(graph, adapter.way_around_unsupported)
-    port = ADAPTERS[to].write_port(graph, draft, keep_layout)
-    runner.folder = draft
+    port = ADAPTERS[target.framework].write_port(graph, target.draft, target.keep_layout)
+    runner.folder = target.draft
     cases = Cases(source, port.plan, given)
     in_training = backward.check(source, port, cases, runner)  # first, for the notes that it makes
     report = verify(source, port, cases, runner)
     report.training_error = in_training.output_error
     report.gradient_error = in_training.gradient_error
-    training.carry(opened, source, port, parts, cases, runner, draft, report)
+    training.carry(opened, parts, port, cases, runner, report)
     report.not_compared += [*in_training.not_compared, *opened.not_compared]
     return report
 

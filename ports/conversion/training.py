@@ -1,7 +1,6 @@
 """Carrying a training setup across. Only a `training.py` that takes the source's steps is kept."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from ports.checking.cases import Cases
 from ports.checking.worker import Runner
@@ -10,7 +9,6 @@ from ports.errors import MismatchError, ModelError
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.learner import Teacher
-from ports.frameworks.source import Source
 from ports.frameworks.writing import Port
 from ports.graph.training import Parts, UnportableError
 from ports.report.causes import Cause, Scope
@@ -33,16 +31,10 @@ SPARSE_GRADIENTS = (
 
 
 def carry(
-    opened: Opened,
-    source: Source,
-    port: Port,
-    parts: Parts,
-    cases: Cases,
-    runner: Runner,
-    folder: Path,
-    report: Report,
+    opened: Opened, parts: Parts, port: Port, cases: Cases, runner: Runner, report: Report
 ) -> None:
     """Write `training.py` and enter it in the report, or enter why there is none."""
+    source, folder = cases.source, runner.folder
     graph, adapter = port.plan.graph, ADAPTERS[opened.framework]
     try:
         if not adapter.has_setup(opened, parts):

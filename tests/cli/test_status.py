@@ -20,7 +20,7 @@ from ports.errors import Defect, MismatchError
     ],
 )
 def test_a_failure_has_its_status(ports, monkeypatch, error, status, ours):
-    def fail(**options):
+    def fail(*models, **options):
         raise error
 
     monkeypatch.setattr(comparison, "compare", fail)
