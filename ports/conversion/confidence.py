@@ -12,7 +12,6 @@ from ports.graph.training import Term
 
 # So large that hardly a probability is within rounding of 1, where its last bit decides the loss.
 SIZE = 1e5
-SATURATING = ("cross_entropy", "binary", "kl")
 
 
 def confident_weights(
@@ -22,7 +21,7 @@ def confident_weights(
     last = {
         weight: own[weight]
         for term, output in zip(terms, graph.outputs, strict=True)
-        if term and term.kind in SATURATING
+        if term and term.kind.classifies
         for weight in _last_weights(graph, output, own)
     }
     if large := steps.made_up(last, SIZE, random):

@@ -30,7 +30,7 @@ class Check:
         self.from_keras, self.terms = from_keras, teacher.setup.terms
         self.random = np.random.default_rng(0)
         record = teacher.setup.optimizer
-        self.result = Training(record.kind, record.step, 0.0, 0.0, 0.0)
+        self.result = Training(record.kind.value, record.step, 0.0, 0.0, 0.0)
         self.not_compared: list[str] = []
         self.sparse = False  # whether Keras's optimizer gets sparse gradients
         self.sparse_differs = False  # and whether the source then takes another step

@@ -3,28 +3,65 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ports.errors import PortsError, explained
 from ports.graph.core import Weight
+from ports.graph.optimizers import Optimizer
 
 
 class UnportableError(Exception):
     """Why a setup cannot be carried across."""
 
 
+class LossKind(StrEnum):
+    CROSS_ENTROPY = "cross_entropy"
+    BINARY = "binary"
+    KL = "kl"
+    MSE = "mse"
+    MAE = "mae"
+    HUBER = "huber"
+
+    @property
+    def takes_distributions(self) -> bool:
+        """Whether it takes an axis of classes as a whole. The others take each value by itself."""
+        return self in (LossKind.CROSS_ENTROPY, LossKind.KL)
+
+    @property
+    def classifies(self) -> bool:
+        return self.takes_distributions or self is LossKind.BINARY
+
+
+class Scores(StrEnum):
+    """What a loss that classifies takes the model's output for."""
+
+    LOGITS = "logits"
+    PROBABILITIES = "probabilities"
+    LOG_PROBABILITIES = "log-probabilities"
+
+
+class Reduction(StrEnum):
+    """Each value is PyTorch's word for it."""
+
+    MEAN = "mean"
+    SUM = "sum"
+    BATCHMEAN = "batchmean"
+    NONE = "none"
+
+
 @dataclass(frozen=True)
 class Term:
     """The loss on one output."""
 
-    kind: str  # cross_entropy, binary, mse, mae, huber or kl
-    takes: str = ""  # logits, probabilities or log-probabilities
+    kind: LossKind
+    takes: Scores | None = None
     weight: float = 1.0
     sparse: bool = False  # its targets are class numbers
     axis: int = -1  # of the classes
-    reduction: str = "mean"  # or sum or batchmean, as the source means it
+    reduction: Reduction = Reduction.MEAN  # as the source means it
     smoothing: float = 0.0
     delta: float = 1.0
     ignored: int | None = None
@@ -35,12 +72,12 @@ class Term:
 
     def targets(self, output: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Made-up targets for this output."""
-        if self.kind in ("cross_entropy", "kl"):
+        if self.kind.takes_distributions:
             scores = random.normal(size=output.shape).astype(np.float32)
             shares = np.exp(scores) / np.exp(scores).sum(self.axis, keepdims=True)
             return scores.argmax(self.axis) if self.sparse else shares
         values = random.normal(size=output.shape)
-        return (values > 0 if self.kind == "binary" else values + output).astype(np.float32)
+        return (values > 0 if self.kind is LossKind.BINARY else values + output).astype(np.float32)
 
     def unusual_targets(
         self, usual: np.ndarray, random: np.random.Generator
@@ -50,19 +87,19 @@ class Term:
             if self.ignored is not None:
                 yield "some labels ignored", marked(usual, self.ignored)
                 yield "every label ignored", np.full_like(usual, self.ignored)
-        elif self.kind in ("cross_entropy", "kl"):
+        elif self.kind.takes_distributions:
             one_hot = usual == usual.max(self.axis, keepdims=True)
             yield "one-hot targets", one_hot.astype(np.float32)
             unnormalised = 3 * usual
             unnormalised[0] = 0
             yield "targets that do not sum to one", unnormalised
-        elif self.kind == "binary":
+        elif self.kind is LossKind.BINARY:
             yield "soft and negative targets", marked(random.random(usual.shape, np.float32), -1)
         else:
             yield "targets far from the outputs", usual * np.float32(1000)
 
 
-REGRESSION = Term("mse")
+REGRESSION = Term(LossKind.MSE)
 
 
 def made_up_targets(
@@ -80,41 +117,37 @@ def marked(targets: np.ndarray, marker: float) -> np.ndarray:
     return copied
 
 
+class Penalty(NamedTuple):
+    """What a regulariser adds to the loss, for each unit of a weight's sizes and squares."""
+
+    l1: float
+    l2: float
+
+
 @dataclass(frozen=True)
-class Schedule:
-    kind: str  # the source's class
-    settings: dict[str, Any]
+class NonNegative:
+    """After each step, a weight's negative values become zero."""
 
 
-@dataclass
-class Optimizer:
-    """Its settings have Keras's names, and its slots PyTorch's."""
+@dataclass(frozen=True)
+class BoundedNorm:
+    """After each step, a weight's norms move this share of the way to within the bounds."""
 
-    kind: str  # SGD, Adam, RMSprop, Adagrad, Adadelta, Adamax or Nadam
-    dialect: str  # whose update it is: keras, legacy (Keras before 2.11) or torch
+    low: float
+    high: float
     rate: float
-    settings: dict[str, Any]
-    schedule: Schedule | None = None
-    weight_decay: float = 0.0
-    coupled: bool = False  # the decay is added to the gradient
-    undecayed: list[Weight] = field(default_factory=list)
-    clipping: tuple[str, float] | None = None  # clipnorm, global_clipnorm or clipvalue
-    step: int = 0
-    momentum_product: float = 1.0  # Nadam's
-    caveat: str = ""  # what its port cannot follow
-    slots: dict[str, dict[Weight, np.ndarray]] = field(default_factory=dict)
+    axes: tuple[int, ...]  # of Keras's weight, along which each norm is taken
 
-    @property
-    def has_state(self) -> bool:
-        return bool(self.step or self.slots)
+
+Constraint = NonNegative | BoundedNorm
 
 
 @dataclass
 class Setup:
     terms: list[Term | None]  # for each output
     optimizer: Optimizer
-    penalties: dict[Weight, tuple[float, float]] = field(default_factory=dict)  # L1 and L2
-    constraints: dict[Weight, tuple[str, dict[str, Any]]] = field(default_factory=dict)
+    penalties: dict[Weight, Penalty] = field(default_factory=dict)
+    constraints: dict[Weight, Constraint] = field(default_factory=dict)
 
 
 @dataclass
@@ -133,7 +166,9 @@ def rounded(number: Any) -> Any:
     """
     if isinstance(number, list | tuple):
         return [rounded(item) for item in number]
-    return number if isinstance(number, int | None) else float(f"{float(number):.7g}")
+    if isinstance(number, int | None):
+        return number
+    return float(f"{float(number):.7g}")
 
 
 @dataclass(frozen=True)

@@ -5,27 +5,50 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ports.errors import users_code
 from ports.frameworks.keras.run import Source
 from ports.frameworks.opened import Compiled
 from ports.graph.core import Graph, Weight, WeightRule
-from ports.graph.training import Term, UnportableError, rounded
+from ports.graph.training import (
+    BoundedNorm,
+    Constraint,
+    LossKind,
+    NonNegative,
+    Penalty,
+    Reduction,
+    Scores,
+    Term,
+    UnportableError,
+    rounded,
+)
 
 KINDS = {
-    "CategoricalCrossentropy": "cross_entropy",
-    "SparseCategoricalCrossentropy": "cross_entropy",
-    "BinaryCrossentropy": "binary",
-    "MeanSquaredError": "mse",
-    "MeanAbsoluteError": "mae",
-    "Huber": "huber",
-    "KLDivergence": "kl",
+    "CategoricalCrossentropy": LossKind.CROSS_ENTROPY,
+    "SparseCategoricalCrossentropy": LossKind.CROSS_ENTROPY,
+    "BinaryCrossentropy": LossKind.BINARY,
+    "MeanSquaredError": LossKind.MSE,
+    "MeanAbsoluteError": LossKind.MAE,
+    "Huber": LossKind.HUBER,
+    "KLDivergence": LossKind.KL,
 }
-BY_FUNCTION = {name.lower(): name for name in KINDS}
-BY_FUNCTION |= {"mse": "MeanSquaredError", "mae": "MeanAbsoluteError", "bce": "BinaryCrossentropy"}
-BY_FUNCTION |= dict.fromkeys(("kld", "kullbackleiblerdivergence"), "KLDivergence")
-BY_FUNCTION |= {"huberloss": "Huber"}
+# Each class by every name that it goes by, in lower case and without underscores.
+BY_FUNCTION = {name.lower(): name for name in KINDS} | {
+    "mse": "MeanSquaredError",
+    "mae": "MeanAbsoluteError",
+    "bce": "BinaryCrossentropy",
+    "kld": "KLDivergence",
+    "kullbackleiblerdivergence": "KLDivergence",
+    "huberloss": "Huber",
+}
+REDUCTIONS = {
+    "auto": Reduction.MEAN,
+    "sum_over_batch_size": Reduction.MEAN,
+    "mean": Reduction.MEAN,
+    "sum": Reduction.SUM,
+}
 
 
 def is_stock(item: Any) -> bool:
@@ -102,9 +125,10 @@ def terms(
     shares = _per_output(_plain(compiled.loss_weights), source, graph)
     if not all(isinstance(share, numbers.Real | None) for share in shares):
         raise UnportableError("its loss weights are not fixed numbers")
+    weights = [1.0 if share is None else float(share) for share in shares]
     return [
-        loss and _term(loss, 1.0 if share is None else float(share), class_weight)
-        for loss, share in zip(stock, shares, strict=True)
+        _term(loss, weight, class_weight) if loss else None
+        for loss, weight in zip(stock, weights, strict=True)
     ]
 
 
@@ -125,25 +149,24 @@ def as_applied(term: Term, loss: Any, output: Any, source: Source) -> Term:
         value = loss(tf.reduce_sum(targets, term.axis) if term.sparse else targets, output)
     if tape.gradient(value, output) is None:
         return dataclasses.replace(term, skips_head=True)
-    offset = (
-        source.keras.backend.epsilon() if source.version == 2 and term.kind == "binary" else 0.0
-    )
-    return dataclasses.replace(term, log_offset=offset)
+    if source.version == 2 and term.kind is LossKind.BINARY:
+        return dataclasses.replace(term, log_offset=source.keras.backend.epsilon())
+    return term
 
 
 def _term(loss: Any, weight: float, class_weight: tuple[float, ...] | None) -> Term:
     name = type(loss).__name__
     config, kind = loss.get_config(), KINDS[name]
-    if config["reduction"] not in ("auto", "sum_over_batch_size", "mean", "sum"):
+    if config["reduction"] not in REDUCTIONS:
         raise UnportableError(f"its loss has the reduction {config['reduction']}")
-    scores = "logits" if config.get("from_logits") else "probabilities"
+    scores = Scores.LOGITS if config.get("from_logits") else Scores.PROBABILITIES
     return Term(
         kind,
-        scores if kind in ("cross_entropy", "binary", "kl") else "",
+        scores if kind.classifies else None,
         weight,
         sparse=name.startswith("Sparse"),
         axis=config.get("axis", -1),
-        reduction="sum" if config["reduction"] == "sum" else "mean",
+        reduction=REDUCTIONS[config["reduction"]],
         smoothing=config.get("label_smoothing", 0.0),
         delta=config.get("delta", 1.0),
         ignored=config.get("ignore_class"),
@@ -157,11 +180,31 @@ def _settings(rule: WeightRule, what: str) -> dict[str, Any]:
     return {key: rounded(value) for key, value in rule.settings.items()}
 
 
-def penalties(weights: list[Weight]) -> dict[Weight, tuple[float, float]]:
-    found = {w: _settings(w.regularizer, "regulariser") for w in weights if w.regularizer}
-    return {w: (config.get("l1", 0.0), config.get("l2", 0.0)) for w, config in found.items()}
+def penalties(weights: list[Weight]) -> dict[Weight, Penalty]:
+    return {w: _penalty(w.regularizer) for w in weights if w.regularizer}
 
 
-def constraints(weights: list[Weight]) -> dict[Weight, tuple[str, dict[str, Any]]]:
-    rules = {w: w.constraint for w in weights if w.trainable and w.constraint}
-    return {w: (rule.kind, _settings(rule, "constraint")) for w, rule in rules.items()}
+def _penalty(regularizer: WeightRule) -> Penalty:
+    config = _settings(regularizer, "regulariser")
+    return Penalty(config.get("l1", 0.0), config.get("l2", 0.0))
+
+
+def constraints(weights: list[Weight]) -> dict[Weight, Constraint]:
+    return {
+        weight: _constraint(weight.constraint, weight.array.ndim)
+        for weight in weights
+        if weight.trainable and weight.constraint
+    }
+
+
+def _constraint(rule: WeightRule, rank: int) -> Constraint:
+    config = _settings(rule, "constraint")
+    if rule.kind == "NonNeg":
+        return NonNegative()
+    axes = tuple(range(rank))
+    if config["axis"] is not None:
+        axes = tuple(int(axis) for axis in np.atleast_1d(config["axis"]) % rank)
+    if rule.kind == "UnitNorm":
+        return BoundedNorm(1.0, 1.0, 1.0, axes)
+    low, high = float(config.get("min_value", 0)), float(config["max_value"])
+    return BoundedNorm(low, high, float(config.get("rate", 1)), axes)

@@ -9,14 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from ports.errors import users_code
-from ports.frameworks.keras import layers, losses, state
+from ports.frameworks.keras import layers, losses, optimizer_state, read_optimizer, state
 from ports.frameworks.keras import optimizer as optimizers
 from ports.frameworks.keras.learner import Learner
 from ports.frameworks.keras.run import Source
 from ports.frameworks.opened import Compiled
 from ports.frameworks.structures import flatten, mapped
 from ports.graph.core import Graph
-from ports.graph.training import Setup, Term
+from ports.graph.training import LossKind, Setup, Term
 from ports.ops.augmentation import Augmentation
 from ports.ops.noise import Noise
 from ports.report.causes import Cause
@@ -38,7 +38,8 @@ class Training:
         self.weights = list(dict.fromkeys(weight.root for weight in graph.weights()))
         self.variables = {weight: source.variable_of(weight) for weight in self.weights}
         self.optimizer = optimizers.copy_of(source, compiled)
-        self.lost = optimizers.start(self.optimizer, source, compiled)  # why its saved state is
+        # Why its saved state is lost, if it is.
+        self.lost = optimizer_state.start(self.optimizer, source, compiled)
         self.inputs, self.outputs = inputs, _outputs(source, inputs)
 
     @property
@@ -57,12 +58,14 @@ class Training:
     @property
     def period(self) -> int:
         """The updates after which the optimizer has done all that its settings ask for."""
-        overwrites = self.averages and self.optimizer.ema_overwrite_frequency
-        return (overwrites or 1) * (getattr(self.optimizer, "gradient_accumulation_steps", 1) or 1)
+        period = getattr(self.optimizer, "gradient_accumulation_steps", None) or 1
+        if self.averages and self.optimizer.ema_overwrite_frequency:
+            period *= self.optimizer.ema_overwrite_frequency
+        return period
 
     def reset(self) -> None:
         self.optimizer = optimizers.copy_of(self.source, self.compiled)
-        optimizers.start(self.optimizer, self.source, None)
+        optimizer_state.start(self.optimizer, self.source, None)
 
     def terms(self) -> list[Term | None]:
         return losses.terms(self.source, self.graph, self.compiled, self.class_weight)
@@ -74,20 +77,20 @@ class Training:
         def look(outputs: Any) -> None:
             present = [y for y in flatten(outputs) if y is not None]
             for place, (term, loss, y) in enumerate(zip(terms, stock, present, strict=True)):
-                if term and term.kind in ("cross_entropy", "binary"):
+                if term and term.kind in (LossKind.CROSS_ENTROPY, LossKind.BINARY):
                     terms[place] = losses.as_applied(term, loss, y, self.source)
 
         with warnings.catch_warnings(action="ignore"), tf.device("CPU"), users_code():
             if self._needs_graph():
                 unconverted = tf.autograph.experimental.do_not_convert(look)
                 traced = tf.function(lambda tensors: unconverted(self.source.call(tensors)))
-                traced.get_concrete_function([*map(tf.constant, self.inputs)])
+                traced.get_concrete_function([tf.constant(x) for x in self.inputs])
             else:
                 look(self.outputs)
         return terms
 
     def describe(self) -> Setup:
-        terms, record = self.terms(), optimizers.describe(self.optimizer, self.variables)
+        terms, record = self.terms(), read_optimizer.describe(self.optimizer, self.variables)
         return Setup(
             terms, record, losses.penalties(self.weights), losses.constraints(self.weights)
         )
@@ -95,11 +98,9 @@ class Training:
     def keys(self) -> tuple[list[str], list[str]]:
         """Those of a dict of inputs, and of a dict of targets, in the order of the flat lists."""
         structure, inputs = self.source.structure, self.source.inputs
-        keys = (
-            {id(value): key for key, value in structure.items()}
-            if isinstance(structure, dict)
-            else {}
-        )
+        keys = {}
+        if isinstance(structure, dict):
+            keys = {id(value): key for key, value in structure.items()}
         outputs = self.graph.output_keys or getattr(self.model, "output_names", None) or ()
         return [keys.get(id(value), value.name) for value in inputs], list(outputs)
 
@@ -150,7 +151,7 @@ class Training:
 
 def _outputs(source: Source, inputs: list[np.ndarray]) -> Any:
     """As the model nests them, with what Keras attaches to each."""
-    tensors = [*map(tf.constant, inputs)]
+    tensors = [tf.constant(x) for x in inputs]
     with tf.device("CPU"), users_code():
         return source.call(tensors)
 

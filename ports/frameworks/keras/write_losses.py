@@ -15,15 +15,15 @@ from ports.codegen.tree import (
 from ports.frameworks import writing
 from ports.graph.core import Graph, Value
 from ports.graph.orders import Order
-from ports.graph.training import Term, UnportableError
+from ports.graph.training import LossKind, Reduction, Scores, Term, UnportableError
 from ports.ops.activation import Activation
 
 ELEMENTWISE = {
-    "mse": "keras.losses.MeanSquaredError",
-    "mae": "keras.losses.MeanAbsoluteError",
-    "huber": "keras.losses.Huber",
-    "binary": "TorchBCELoss",
-    "kl": "TorchKLDivergence",
+    LossKind.MSE: "keras.losses.MeanSquaredError",
+    LossKind.MAE: "keras.losses.MeanAbsoluteError",
+    LossKind.HUBER: "keras.losses.Huber",
+    LossKind.BINARY: "TorchBCELoss",
+    LossKind.KL: "TorchKLDivergence",
 }
 
 
@@ -65,32 +65,36 @@ def targets_taken(terms: list[Term | None]) -> list[Comment]:
 def _targets(term: Term) -> str:
     if term.sparse:
         return "class numbers as targets, and not class probabilities"
-    if term.kind == "cross_entropy":
+    if term.kind is LossKind.CROSS_ENTROPY:
         return "class probabilities shaped as the output, and not class numbers"
     return "targets shaped as the output; (N,) is read as (N, 1), never broadcast to (N, N)"
 
 
 def _loss(term: Term, output: Value, order: Order) -> WeightedLoss:
     op = output.node.op if output.node else None
-    if term.takes == "logits" and isinstance(op, Activation) and op.name in ("softmax", "sigmoid"):
+    if (
+        term.takes is Scores.LOGITS
+        and isinstance(op, Activation)
+        and op.name in ("softmax", "sigmoid")
+    ):
         raise UnportableError(
             f"its model ends in a {op.name}, and its loss takes logits: a mistake that Keras would "
             "undo"
         )
-    if term.kind == "cross_entropy":
+    if term.kind is LossKind.CROSS_ENTROPY:
         axis = order.index(term.axis % output.rank) - output.rank
         return WeightedLoss(_cross_entropy(term, axis), term.weight)
-    if term.reduction == "mean":
+    if term.reduction is Reduction.MEAN:
         return WeightedLoss(_elementwise(term), term.weight)
     # Keras averages the last axis even where it sums the rest.
-    if term.reduction == "sum" and (width := output.shape[order[-1]]):
+    if term.reduction is Reduction.SUM and (width := output.shape[order[-1]]):
         return WeightedLoss(_elementwise(term, reduction="sum"), term.weight * width)
-    batchmean = omit_if_default(term.reduction == "batchmean", False)
+    batchmean = omit_if_default(term.reduction is Reduction.BATCHMEAN, False)
     return WeightedLoss(call("TorchSum", _elementwise(term), batchmean=batchmean), term.weight)
 
 
 def _cross_entropy(term: Term, axis: int) -> Expression:
-    summed = term.reduction == "sum"
+    summed = term.reduction is Reduction.SUM
     # On rows that do not sum to one, Keras's CategoricalCrossentropy has another gradient.
     if term.sparse and axis == -1 and not (term.class_weight or term.smoothing):
         return call(
@@ -111,10 +115,10 @@ def _cross_entropy(term: Term, axis: int) -> Expression:
 
 
 def _elementwise(term: Term, **options: object) -> Expression:
-    if term.kind == "binary" and term.class_weight:
+    if term.kind is LossKind.BINARY and term.class_weight:
         return call("TorchBinaryCrossEntropy", list(term.class_weight), **options)
-    if term.kind == "binary" and term.takes == "logits":
+    if term.kind is LossKind.BINARY and term.takes is Scores.LOGITS:
         return call("keras.losses.BinaryCrossentropy", from_logits=True, **options)
-    if term.kind == "huber":
+    if term.kind is LossKind.HUBER:
         options["delta"] = omit_if_default(term.delta, 1.0)
     return call(ELEMENTWISE[term.kind], **options)

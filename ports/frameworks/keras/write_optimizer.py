@@ -7,7 +7,7 @@ import numpy as np
 from ports.codegen.tree import Assign, Evaluate, Expression, Name, Statement, call
 from ports.frameworks import writing
 from ports.graph.core import Weight
-from ports.graph.training import Optimizer
+from ports.graph.optimizers import Optimizer, OptimizerKind
 from ports.ops.dense import Embedding
 from ports.ops.indexing import Gather
 
@@ -29,8 +29,9 @@ def make_optimizer(record: Optimizer, port: writing.Port) -> list[Statement]:
 
 def save_state(record: Optimizer, port: writing.Port, folder: Path) -> None:
     """The step count, and for each of the port's weights all its slots in one array."""
-    # Keras's own SGD holds past steps, where PyTorch's holds past gradients.
-    factor = -record.rate if record.kind == "SGD" and _is_stock_exact(record, port) else 1.0
+    factor = 1.0
+    if record.kind is OptimizerKind.SGD and _is_stock_exact(record, port):
+        factor = -record.rate  # its momentum holds past steps, and PyTorch's past gradients
     slots = [port.as_ported(arrays) for arrays in record.slots.values()]
     names = slots[0] if slots else ()
     stacked = {name: factor * np.stack([slot[name] for slot in slots]) for name in names}
@@ -48,23 +49,17 @@ def _is_stock_exact(record: Optimizer, port: writing.Port) -> bool:
         return False
     # Keras clips and squares each looked-up row by itself, where PyTorch sums those of one id.
     looks_up = any(isinstance(node.op, Embedding | Gather) for node in port.plan.graph.nodes)
-    if looks_up and (record.clipping or record.kind != "SGD"):
+    if looks_up and (record.clipping or record.kind is not OptimizerKind.SGD):
         return False
-    if record.kind == "SGD":
-        return not (record.settings["momentum"] and record.schedule)
-    return record.kind == "Adadelta"
+    return record.spec.keras_is_exact(record)
 
 
 def _constructor(record: Optimizer, port: writing.Port) -> Expression:
-    options = {
-        key: value
-        for key, value in record.settings.items()
-        if value or key.startswith(("beta", "eps"))
-    }
+    options = record.spec.keras_arguments(record.settings)
     if record.weight_decay:
         options["l2" if record.coupled else "weight_decay"] = record.weight_decay
     if record.clipping:
-        options[record.clipping[0]] = record.clipping[1]
+        options[record.clipping.kind.value] = record.clipping.limit
     stock = _is_stock_exact(record, port)
     name = f"keras.optimizers.{record.kind}" if stock else f"Torch{record.kind}"
     return call(name, call("Schedule") if record.schedule else record.rate, **options)

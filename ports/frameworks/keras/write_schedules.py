@@ -17,21 +17,20 @@ from ports.codegen.tree import (
     expression,
     operation,
 )
-from ports.graph.training import Schedule
+from ports.graph.optimizers import Schedule
 
 T = Name("t")  # the scheduler's own count of its steps
 MAX_RESTARTS = 24  # periods that at least double outlast any count that float32 holds exactly
 
 
 def schedule_class(schedule: Schedule) -> Class:
-    settings = dict(schedule.settings)
-    start, every = settings.pop("start"), settings.pop("every")
     position: Expression = Name("step")
-    if start:
-        position -= start
-    if every > 1:
-        position //= every
-    body = Assign(T, call("ops.cast", position, "float32")), *BODIES[schedule.kind](**settings)
+    if schedule.start:
+        position -= schedule.start
+    if schedule.every > 1:
+        position //= schedule.every
+    count = Assign(T, call("ops.cast", position, "float32"))
+    body = count, *BODIES[schedule.kind](**schedule.settings)
 
     self, anything = Parameter("self"), Name("Any")
     config = Name("dict")[Name("str"), anything]
@@ -39,7 +38,7 @@ def schedule_class(schedule: Schedule) -> Class:
         Function("__call__", (self, Parameter("step", anything)), body, anything),
         Function("get_config", (self,), (Return(expression({})),), config),
     )
-    period = f"{every} steps" if every > 1 else "step"
+    period = f"{schedule.every} steps" if schedule.every > 1 else "step"
     about = f"PyTorch's {schedule.kind}, which moves on after every {period}."
     return Class(
         "Schedule", Name("keras.optimizers.schedules.LearningRateSchedule"), methods, about

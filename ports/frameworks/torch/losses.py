@@ -6,7 +6,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,19 +15,27 @@ import torch.nn.functional as F
 from ports.errors import ModelError, our_code, users_code
 from ports.frameworks.structures import flatten, mapped
 from ports.graph.core import Value
-from ports.graph.training import Term, UnportableError, made_up_targets, rounded
+from ports.graph.training import (
+    LossKind,
+    Reduction,
+    Scores,
+    Term,
+    UnportableError,
+    made_up_targets,
+    rounded,
+)
 
-# For each function, its kind and what it takes.
+# Each stock loss, as the term that it is before its arguments are read.
 FUNCTIONS = {
-    F.cross_entropy: ("cross_entropy", "logits"),
-    F.nll_loss: ("cross_entropy", "log-probabilities"),
-    F.binary_cross_entropy_with_logits: ("binary", "logits"),
-    F.binary_cross_entropy: ("binary", "probabilities"),
-    F.mse_loss: ("mse", ""),
-    F.l1_loss: ("mae", ""),
-    F.huber_loss: ("huber", ""),
-    F.smooth_l1_loss: ("huber", ""),
-    F.kl_div: ("kl", "log-probabilities"),
+    F.cross_entropy: Term(LossKind.CROSS_ENTROPY, Scores.LOGITS),
+    F.nll_loss: Term(LossKind.CROSS_ENTROPY, Scores.LOG_PROBABILITIES),
+    F.binary_cross_entropy_with_logits: Term(LossKind.BINARY, Scores.LOGITS),
+    F.binary_cross_entropy: Term(LossKind.BINARY, Scores.PROBABILITIES),
+    F.mse_loss: Term(LossKind.MSE),
+    F.l1_loss: Term(LossKind.MAE),
+    F.huber_loss: Term(LossKind.HUBER),
+    F.smooth_l1_loss: Term(LossKind.HUBER),
+    F.kl_div: Term(LossKind.KL, Scores.LOG_PROBABILITIES),
 }
 # What may happen on the way to those. Each treats all values alike, so one batch shows its effect.
 PREPARING = {
@@ -44,8 +52,15 @@ COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # The rows, and the length of each open axis, at which a loss must be the same.
 SIZES = ((1, 7), (2, 2), (3, 300), (2, 5003), (64, 5), (1001, 3), (20_011, 2))
 MAX_VALUES = 1 << 22
+MAX_TARGET_TRIALS = 256
 
 Loss = Callable[[Any, Any], Any]
+
+
+class StockCall(NamedTuple):
+    function: Callable[..., torch.Tensor]
+    arguments: dict[str, Any]  # by name, with the defaults
+    result: torch.Tensor
 
 
 def shaped_as(outputs: Any, items: list[Any]) -> Any:
@@ -60,12 +75,12 @@ class Watcher(torch.overrides.TorchFunctionMode):
     def __init__(self, loss: Loss, outputs: Any, targets: list[np.ndarray]) -> None:
         super().__init__()
         self.name = getattr(loss, "__name__", type(loss).__name__)
-        self.calls: list[tuple[Any, dict[str, Any], torch.Tensor]] = []  # of stock losses
+        self.calls: list[StockCall] = []
         self.extras: list[str] = []  # the functions that do more than prepare and add
         self.markers: set[float] = set()  # the numbers that it compares values with
         outputs = mapped(detached, outputs)
         self.outputs = [y for y in flatten(outputs) if y is not None]
-        tensors = [*map(torch.tensor, targets)]
+        tensors = [torch.tensor(target) for target in targets]
         # By id, and held so that no id comes twice.
         self.data = {id(tensor): tensor for tensor in (*self.outputs, *tensors)}
         self.losses: dict[int, torch.Tensor] = {}
@@ -79,7 +94,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
             if func in FUNCTIONS:
                 given = inspect.signature(func).bind(*args, **(kwargs or {}))
                 given.apply_defaults()
-                self.calls.append((func, given.arguments, result))
+                self.calls.append(StockCall(func, given.arguments, result))
                 result = result.clone()  # which the loss may change in place
                 self.losses[id(result)] = result
             else:
@@ -106,16 +121,16 @@ class Watcher(torch.overrides.TorchFunctionMode):
         if not self.calls:
             raise UnportableError(f"the loss {self.name} has no port")
         terms: list[Term | None] = [None] * len(self.outputs)
-        for function, given, result in self.calls:
-            gradients = _gradients(result, self.outputs)
+        for call in self.calls:
+            gradients = _gradients(call.result, self.outputs)
             places = [place for place, gradient in enumerate(gradients) if gradient is not None]
-            weight = _gradients(self.total, [result])[0] if len(places) == 1 else None
+            weight = _gradients(self.total, [call.result])[0] if len(places) == 1 else None
             if weight is None or terms[places[0]]:
                 raise UnportableError(
                     "its loss is not a weighted sum of one stock loss for each output"
                 )
             output = self.outputs[places[0]]
-            terms[places[0]] = _term(function, given, rounded(float(weight)), output)
+            terms[places[0]] = _term(call, rounded(float(weight)), output)
         return terms
 
 
@@ -143,31 +158,42 @@ def _keeps_all(arguments: list[Any], result: torch.Tensor) -> bool:
     return result.numel() == tensor.numel()
 
 
-def _term(function: Any, given: dict[str, Any], weight: float, output: torch.Tensor) -> Term:
-    (kind, takes), x, target = FUNCTIONS[function], given["input"], given["target"]
-    classes = given.get("weight") if kind == "cross_entropy" else given.get("pos_weight")
-    if (kind != "cross_entropy" and given.get("weight") is not None) or given.get("log_target"):
+def _term(call: StockCall, weight: float, output: torch.Tensor) -> Term:
+    stock, given = FUNCTIONS[call.function], call.arguments
+    kind, x, target = stock.kind, given["input"], given["target"]
+    is_cross_entropy = kind is LossKind.CROSS_ENTROPY
+    if (not is_cross_entropy and given.get("weight") is not None) or given.get("log_target"):
         raise UnportableError("its loss has a weight for each value, or a log_target")
-    if function is F.smooth_l1_loss:
-        kind, weight = ("huber", weight / given["beta"]) if given["beta"] else ("mae", weight)
-    reduction = given["reduction"]
-    if reduction == "batchmean" and x.dim() <= 2:  # a mean, times the number of classes
-        reduction, weight = "mean", weight * math.prod(x.shape[1:])
+    if call.function is F.smooth_l1_loss:
+        if given["beta"]:
+            weight /= given["beta"]
+        else:
+            kind = LossKind.MAE
+
+    if given["reduction"] not in list(Reduction):
+        raise UnportableError(f"its loss has the reduction {given['reduction']}")
+    reduction = Reduction(given["reduction"])
+    if reduction is Reduction.BATCHMEAN and x.dim() <= 2:  # a mean, times the number of classes
+        reduction = Reduction.MEAN
+        weight *= math.prod(x.shape[1:])
+
     # Sequence models move their classes second, or merge the steps into the batch.
-    second = x.shape == output.shape and torch.equal(x, output)
+    takes_output_itself = x.shape == output.shape and torch.equal(x, output)
+    has_classes_second = is_cross_entropy and x.dim() > 2 and takes_output_itself
+    classes = given.get("weight" if is_cross_entropy else "pos_weight")
     sparse = not target.is_floating_point()
     return Term(
         kind,
-        takes,
+        stock.takes,
         weight,
         sparse=sparse,
-        axis=1 if second and kind == "cross_entropy" and x.dim() > 2 else -1,
+        axis=1 if has_classes_second else -1,
         reduction=reduction,
         smoothing=given.get("label_smoothing", 0.0),
         delta=given.get("delta", given.get("beta", 1.0)),
         ignored=given.get("ignore_index") if sparse else None,
         class_weight=None if classes is None else tuple(map(rounded, classes.flatten().tolist())),
-        broadcasts=kind != "cross_entropy" and x.shape != target.shape,
+        broadcasts=not is_cross_entropy and x.shape != target.shape,
     )
 
 
@@ -177,7 +203,7 @@ def exact_terms(loss: Loss, outputs: Any, declared: list[Value]) -> list[Term | 
     terms = first_terms(loss, outputs, _only_terms)
     arrays, random = _arrays(outputs), np.random.default_rng(0)
     for resized in _resized(arrays, declared):
-        given = shaped_as(outputs, [*map(torch.tensor, resized)])
+        given = shaped_as(outputs, [torch.tensor(y) for y in resized])
         try:
             there = _only_terms(Watcher(loss, given, made_up_targets(terms, resized, random)))
         except ModelError:  # so the source never trains at this size
@@ -209,20 +235,29 @@ def first_terms(
 ) -> list[Term | None]:
     """With targets of the first kind that the loss accepts: class numbers, or like the output."""
     random, failure = np.random.default_rng(0), "its targets are not shaped as its outputs"
-    labels = [Term("cross_entropy", sparse=True, axis=axis) for axis in (1, -1)]
-    options = (
-        [kind.targets(y, random) for kind in (*(labels if y.ndim > 1 else ()), Term("binary"))]
-        for y in _arrays(outputs)
-    )
-    for targets in itertools.islice(itertools.product(*options), 256):
+    candidates = [_candidate_targets(output, random) for output in _arrays(outputs)]
+    for targets in itertools.islice(itertools.product(*candidates), MAX_TARGET_TRIALS):
         try:
             terms = read(Watcher(loss, outputs, list(targets)))
         except ModelError as error:
             failure = str(error)
             continue
-        if not any(t and (t.broadcasts or (t.sparse and t.kind != "cross_entropy")) for t in terms):
+        if all(_got_fitting_targets(term) for term in terms if term):
             return terms
     raise UnportableError(f"its loss cannot be called as loss(outputs, targets): {failure}")
+
+
+def _candidate_targets(output: np.ndarray, random: np.random.Generator) -> list[np.ndarray]:
+    terms = []
+    if output.ndim > 1:
+        terms += [Term(LossKind.CROSS_ENTROPY, sparse=True, axis=axis) for axis in (1, -1)]
+    terms.append(Term(LossKind.BINARY))
+    return [term.targets(output, random) for term in terms]
+
+
+def _got_fitting_targets(term: Term) -> bool:
+    """Other losses may run on class numbers too, but only a cross-entropy means them."""
+    return not term.broadcasts and (term.kind is LossKind.CROSS_ENTROPY or not term.sparse)
 
 
 def _resized(arrays: list[np.ndarray], declared: list[Value]) -> Iterator[list[np.ndarray]]:
@@ -238,7 +273,8 @@ def _resized(arrays: list[np.ndarray], declared: list[Value]) -> Iterator[list[n
 
 def _numbers_held(loss: Any) -> list[Any]:
     """Those in its attributes or its closure, where a count of its calls would be."""
-    held = [*getattr(getattr(loss, "__self__", loss), "__dict__", {}).values()]
+    owner = getattr(loss, "__self__", loss)
+    held = list(getattr(owner, "__dict__", {}).values())
     if inspect.isfunction(loss):
         named = inspect.getclosurevars(loss)
         held += [*named.nonlocals.values(), *named.globals.values()]

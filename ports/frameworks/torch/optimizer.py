@@ -6,23 +6,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from ports.frameworks.torch.learner import as_array
 from ports.graph import mapping
 from ports.graph.core import Weight
-from ports.graph.training import Optimizer, Schedule, UnportableError
+from ports.graph.optimizers import (
+    BY_TORCH_CLASS,
+    SPECS,
+    Dialect,
+    Optimizer,
+    OptimizerKind,
+    Schedule,
+)
+from ports.graph.training import UnportableError
 
-KINDS = {name: name for name in ("SGD", "Adam", "RMSprop", "Adagrad", "Adadelta", "Adamax")}
-KINDS |= {"AdamW": "Adam", "NAdam": "Nadam"}
-SLOTS = (
-    "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "acc_delta", "sum",
-    "momentum_buffer", "grad_avg",
-)  # fmt: skip
-RENAMED = {"eps": "epsilon", "alpha": "rho"}
-SAME_NAME = (
-    "amsgrad", "rho", "momentum", "nesterov", "centered", "momentum_decay", "lr_decay",
-    "initial_accumulator_value",
-)  # fmt: skip
+# The arguments of each, which it keeps as attributes.
 SCHEDULES = {
     "StepLR": ("step_size", "gamma"),
     "MultiStepLR": ("milestones", "gamma"),
@@ -43,31 +42,43 @@ def describe(
 
     With `lenient`, a subclass is taken for its stock base.
     """
-    classes = type(optimizer).__mro__ if lenient else [type(optimizer)]
-    kind = next((c for c in classes if c.__module__.startswith("torch.")), classes[0])
-    if kind.__name__ not in KINDS or not kind.__module__.startswith("torch."):
-        raise UnportableError(f"the optimizer {kind.__name__} has no port")
-    groups = optimizer.param_groups
-    first = _shared_settings(groups)
-    settings = {RENAMED.get(key, key): first[key] for key in (*RENAMED, *SAME_NAME) if key in first}
-    settings |= dict(zip(("beta_1", "beta_2"), first.get("betas", ()), strict=False))
-    record = Optimizer(KINDS[kind.__name__], "torch", float(first["lr"]), settings)
-    record.weight_decay = max(group["weight_decay"] for group in groups)
-    record.coupled = not first.get("decoupled_weight_decay")
+    kind, groups = _kind(optimizer, lenient), optimizer.param_groups
+    shared = _shared_settings(groups)
+    settings = {name: _plain(value) for name, value in SPECS[kind].from_torch(shared).items()}
+    record = Optimizer(kind, Dialect.TORCH, float(shared["lr"]), settings)
+    record.weight_decay = _plain(max(group["weight_decay"] for group in groups))
+    record.coupled = not shared.get("decoupled_weight_decay")
 
     decays = {names[id(p)]: group["weight_decay"] for group in groups for p in group["params"]}
     trained = [weight for weight in weights if weight.trainable]
-    if missing := [w.locations[0].name for w in trained if w.locations[0].name not in decays]:
-        raise UnportableError(
-            f"the optimizer leaves out {missing[0]}; freeze it with requires_grad_"
-        )
-    if record.weight_decay:
-        record.undecayed = [weight for weight in trained if not decays[weight.locations[0].name]]
+    for weight in trained:
+        name = weight.locations[0].name
+        if name not in decays:
+            raise UnportableError(f"the optimizer leaves out {name}; freeze it with requires_grad_")
+        if record.weight_decay and not decays[name]:
+            record.undecayed.append(weight)
     parameters = {names[id(p)]: p for group in groups for p in group["params"]}
-    for slot in SLOTS:
-        if arrays := _slot(optimizer, parameters, slot):
-            record.slots[slot] = {w: mapping.gather_one(w.locations, arrays) for w in trained}
+    for slot in record.spec.slots:
+        if arrays := _slot(optimizer, parameters, slot.name):
+            record.slots[slot.name] = {w: mapping.gather_one(w.locations, arrays) for w in trained}
     return record
+
+
+def is_stock(class_or_function: Any) -> bool:
+    return class_or_function.__module__.startswith("torch.")
+
+
+def _kind(optimizer: torch.optim.Optimizer, lenient: bool) -> OptimizerKind:
+    own: type = type(optimizer)
+    base = next(filter(is_stock, own.__mro__)) if lenient else own
+    if base.__name__ not in BY_TORCH_CLASS or not is_stock(base):
+        raise UnportableError(f"the optimizer {base.__name__} has no port")
+    return BY_TORCH_CLASS[base.__name__]
+
+
+def _plain(setting: Any) -> Any:
+    """PyTorch takes some settings as tensors too."""
+    return setting.item() if isinstance(setting, torch.Tensor | np.generic) else setting
 
 
 def _shared_settings(groups: list[dict[str, Any]]) -> dict[str, Any]:
@@ -78,8 +89,9 @@ def _shared_settings(groups: list[dict[str, Any]]) -> dict[str, Any]:
         unlike.append("weight_decay")
     if unlike:
         raise UnportableError(f"its parameter groups differ in {unlike[0]}, and Keras has one")
-    if unported := [key for key in ("maximize", "dampening") if first.get(key)]:
-        raise UnportableError(f"the optimizer's {unported[0]} has no port")
+    for key in ("maximize", "dampening"):
+        if first.get(key):
+            raise UnportableError(f"the optimizer's {key} has no port")
     return first
 
 
@@ -96,21 +108,21 @@ def _slot(
     }
 
 
-def schedule(scheduler: Any, step: int, every: int, lenient: bool) -> Schedule:
+def schedule(scheduler: LRScheduler, step: int, every: int, lenient: bool) -> Schedule:
     """Of a scheduler that moves on after `every` steps, when the optimizer is at `step`."""
     name = type(scheduler).__name__
-    if name not in SCHEDULES or not type(scheduler).__module__.startswith("torch."):
+    if name not in SCHEDULES or not is_stock(type(scheduler)):
         if lenient:
             return Schedule(name, {})
         raise UnportableError(f"the scheduler {name} has no port")
-    settings = {key: getattr(scheduler, key) for key in SCHEDULES[name]}
+    settings = {key: _plain(getattr(scheduler, key)) for key in SCHEDULES[name]}
     # The scheduler may have started later than the optimizer.
     start = (step // every - scheduler.last_epoch) * every
-    rate = scheduler.base_lrs[0] if lenient else _base_rate(scheduler)
-    return Schedule(name, {**settings, "rate": rate, "every": every, "start": start})
+    settings["rate"] = float(scheduler.base_lrs[0]) if lenient else _base_rate(scheduler)
+    return Schedule(name, settings, every, start)
 
 
-def _base_rate(scheduler: Any) -> float:
+def _base_rate(scheduler: LRScheduler) -> float:
     """The one from which the schedule leads to the present rate, which may be set by hand."""
     name, base = type(scheduler).__name__, float(scheduler.base_lrs[0])
     present = float(scheduler.optimizer.param_groups[0]["lr"])

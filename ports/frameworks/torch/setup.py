@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from ports.errors import ModelError, PortsError, explained, users_code
 from ports.frameworks import user_code
@@ -21,20 +22,25 @@ from ports.frameworks.torch import load, losses, state
 from ports.frameworks.torch import optimizer as optimizers
 from ports.frameworks.torch.learner import Learner, as_array
 from ports.graph.core import Weight
-from ports.graph.training import Optimizer, Parts, UnportableError, rounded
+from ports.graph.optimizers import Clipping, ClippingKind, Optimizer
+from ports.graph.training import Parts, UnportableError, rounded
 
 MAX_HOOKED_STEPS = 300_000
 
 
-def _found(item: Any) -> Any:
-    return user_code.look_up(item)[1] if isinstance(item, str) else item
+def _found(given: Any) -> Any:
+    """The object itself, where it is given as FILE.py:name."""
+    return user_code.look_up(given)[1] if isinstance(given, str) else given
 
 
-def _made(item: Any, kind: Any, of: Any, what: str) -> Any:
+def _made(given: Any, expected: type, argument: object, what: str) -> Any:
+    """An object of the expected class, given as it is or as a function of `argument`."""
     with explained(f"The {what} cannot be made"):
-        item = _found(item)
-        made = item if item is None or isinstance(item, kind) else item(of)
-    if item is not None and not isinstance(made, kind):
+        found = _found(given)
+        if found is None or isinstance(found, expected):
+            return found
+        made = found(argument)
+    if not isinstance(made, expected):
         raise PortsError(f"Expected a PyTorch {what}, and got a {type(made).__name__}.")
     return made
 
@@ -65,8 +71,10 @@ class WithoutPaddingRows(torch.overrides.TorchFunctionMode):
     """The row of an embedding's `padding_idx` gets a gradient, as it does in Keras."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        changes = {"padding_idx": None} if func is F.embedding else {}
-        return func(*args, **(kwargs or {}) | changes)
+        kwargs = dict(kwargs or {})
+        if func is F.embedding:
+            kwargs["padding_idx"] = None
+        return func(*args, **kwargs)
 
 
 @contextmanager
@@ -79,8 +87,7 @@ def training(
         raise UnportableError(f"it trains in {kinds.pop()}, and only float32 is supported")
     with state.restoring_model(model), state.restoring_optimizer(optimizer):
         # Making a scheduler changes the optimizer's rates.
-        kind = torch.optim.lr_scheduler.LRScheduler
-        scheduler = _made(parts.scheduler, kind, optimizer, "scheduler")
+        scheduler = _made(parts.scheduler, LRScheduler, optimizer, "scheduler")
         with state.restoring_scheduler(scheduler):
             yield Training(model, call, optimizer, scheduler, parts, trust)
 
@@ -91,25 +98,29 @@ class Training:
         model: nn.Module,
         call: Callable[..., Any],
         optimizer: torch.optim.Optimizer,
-        scheduler: Any,
+        scheduler: LRScheduler | None,
         parts: Parts,
         trust: bool,
     ) -> None:
         self.model, self.call, self.optimizer, self.scheduler = model, call, optimizer, scheduler
-        self.every, self.trains_padding_rows = parts.steps_per_epoch, False
+        self.every = parts.steps_per_epoch  # of the optimizer, for each of the scheduler
+        self.trains_padding_rows = False
         self.names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
         if not all(id(parameter) in self.names for parameter in self.parameters):
             raise PortsError("The optimizer has parameters that are not this model's.")
         if parts.optimizer_state:
             self._load(Path(parts.optimizer_state), trust)
-        self.loss, self.clip, self.taken = _loss(parts.loss), _found(parts.clip), self.step
+        self.loss, self.clip = _loss(parts.loss), _found(parts.clip)
+        self.taken = self.step  # our own count, since SGD keeps none
         self.learner = Learner(model, self._backward, self._update)
 
     @property
     def step(self) -> int:
         counts = [int(slots["step"]) for slots in self.optimizer.state.values() if "step" in slots]
-        return max(counts, default=self.scheduler.last_epoch * self.every if self.scheduler else 0)
+        if counts:
+            return max(counts)
+        return self.scheduler.last_epoch * self.every if self.scheduler else 0
 
     @property
     def hooked(self) -> bool:
@@ -118,12 +129,12 @@ class Training:
 
     @property
     def is_stock(self) -> bool:
-        return type(self.optimizer).__module__.startswith("torch.") and not self.hooked
+        return optimizers.is_stock(type(self.optimizer)) and not self.hooked
 
     @property
     def may_average(self) -> bool:
         """Whether code of the user's sees the weights after an update, as an average must."""
-        is_stock_step = type(self.optimizer).step.__module__.startswith("torch.")
+        is_stock_step = optimizers.is_stock(type(self.optimizer).step)
         return bool(self.optimizer._optimizer_step_post_hooks) or not is_stock_step
 
     @property
@@ -136,7 +147,8 @@ class Training:
     ) -> torch.Tensor:
         with WithoutPaddingRows() if self.trains_padding_rows else nullcontext():
             outputs = self.call(self.model, inputs)
-        outputs = mapped(losses.detached, outputs) if detach else outputs
+        if detach:
+            outputs = mapped(losses.detached, outputs)
         total = self.loss(outputs, losses.shaped_as(outputs, targets))
         total.backward()
         return total
@@ -198,8 +210,10 @@ class Training:
                 self.scheduler.step()
                 epochs.append([float(group["lr"]) for group in groups])
                 settings.append(_other_settings(groups))
-        by_step = (np.repeat(by_epoch, self.every, axis=0) for by_epoch in (epochs, settings))
-        return Plan(*(array[begun : begun + steps] for array in by_step))
+        wanted = slice(begun, begun + steps)
+        return Plan(
+            np.repeat(epochs, self.every, axis=0)[wanted], np.repeat(settings, self.every)[wanted]
+        )
 
     def _rates_in_steps(self, steps: int) -> np.ndarray:
         """A hook may set them, so the steps are taken, on the smallest parameter alone."""
@@ -225,8 +239,12 @@ class Training:
         self.taken += steps
         self.model.zero_grad()
         with warnings.catch_warnings(action="ignore"), users_code():
-            for _ in range(epochs if self.scheduler else steps):
-                (self.scheduler or self.optimizer).step()
+            if self.scheduler:
+                for _ in range(epochs):
+                    self.scheduler.step()
+            else:
+                for _ in range(steps):
+                    self.optimizer.step()
 
     def reset(self) -> None:
         self.optimizer.state.clear()
@@ -248,7 +266,7 @@ class Training:
                 with warnings.catch_warnings(action="ignore"):
                     self.scheduler.step(self.scheduler.last_epoch)
 
-    def clipping(self) -> tuple[str, float] | None:
+    def clipping(self) -> Clipping | None:
         """How `clip` or a hook clips gradients, seen in what a step does to huge ones."""
         random, huge = np.random.default_rng(0), {}
         for place, parameter in enumerate(self.parameters):
@@ -261,10 +279,10 @@ class Training:
         if min(norms, default=np.inf) > 1e5:
             return None
         if all((gradient == after[0].max()).all() for gradient in after):
-            return "clipvalue", rounded(float(after[0].max()))
+            return Clipping(ClippingKind.VALUE, rounded(float(after[0].max())))
         if len(norms) > 1 and np.allclose(norms, norms[0], 1e-4):
-            return "clipnorm", float(f"{norms[0]:.5g}")
-        return "global_clipnorm", float(f"{np.linalg.norm(norms):.5g}")
+            return Clipping(ClippingKind.NORM, float(f"{norms[0]:.5g}"))
+        return Clipping(ClippingKind.GLOBAL_NORM, float(f"{np.linalg.norm(norms):.5g}"))
 
     def describe(self, weights: list[Weight], lenient: bool = False) -> Optimizer:
         """A `lenient` record is enough to name a cause, and not to write a port."""

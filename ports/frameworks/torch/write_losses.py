@@ -24,11 +24,15 @@ from ports.frameworks import writing
 from ports.frameworks.torch.write import head_of
 from ports.graph.core import Graph
 from ports.graph.orders import Order
-from ports.graph.training import Setup, Term, UnportableError
+from ports.graph.training import LossKind, Reduction, Scores, Setup, Term, UnportableError
 from ports.ops.activation import Activation
 
 EPSILON = 1e-7  # at which Keras clips probabilities
-ELEMENTWISE = {"mse": "F.mse_loss", "mae": "F.l1_loss", "huber": "F.huber_loss"}
+ELEMENTWISE = {
+    LossKind.MSE: "F.mse_loss",
+    LossKind.MAE: "F.l1_loss",
+    LossKind.HUBER: "F.huber_loss",
+}
 MODEL, INPUTS, OUTPUTS, TARGETS = Name("model"), Name("inputs"), Name("outputs"), Name("targets")
 MODEL_PARAMETER, TENSOR = Parameter("model", Name("nn.Module")), Name("torch.Tensor")
 
@@ -67,8 +71,8 @@ def _sum(summands: list[Expression]) -> Expression:
 def _penalties(setup: Setup, port: writing.Port) -> list[Expression]:
     """One summand for all the tensors that are penalised alike."""
     groups: dict[tuple[float, str], list[str]] = defaultdict(list)
-    for weight, (l1, l2) in setup.penalties.items():
-        for amount, method in (l1, "abs"), (l2, "square"):
+    for weight, penalty in setup.penalties.items():
+        for amount, method in (penalty.l1, "abs"), (penalty.l2, "square"):
             if amount:
                 groups[float(amount), method] += (each.name for each in port.locations[weight])
     w, summands = Name("w"), []
@@ -93,12 +97,12 @@ def _summand(term: Term, place: int, port: writing.Port, body: list[Statement]) 
     target = target.method("long" if term.sparse else "float")
     if term.sparse and len(order) == 2:
         target = target.method("reshape", -1)
-    elif term.kind != "cross_entropy":
+    elif term.kind is not LossKind.CROSS_ENTROPY:
         target = target.method("view_as", y)
 
     head = head_of(graph.outputs[place])
     if head and term.skips_head:
-        term = dataclasses.replace(term, takes="logits")
+        term = dataclasses.replace(term, takes=Scores.LOGITS)
     elif head:
         assert isinstance(head.op, Activation)
         y = _probabilities(y, head.op, order)
@@ -117,11 +121,11 @@ def _reduced(
 ) -> Expression:
     """Keras takes one loss for each position, over the last axis, and then reduces those."""
     dim = order.index(term.axis % len(order))
-    if term.reduction == "mean" and not term.class_weight and term.ignored is None:
+    if term.reduction is Reduction.MEAN and not term.class_weight and term.ignored is None:
         if term.sparse:
-            return _cross_entropy(term, y, target, dim, "mean")
-        if term.kind not in ("cross_entropy", "kl"):
-            return _elementwise(term, y, target, "mean")
+            return _cross_entropy(term, y, target, dim, Reduction.MEAN)
+        if not term.kind.takes_distributions:
+            return _elementwise(term, y, target, Reduction.MEAN)
 
     losses = _for_each_position(term, y, target, dim)
     if term.class_weight:
@@ -130,26 +134,26 @@ def _reduced(
         weights = Name("weights")
         body.append(Assign(weights, call("sample_weights", labels, list(term.class_weight))))
         losses *= weights
-    if term.reduction == "mean" and term.ignored is not None:
+    if term.reduction is Reduction.MEAN and term.ignored is not None:
         counted = operation("!=", target, int(term.ignored)).method("sum")
         return losses.method("sum") / counted.method("clamp", min=1)
-    return losses.method(term.reduction)
+    return losses.method(term.reduction.value)
 
 
 def _for_each_position(term: Term, y: Expression, target: Expression, dim: int) -> Expression:
-    if term.kind == "cross_entropy":
-        return _cross_entropy(term, y, target, dim, "none")
-    if term.kind == "kl":
+    if term.kind is LossKind.CROSS_ENTROPY:
+        return _cross_entropy(term, y, target, dim, Reduction.NONE)
+    if term.kind is LossKind.KL:
         y, target = y.method("clamp", EPSILON, 1), target.method("clamp", EPSILON, 1)
         return call("F.kl_div", y.method("log"), target, reduction="none").method("sum", dim)
-    return _elementwise(term, y, target, "none").method("mean", dim)
+    return _elementwise(term, y, target, Reduction.NONE).method("mean", dim)
 
 
 def _cross_entropy(
-    term: Term, y: Expression, target: Expression, dim: int, reduction: str
+    term: Term, y: Expression, target: Expression, dim: int, reduction: Reduction
 ) -> Expression:
     """Only that on class numbers can be reduced here."""
-    if term.sparse and term.takes != "logits":
+    if term.sparse and term.takes is not Scores.LOGITS:
         y = y.method("clamp", EPSILON, 1 - expression(EPSILON)).method("log")
     if dim != 1:
         y = y.method("movedim", dim, 1)
@@ -157,27 +161,27 @@ def _cross_entropy(
             target = target.method("movedim", dim, 1)
     smoothing = omit_if_default(float(term.smoothing), 0.0)
     if not term.sparse:
-        name = "categorical_crossentropy" if term.takes == "logits" else "clipped_crossentropy"
+        name = "categorical_crossentropy" if term.takes is Scores.LOGITS else "clipped_crossentropy"
         return call(name, y, target, label_smoothing=smoothing)
     return call(
         "F.cross_entropy",
         y,
         target,
         label_smoothing=smoothing,
-        reduction=omit_if_default(reduction, "mean"),
+        reduction=omit_if_default(reduction, Reduction.MEAN),
         ignore_index=omit_if_default(None if term.ignored is None else int(term.ignored), None),
     )
 
 
-def _elementwise(term: Term, y: Expression, target: Expression, reduction: str) -> Expression:
-    reduced = omit_if_default(reduction, "mean")
-    if term.kind != "binary":
+def _elementwise(term: Term, y: Expression, target: Expression, reduction: Reduction) -> Expression:
+    reduced = omit_if_default(reduction, Reduction.MEAN)
+    if term.kind is not LossKind.BINARY:
         delta = omit_if_default(float(term.delta), 1.0)
         return call(ELEMENTWISE[term.kind], y, target, delta=delta, reduction=reduced)
     if smoothing := float(term.smoothing):
         target = target * (1 - smoothing) + smoothing / 2
-    if term.takes == "logits":
+    if term.takes is Scores.LOGITS:
         return call("F.binary_cross_entropy_with_logits", y, target, reduction=reduced)
     offset = omit_if_default(term.log_offset, 0.0)
     losses = call("clipped_binary_crossentropy", y, target, offset=offset)
-    return losses if reduction == "none" else losses.method("mean")
+    return losses if reduction is Reduction.NONE else losses.method("mean")

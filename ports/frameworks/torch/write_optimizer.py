@@ -1,8 +1,8 @@
 """A Keras optimizer, as `make_optimizer` of a PyTorch port's `training.py`, and its state."""
 
+import dataclasses
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -27,7 +27,8 @@ from ports.codegen.tree import (
 )
 from ports.frameworks import writing
 from ports.graph.core import Weight
-from ports.graph.training import Optimizer, Setup
+from ports.graph.optimizers import Dialect, Optimizer, OptimizerKind
+from ports.graph.training import Constraint, NonNegative, Setup
 
 STATE_FILE = "optimizer.safetensors"
 MODEL, OPTIMIZER, PARAMETERS = Name("model"), Name("optimizer"), Name("parameters")
@@ -35,13 +36,13 @@ NAME, P = Name("name"), Name("p")
 
 
 def make_optimizer(setup: Setup, port: writing.Port) -> Function:
-    record = setup.optimizer
+    record = _as_torch_holds_it(setup.optimizer)
     trainable = DictComprehension(
         NAME, P, Tuple((NAME, P)), MODEL.method("named_parameters"), P.attribute("requires_grad")
     )
     body: list[Statement] = [
         Assign(PARAMETERS, trainable),
-        Assign(OPTIMIZER, _optimizer(record)[0]),
+        Assign(OPTIMIZER, _constructor(record)),
     ]
     if record.has_state:
         body.append(Evaluate(call("restore", OPTIMIZER, PARAMETERS, Name("HERE") / STATE_FILE)))
@@ -66,7 +67,7 @@ def make_optimizer(setup: Setup, port: writing.Port) -> Function:
 
 def _decays_by_itself(record: Optimizer) -> bool:
     """Whether its class can shrink the weights as Keras does. Otherwise a hook does."""
-    return record.kind == "Adam" and not record.undecayed
+    return record.spec.torch_can_decouple_decay and not record.undecayed
 
 
 def _decayed(record: Optimizer, port: writing.Port) -> Expression:
@@ -78,106 +79,77 @@ def _decayed(record: Optimizer, port: writing.Port) -> Expression:
     return Comprehension(P, Tuple((NAME, P)), items, is_list=False, condition=decays)
 
 
-def save_state(record: Optimizer, port: writing.Port, folder: Path) -> None:
-    save_file(_state(_optimizer(record)[1], record, port), folder / STATE_FILE)
+def _constructor(record: Optimizer) -> Call:
+    spec = record.spec
+    options = spec.torch_arguments(record.settings)
+    if record.weight_decay and _decays_by_itself(record):
+        options |= {"weight_decay": record.weight_decay, "decoupled_weight_decay": True}
+    stock = f"torch.optim.{spec.torch_classes[0]}"
+    name = stock if spec.torch_is_exact(record) else f"Keras{record.kind}"
+    return call(name, PARAMETERS.method("values"), lr=record.rate, **options)
 
 
-def _optimizer(record: Optimizer) -> tuple[Call, dict[str, dict[Weight, np.ndarray]]]:
-    """The code that makes it, and its slots as that class holds them."""
-    given, slots, kind = record.settings, dict(record.slots), record.kind
-    name, options = f"torch.optim.{kind}", dict[str, Any](lr=record.rate)
-    if "beta_1" in given:
-        options["betas"] = omit_if_default((given["beta_1"], given["beta_2"]), (0.9, 0.999))
-    if kind != "SGD":
-        options["eps"] = given["epsilon"]
+def _as_torch_holds_it(record: Optimizer) -> Optimizer:
+    """With the settings and slots at which the port's class takes the same steps."""
+    settings, slots = dict(record.settings), dict(record.slots)
 
     def rescale(slot: str, factor: float, offset: float = 0.0) -> None:
         if slot in slots:
             slots[slot] = {weight: array * factor + offset for weight, array in slots[slot].items()}
 
-    if kind == "SGD" and given["momentum"]:
-        options |= {
-            "momentum": given["momentum"],
-            "nesterov": omit_if_default(given["nesterov"], False),
-        }
-        name = "KerasSGD" if record.schedule or not record.rate else name
-        rescale("momentum_buffer", -1 if name == "KerasSGD" else -1 / record.rate)
-    elif kind == "Adam":
-        name = name if record.dialect == "torch" else "KerasAdam"
-        options["amsgrad"] = omit_if_default(given["amsgrad"], False)
-        if record.weight_decay and not record.undecayed:
-            options |= {"weight_decay": record.weight_decay, "decoupled_weight_decay": True}
-    elif kind == "RMSprop":
-        name = name if record.dialect == "legacy" and not given["momentum"] else "KerasRMSprop"
-        options |= {"alpha": given["rho"], "momentum": omit_if_default(given["momentum"], 0.0)}
-        options["centered"] = omit_if_default(given["centered"], False)
-    elif kind == "Adagrad":
+    if record.is_plain_sgd:
+        settings["nesterov"] = False  # which Keras ignores here, and PyTorch refuses
+    elif record.kind is OptimizerKind.SGD:
+        # From past steps to past gradients. KerasSGD divides by the rate itself, at each step.
+        rescale("momentum_buffer", -1 / record.rate if record.spec.torch_is_exact(record) else -1)
+    elif record.kind is OptimizerKind.ADAGRAD and record.dialect is Dialect.KERAS:
         # Keras's epsilon is inside the root, where it is part of the sum.
-        inside = given["epsilon"] if record.dialect == "keras" else 0.0
-        options["initial_accumulator_value"] = given["initial_accumulator_value"] + inside
-        options["eps"] -= inside
-        rescale("sum", 1, inside)
-    elif kind == "Adadelta":
-        options["rho"] = given["rho"]
-    elif kind == "Adamax":
-        name = "KerasAdamax"
-    elif kind == "Nadam":
-        name, options["momentum_decay"] = "torch.optim.NAdam", given["momentum_decay"]
-    return call(name, PARAMETERS.method("values"), **options), slots
+        rescale("sum", 1, offset=settings["epsilon"])
+        settings["initial_accumulator_value"] += settings["epsilon"]
+        settings["epsilon"] = 0.0
+    return dataclasses.replace(record, settings=settings, slots=slots)
 
 
-def _state(
-    slots: dict[str, dict[Weight, np.ndarray]], record: Optimizer, port: writing.Port
-) -> dict[str, np.ndarray]:
-    counters: dict[str, float] = {"step": record.step}
-    counters |= {"mu_product": record.momentum_product} if record.kind == "Nadam" else {}
-    state = {
-        f"{name}:{slot}": array
-        for slot, arrays in slots.items()
-        for name, array in port.as_ported(arrays).items()
-    }
-    names = (
-        location.name
-        for weight, locations in port.locations.items()
-        if weight.trainable
-        for location in locations
-    )
-    return state | {
-        f"{name}:{key}": np.array(n, np.float32) for name in names for key, n in counters.items()
-    }
+def save_state(record: Optimizer, port: writing.Port, folder: Path) -> None:
+    """Each tensor is under `parameter:slot`. PyTorch keeps the counters for each parameter too."""
+    state = {}
+    for slot, arrays in _as_torch_holds_it(record).slots.items():
+        for name, array in port.as_ported(arrays).items():
+            state[f"{name}:{slot}"] = array
+    trained = [each.name for w in port.locations if w.trainable for each in port.locations[w]]
+    for name in trained:
+        state[f"{name}:step"] = np.array(record.step, np.float32)
+        if record.kind is OptimizerKind.NADAM:
+            state[f"{name}:mu_product"] = np.array(record.momentum_product, np.float32)
+    save_file(state, folder / STATE_FILE)
 
 
 def _constrain(setup: Setup, port: writing.Port) -> Function:
     body = [
         Evaluate(code)
         for weight, constraint in setup.constraints.items()
-        for code in _constraint(weight, *constraint, port)
+        for code in _constraint(weight, constraint, port)
     ]
     return Function("constrain", (Parameter("*_", Name("Any")),), tuple(body), NONE)
 
 
-def _constraint(
-    weight: Weight, kind: str, config: dict[str, Any], port: writing.Port
-) -> list[Expression]:
+def _constraint(weight: Weight, constraint: Constraint, port: writing.Port) -> list[Expression]:
     tensors = [MODEL.attribute(location.name) for location in port.locations[weight]]
-    if kind == "NonNeg":
+    if isinstance(constraint, NonNegative):
         return [tensor.attribute("data").method("clamp_", min=0) for tensor in tensors]
-    dims = _norm_dims(weight, config["axis"], port)
-    if kind == "UnitNorm":
-        low, high = 1.0, 1.0
-    else:
-        low, high = float(config.get("min_value", 0)), float(config["max_value"])
-    rate = omit_if_default(float(config.get("rate", 1)), 1.0)
-    return [call("constrain_norm", tensor, dims, low, high, rate=rate) for tensor in tensors]
+    dims, rate = _norm_dims(weight, constraint.axes, port), omit_if_default(constraint.rate, 1.0)
+    return [
+        call("constrain_norm", tensor, dims, constraint.low, constraint.high, rate=rate)
+        for tensor in tensors
+    ]
 
 
-def _norm_dims(weight: Weight, axis: int | list[int] | None, port: writing.Port) -> tuple[int, ...]:
-    """The dims of the port's tensor that hold what Keras's weight has along `axis`.
+def _norm_dims(weight: Weight, axes: tuple[int, ...], port: writing.Port) -> tuple[int, ...]:
+    """The dims of the port's tensor that hold what Keras's weight has along `axes`.
 
     Each value is labelled with the norm that it counts towards, and the labels are ported.
     """
-    shape, rank = weight.array.shape, weight.array.ndim
-    axes = range(rank) if axis is None else np.atleast_1d(axis) % rank
+    shape = weight.array.shape
     kept = [1 if place in axes else size for place, size in enumerate(shape)]
     labels = np.broadcast_to(np.arange(math.prod(kept)).reshape(kept), shape)
     ported = port.locations[weight][0].mapping.to_torch(labels)

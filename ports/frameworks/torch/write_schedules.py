@@ -18,7 +18,7 @@ from ports.codegen.tree import (
     expression,
     operation,
 )
-from ports.graph.training import Schedule
+from ports.graph.optimizers import Schedule
 
 STEP, STEPS, LEFT, PI = Name("step"), Name("steps"), Name("left"), Name("math.pi")
 

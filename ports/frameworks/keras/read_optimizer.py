@@ -1,0 +1,135 @@
+"""A Keras optimizer as a record."""
+
+from typing import Any
+
+import numpy as np
+
+from ports.frameworks.keras.losses import is_stock
+from ports.frameworks.keras.optimizer import is_legacy, read_schedule, schedule_of
+from ports.graph.core import Weight
+from ports.graph.optimizers import (
+    BY_KERAS_CLASS,
+    SPECS,
+    Clipping,
+    ClippingKind,
+    Dialect,
+    Optimizer,
+    OptimizerKind,
+    Schedule,
+    Slot,
+)
+from ports.graph.training import UnportableError, rounded
+
+UNPORTED = ("use_ema", "gradient_accumulation_steps", "adaptive_epsilon", "loss_scale_factor")
+
+
+def describe(optimizer: Any, variables: dict[Weight, Any]) -> Optimizer:
+    kind, dialect = _kind_and_dialect(optimizer)
+    config = _portable_config(optimizer)
+    names = [setting.name for setting in SPECS[kind].settings]
+    settings = {name: rounded(config[name]) for name in names if name in config}
+    record = Optimizer(kind, dialect, _first_rate(config), settings)
+    record.step = int(optimizer.iterations.numpy())
+    record.schedule = _schedule(config, record)
+    record.clipping = _clipping(config)
+    if kind is OptimizerKind.NADAM:
+        _read_nadam(optimizer, config, record)
+
+    trained = {weight: variable for weight, variable in variables.items() if weight.trainable}
+    if config.get("weight_decay"):
+        record.weight_decay = rounded(config["weight_decay"])
+        record.undecayed = [w for w, v in trained.items() if not optimizer._use_weight_decay(v)]
+    if record.step or _has_state(optimizer):
+        for place, slot in enumerate(record.spec.slots):
+            if slot.needs is None or settings.get(slot.needs.name):
+                record.slots[slot.name] = {
+                    weight: _slot_array(optimizer, variable, slot, place)
+                    for weight, variable in trained.items()
+                }
+    return record
+
+
+def _kind_and_dialect(optimizer: Any) -> tuple[OptimizerKind, Dialect]:
+    name = type(optimizer).__name__
+    if name == "TorchAdam":  # of the reference runs
+        return OptimizerKind.ADAM, Dialect.TORCH
+    if name not in BY_KERAS_CLASS or not is_stock(type(optimizer)):
+        raise UnportableError(f"the optimizer {name} has no port")
+    return BY_KERAS_CLASS[name], Dialect.LEGACY if is_legacy(optimizer) else Dialect.KERAS
+
+
+def _portable_config(optimizer: Any) -> dict[str, Any]:
+    schedule = schedule_of(optimizer)
+    if schedule and not is_stock(type(schedule)):
+        title = getattr(schedule, "__name__", type(schedule).__name__)
+        raise UnportableError(f"the schedule {title} has no port")
+    config = optimizer.get_config()
+    for key in UNPORTED:
+        if config.get(key):
+            raise UnportableError(f"the optimizer's {key} has no port")
+    return config
+
+
+def _first_rate(config: dict[str, Any]) -> float:
+    rate = config["learning_rate"]
+    if isinstance(rate, dict):
+        settings = read_schedule(rate).settings
+        rate = settings["values"][0] if "values" in settings else settings["initial_learning_rate"]
+    return rounded(float(rate))
+
+
+def _schedule(config: dict[str, Any], record: Optimizer) -> Schedule | None:
+    """The `decay` of old Keras is a schedule too. Nadam's is something else."""
+    decays = config.get("decay") and record.kind is not OptimizerKind.NADAM
+    if isinstance(config["learning_rate"], dict):
+        if decays:
+            raise UnportableError("the optimizer has both a schedule and a decay")
+        return read_schedule(config["learning_rate"])
+    if not decays:
+        return None
+    settings = {
+        "initial_learning_rate": record.rate,
+        "decay_steps": 1,
+        "decay_rate": rounded(config["decay"]),
+        "staircase": False,
+    }
+    return Schedule("InverseTimeDecay", settings)
+
+
+def _clipping(config: dict[str, Any]) -> Clipping | None:
+    for kind in ClippingKind:
+        if limit := config.get(kind):
+            return Clipping(kind, rounded(float(limit)))
+    return None
+
+
+def _read_nadam(optimizer: Any, config: dict[str, Any], record: Optimizer) -> None:
+    """How fast its momentum rises, and the product of all its momenta so far."""
+    if record.dialect is Dialect.LEGACY:
+        record.settings["momentum_decay"] = rounded(config["decay"])
+        record.momentum_product = float(optimizer._m_cache.numpy())
+    else:
+        record.settings["momentum_decay"] = 1.0
+        record.momentum_product = float(optimizer._u_product.numpy())
+    if hasattr(optimizer, "_u_product_counter") and record.momentum_product > 1e-6:
+        record.caveat = (
+            "In a compiled step, Keras 2's Nadam advances its bias correction once for each "
+            "weight. The port does so once a step, which shows in the first dozen steps."
+        )
+
+
+def _has_state(optimizer: Any) -> bool:
+    """Early versions saved some optimizers without a step count."""
+    return is_legacy(optimizer) and any(np.ptp(slot) for slot in optimizer.get_weights())
+
+
+def _slot_array(optimizer: Any, variable: Any, slot: Slot, place: int) -> np.ndarray:
+    if is_legacy(optimizer):
+        return optimizer.get_slot(variable, slot.legacy_name).numpy()
+    if hasattr(optimizer, "_index_dict"):  # Keras 2
+        index = optimizer._index_dict[optimizer._var_key(variable)]
+    else:
+        index = optimizer._get_variable_index(variable)
+    if by_weight := getattr(optimizer, slot.keras_attribute, None):
+        return np.array(by_weight[index].numpy())
+    return np.array(optimizer.slots[index][place].numpy())  # as our `TorchAdam` holds them
