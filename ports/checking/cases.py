@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ports.checking import inputs, layers
-from ports.checking.lengths import Shapes
 from ports.checking.variations import Variations
 from ports.codegen.emitter import Plan
 from ports.errors import ModelError, PortsError
 from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order
 from ports.frameworks.thresholds import Thresholds
+from ports.graph.signature import Shapes
 from ports.sources.given import Given
 from ports.sources.sizes import BATCH_SIZES, refuse_large, shapes_to_try
 
@@ -128,7 +128,7 @@ class Cases:
             return
         hints = self.given.hints or [array.shape for array in self.examples]
         usual = (row for batch in batches for row in shapes_to_try(graph.inputs, batch, hints))
-        for shapes in itertools.chain(usual, map(list, graph.signature.examples)):
+        for shapes in itertools.chain(usual, graph.signature.examples):
             refuse_large(shapes)
             if graph.signature.admits(shapes):
                 yield self.like_ordinary(shapes, random)

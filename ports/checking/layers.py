@@ -17,7 +17,7 @@ from ports.checking import bounds
 from ports.codegen.emitter import Plan
 from ports.frameworks.loaded import Expected, Sample, sample
 from ports.frameworks.rounding import Rounding
-from ports.frameworks.source import Source
+from ports.frameworks.source import CallKey, Source
 from ports.graph.core import SIZE, Origin, Value
 
 
@@ -37,7 +37,7 @@ class Observer:
         made = {value for node in plan.graph.nodes for value in node.outputs}
         self._unseen = {value for value in made & plan.placements.keys() if value.dtype != SIZE}
 
-    def __call__(self, key: Any, results: list[Any]) -> list[np.ndarray | None] | None:
+    def __call__(self, key: CallKey, results: list[Any]) -> list[np.ndarray | None] | None:
         shapes = [tuple(result.shape) for result in results if hasattr(result, "shape")]
         self.cost += sum(int(np.prod(shape)) for shape in shapes)
         origin, values = self.plan.graph.layer_outputs.get(key, (None, ()))

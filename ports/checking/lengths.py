@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 from ports.frameworks.thresholds import Thresholds
 from ports.graph.core import Graph
+from ports.graph.signature import Shapes
 from ports.ops.attention import Attending
 from ports.ops.recurrent import Recurrent
-
-Shapes = list[tuple[int, ...]]
 
 SHORT = (1, 2)
 LONG = 1100  # where no threshold is known, past the usual limits of 512 and 1,024 steps

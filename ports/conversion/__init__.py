@@ -11,10 +11,11 @@ from ports.conversion.stages import Target, write_verified
 from ports.errors import PortsError
 from ports.framework import KERAS_AND_TORCH, Framework
 from ports.frameworks.host import borrowed
+from ports.frameworks.opened import CustomObjects
 from ports.frameworks.projects import imported_files
 from ports.graph.training import Parts
 from ports.report.result import Report
-from ports.sources.given import Given
+from ports.sources.given import Given, InputShape
 
 PathLike = str | os.PathLike[str]
 
@@ -25,10 +26,10 @@ def convert(
     to: str,
     out: PathLike,
     example: Any = None,
-    input_shape: Any = None,
+    input_shape: InputShape = None,
     weights: PathLike | None = None,
     args: dict[str, Any] | None = None,
-    custom_objects: PathLike | dict[str, Any] | None = None,
+    custom_objects: CustomObjects = None,
     keep_layout: bool = False,
     trust: bool = False,
     force: bool = False,

@@ -1,7 +1,7 @@
 """Finding the layer at which a port begins to differ in training."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def first_to_differ(inference: Sides, training: Sides) -> tuple[str | None, set[
     return None, set()
 
 
-def _shared(source: list[Step], port: list[Step]) -> set[Any]:
+def _shared(source: list[Step], port: list[Step]) -> set[Hashable]:
     by_size = defaultdict(list)
     for step in port:
         if step.moments:

@@ -22,7 +22,7 @@ from ports.frameworks.onnx import MAX_FILE_BYTES, OPSET, Names, exported, open_s
 from ports.frameworks.onnx_nan import keep_nan
 from ports.graph.core import Graph
 from ports.report.result import Report
-from ports.sources.given import Given
+from ports.sources.given import Given, InputShape
 from ports.sources.reading import outline_of
 
 
@@ -32,7 +32,7 @@ def export_onnx(
     *,
     opset: int | None = None,
     example: Any = None,
-    input_shape: Any = None,
+    input_shape: InputShape = None,
     force: bool = False,
     **options: Any,
 ) -> Report:

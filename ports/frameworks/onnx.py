@@ -34,7 +34,7 @@ class Names:
 
 
 def exported(exporter: Exporter, opset: int) -> "onnx.ModelProto":
-    advice = [f"Opset {OPSET} suits both frameworks."] * (opset != OPSET)
+    advice = [f"Opset {OPSET} suits both frameworks."] if opset != OPSET else []
     with explained(f"The exporter failed at opset {opset}", *advice):
         proto = exporter()
     # torch.onnx keeps another opset, without failing, where it cannot convert to the one asked for.

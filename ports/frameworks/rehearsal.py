@@ -1,7 +1,7 @@
 """Calls of a model that can be undone, in inference or in training, and what they show."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,13 +33,13 @@ class Step:
     """Something that a layer did."""
 
     layer: str
-    key: Any = None  # of a result, the same in training and in inference
+    key: Hashable = None  # of a result, the same in training and in inference
     size: int = 0
     moments: tuple[float, ...] = ()  # of that result, the same in any layout
     overrides_gradient: bool = False
 
     @classmethod
-    def of(cls, layer: str, key: Any, array: np.ndarray) -> "Step":
+    def of(cls, layer: str, key: Hashable, array: np.ndarray) -> "Step":
         sizes = np.abs(array[np.isfinite(array)], dtype=np.float64)
         moments = sizes.sum(), np.square(sizes).sum(), sizes.max(initial=0)
         return cls(layer, key, array.size, moments)

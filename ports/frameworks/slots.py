@@ -7,7 +7,7 @@ import random
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import SimpleNamespace
@@ -33,7 +33,7 @@ class Kind(Enum):
 class Access:
     kind: Kind
     read: Callable[[], Any]
-    write: Callable[[Any], Any]
+    write: Callable[[Any], object]
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Slot:
     """One place that can hold something from call to call."""
 
     holder: int  # the identity of an object
-    key: Any  # in that object, if it is a dict
+    key: Hashable  # in that object, if it is a dict
     layer: str = field(compare=False)
     name: str = field(compare=False)
     access: Access = field(compare=False)

@@ -1,6 +1,6 @@
 """What the judge needs of a model, whichever framework runs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -14,8 +14,9 @@ from ports.graph.core import Value
 
 # What a model is said to take, by position or by name. None leaves that to the model.
 InputSpecs = list[Value] | dict[str, Value] | None
-# Hears of each layer's call by a key, with its results. It may give arrays to go on with instead.
-OnLayer = Callable[[Any, list[Any]], list[np.ndarray | None] | None]
+CallKey = tuple[Hashable, ...]  # tells one call of a layer from all others in a run
+# Hears of each layer's call by its key, with its results. It may give arrays to go on with instead.
+OnLayer = Callable[[CallKey, list[Any]], list[np.ndarray | None] | None]
 
 
 class Source(Protocol):
@@ -33,7 +34,7 @@ class Source(Protocol):
     ) -> list[np.ndarray]:
         """Its outputs in inference. Raises `ModelError` for inputs that the model rejects."""
 
-    def watching(self, found: Thresholds) -> AbstractContextManager[Any]:
+    def watching(self, found: Thresholds) -> AbstractContextManager[object]:
         """Around `run`: enters the thresholds that the model uses."""
 
     def caveats(self, arrays: list[np.ndarray]) -> list[str]:

@@ -90,7 +90,12 @@ def scatter(
     """Write a weight into PyTorch's tensors. Of two that add up, the second gets zeros."""
     array = locations[0].mapping.to_torch(array)
     for place, location in enumerate(locations):
-        part = array * (place == 0) if location.column is None else array[:, location.column]
+        if location.column is not None:
+            part = array[:, location.column]
+        elif place == 0:
+            part = array
+        else:
+            part = np.zeros_like(array)
         tensors[location.name][slice(*location.rows) if location.rows else ...] = part
 
 

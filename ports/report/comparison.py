@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
+from ports.framework import Framework
 from ports.report.causes import Scope
 from ports.report.result import Finding, Report
 from ports.report.terminal import aligned, printable
@@ -16,8 +17,14 @@ def grouped(findings: list[Finding]) -> list[list[Finding]]:
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
         groups.setdefault((finding.cause, finding.message), []).append(finding)
-    many = {id(f): group for group in groups.values() if len(group) > MAX_ALIKE for f in group}
-    return [many.get(id(f), [f]) for f in findings if f is many.get(id(f), [f])[0]]
+    shown = []
+    for finding in findings:
+        group = groups[finding.cause, finding.message]
+        if len(group) <= MAX_ALIKE:
+            shown.append([finding])
+        elif finding is group[0]:
+            shown.append(group)
+    return shown
 
 
 def causes_by_layer(report: Report) -> dict[object, str]:
@@ -29,37 +36,46 @@ def causes_by_layer(report: Report) -> dict[object, str]:
 
 def place_of(group: list[Finding]) -> str:
     first = group[0]
-    names = [
-        f"{side} {name}"
-        for side, name in (("Keras", first.keras), ("PyTorch", first.torch))
-        if name
-    ]
-    more = f", and {len(group) - 1} more layers" * (len(group) > 1)
-    return ", ".join(names) + f" ({first.line})" * bool(first.line) + more
+    sides = {Framework.KERAS: first.keras, Framework.TORCH: first.torch}
+    place = ", ".join(f"{side.label} {name}" for side, name in sides.items() if name)
+    if first.line:
+        place += f" ({first.line})"
+    if len(group) > 1:
+        place += f", and {len(group) - 1} more layers"
+    return place
 
 
 def verdict(report: Report) -> str:
-    count = len(report.findings)
     in_training = sum(finding.scope == Scope.TRAINING for finding in report.findings)
-    if not report.ok:
-        share = f", {in_training} of them only in training" * bool(in_training)
-        findings = f"{count} finding{'s' * (count != 1)}{share}"
-        if report.only_weights_differ:
-            advice = "Load or transfer them, or compare only the code with --carry (carry=True)."
-            return f"Different: the code is equal, the weights are not ({findings}). {advice}"
-        return f"Different: {findings}."
-    covered = [
-        "at the outputs",
-        *[f"at {len(report.layers)} layers with weights"] * bool(report.layers),
-    ]
-    covered += [f"in {len(losses)} training steps" for losses in report.losses.values()][:1]
+    return _equal(report, in_training) if report.ok else _different(report, in_training)
+
+
+def _different(report: Report, in_training: int) -> str:
+    count = len(report.findings)
+    findings = "1 finding" if count == 1 else f"{count} findings"
+    if in_training:
+        findings += f", {in_training} of them only in training"
+    if report.only_weights_differ:
+        advice = "Load or transfer them, or compare only the code with --carry (carry=True)."
+        return f"Different: the code is equal, the weights are not ({findings}). {advice}"
+    return f"Different: {findings}."
+
+
+def _equal(report: Report, in_training: int) -> str:
+    covered = ["at the outputs"]
+    if report.layers:
+        covered.append(f"at {len(report.layers)} layers with weights")
+    if report.losses:
+        covered.append(f"in {len(report.losses[Framework.KERAS])} training steps")
     subject = "The code is equal" if report.carried else "Equal"
-    equal = f"{subject} within {report.tolerance:.0e} of the scale, {' and '.join(covered)}."
-    return equal + f" Not equal in training: {in_training} of the findings." * bool(in_training)
+    said = f"{subject} within {report.tolerance:.0e} of the scale, {' and '.join(covered)}."
+    if in_training:
+        said += f" Not equal in training: {in_training} of the findings."
+    return said
 
 
 def caveats(report: Report) -> Iterator[str]:
-    for end in (end for end in report.inputs if end.axes != sorted(end.axes)):
+    for end in (end for end in report.inputs if end.is_transposed):
         yield f"PyTorch was given Keras's input with its axes in the order {tuple(end.axes)}."
     if report.error is not None:
         yield f"The outputs differ by at most {report.error:.1e} of their scale."
@@ -91,7 +107,7 @@ def comparison_lines(report: Report) -> Iterator[str]:
         yield ""
     for number, group in enumerate(grouped(report.findings), start=1):
         first = group[0]
-        stage = f", at the {first.stage}" * bool(first.stage)
+        stage = f", at the {first.stage}" if first.stage else ""
         size = f", error {first.error:.1e}" if first.error else ""
         yield printable(
             f"{number}. {first.cause} ({first.scope}{stage}{size}) {place_of(group)}".rstrip()

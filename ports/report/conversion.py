@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ports.report.result import Finding, Report
+from ports.report.result import Endpoint, Finding, Report, Training
 from ports.report.terminal import say
 
 MAX_NAMES = 4
@@ -15,12 +15,28 @@ def _shape(sizes: list[int | None] | list[int]) -> str:
 def show_conversion(report: Report, out: Path) -> None:
     count = f"{report.trainable_parameters:,}"
     say(f"Wrote {out / 'model.py'} and its weights: {count} trainable parameters.")
-    for word, ends in (("takes", report.inputs), ("gives", report.outputs)):
-        for end in ends:
-            shapes = [_shape(end.keras_shape), _shape(end.torch_shape)]
-            theirs, ours = shapes if report.is_from_keras else shapes[::-1]
-            moved = f", where {report.source} has {theirs}" * (end.axes != sorted(end.axes))
-            say(f"  {word} {end.name} {ours}{moved}")
+    for end in report.inputs:
+        say(f"  takes {_endpoint(report, end)}")
+    for end in report.outputs:
+        say(f"  gives {_endpoint(report, end)}")
+    _show_checks(report)
+    if report.training:
+        _show_training(report.training, out)
+    _show_findings(report)
+
+
+def _endpoint(report: Report, end: Endpoint) -> str:
+    if report.is_from_keras:
+        in_source, in_port = end.keras_shape, end.torch_shape
+    else:
+        in_source, in_port = end.torch_shape, end.keras_shape
+    text = f"{end.name} {_shape(in_port)}"
+    if end.is_transposed:
+        text += f", where {report.source} has {_shape(in_source)}"
+    return text
+
+
+def _show_checks(report: Report) -> None:
     inner = [layer.error for layer in report.layers if layer.error is not None]
     checked = " and ".join(", ".join(map(_shape, case)) for case in report.checked_shapes)
     say(
@@ -38,26 +54,40 @@ def show_conversion(report: Report, out: Path) -> None:
     for line in report.not_compared:
         say(f"Not compared: {line}.")
 
-    if training := report.training:
-        say(f"Wrote {out / 'training.py'}: {training.optimizer}, at step {training.step:,}.")
-        say(
-            f"  losses differ by {training.loss_error:.1e}, gradients by "
-            f"{training.gradient_error:.1e}, and updates by {training.update_error:.1e}"
-        )
-        for line in training.not_in_the_file:
-            say(f"  A saved model does not hold {line}.")
 
+def _show_training(training: Training, out: Path) -> None:
+    say(f"Wrote {out / 'training.py'}: {training.optimizer}, at step {training.step:,}.")
+    say(
+        f"  losses differ by {training.loss_error:.1e}, gradients by "
+        f"{training.gradient_error:.1e}, and updates by {training.update_error:.1e}"
+    )
+    for line in training.not_in_the_file:
+        say(f"  A saved model does not hold {line}.")
+
+
+def _show_findings(report: Report) -> None:
     alike: dict[tuple[str, str], list[Finding]] = {}
     for finding in report.findings:
         alike.setdefault((finding.message, finding.fix), []).append(finding)
     if alike:
         say("Not the same in training:")
     for (message, fix), findings in alike.items():
-        names = [n for f in findings if (n := f.keras if report.is_from_keras else f.torch)]
-        more = f" and {len(names) - MAX_NAMES} more" * (len(names) > MAX_NAMES)
-        size = max(finding.error or 0 for finding in findings)
-        place = ", ".join(names[:MAX_NAMES]) + more + f", by up to {size:.2%}" * bool(size)
-        say(f"  {place}{': ' * bool(place)}{message} {fix}")
+        if place := _place(report, findings):
+            say(f"  {place}: {message} {fix}")
+        else:
+            say(f"  {message} {fix}")
+
+
+def _place(report: Report, findings: list[Finding]) -> str:
+    """The source's layers that these are at, and the size of the largest."""
+    layers = [finding.keras if report.is_from_keras else finding.torch for finding in findings]
+    names = [name for name in layers if name]
+    place = ", ".join(names[:MAX_NAMES])
+    if len(names) > MAX_NAMES:
+        place += f" and {len(names) - MAX_NAMES} more"
+    if size := max(finding.error or 0 for finding in findings):
+        place += f", by up to {size:.2%}"
+    return place
 
 
 def show_export(report: Report, out: Path) -> None:

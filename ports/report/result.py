@@ -3,10 +3,13 @@
 import dataclasses
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ports.framework import Framework
 from ports.report.causes import Cause, Scope, Stage
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FORMAT = 1
 
@@ -21,7 +24,8 @@ class Finding:
     fix: str
     line: str | None = None  # file:line in the PyTorch model's code
     error: float | None = None  # as a share of the tensor's scale, where that was measured
-    error_map: Any = field(default=None, compare=False, repr=False)  # by pixel; not in the JSON
+    # By pixel. It is not in the JSON.
+    error_map: "np.ndarray | None" = field(default=None, compare=False, repr=False)
     stage: Stage | None = None  # only where training steps were compared
     layer: tuple[str | None, str | None] | None = None  # the aligned layers that it is at, or after
     # The models were run with this fault undone, so it explains no difference that was measured.
@@ -49,6 +53,10 @@ class Endpoint:
     keras_shape: list[int | None]
     torch_shape: list[int | None]
     axes: list[int]  # `keras_array.transpose(axes)` is the PyTorch one
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.axes != sorted(self.axes)
 
 
 @dataclass(frozen=True)

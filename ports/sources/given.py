@@ -2,38 +2,35 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ports.errors import PortsError, explained
 from ports.files import leading_bytes
+from ports.frameworks.source import InputSpecs
 from ports.frameworks.structures import flatten, mapped
-from ports.graph.core import Value
+from ports.graph.core import Shape, Value
 
 SHAPE = re.compile(r"((\??\d+|\?)([,x](\??\d+|\?))*)?(:(float32|int32|int64|uint8|bool))?")
+
+OneShape = str | Sequence[int | None]  # such as "?,16:int32" or (None, 16), without the batch
+InputShape = OneShape | Sequence[OneShape] | None
 
 
 class Given:
     """What the user says about the inputs: `--input-shape`, `--example`, both or neither."""
 
-    def __init__(self, input_shape: Any, example: Any) -> None:
+    def __init__(self, input_shape: InputShape, example: Any) -> None:
         self.arrays = _arrays(example)
-        for array in flatten(self.arrays or []):
-            if not (
-                array.ndim
-                and array.size
-                and array.dtype.kind in "biuf"
-                and np.isfinite(array).all()
-            ):
-                raise PortsError("The example must be a batch of finite numbers, and not empty.")
-        self.hints: list[tuple[int | None, ...]] = []
-        self.specs: Any = None
+        if not all(map(_is_batch_of_numbers, flatten(self.arrays or []))):
+            raise PortsError("The example must be a batch of finite numbers, and not empty.")
+        self.hints: list[Shape] = []  # for each input, sizes that it is known to take
+        self.specs: InputSpecs = None
         if input_shape:
-            one = isinstance(input_shape, str) or not isinstance(input_shape[0], str | list | tuple)
-            self.specs = [self._parse(shape) for shape in ([input_shape] if one else input_shape)]
+            self.specs = [self._parse(shape) for shape in _one_for_each_input(input_shape)]
         elif isinstance(self.arrays, dict):
             self.specs = {name: _describe(array, name) for name, array in self.arrays.items()}
         elif self.arrays:
@@ -45,27 +42,40 @@ class Given:
         def axes(rank: int) -> tuple[int, ...]:
             return order(rank) if rank > 2 else tuple(range(rank))
 
-        def shape(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+        def shape(sizes: Shape) -> Shape:
             return tuple(sizes[axis] for axis in axes(len(sizes)))
 
         other = Given(None, None)
-        other.arrays = self.arrays and mapped(lambda x: x.transpose(axes(x.ndim)), self.arrays)
+        if self.arrays:
+            other.arrays = mapped(lambda x: x.transpose(axes(x.ndim)), self.arrays)
         other.specs = mapped(lambda v: Value(shape(v.shape), v.dtype, v.name), self.specs)
         other.hints = [*map(shape, self.hints)]
         return other
 
-    def _parse(self, shape: Any) -> Value:
+    def _parse(self, shape: OneShape) -> Value:
+        """`?16` is an open axis, with 16 as its hint."""
         text = shape if isinstance(shape, str) else ",".join(str(size or "?") for size in shape)
-        if not SHAPE.fullmatch(
-            text := re.sub(r"[\s()]", "", text).replace("None", "?").rstrip(",")
-        ):
+        text = re.sub(r"[\s()]", "", text).replace("None", "?").rstrip(",")
+        if not SHAPE.fullmatch(text):
             raise PortsError(f"--input-shape {text} is not like 224,224,3 or ?,16:int32.")
         sizes, _, dtype = text.partition(":")
         parts = re.split("[,x]", sizes) if sizes else []
-        self.hints.append((None, *(int(part.lstrip("?") or 0) or None for part in parts)))
-        return Value(
-            (None, *(None if "?" in part else int(part) for part in parts)), dtype or "float32"
-        )
+        hints = [int(part.lstrip("?") or 0) or None for part in parts]
+        fixed = [None if "?" in part else int(part) for part in parts]
+        self.hints.append((None, *hints))
+        return Value((None, *fixed), dtype or "float32")
+
+
+def _one_for_each_input(input_shape: OneShape | Sequence[OneShape]) -> Sequence[OneShape]:
+    if isinstance(input_shape, str) or not isinstance(input_shape[0], str | list | tuple):
+        return [cast(OneShape, input_shape)]
+    return cast(Sequence[OneShape], input_shape)
+
+
+def _is_batch_of_numbers(array: np.ndarray) -> bool:
+    if not array.ndim or not array.size or array.dtype.kind not in "biuf":
+        return False
+    return bool(np.isfinite(array).all())
 
 
 def _describe(array: np.ndarray, name: str = "") -> Value:
@@ -84,7 +94,5 @@ def _arrays(example: Any) -> list[np.ndarray] | dict[str, np.ndarray] | None:
             example = example if isinstance(example, np.ndarray) else dict(example)
         if isinstance(example, dict):
             return {name: np.asarray(array) for name, array in example.items()}
-        return [
-            np.asarray(item)
-            for item in (example if isinstance(example, list | tuple) else [example])
-        ]
+        items = example if isinstance(example, list | tuple) else [example]
+        return [np.asarray(item) for item in items]

@@ -3,13 +3,13 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from ports.errors import PortsError
 from ports.frameworks.structures import in_order
-from ports.graph.core import Value
+from ports.graph.core import Shape, Value
+from ports.graph.signature import Shapes
 from ports.sources.given import Given
 
 MAX_INPUT_VALUES = 1 << 28
@@ -49,11 +49,11 @@ MAX_SEARCH_SECONDS = 1.0
 
 
 def shapes_to_try(
-    values: list[Value], batch: int, hints: Sequence[tuple[int | None, ...]] = (), skip: int = 0
-) -> Iterator[list[tuple[int, ...]]]:
+    values: list[Value], batch: int, hints: Sequence[Shape] = (), skip: int = 0
+) -> Iterator[Shapes]:
     """Shapes for the inputs, best first. The caller goes on to the next where the model fails."""
 
-    def shapes(pair: tuple[int, int], hints: Sequence[Any] = ()) -> list[tuple[int, ...]]:
+    def shapes(pair: tuple[int, int], hints: Sequence[Shape] = ()) -> Shapes:
         rows = zip(values, hints or [()] * len(values), strict=True)
         return [(batch, *_filled(value, hint, pair)) for value, hint in rows]
 
@@ -65,7 +65,8 @@ def shapes_to_try(
         return
     yield from map(shapes, usual)
     if hints:
-        yield shapes(usual[0], [[n and 2 * n for n in hint] for hint in hints])
+        doubled = [tuple(2 * size if size else None for size in hint) for hint in hints]
+        yield shapes(usual[0], doubled)
     for series in (LONG_SIDES if images else LONG_LENGTHS, MULTIPLES):
         for length in series:
             row, started = shapes((length, length)), time.process_time()
@@ -77,20 +78,20 @@ def shapes_to_try(
                 break
 
 
-def _filled(value: Value, hint: Any, pair: tuple[int, int]) -> Iterator[int]:
+def _filled(value: Value, hint: Shape, pair: tuple[int, int]) -> Iterator[int]:
     for axis, size in enumerate(value.shape[1:], start=1):
         hinted = hint[axis] if axis < len(hint) else None
         yield size or hinted or pair[(axis - 1) % 2]
 
 
-def _hints(values: list[Value], given: Given) -> list[Any]:
+def _hints(values: list[Value], given: Given) -> list[Shape]:
     """The shapes that the user said would work, if any."""
     if given.hints or not given.arrays:
         return given.hints
     return [array.shape for array in in_order(given.arrays, values)]
 
 
-def for_tracing(values: list[Value], given: Given) -> Iterator[Iterator[list[tuple[int, ...]]]]:
+def for_tracing(values: list[Value], given: Given) -> Iterator[Iterator[Shapes]]:
     """Series of shapes to trace at. The second shares with the first only what the user chose."""
     hints = _hints(values, given)
     refuse_large([shape[1:] for shape in next(shapes_to_try(values, 1, hints))])
@@ -98,6 +99,6 @@ def for_tracing(values: list[Value], given: Given) -> Iterator[Iterator[list[tup
     yield shapes_to_try(values, 5, hints, skip=1)
 
 
-def refuse_large(shapes: Any) -> None:
+def refuse_large(shapes: Shapes) -> None:
     if sum(np.prod(shape, dtype=float) for shape in shapes) > MAX_INPUT_VALUES:
         raise PortsError(f"Inputs of {shapes} hold over {MAX_INPUT_VALUES:,} values, the limit.")

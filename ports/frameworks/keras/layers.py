@@ -94,6 +94,15 @@ def own_weights(layer: Any) -> list[Any]:
     return [*layer._trainable_weights, *layer._non_trainable_weights]
 
 
+def port_variables(model: Any) -> dict[str, Any]:
+    """A written port's variables, under the names that the writer's `Location`s have."""
+    return {
+        f"{layer.name}/{place}": variable
+        for layer in model.layers
+        for place, variable in enumerate(layer.weights)
+    }
+
+
 def weight_name(variable: Any) -> str:
     return variable.name.rpartition("/")[2].removesuffix(":0")
 

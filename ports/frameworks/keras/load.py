@@ -53,7 +53,7 @@ def load_file(path: Path, custom_objects: CustomObjects, trust: bool) -> Opened:
     custom = {name: item for name, item in custom.items() if not _is_stock(name, item)}
     screened = screen(saved, keras, custom, trust)
     custom |= {key: _layer_from(keras, function) for key, function in screened.functions.items()}
-    advice = ["A Lambda layer's code loads only in the Python that saved it."] * trust
+    advice = ["A Lambda layer's code loads only in the Python that saved it."] if trust else []
     with explained(f"Keras {saved.major} cannot load {path}", *advice):
         model = _build(keras, saved, screened, custom, trust)
     own = path / "variables/variables" if saved.form == "folder" else None

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from ports.errors import users_code
+from ports.frameworks.keras import layers
 from ports.frameworks.keras.learner import Learner
 from ports.frameworks.loaded import LoadedPort, execute
 from ports.frameworks.structures import mapped
@@ -19,9 +20,4 @@ def learner_of(port: LoadedPort) -> Learner:
         x, remaining = [*map(keras.ops.array, inputs)], map(keras.ops.array, targets)
         return x if len(x) > 1 else x[0], mapped(lambda _: next(remaining), model.output)
 
-    variables = {
-        f"{layer.name}/{place}": variable
-        for layer in model.layers
-        for place, variable in enumerate(layer.weights)
-    }
-    return Learner(model, variables, pack)
+    return Learner(model, layers.port_variables(model), pack)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -116,13 +116,14 @@ def _refuse_writes(inference: Trace, weights: Weights, graph: Graph) -> None:
 
 def read_layers(source: Source) -> Graph:
     """For a model that cannot be traced: its stock layers with weights, as they run."""
-    graph, calls = Graph(source.name, source.inputs), dict[int, None]()
+    graph, calls = Graph(source.name, source.inputs), dict[Hashable, None]()
     ones = [
         np.ones(shape, v.dtype) for shape, v in zip(_any_shapes(source), source.inputs, strict=True)
     ]
     with explained("Keras cannot run the model"):
         source.run(ones, lambda key, results: calls.setdefault(key[0]))
-    by_id, last = {id(layer): layer for layer in layers.operations(source.model)}, source.inputs
+    by_id: dict[Hashable, Any] = {id(layer): layer for layer in layers.operations(source.model)}
+    last = source.inputs
     for layer in filter(None, map(by_id.get, calls)):
         stock = layers.is_layer(layer) and layers.stock_class(layer) and layers.own_weights(layer)
         if stock and (shape := (layer.get_build_config() or {}).get("input_shape")):

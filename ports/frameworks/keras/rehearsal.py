@@ -167,9 +167,4 @@ def of_port(port: LoadedPort) -> Rehearsal:
     def invoke(inputs: list[Any], training: bool) -> Any:
         return model(inputs if inputs[1:] else inputs[0], training=training)
 
-    variables = {
-        f"{layer.name}/{place}": weight
-        for layer in model.layers
-        for place, weight in enumerate(layer.weights)
-    }
-    return Rehearsal(model, invoke, variables)
+    return Rehearsal(model, invoke, layers.port_variables(model))

@@ -20,6 +20,7 @@ from ports.frameworks.structures import Naming, flatten
 from ports.frameworks.thresholds import Thresholds
 from ports.frameworks.torch.copies import copy_sharing_parameters, on_the_cpu
 from ports.frameworks.torch.listener import Listener
+from ports.frameworks.torch.slots import as_array
 from ports.frameworks.torch.thresholds import Watcher
 from ports.frameworks.torch.trace import tensors_in
 from ports.graph import mapping
@@ -101,7 +102,7 @@ class Source:
             with torch.no_grad(), Listener(on_layer, rounding):
                 outputs = self.call(model, tensors)
         self.output_naming = Naming.of(outputs, lambda leaf: isinstance(leaf, torch.Tensor))
-        return [_array(tensor) for tensor in tensors_in(outputs)]
+        return [as_array(tensor) for tensor in tensors_in(outputs)]
 
     def watching(self, found: Thresholds) -> Watcher:
         return Watcher(found)
@@ -121,10 +122,5 @@ class Source:
                 outputs = tensors_in(self.call(model.eval(), tensors))
         except ModelError:
             return [said]
-        error = max(map(tolerances.relative_error, map(_array, outputs), self.run(arrays)))
+        error = max(map(tolerances.relative_error, map(as_array, outputs), self.run(arrays)))
         return [f"{said}, from which the model itself differs by {error:.1e}"]
-
-
-def _array(tensor: torch.Tensor) -> np.ndarray:
-    """NumPy has no bfloat16."""
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()

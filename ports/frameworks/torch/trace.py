@@ -243,7 +243,9 @@ class Tracer(torch.overrides.TorchFunctionMode):
             self._look()
         if origin.is_between_layers:
             origin = dataclasses.replace(origin, place=user_place())
-        self._counts.update([(origin.name, name, outermost), "all", *[name] * counted])
+        self._counts.update([(origin.name, name, outermost), "all"])
+        if counted:
+            self._counts[name] += 1
         if self._counts["all"] > MAX_CALLS:
             raise PortsError(f"The model makes over {MAX_CALLS:,} calls, the limit.")
         key = origin.name, name, outermost, self._counts[origin.name, name, outermost]

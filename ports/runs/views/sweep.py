@@ -83,7 +83,7 @@ class SweepView:
         axes.set(yticks=[], ylim=(-0.07, 1.07), frame_on=False)
         return inline_figure(figure, "Each trial as a line through its settings and its result")
 
-    def _coloured(self) -> list[tuple[TrialResult, Any]]:
+    def _coloured(self) -> list[tuple[TrialResult, np.ndarray]]:
         """The complete trials, from worst to best, so that the best is drawn on top."""
         trials = self.results.ranked[:MAX_DRAWN]
         colours = colormaps["viridis"](np.linspace(0, 0.95, len(trials)))
