@@ -12,8 +12,8 @@ import safetensors.numpy
 import torch
 
 from ports import PortsError
+from ports.codegen.source_file import write_source
 from ports.files import PARTIAL, WriteError, new_file
-from ports.frameworks.writing import write_source
 
 
 @pytest.fixture(autouse=True)

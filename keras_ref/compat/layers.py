@@ -1,60 +1,9 @@
-"""What a PyTorch module can do anywhere, and a Functional model only inside a layer."""
+"""Checks on open sizes, and resizing as PyTorch does it."""
 
 from typing import Any
 
 import keras
-import numpy as np
 from keras import layers, ops
-
-
-class Parameter(layers.Layer):
-    """A bare weight, as `nn.Parameter` is. Its input only gives it a place in the model."""
-
-    def __init__(self, shape: tuple[int, ...], **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.value = self.add_weight(tuple(shape), "zeros", name="value")
-
-    def call(self, x: Any) -> Any:
-        return ops.convert_to_tensor(self.value)
-
-    def compute_output_spec(self, x: Any) -> keras.KerasTensor:
-        return keras.KerasTensor(self.value.shape)
-
-
-class Constant(layers.Layer):
-    """A fixed tensor, as a buffer is. Its input only gives it a place in the model."""
-
-    def __init__(self, value: np.ndarray, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        # 64-bit integers are not on every backend.
-        dtype = value.dtype.name.replace("64", "32")
-        self.value = self.add_weight(value.shape, "zeros", dtype, trainable=False, name="value")
-        self.value.assign(value.astype(dtype))
-
-    def call(self, x: Any) -> Any:
-        return ops.convert_to_tensor(self.value)
-
-    def compute_output_spec(self, x: Any) -> keras.KerasTensor:
-        return keras.KerasTensor(self.value.shape, self.value.dtype)
-
-    def get_config(self) -> dict[str, Any]:
-        return {"name": self.name, "shape": self.value.shape, "dtype": self.value.dtype}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Constant":
-        """The values come with the weights."""
-        return cls(np.zeros(config["shape"], config["dtype"]), name=config["name"])
-
-
-class Dynamic(layers.Layer):
-    """A step that needs the length of an open axis, which is known only inside `call`."""
-
-    def __init__(self, shape: tuple[int | None, ...], result_dtype: str = "float32", **kwargs: Any):
-        super().__init__(**kwargs)
-        self.result_shape, self.result_dtype = tuple(shape), result_dtype
-
-    def compute_output_spec(self, *inputs: Any) -> keras.KerasTensor:
-        return keras.KerasTensor(self.result_shape, self.result_dtype)
 
 
 class Checking(layers.Layer):

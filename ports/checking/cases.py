@@ -11,7 +11,7 @@ import numpy as np
 
 from ports.checking import inputs, layers
 from ports.checking.variations import Variations
-from ports.codegen.emitter import Plan
+from ports.codegen.plan import Plan
 from ports.errors import ModelError, PortsError
 from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order

@@ -14,7 +14,7 @@ import numpy as np
 
 from ports import tolerances
 from ports.checking import bounds
-from ports.codegen.emitter import Plan
+from ports.codegen.plan import Plan
 from ports.frameworks.loaded import Expected, Sample, sample
 from ports.frameworks.rounding import Rounding
 from ports.frameworks.source import CallKey, Source

@@ -1,52 +1,42 @@
-"""Lowering to Keras's Functional API, where code runs once, on tensors of unknown open sizes."""
+"""Lowering to Keras."""
 
-import dataclasses
-from typing import Any
+from collections import abc
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from ports.codegen.emitter import Emitter, Placement, Plan
-from ports.codegen.program import (
-    MAX_WRITTEN_CONSTANT,
-    MEMBER,
-    VARIABLE,
-    Argument,
-    Member,
-    Tensor,
-    invoke,
-    literal,
-)
-from ports.codegen.tree import Omittable, omit_if_default
-from ports.graph.core import SIZE, Node, Origin, Value, Weight
+from ports.codegen.emitter import Emitter
+from ports.codegen.names import short_name
+from ports.codegen.plan import Placement
+from ports.codegen.program import MAX_WRITTEN_CONSTANT, MEMBER, PARAMETER, Member, Role, Tensor
+from ports.codegen.tree import Expression, Omittable, argument, axis_numbers, call, omit_if_default
+from ports.graph.core import Value, Weight
 from ports.graph.mapping import Mapping, Permute
 from ports.graph.orders import Order, channels_last, source_order
 
-CONSTANT = "Constant"
-SHAPE_OF = "ops.shape("
-
-
-@dataclasses.dataclass
-class KerasState:
-    """What the emitters of one plan share."""
-
-    latest: str  # a tensor to call a layer on that needs no input
-    fused: set[Node] = dataclasses.field(default_factory=set)  # written as part of an earlier node
-    # The code that needs open sizes, each with its inputs as x, y, ..., and a name for its class.
-    dynamic: dict[str, tuple[str, int]] = dataclasses.field(default_factory=dict)
-
 
 class KerasEmitter(Emitter):
-    def __init__(self, plan: Plan, state: KerasState, origin: Origin, node: Node | None) -> None:
-        super().__init__(plan, origin, node)
-        self.state, self.node = state, node
+    def emit(self) -> None:
+        op = self.node and self.node.op
+        if not isinstance(op, WritesKeras):
+            raise TypeError(f"{type(op).__name__} has no to_keras")
+        op.to_keras(self)
 
-    def move(self, code: str, axes: Order) -> str:
-        return invoke("ops.transpose", code, axes)
+    def move(self, code: Expression, axes: Order) -> Expression:
+        return call("ops.transpose", code, axis_numbers(axes))
+
+    def shape(self, code: Expression) -> Expression:
+        return call("ops.shape", code)
 
     def image_order(self, rank: int) -> Order:
         return channels_last(rank)
 
-    def get(self, value: Value, order: Order | None = None) -> str:
+    @property
+    def in_a_class(self) -> bool:
+        """Whether this code goes into a layer's `call`, where functions read better than layers."""
+        return self.plan.uses_classes and bool(self.origin.scopes)
+
+    def get(self, value: Value, order: Order | None = None) -> Expression:
         weight = getattr(value.node.op, "weight", None) if value.node else None
         if weight and value not in self.plan.placements:
             self._parameter(value, weight, source_order(value.rank) if order is None else order)
@@ -54,82 +44,71 @@ class KerasEmitter(Emitter):
 
     def _parameter(self, value: Value, weight: Weight, order: Order) -> None:
         """A bare parameter is stored in the order that its first user wants."""
-        if known := self.plan.owners.get(weight):
-            member = known[0]
-            order = member.tensors["value"].mapping.steps[0].axes  # type: ignore[union-attr]
+        if weight in self.plan.owners:
+            member = self.plan.owners[weight][0]
         else:
             tensor = Tensor.of(weight, Mapping((Permute(order),)))
-            member = self.module("Parameter", {"shape": tensor.array.shape}, {"value": tensor})
+            member = self.module(PARAMETER, {"shape": tensor.array.shape}, {"": tensor})
             self.adopt(member, weight.name)
-        self.plan.placements[value] = Placement(
-            self.step(invoke(MEMBER, self.state.latest), member), order
-        )
+        (stored,) = member.tensors[""].mapping.steps
+        assert isinstance(stored, Permute)
+        self.plan.place(value, Placement(self.step(MEMBER, member, Role.BARE), stored.axes))
 
-    def small_buffer(self, array: np.ndarray, name: str) -> str:
-        if array.size > MAX_WRITTEN_CONSTANT:
+    def small_buffer(self, array: np.ndarray, name: str) -> Expression:
+        if array.size > MAX_WRITTEN_CONSTANT or self.in_a_class:
             return self.buffer(array, name)
-        return invoke("np.array", array, literal(array.dtype.name))
-
-    def buffer(self, array: np.ndarray, name: str = "") -> str:
-        tensor = Tensor(np.array(array, order="C"))
-        member = Member(CONSTANT, [Argument("value", "", True)], {"value": tensor})
-        self.adopt(member, name.rpartition(".")[2] or "constant", key=member)
-        return self.step(invoke(MEMBER, self.state.latest), member)
+        return call("np.array", array, array.dtype.name)
 
     def module(
-        self, kind: str, positional: dict[str, Any], tensors: dict[str, Any], **named: Any
+        self,
+        kind: str,
+        positional: abc.Mapping[str, object],
+        tensors: abc.Mapping[str, Tensor | None],
+        **named: object,
     ) -> Member:
         """A layer, with its tensors in the order of its `weights`."""
+        trainable = named.pop("trainable", None)
         member = Member.module(kind, positional, tensors, **named)
+        if trainable is None:
+            trainable = any(t.trainable for t in member.tensors.values() if not t.statistic)
         if member.tensors:
-            learnt = [
-                tensor.trainable for tensor in member.tensors.values() if not tensor.statistic
-            ]
-            trainable = named.get("trainable", any(learnt))
-            member.arguments = [a for a in member.arguments if a.name != "trainable"]
-            member.arguments.append(Argument.of("trainable", omit_if_default(trainable, True)))
+            member.arguments.append(argument("trainable", omit_if_default(trainable, True)))
         return member
 
     def layer(
-        self, kind: str, x: str, positional: dict[str, Any] | None = None, **named: Any
-    ) -> str:
+        self,
+        kind: str,
+        x: Expression,
+        positional: abc.Mapping[str, object] | None = None,
+        **named: object,
+    ) -> Expression:
         """Call a layer that has no weights."""
-        member = Member.module(kind, positional or {}, **named)
-        return self.step(invoke(MEMBER, x), self.adopt(member, key=member), "layer")
+        member = Member.module(kind, positional or {}, None, **named)
+        # A class makes it once, however often it calls it.
+        key = (self.origin.layer, member.construction) if self.in_a_class else member
+        is_the_layer = not self.origin.is_scope and not kind.startswith("layers.ZeroPadding")
+        adopted = self.adopt(member, "" if is_the_layer else short_name(kind), key)
+        return self.step(call(MEMBER, x), adopted, Role.LAYER)
 
     def fuse_activation(self, order: Order) -> Omittable:
         """The `activation` argument that does the next node's work, where there is one."""
-        (output,), name = self.outputs, None
+        (output,) = self.outputs
         if self.is_private(output):
             (following,) = self.plan.consumers[output]
-            if name := getattr(following.op, "as_argument", lambda order: None)(order):
-                self.state.fused.add(following)
+            beside = following.origin.scopes == self.origin.scopes or not self.plan.uses_classes
+            if beside and isinstance(following.op, Fusable) and following.op.as_argument(order):
+                self.plan.fused.add(following)
                 self.outputs = following.outputs
-        return omit_if_default(name, None)
+                return omit_if_default(following.op.as_argument(order), None)
+        return omit_if_default(None, None)
 
-    def give(self, code: str, order: Order | None = None, index: int = 0, role: str = "") -> None:
-        output = self.outputs[index]
-        if output.dtype == SIZE:  # only code, for the step that needs it
-            self.plan.placements[output] = Placement(f"({code})", ())
-            return
-        if SHAPE_OF in code:
-            code = self.in_a_layer(code, output, order or source_order(output.rank))
-        super().give(code, order, index, role)
-        if output.shape[:1] == (None,):
-            self.state.latest = self.plan.placements[output].code
 
-    def in_a_layer(self, code: str, output: Value, order: Order) -> str:
-        """Open sizes are known only in a layer's `call`."""
-        variables = list(dict.fromkeys(VARIABLE.findall(code)))
-        body = VARIABLE.sub(lambda match: f"${variables.index(match[0])}", code)
-        kind = f"Dynamic{type(self.node and self.node.op).__name__}"
-        earlier = sum(name.startswith(kind) for name, _ in self.state.dynamic.values())
-        name = kind + str(earlier + 1) * bool(earlier)
-        name, _ = self.state.dynamic.setdefault(body, (name, len(variables)))
-        shape = tuple(output.shape[axis] for axis in order)
-        return self.layer(
-            name,
-            ", ".join(variables),
-            {"shape": shape},
-            result_dtype=omit_if_default(output.dtype, "float32"),
-        )
+@runtime_checkable
+class WritesKeras(Protocol):
+    def to_keras(self, emitter: KerasEmitter) -> None: ...
+
+
+@runtime_checkable
+class Fusable(Protocol):
+    def as_argument(self, order: Order) -> str | None:
+        """Its name as a Keras layer's `activation`, where that is the same."""

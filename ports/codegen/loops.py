@@ -1,51 +1,223 @@
-"""Rows of alike blocks, which a loop can make."""
+"""Steps that repeat one after another become a loop over a stack of members."""
 
+import dataclasses
+import itertools
+import re
 from collections import Counter
+from collections.abc import Iterator
 
-from ports.codegen.program import Argument, Block, Step
+from ports.codegen import spans
+from ports.codegen.cuts import Cut, Cutter
+from ports.codegen.names import list_item
+from ports.codegen.plan import Plan
+from ports.codegen.program import MEMBER, Block, Member, Role, Stack, Step, form_of
+from ports.codegen.spans import Span
+from ports.codegen.tree import Code, Literal, Variable, call, one_or_tuple
+
+MAX_PERIOD = 64  # steps
+MIN_REPEATED_STEPS = 12  # that an unasked loop must save
 
 
-def runs(block: Block) -> list[list[int]]:
-    """Steps, with consecutive calls of one class together where a loop can make them."""
+def fold_periods(plan: Plan, steps: list[Step], depth: int, looped: frozenset[str]) -> list[Step]:
+    """Make a block of each turn of a loop that the source had, so that `stacked` finds it."""
+    cutter, calls = Cutter(plan, steps), dict[Span, list[Step]]()
+    for turns in periods(cutter, depth, looped):
+        for cut in turns:
+            first = cut.block.steps[0]
+            is_one_call = len(cut.block.steps) == 1 and _is_plain_call(first)
+            calls[cut.span] = [
+                dataclasses.replace(first, role=Role.BLOCK) if is_one_call else cut.call()
+            ]
+            if member := calls[cut.span][0].member:
+                member.is_turn = True
+    return cutter.replaced(calls)
+
+
+def periods(cutter: Cutter, depth: int, looped: frozenset[str] | None) -> Iterator[list[Cut]]:
+    """Runs of alike cuts that have a form in `looped`, or are long. With None, every run."""
+    steps, start = cutter.steps, 0
+    while start < len(steps):
+        found: list[Cut] = []
+        if _can_begin_a_turn(steps[start], depth):
+            runs = (_turns(cutter, start, period) for period in _periods(steps, start, looped))
+            found = next((turns for turns in runs if _is_wanted(turns, looped)), [])
+        if found:
+            yield found
+        start = found[-1].span.stop if found else start + 1
+
+
+def _can_begin_a_turn(step: Step, depth: int) -> bool:
+    return len(step.origin.scopes) == depth and bool(step.member and step.member.has_weights)
+
+
+def _periods(steps: list[Step], start: int, looped: frozenset[str] | None) -> Iterator[int]:
+    """Lengths after which the steps begin again. Any will do for a loop that may have one turn."""
+    for period in range(1, min(MAX_PERIOD, len(steps) - start) + 1):
+        again = steps[start + period : start + 2 * period]
+        alike = map(_is_alike, steps[start : start + period], again)
+        if looped or (len(again) == period and all(alike)):
+            yield period
+
+
+def _is_alike(a: Step, b: Step) -> bool:
+    return a.form == b.form and (a.member and a.member.form) == (b.member and b.member.form)
+
+
+def _turns(cutter: Cutter, start: int, period: int) -> list[Cut]:
+    steps, turns = cutter.steps, list[Cut]()
+    for first in range(start, len(steps) - period + 1, period):
+        inside = steps[first : first + period]
+        if any(step.origin.scopes != steps[start].origin.scopes for step in inside):
+            break
+        prefix = spans.common_prefix([s for s in inside if s.member and s.member.has_weights])
+        cut = cutter.cut(
+            Span(first, first + period, prefix or "block", "Block", prefix, bool(prefix))
+        )
+        block = cut.block
+        if len(block.outputs) != 1 or not block.inputs or cutter.shared_members([cut]):
+            break
+        if turns:
+            before = turns[-1].block
+            (result,) = before.outputs
+            is_chained = result in block.inputs and cutter.last_use[result] < cut.span.stop
+            if block.form != before.form or not is_chained:
+                break
+        turns.append(cut)
+    return turns
+
+
+def _is_wanted(turns: list[Cut], looped: frozenset[str] | None) -> bool:
+    if not turns or looped is None:
+        return len(turns) > 1
+    block = turns[0].block
+    if block.form in looped:
+        return True
+    has_branches = any(len({*step.inputs}) > 1 for step in block.steps)
+    are_equal = all(_data(cut.block) == _data(block) for cut in turns)
+    saved = (len(turns) - 1) * len(block.steps)
+    is_list = bool(list_item(turns[0].span.prefix)) and len(turns) > 1
+    return (
+        len(block.steps) > 1
+        and has_branches
+        and are_equal
+        and (is_list or saved >= MIN_REPEATED_STEPS)
+    )
+
+
+def stacked(plan: Plan, block: Block) -> Block:
+    """The block, with a loop in place of each row of alike calls."""
     uses = Counter(variable for step in block.steps for variable in step.inputs)
     uses.update(block.outputs)
     calls = Counter(step.member for step in block.steps)
-    places = {member: place for place, member in enumerate(block.members)}
+    rows: list[list[Step]] = []
+    for step in block.steps:
+        can_loop = all(_can_loop(each, calls) for each in (step, *(rows[-1][-1:] if rows else ())))
+        if rows and can_loop and _continues(plan, rows[-1], step, uses):
+            rows[-1].append(step)
+        else:
+            rows.append([step])
+    steps = []
+    for row in rows:
+        steps += [_loop(row)] if _can_loop(row[0], calls) and _is_worth_a_loop(row) else row
+    return dataclasses.replace(block, steps=steps)
 
-    def arguments(index: int) -> list[Argument]:
-        return block.arguments[places[block.steps[index].member]]  # type: ignore[index]
 
-    def is_link(step: Step) -> bool:
-        return (
-            step.role == "block"
-            and len(step.inputs) == len(step.outputs) == calls[step.member] == 1
-        )
+def _is_plain_call(step: Step) -> bool:
+    variables = [*dict.fromkeys(step.inputs)]
+    return step.value == call(MEMBER, *variables) and step.target == one_or_tuple(step.outputs)
 
-    found: list[list[int]] = []
-    for index, step in enumerate(block.steps):
-        before = block.steps[index - 1]
-        joins = index and is_link(step) and is_link(before) and step.inputs == before.outputs
-        if joins and uses[step.inputs[0]] == 1 and step.member.kind is before.member.kind:  # type: ignore[union-attr]
-            # A loop has either equal arguments, or one that counts up.
-            rows = [arguments(other) for other in (*found[-1][:2], *found[-1][-1:], index)]
-            first, second, last, new = (
-                rows if len(rows) == 4 else (rows[0], rows[2], rows[0], rows[2])
-            )
-            if stride(first, second) is not None and stride(first, second) == stride(last, new):
-                found[-1].append(index)
-                continue
-        found.append([index])
+
+def _can_loop(step: Step, calls: Counter[Member | None]) -> bool:
+    is_own = step.role is Role.BLOCK and calls[step.member] == 1
+    return is_own and not isinstance(step.member, Stack) and len(step.outputs) <= len(step.inputs)
+
+
+def _members(row: list[Step]) -> list[Member]:
+    return [step.member for step in row if step.member]
+
+
+def _carried(first: Step, second: Step) -> tuple[int, ...] | None:
+    """Where the second takes each result of the first, if its other inputs are the first's."""
+    if not set(first.outputs) <= set(second.inputs):
+        return None
+    places = tuple(map(second.inputs.index, first.outputs))
+    pairs = enumerate(zip(first.inputs, second.inputs, strict=True))
+    return places if all(a is b for place, (a, b) in pairs if place not in places) else None
+
+
+def _continues(plan: Plan, row: list[Step], step: Step, uses: Counter[Variable]) -> bool:
+    last, members = row[-1], _members([*row[:2], *row[2:][-1:], step])
+    if members[0].form != members[-1].form or any(uses[result] > 1 for result in last.outputs):
+        return False
+    carried = _carried(last, step)
+    if carried is None or (row[1:] and carried != _carried(*row[:2])):
+        return False
+    if list_item(members[0].name) and not _counts_up(members[-2], members[-1]):
+        return False
+    strides = _strides(members[-2], members[-1])
+    if strides is None or strides != _strides(*members[:2]):
+        return False
+    # A layer's `build` gives all items of a stack the same shapes.
+    states_shapes = plan.is_functional and plan.uses_classes and plan.graph.has_open_axes
+    return not states_shapes or [*map(plan.specs.get, last.inputs)] == [
+        *map(plan.specs.get, step.inputs)
+    ]
+
+
+def _numbered(name: str) -> tuple[str, int] | None:
+    match = re.fullmatch(r"(.*?)(\d{1,9})", name)
+    return (match[1], int(match[2])) if match else None
+
+
+def _counts_up(a: Member, b: Member) -> bool:
+    first = _numbered(a.name)
+    return first is not None and _numbered(b.name) == (first[0], first[1] + 1)
+
+
+def _data(member: Member) -> list[Code]:
+    """Everything in it that its form leaves open."""
+    found: list[Code] = []
+    for part in member.walk():
+        found += [part.construction, *part.epilogue] if type(part) is Member else []
+        if isinstance(part, Stack):
+            found.append(Literal(len(part.items)))
+        if isinstance(part, Block):
+            found += map(Literal, part.settings.values())
+            nodes = (node for step in part.steps for node in step.value.walk())
+            found += (node for node in nodes if isinstance(node, Literal))
     return found
 
 
-def stride(a: list[Argument], b: list[Argument]) -> tuple[int, int] | None:
-    """Which argument grows from one call to the next, and by how much. (0, 0) if none does."""
-    differing = [
-        (place, x.code, y.code) for place, (x, y) in enumerate(zip(a, b, strict=True)) if x != y
-    ]
-    match differing:
-        case []:
-            return 0, 0
-        case [(place, x, y)] if x.isdigit() and y.isdigit():
-            return place, int(y) - int(x)
-    return None
+def _strides(a: Member, b: Member) -> list[int] | None:
+    """How much each number grows from one to the next. None unless only integers differ."""
+    ours, theirs = _data(a), _data(b)
+    if [*map(form_of, ours)] != [*map(form_of, theirs)]:
+        return None
+    strides = []
+    nodes = (itertools.chain.from_iterable(code.walk() for code in side) for side in (ours, theirs))
+    for x, y in zip(*nodes, strict=True):
+        match x, y:
+            case Literal(int(before)), Literal(int(after)):
+                strides.append(after - before)
+            case Literal(), Literal() if x != y:
+                return None
+    return strides
+
+
+def _is_worth_a_loop(row: list[Step]) -> bool:
+    """One item of a list is a loop too, since there may be more at another depth."""
+    members = _members(row)
+    if len(row) == 1:
+        return members[0].is_turn or bool(list_item(members[0].name))
+    return len(row) > 2 or not any(_strides(*members) or ())
+
+
+def _loop(row: list[Step]) -> Step:
+    members, first = _members(row), row[0]
+    carried = _carried(*row[:2]) if row[1:] else None
+    stack = Stack("", items=members, carried=carried or tuple(range(len(first.outputs))))
+    numbered = _numbered(members[0].name)
+    if numbered and all(itertools.starmap(_counts_up, itertools.pairwise(members))):
+        stack.first_index = numbered[1]
+    stack.name, stack.named = members[0].name, members[0].named
+    return dataclasses.replace(first, target=row[-1].target, member=stack)

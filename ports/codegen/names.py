@@ -21,6 +21,22 @@ def class_name(name: str, fallback: str) -> str:
     return "".join(word[0].upper() + word[1:] for word in words)
 
 
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def short_name(kind: str) -> str:
+    """What one would call a layer of this class: `norm` for `nn.BatchNorm2d`."""
+    needless = r"^.*\.|Frozen|\d[dD]|(Batch|Layer|Group|RMS)(?=Norm)|(?<=Norm)alization"
+    return snake_case(re.sub(needless, "", kind))
+
+
+def list_item(name: str) -> tuple[str, int] | None:
+    """("blocks", 3) for `blocks.3`."""
+    stem, _, index = name.rpartition(".")
+    return (stem, int(index)) if stem and index.isdecimal() else None
+
+
 def unnumbered(name: str) -> str:
     return re.sub(r"_\d+$", "", name)
 

@@ -38,6 +38,8 @@ def _expression(code: tree.Expression | None) -> Any:
             return ast.Attribute(_expression(owner), name)
         case tree.Subscript(owner, index):
             return ast.Subscript(_expression(owner), _expression(index))
+        case tree.Length(shape, axis):
+            return _expression(shape[axis])
         case tree.Slice(start, stop, step):
             return ast.Slice(*map(_expression, (start, stop, step)))
         case tree.Operation(operator, operands):
@@ -181,3 +183,8 @@ def _parameters(parameters: tuple[tree.Parameter, ...]) -> ast.arguments:
             if parameter.default:
                 found.defaults.append(_expression(parameter.default))
     return found
+
+
+def printed_docstring(text: str) -> str:
+    """For the top of a file."""
+    return ast.unparse(ast.Module(_body((), text), []))

@@ -1,88 +1,45 @@
-"""The target's code before it has names: a list of steps, and the members that they call.
+"""A port before it has names: steps, and the members that they call."""
 
-In a step's code `$7` is a variable, and `@@` is the step's member.
-"""
-
-import math
-import re
-from collections.abc import Iterator
+import enum
+import functools
+import hashlib
+from collections import abc
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from ports.codegen.tree import Omittable
-from ports.graph.core import Initializer, Origin, Weight
+from ports.codegen import tree
+from ports.codegen.tree import Argument, Code, Expression, Literal, Name, Variable, variables_in
+from ports.graph.core import Initializer, Node, Origin, Shape, Weight
 from ports.graph.mapping import UNCHANGED, Mapping
 
-VARIABLE = re.compile(r"\$\d+")
-MEMBER = "@@"
-MAX_WRITTEN_CONSTANT = 16  # larger ones go in a file beside the code
+MEMBER = Name("member")  # stands for a step's member, until that has a name
+MAX_WRITTEN_CONSTANT = 16  # values; larger constants go in a file beside the code
 PARAMETER, BUFFER = "parameter", "buffer"  # the kinds of member that are bare tensors
 
 
-class Code(str):
-    """Text that `literal` writes as it is."""
+class Role(enum.Enum):
+    """What a step is to a reader. Folding and line breaks go by it."""
 
-
-def literal(value: Any) -> str:
-    """Source code for a number, a string, or a list or tuple of them."""
-    if isinstance(value, Code):
-        return value
-    if isinstance(value, np.ndarray):
-        return literal(value[()] if value.ndim == 0 else list(value))
-    if isinstance(value, list):
-        return f"[{', '.join(map(literal, value))}]"
-    if isinstance(value, tuple):
-        return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
-    if isinstance(value, float | np.floating):
-        if not math.isfinite(value):
-            return f"float('{value}')"
-        # The shortest digits that give this number: 0.1 and not 0.10000000149.
-        is_largest = abs(float(value)) == float(
-            np.finfo(np.float32).max
-        )  # whose shortest digits overflow
-        return repr(float(value if is_largest else str(value)))
-    return repr(value.item() if isinstance(value, np.generic) else value)
+    ARITHMETIC = enum.auto()
+    LAYER = enum.auto()
+    NORM = enum.auto()
+    ACTIVATION = enum.auto()
+    NOISE = enum.auto()
+    BLOCK = enum.auto()  # calls a folded block, or a stack of them
+    MOVE = enum.auto()  # changes the order of axes
+    PRELUDE = enum.auto()  # pads or flattens for the layer that follows
+    BARE = enum.auto()  # only names a parameter or a buffer
+    HELPER = enum.auto()  # calls a function that reads its input's sizes
 
 
 @dataclass(frozen=True)
-class Argument:
-    name: str
-    code: str
-    positional: bool = False
-    default: str | None = None
-    kind: str = "int"  # its annotation, should it become a parameter
+class Spec:
+    """The type of a variable, with its axes as the port holds them."""
 
-    @classmethod
-    def of(cls, name: str, value: Any, positional: bool = False) -> "Argument":
-        default = literal(value.default) if isinstance(value, Omittable) else None
-        value = value.value if isinstance(value, Omittable) else value
-        kind = type(value).__name__ if isinstance(value, int | float | str) else "Any"
-        kind = (
-            "tuple[int, ...]"
-            if isinstance(value, tuple)
-            else "Any"
-            if isinstance(value, Code)
-            else kind
-        )
-        return cls(name, literal(value), positional, default, kind)
-
-    def written(self) -> str | None:
-        if self.code == self.default:
-            return None
-        return self.code if self.positional else f"{self.name}={self.code}"
-
-
-def keywords(**values: Any) -> list[Argument]:
-    return [Argument.of(name, value) for name, value in values.items()]
-
-
-def invoke(function: str, *positional: Any, **named: Any) -> str:
-    """The code of a call. Positional strings are code already."""
-    arguments = [item if isinstance(item, str) else literal(item) for item in positional]
-    arguments += filter(None, (argument.written() for argument in keywords(**named)))
-    return f"{function}({', '.join(arguments)})"
+    shape: Shape
+    dtype: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,70 +72,160 @@ class Tensor:
 
 @dataclass(eq=False)
 class Member:
-    """A module or tensor that is made in `__init__`. A folded block's instance is one too."""
+    """A layer or a bare tensor: something that a constructor makes."""
 
-    kind: "str | Block"
-    arguments: list[Argument]
+    kind: str  # its class, as in `nn.Linear`; or PARAMETER or BUFFER
+    arguments: list[Argument] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)  # a bare tensor is under ""
-    children: list["Member"] = field(default_factory=list)  # in the order of its block's members
-    epilogue: tuple[str, ...] = ()  # lines that follow its making, with {0} for itself
+    epilogue: tree.Body = ()  # statements that follow its making, with MEMBER for itself
     name: str = ""
-    named: bool = True
+    named: bool = True  # by a person
     part: str = ""  # which of its layer's members it is
     source: str = ""  # the layer's name in the source
+    is_turn: bool = False  # it is what one turn of a loop in the source made
 
-    @classmethod
+    @staticmethod
     def module(
-        cls,
         kind: str,
-        positional: dict[str, Any],
-        tensors: dict[str, Tensor | None] | None = None,
-        **named: Any,
+        positional: abc.Mapping[str, object],
+        tensors: abc.Mapping[str, Tensor | None] | None = None,
+        **named: object,
     ) -> "Member":
-        arguments = [Argument.of(name, value, True) for name, value in positional.items()]
+        arguments = [tree.argument(name, value, True) for name, value in positional.items()]
+        arguments += (tree.argument(name, value) for name, value in named.items())
         present = {name: tensor for name, tensor in (tensors or {}).items() if tensor}
-        return cls(kind, arguments + keywords(**named), present)
+        return Member(kind, arguments, present)
 
-    def walk(self, path: str = "") -> Iterator[tuple[str, "Member"]]:
-        """Itself and every member below it, with dotted paths."""
-        yield path, self
-        if isinstance(self.kind, Block):
-            for attribute, child in zip(self.kind.attributes, self.children, strict=True):
-                yield from child.walk(joined(path, attribute))
+    @property
+    def construction(self) -> tree.Call:
+        return tree.Call(Name(self.kind), tuple(self.arguments))
 
+    @property
+    def is_bare(self) -> bool:
+        return self.kind in (PARAMETER, BUFFER)
 
-def joined(*parts: str) -> str:
-    return ".".join(filter(None, parts))
+    @functools.cached_property
+    def form(self) -> str:
+        """Equal for members that differ only in the data that they are given."""
+        names = [item.name for item in self.arguments]
+        functions = [node for node in self.construction.walk() if isinstance(node, Name)]
+        return digest(names, functions, [*map(form_of, self.epilogue)])
+
+    def walk(self) -> Iterator["Member"]:
+        """Itself, and every member inside it."""
+        yield self
+
+    @property
+    def has_weights(self) -> bool:
+        return any(member.tensors for member in self.walk())
 
 
 @dataclass(eq=False)
 class Step:
-    targets: str
-    code: str
+    """`target = value`."""
+
+    target: Expression
+    value: Expression
     origin: Origin
     member: Member | None = None
-    # layer, norm, activation, noise or block; move or prelude; cheap, so repeated and not named
-    role: str = ""
+    role: Role = Role.ARITHMETIC
+    node: Node | None = None  # that it comes from
 
-    @property
-    def inputs(self) -> list[str]:
-        return VARIABLE.findall(self.code)
+    @functools.cached_property
+    def inputs(self) -> list[Variable]:
+        return variables_in(self.value)
 
-    @property
-    def outputs(self) -> list[str]:
-        return VARIABLE.findall(self.targets)
+    @functools.cached_property
+    def outputs(self) -> list[Variable]:
+        return variables_in(self.target)
+
+    @functools.cached_property
+    def form(self) -> str:
+        """Equal for steps that differ only in their variables and their numbers."""
+        return digest(form_of(self.target), form_of(self.value))
 
 
-@dataclass(eq=False)
-class Block:
-    """A class of the port. Its steps and members are those of its first instance."""
+@dataclass(eq=False, kw_only=True)
+class Block(Member):
+    """Steps that were folded into one member. Blocks of one form are instances of one class.
 
-    name: str
+    Its `kind` is the name that is wanted for that class.
+    """
+
     steps: list[Step]
-    inputs: list[str]
-    outputs: list[str]
-    members: list[Member]
-    attributes: list[str]
-    parameters: list[str] = field(default_factory=list)
-    # Each member's arguments, with a parameter's name where the instances differ.
-    arguments: list[list[Argument]] = field(default_factory=list)
+    inputs: list[Variable]
+    outputs: list[Variable]
+    is_module: bool = False  # of the source, and not one that we found
+    is_class: bool = True  # and else a function, which makes new layers each time that it is called
+    prefix: str = ""  # what the names of its members start with
+    names: dict[Variable, str] = field(default_factory=dict)  # as the source's author had them
+    settings: dict[str, int | float] = field(default_factory=dict)  # its constructor's numbers
+    specs: dict[Variable, Spec] = field(default_factory=dict)
+    stated: list[Variable] = field(default_factory=list)  # whose shapes its class must spell out
+
+    @functools.cached_property
+    def members(self) -> list[Member]:
+        return members_of(self.steps)
+
+    @functools.cached_property
+    def form(self) -> str:
+        numbers = {variable: number for number, variable in enumerate(self.inputs)}
+        places = {member: place for place, member in enumerate(self.members)}
+        steps = []
+        for step in self.steps:
+            variables = [numbers.setdefault(v, len(numbers)) for v in step.inputs + step.outputs]
+            steps.append((step.form, variables, step.member and places[step.member]))
+        return digest(
+            self.kind if self.is_module else "",
+            self.is_class,
+            steps,
+            [member.form for member in self.members],
+            [numbers.get(variable) for variable in self.outputs],
+        )
+
+    def walk(self) -> Iterator[Member]:
+        yield self
+        for member in self.members:
+            yield from member.walk()
+
+
+@dataclass(eq=False, kw_only=True)
+class Stack(Member):
+    """Alike members that a loop makes and calls, each on the results of the one before."""
+
+    items: list[Member]
+    carried: tuple[int, ...]  # for each result, the input that it replaces
+    first_index: int | None = None  # where the items' names count up from a number
+
+    @functools.cached_property
+    def form(self) -> str:
+        return digest("stack", self.items[0].form, self.carried)
+
+    def walk(self) -> Iterator[Member]:
+        yield self
+        for item in self.items:
+            yield from item.walk()
+
+
+def members_of(steps: Iterable[Step]) -> list[Member]:
+    return list(dict.fromkeys(step.member for step in steps if step.member))
+
+
+def form_of(code: Code) -> Code:
+    """The code without what may differ between two instances of a class."""
+
+    def blanked(node: Code) -> Code | None:
+        if isinstance(node, Variable):
+            return Name("variable")
+        return Name("number") if isinstance(node, Literal) and node.is_number else None
+
+    return tree.rewritten(code, blanked)
+
+
+def digest(*parts: object) -> str:
+    """Short, and so quick to compare however deeply blocks nest."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def joined(*parts: str) -> str:
+    return ".".join(filter(None, parts))

@@ -1,4 +1,8 @@
-"""Where a list of steps might be cut into blocks. `folding` keeps the cuts that repeat."""
+"""Where a list of steps might be cut into blocks.
+
+To find repeats, we first split the steps into candidate blocks: at module borders, or, in a flat
+Keras model, where layer names change prefix and where branches meet.
+"""
 
 import itertools
 import re
@@ -6,10 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ports.codegen.names import unnumbered
-from ports.codegen.program import Step
+from ports.codegen.program import Role, Step
+from ports.codegen.tree import Variable
+from ports.graph.core import Origin
 
 MAX_DIAMOND_STEPS = 200
-GENERIC = ("Functional", "Sequential", "Model")
+MAX_TAIL_STEPS = 4
+CONTAINERS = ("Functional", "Sequential", "Model")  # which have no code of their own
 
 
 @dataclass(frozen=True)
@@ -20,25 +27,25 @@ class Span:
     title: str  # for the class
     prefix: str = ""  # what its members' names start with
     named: bool = True
+    scope: Origin | None = None  # the call of a module that it is
 
 
 def scopes(steps: list[Step], depth: int) -> Iterator[Span]:
-    """Each call of a nested model or a custom layer."""
+    """Each call of a module, a nested model or a custom layer."""
 
-    def scope_of(index: int) -> object:
+    def scope_of(index: int) -> Origin | None:
         around = steps[index].origin.scopes
         return around[-1] if len(around) == depth else None
 
     for scope, run in itertools.groupby(range(len(steps)), scope_of):
         if scope:
             indices = list(run)
-            origin = steps[indices[0]].origin.scopes[-1]
-            generic = origin.kind in GENERIC
-            name = origin.name if origin.named or not origin.attribute else origin.attribute
-            title = (name if origin.named or origin.attribute else "") if generic else origin.kind
-            named = origin.named or bool(origin.attribute)
-            title = unnumbered(title)
-            yield Span(indices[0], indices[-1] + 1, name, title, origin.name, named)
+            name = scope.name if scope.named or not scope.attribute else scope.attribute
+            named = scope.named or bool(scope.attribute)
+            title = scope.kind
+            if scope.kind in CONTAINERS:
+                title = unnumbered(name) if named else ""
+            yield Span(indices[0], indices[-1] + 1, name, title, scope.name, named, scope)
 
 
 def parts(steps: list[Step]) -> Iterator[Span]:
@@ -46,7 +53,7 @@ def parts(steps: list[Step]) -> Iterator[Span]:
     for index, (first, second) in enumerate(itertools.pairwise(steps)):
         origin = first.origin
         halves = all(step.member and step.member.part for step in (first, second))
-        if origin is second.origin and halves and first.role == "layer" and not origin.is_scope:
+        if origin is second.origin and halves and first.role is Role.LAYER and not origin.is_scope:
             yield Span(index, index + 2, origin.name, origin.kind, origin.name, origin.named)
 
 
@@ -67,49 +74,52 @@ def prefixes(steps: list[Step]) -> Iterator[Span]:
         start, stop = indices[0], indices[-1] + 1
         several = steps[start].origin.name != steps[stop - 1].origin.name
         if several and named_before[stop] - named_before[start] == len(indices):
-            start += steps[start].role == "move"  # which only the first of a row of blocks has
-            stop = _with_unnamed_tail(steps, start, stop)
+            if steps[start].role is Role.MOVE:  # which only the first of a row of blocks has
+                start += 1
             title = re.sub(r"(?<![a-z])\d+[a-z]?\b|\d+[a-z]?(?=_|$)", "", prefix)
-            yield Span(start, stop, prefix, title, prefix)
+            yield Span(start, _with_unnamed_tail(steps, start, stop), prefix, title, prefix)
 
 
 def _with_unnamed_tail(steps: list[Step], start: int, stop: int) -> int:
     """Blocks often end in an `x + y` or an activation that nobody named."""
     known = {variable for step in steps[start:stop] for variable in step.inputs + step.outputs}
-    for step in steps[stop : stop + 4]:
-        if (
-            _is_named(step)
-            or step.role not in ("", "activation", "move")
-            or not known >= {*step.inputs}
-        ):
-            break
-        if step.origin.scopes != steps[start].origin.scopes or not step.inputs:
+    for step in steps[stop : stop + MAX_TAIL_STEPS]:
+        is_small = step.role in (Role.ARITHMETIC, Role.ACTIVATION, Role.MOVE)
+        follows = step.inputs and known.issuperset(step.inputs)
+        beside = step.origin.scopes == steps[start].origin.scopes
+        if _is_named(step) or not (is_small and follows and beside):
             break
         known.update(step.outputs)
         stop += 1
-    return stop - (steps[stop - 1].role == "move")
+    return stop - 1 if steps[stop - 1].role is Role.MOVE else stop
 
 
 def chains(steps: list[Step]) -> Iterator[Span]:
     """A layer, its normalisation and its activation, where nobody named them."""
+
+    def continues(index: int, role: Role) -> bool:
+        if index >= len(steps):
+            return False
+        return steps[index].role is role and steps[index].inputs == steps[index - 1].outputs
+
     for start, step in enumerate(steps):
-        if step.role == "layer" and step.member and not step.member.named:
-            stop = start + 1
-            for role in ("norm", "activation"):
-                if stop < len(steps) and steps[stop].role == role:
-                    stop += steps[stop].inputs == steps[stop - 1].outputs
-            if stop > start + 1 and steps[start + 1].role == "norm":
-                kind = re.sub(r"nn\.|\dd", "", str(step.member.kind))
-                title = f"{kind}Norm{'Act' * (stop - start == 3)}"
-                yield Span(start, stop, step.member.name, title, named=False)
+        layer = step.member if step.role is Role.LAYER else None
+        if layer and not layer.named and continues(start + 1, Role.NORM):
+            kind = re.sub(r"nn\.|\dd", "", layer.kind)
+            if continues(start + 2, Role.ACTIVATION):
+                yield Span(start, start + 3, layer.name, f"{kind}NormAct", named=False)
+            else:
+                yield Span(start, start + 2, layer.name, f"{kind}Norm", named=False)
 
 
-def diamonds(steps: list[Step], last_use: dict[str, int], rungs: bool = False) -> Iterator[Span]:
+def diamonds(
+    steps: list[Step], last_use: dict[Variable, int], rungs: bool = False
+) -> Iterator[Span]:
     """Branches that part from one tensor and meet again: residual and inception blocks.
 
     With `rungs`, each block's input is also handed on to the next, as in NASNet.
     """
-    live: set[str] = set()
+    live: set[Variable] = set()
     start = 0
     for index, step in enumerate(steps):
         live.update(step.inputs, step.outputs)
@@ -119,17 +129,19 @@ def diamonds(steps: list[Step], last_use: dict[str, int], rungs: bool = False) -
             continue
         stop = index + 1
         if 2 < stop - start <= MAX_DIAMOND_STEPS and len({*step.inputs}) > 1:
-            stop += not handed_on and stop < len(steps) and steps[stop].role == "activation"
-            members = [s.member for s in steps[start:stop] if s.member]
-            names = [member.name for member in members if member.named]
-            prefix = _common_words(names) if len(names) > 1 else ""
-            merge = step.origin.name if step.origin.named else ""
-            yield Span(
-                start, stop, prefix or merge or "block", "Block", prefix, bool(prefix or merge)
-            )
+            if not handed_on and stop < len(steps) and steps[stop].role is Role.ACTIVATION:
+                stop += 1
+            prefix = common_prefix(steps[start:stop])
+            name = prefix or (step.origin.name if step.origin.named else "")
+            yield Span(start, stop, name or "block", "Block", prefix, bool(name))
         start = max(start, stop)
 
 
-def _common_words(names: list[str]) -> str:
-    columns = zip(*(name.split("_")[:-1] for name in names), strict=False)
-    return "_".join(words[0] for words in itertools.takewhile(lambda w: len({*w}) == 1, columns))
+def common_prefix(steps: list[Step]) -> str:
+    """The words that the names of all their members start with."""
+    names = [step.member.name for step in steps if step.member and step.member.named]
+    if len(names) < 2:
+        return ""
+    words = zip(*(re.findall(r"[^_.]*[_.]", name) for name in names), strict=False)
+    shared = itertools.takewhile(lambda column: len({*column}) == 1, words)
+    return "".join(column[0] for column in shared)[:-1]

@@ -1,105 +1,220 @@
-"""From steps to lines of Python: short steps are nested, and variables are reused."""
+"""From steps to the statements of a function: short steps are nested, and variables get names."""
 
-import ast
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
+from ports.codegen import tree
 from ports.codegen.names import Namespace, identifier
-from ports.codegen.program import VARIABLE
+from ports.codegen.printer import printed
+from ports.codegen.program import Role
+from ports.codegen.tree import (
+    Expression,
+    Length,
+    Name,
+    Variable,
+    reads_values,
+    substituted,
+    variables_in,
+)
 
 WIDTH = 68  # of an expression, so that most statements fit on a line
+SHORT_NAMES = ("x", "y", "z")
+UNUSED = Name("_")
+
+
+@dataclass(frozen=True)
+class Loop:
+    target: Expression
+    iterable: Expression
+    carried: tuple[Variable, ...]  # the inputs that each turn replaces by its results
+
+
+@dataclass(eq=False)
+class Line:
+    target: Expression
+    value: Expression
+    role: Role = Role.ARITHMETIC
+    hint: str = ""  # a name for its result
+    members: int = 0  # how many it calls
+    loop: Loop | None = None
+    has_layer: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.has_layer = self.role in (Role.LAYER, Role.BLOCK)
 
 
 @dataclass
-class Statement:
-    targets: str
-    code: str
-    role: str
-    hint: str  # a name for its result
-    has_layer: bool = False
-    modules: int = 0
-    loop: str = ""  # a `for` header; each turn takes the result of the one before
+class Body:
+    """The statements of one function."""
+
+    inputs: dict[Variable, str]
+    names: dict[Variable, str]  # that the source's author chose
+    reserved: set[str]
+    follows_author: bool  # whose lines these are: nest what they did not name
+
+    def statements(self, lines: list[Line], result: Expression) -> list[tree.Statement]:
+        self.names = {v: name for v, name in self.names.items() if name not in self.reserved}
+        lines = self._with_named_lengths([*lines, Line(UNUSED, result)])
+        *lines, last = self._nested(lines)
+        if lines and lines[-1].target == last.value and not lines[-1].loop:
+            last = lines.pop()
+        naming = Naming(self, [*lines, last])
+        found = [
+            item for index, line in enumerate(lines) for item in naming.statements(index, line)
+        ]
+        return [*found, tree.Return(substituted(last.value, naming.given))]
+
+    def _with_named_lengths(self, lines: list[Line]) -> list[Line]:
+        """`batch, length = x.shape[:2]`, where a size is used twice or outlives its tensor."""
+        uses = [(index, node) for index, line in enumerate(lines) for node in line.value.walk()]
+        counts = Counter(node for _, node in uses if isinstance(node, Length))
+        last_read = {v: index for index, line in enumerate(lines) for v in reads_values(line.value)}
+        by_tensor: dict[Variable, dict[Length, Variable]] = {}
+        for index, node in uses:
+            if isinstance(node, Length):
+                tensor = variables_in(node)[0]
+                if counts[node] > 1 or last_read.get(tensor, -1) < index:
+                    by_tensor.setdefault(tensor, {}).setdefault(node, Variable())
+        sizes = {node: size for lengths in by_tensor.values() for node, size in lengths.items()}
+
+        def measured(tensors: list[Variable]) -> list[Line]:
+            return [self._measuring(t, by_tensor[t]) for t in tensors if t in by_tensor]
+
+        result = measured(list(self.inputs))
+        for line in lines:
+            line.value = tree.rewritten(
+                line.value, lambda n: sizes.get(n) if isinstance(n, Length) else None
+            )
+            result += [line, *measured(variables_in(line.target))]
+        return result
+
+    def _measuring(self, tensor: Variable, sizes: dict[Length, Variable]) -> Line:
+        for length, size in sizes.items():
+            owner = self.inputs.get(tensor) or self.names.get(tensor)
+            is_taken = length.hint in {*self.names.values(), *self.reserved}
+            self.names[size] = f"{owner}_{length.hint}" if is_taken and owner else length.hint
+        first, *others = sizes
+        if not others:
+            return Line(sizes[first], first)
+        by_axis = {length.axis: size for length, size in sizes.items()}
+        targets = tuple(by_axis.get(axis, UNUSED) for axis in range(min(by_axis), max(by_axis) + 1))
+        return Line(tree.Tuple(targets), first.shape[min(by_axis) or None : max(by_axis) + 1])
+
+    def _nested(self, lines: list[Line]) -> list[Line]:
+        """Put a result that is used once into its user, while that reads well."""
+        uses = Counter(variable for line in lines for variable in variables_in(line.value))
+        made, nested = dict[Expression, Line](), set[Line]()
+        for line in lines:
+            for variable in dict.fromkeys(variables_in(line.value)):
+                inner = made.get(variable)
+                if not inner or inner.loop:
+                    continue
+                is_free = inner.role is Role.BARE and not (
+                    line.loop and variable in line.loop.carried
+                )
+                value = substituted(line.value, {variable: inner.value})
+                if is_free or (uses[variable] == 1 and self._reads_well(inner, line, value)):
+                    line.value = value
+                    line.has_layer |= inner.has_layer
+                    line.members += inner.members
+                    nested.add(inner)
+            made[line.target] = line
+        used = {
+            variable
+            for line in lines
+            if line not in nested
+            for variable in variables_in(line.value)
+        }
+        return [line for line in lines if line not in nested or line.target in used]
+
+    def _name_of(self, line: Line) -> str | None:
+        return self.names.get(line.target) if isinstance(line.target, Variable) else None
+
+    def _reads_well(self, inner: Line, outer: Line, value: Expression) -> bool:
+        if outer.loop or len(printed(value)) > WIDTH:
+            return False
+        name = self._name_of(inner)
+        if name and name != self._name_of(outer):
+            return False
+        if self.follows_author and not name:
+            return True
+        if inner.role is Role.BLOCK or (inner.has_layer and outer.has_layer):
+            return False
+        if inner.members + outer.members > (3 if inner.role is Role.PRELUDE else 2):
+            return False
+        if outer.role in (Role.MOVE, Role.PRELUDE):  # it belongs on the line of what comes next
+            return not inner.members
+        if outer.role in (Role.LAYER, Role.BLOCK):
+            # A layer takes a reshaped or padded tensor in its stride, but not another line's end.
+            calls = sum(isinstance(node, tree.Call | tree.Operation) for node in inner.value.walk())
+            is_light = inner.role is Role.PRELUDE or not inner.members
+            return is_light and inner.role is not Role.ACTIVATION and calls <= 2
+        return True
 
 
-def nest(statements: list[Statement], outputs: list[str]) -> list[Statement]:
-    """Put a result that is used once into its user, while that stays short and has one layer."""
-    uses = Counter(v for statement in statements for v in VARIABLE.findall(statement.code))
-    uses.update(outputs)
-    waiting: dict[str, Statement] = {}
-    nested = set()
-    for statement in statements:
-        statement.has_layer = statement.role in ("layer", "block")
-        for variable in dict.fromkeys(VARIABLE.findall(statement.code)):
-            inner = waiting.get(variable)
-            if inner and not statement.loop and (inner.role == "cheap" or uses[variable] == 1):
-                code = substitute(statement.code, {variable: f"({inner.code})"})
-                if inner.role == "cheap" or _reads_well(inner, statement, code):
-                    statement.code = code
-                    statement.has_layer |= inner.has_layer
-                    statement.modules += inner.modules
-                    if variable not in outputs:
-                        nested.add(variable)
-        waiting[statement.targets] = statement
-    return [statement for statement in statements if statement.targets not in nested]
+class Naming:
+    """Gives variables their names line by line. A name is free again after its last use."""
 
+    def __init__(self, body: Body, lines: list[Line]) -> None:
+        self.wanted, self.lines = body.names, lines
+        self.last_use = {
+            v: index for index, line in enumerate(lines) for v in variables_in(line.value)
+        }
+        self.given = {variable: Name(name) for variable, name in body.inputs.items()}
+        self.holders = {name: variable for variable, name in body.inputs.items()}
+        self.input_names = set(body.inputs.values())
+        targets = (v for line in lines for v in variables_in(line.target))
+        authors = {body.names[v] for v in targets if v in body.names}
+        self.spare = [name for name in SHORT_NAMES if name not in authors]
+        self.namespace = Namespace({*body.reserved, *self.input_names, *SHORT_NAMES, *authors})
 
-def _reads_well(inner: Statement, outer: Statement, code: str) -> bool:
-    if (inner.has_layer and outer.has_layer) or inner.modules + outer.modules > 2 + (
-        inner.role == "prelude"
-    ):
-        return False
-    if (
-        outer.role in ("move", "prelude") and inner.modules
-    ):  # it belongs on the line of what comes next
-        return False
-    # A layer takes a reshaped or padded tensor in its stride, but not the end of another line.
-    if outer.role in ("layer", "block") and (
-        (inner.modules and inner.role != "prelude")
-        or inner.role == "activation"
-        or inner.code.count("(") > 2
-    ):
-        return False
-    return inner.role != "block" and len(tidy(VARIABLE.sub("x", code))) <= WIDTH
+    def statements(self, index: int, line: Line) -> Iterator[tree.Statement]:
+        targets = variables_in(line.target)
+        if not line.loop:
+            value = substituted(line.value, self.given)
+            for variable in targets:
+                self._name(variable, index, line)
+            yield tree.Assign(substituted(line.target, self.given), value)
+            return
+        inside = {}
+        for variable in set(variables_in(line.value)).difference(line.loop.carried):
+            self.last_use[variable] = max(self.last_use[variable], index + 1)  # every turn uses it
+        for start, variable in zip(line.loop.carried, targets, strict=True):
+            self.last_use.setdefault(variable, index + 1)
+            if self.last_use[start] == index:
+                self._give(variable, self.given[start].text)
+            else:
+                self._name(variable, index - 1, line)
+                yield tree.Assign(self.given[variable], self.given[start])
+            inside[start] = self.given[variable]
+        turn = tree.Assign(
+            substituted(line.target, self.given), substituted(line.value, self.given | inside)
+        )
+        yield tree.For(line.loop.target, line.loop.iterable, (turn,))
 
+    def _name(self, variable: Variable, index: int, line: Line) -> None:
+        if variable not in self.last_use:
+            self.given[variable] = UNUSED
+            return
+        free = (name for name in self._candidates(variable, line) if self._is_free(name, index))
+        hint = self.wanted.get(variable) or identifier(line.hint, "value").lower()
+        self._give(variable, next(free, None) or self.namespace.claim(hint))
 
-def substitute(code: str, replacements: dict[str, str]) -> str:
-    return VARIABLE.sub(lambda match: replacements.get(match[0], match[0]), code)
+    def _candidates(self, variable: Variable, line: Line) -> Iterator[str]:
+        if name := self.wanted.get(variable):
+            yield name
+            return
+        # A step on the way to something that the author named.
+        heirs = variables_in(self.lines[self.last_use[variable]].target)
+        if len(heirs) == 1 and heirs[0] in self.wanted:
+            yield self.wanted[heirs[0]]
+        yield from self.spare
+        used = (self.given[v].text for v in variables_in(line.value))
+        yield from (name for name in used if name not in self.input_names or name in SHORT_NAMES)
 
+    def _is_free(self, name: str, index: int) -> bool:
+        return name not in self.holders or self.last_use.get(self.holders[name], -1) <= index
 
-def tidy(code: str) -> str:
-    """Without the parentheses that nesting added for safety."""
-    return ast.unparse(ast.parse(code))
-
-
-def write_body(
-    statements: list[Statement], inputs: dict[str, str], result: str, reserved: set[str]
-) -> list[str]:
-    """The lines of a function with these input names, which returns the code `result`."""
-    *statements, final = nest([*statements, Statement("", result, "", "")], [])
-    if statements and statements[-1].targets == final.code and not statements[-1].loop:
-        final = statements.pop()
-    everything = [*statements, final]
-    last_use = {v: index for index, s in enumerate(everything) for v in VARIABLE.findall(s.code)}
-
-    names, lines = dict(inputs), []
-    namespace = Namespace({*reserved, *inputs.values(), "x", "y", "z"})
-    holder = {name: variable for variable, name in inputs.items()}
-    for index, statement in enumerate(statements):
-        code = substitute(statement.code, names)
-        dying = [names[v] for v in VARIABLE.findall(statement.code) if last_use[v] == index]
-        for variable in VARIABLE.findall(statement.targets):
-            if variable not in last_use:
-                names[variable] = "_"
-                continue
-            candidates = ["x", "y", "z"]
-            candidates += [name for name in dying if name not in inputs.values()]
-            free = (n for n in candidates if last_use.get(holder.get(n, ""), -1) <= index)
-            name = next(free, None) or namespace.claim(identifier(statement.hint, "value").lower())
-            names[variable], holder[name] = name, variable
-        targets = substitute(statement.targets, names)
-        if statement.loop:
-            (start,) = VARIABLE.findall(statement.code)
-            lines += [f"{targets} = {names[start]}"] * (targets != names[start]) + [statement.loop]
-            code = substitute(statement.code, {start: targets})
-        lines.append("    " * bool(statement.loop) + tidy(f"{targets} = {code}"))
-    return [*lines, tidy(f"return {substitute(final.code, names)}")]
+    def _give(self, variable: Variable, name: str) -> None:
+        self.given[variable], self.holders[name] = Name(name), variable

@@ -7,7 +7,7 @@ string is always data, and is printed as a string literal.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -122,6 +122,7 @@ class Variable(Expression):
 @dataclass(frozen=True)
 class Literal(Expression):
     value: bool | int | float | str | None
+    is_axis: bool = False  # and so part of the code's structure, never a parameter
     kind: type = field(init=False, repr=False)  # since 1 == 1.0 == True
 
     def __post_init__(self) -> None:
@@ -129,7 +130,7 @@ class Literal(Expression):
 
     @property
     def is_number(self) -> bool:
-        return self.kind in (int, float)
+        return self.kind in (int, float) and not self.is_axis
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,15 @@ class Attribute(Expression):
 class Subscript(Expression):
     owner: Expression
     index: Expression
+
+
+@dataclass(frozen=True)
+class Length(Expression):
+    """`shape[axis]`, which gets a name where it is used more than once."""
+
+    shape: Expression
+    axis: int
+    hint: str = field(default="size", compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -384,8 +394,12 @@ def operation(operator: str, *operands: object) -> Operation:
     return Operation(operator, tuple(map(expression, operands)))
 
 
-def one_or_tuple(items: "list[Expression] | list[Variable]") -> Expression:
+def one_or_tuple(items: Sequence[Expression]) -> Expression:
     return items[0] if len(items) == 1 else Tuple(tuple(items))
+
+
+def axis_numbers(axes: Iterable[int]) -> tuple[Expression, ...]:
+    return tuple(Literal(axis, is_axis=True) for axis in axes)
 
 
 def compact(values: tuple[Any, ...]) -> Any:
@@ -396,6 +410,15 @@ def compact(values: tuple[Any, ...]) -> Any:
 def variables_in(code: Code) -> list[Variable]:
     """In order, and once for each use."""
     return [node for node in code.walk() if isinstance(node, Variable)]
+
+
+def reads_values(code: Code) -> Iterator[Variable]:
+    """The variables of which it uses more than their sizes."""
+    if isinstance(code, Variable):
+        yield code
+    elif not isinstance(code, Length):
+        for child in code.children:
+            yield from reads_values(child)
 
 
 def substituted(code: AnyCode, replacements: "dict[Any, Any]") -> AnyCode:

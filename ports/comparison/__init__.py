@@ -11,7 +11,7 @@ import numpy as np
 from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.effects import stateless
-from ports.codegen.emitter import Plan
+from ports.codegen.plan import Plan
 from ports.comparison.models.follower import Follower, unknown_inputs
 from ports.comparison.models.labelled import read_data
 from ports.comparison.models.outputs import Outputs

@@ -12,8 +12,8 @@ from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.effects import stateless
 from ports.checking.judge import Judge, View
-from ports.codegen.emitter import Plan
 from ports.codegen.names import Namespace, identifier
+from ports.codegen.plan import Plan
 from ports.errors import ModelError, PortsError, users_code
 from ports.files import WriteError, new_file
 from ports.frameworks.adapter import ADAPTERS

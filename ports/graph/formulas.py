@@ -48,8 +48,8 @@ class Applied:
         return hash(self.name)
 
     def code(self, names: "Names") -> str:
-        if self.function == "//":
-            return f"(({self.a.code(names)}) // ({self.b.code(names)}))"
+        if self.function in ("//", "%"):
+            return f"(({self.a.code(names)}) {self.function} ({self.b.code(names)}))"
         function = names.get(self.function, self.function)
         return f"{function}({self.a.code(names)}, {self.b.code(names)})"
 
@@ -179,13 +179,16 @@ class Formula:
                         return rest, times, quotient
         return None
 
+    def readable_terms(self) -> list[tuple[Product, int]]:
+        """Its terms, with `a % b` in place of `a - b * (a // b)`. Only for writing it out."""
+        if not (split := self._with_remainder()):
+            return list(self.terms)
+        rest, times, quotient = split
+        return [((Applied("%", quotient.a, quotient.b),), times), *rest.terms]
+
     def sides(self, names: Names) -> tuple[str, str]:
         """The code of its positive terms, and of its negative ones without their sign."""
-        terms = [([_code(variable, names) for variable in p], c) for p, c in self.terms]
-        if split := self._with_remainder():
-            rest, times, quotient = split
-            terms = [([f"(({quotient.a.code(names)}) % {quotient.b.offset})"], times)]
-            terms += [([_code(variable, names) for variable in p], c) for p, c in rest.terms]
+        terms = [([_code(v, names) for v in product], c) for product, c in self.readable_terms()]
         positive, negative = list[str](), list[str]()
         for factors, coefficient in terms:
             if abs(coefficient) != 1 or not factors:

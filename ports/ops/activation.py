@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Member, Tensor, invoke
-from ports.codegen.tree import omit_if_default
+from ports.codegen.program import Member, Role, Tensor
+from ports.codegen.tree import Expression, omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
-from ports.graph.orders import channels_first, source_order
+from ports.graph.orders import Order, channels_first, source_order
 from ports.ops.registry import Call, RefusedError, reads, reads_torch
 from ports.ops.torch_call import TorchCall
 
@@ -39,9 +40,9 @@ FUNCTIONS = {
 }
 ALONG_AN_AXIS = {"softmax": "F.softmax", "log_softmax": "F.log_softmax"}
 NAMES = {*FUNCTIONS, *ALONG_AN_AXIS, "linear", "swish"}
-# These may overwrite a large input that nothing else uses, not even the backward pass.
+# These may overwrite the result of an op that `makes_spare_result`: one that its own backward pass
+# does not need.
 IN_PLACE = ("relu", "relu6")
-FRESH_RESULTS = ("Conv", "BatchNorm")
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,18 @@ class Activation(Op):
     options: tuple[tuple[str, Any], ...] = ()
     axis: int | None = None
 
-    def code(self, x: str, order: tuple[int, ...], in_place: bool = False) -> str:
+    def code(self, x: Expression, order: Order, in_place: bool = False) -> Expression:
         if self.axis is not None:
-            return invoke(ALONG_AN_AXIS[self.name], x, dim=order.index(self.axis))
-        return invoke(
-            FUNCTIONS[self.name], x, **dict(self.options), inplace=omit_if_default(in_place, False)
-        )
+            return tree.call(ALONG_AN_AXIS[self.name], x, dim=order.index(self.axis))
+        inplace = omit_if_default(in_place, False)
+        return tree.call(FUNCTIONS[self.name], x, **dict(self.options), inplace=inplace)
 
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
         before = emitter.x.node and emitter.x.node.op
-        fresh = type(before).__name__ in FRESH_RESULTS or getattr(before, "name", "") == "AddV2"
-        in_place = (
-            self.name in IN_PLACE and emitter.x.rank > 3 and fresh and emitter.is_private(emitter.x)
-        )
-        emitter.give(self.code(x, order, in_place), order, role="activation")
+        is_spare = getattr(before, "makes_spare_result", False) and emitter.is_private(emitter.x)
+        in_place = self.name in IN_PLACE and emitter.x.rank > 3 and is_spare
+        emitter.give(self.code(x, order, in_place), order, role=Role.ACTIVATION)
 
     def as_argument(self, order: tuple[int, ...]) -> str | None:
         """Its name as a Keras layer's `activation`, where that is the same."""
@@ -77,8 +75,11 @@ class Activation(Op):
             options = {"approximate": bool(options)}
         if self.axis is not None:
             options = {"axis": omit_if_default(order.index(self.axis), len(order) - 1)}
-        function = "layers.Activation('mish')" if self.name == "mish" else f"ops.{self.name}"
-        emitter.give(invoke(function, x, **options), order, role="activation")
+        if self.name == "mish":  # which `keras.ops` lacks
+            code = emitter.layer("layers.Activation", x, {"activation": "mish"})
+        else:
+            code = tree.call(f"ops.{self.name}", x, **options)
+        emitter.give(code, order, role=Role.ACTIVATION)
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,9 @@ class PReLU(Op):
         )
         slopes = Tensor.of(self.slopes, mapping.vector(self.slopes.array.shape))
         module = Member.module("nn.PReLU", {"channels": slopes.array.size}, {"weight": slopes})
-        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role="activation"), order)
+        emitter.give(
+            emitter.apply(module, emitter.get(emitter.x, order), role=Role.ACTIVATION), order
+        )
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, order = emitter.as_held(emitter.x)

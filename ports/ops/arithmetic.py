@@ -9,8 +9,8 @@ from ports.graph.core import Value
 from ports.ops.activation import Activation
 from ports.ops.elementwise import (
     CASTS,
-    CODE,
     COMPARISONS,
+    UNARY,
     Elementwise,
     Triangle,
     compute,
@@ -19,19 +19,17 @@ from ports.ops.elementwise import (
 from ports.ops.registry import RefusedError, reads_torch
 from ports.ops.torch_call import TorchCall
 
-UNARY = {
-    name.lower(): name for name, code in CODE.items() if code == f"torch.{name.lower()}({{0}})"
-}
-UNARY |= {"neg": "Neg", "detach": "StopGradient", "data": "StopGradient"}
+TORCH_UNARY = {name.lower(): name for name in UNARY}
+TORCH_UNARY |= {"neg": "Neg", "detach": "StopGradient", "data": "StopGradient"}
 BINARY = {"mul": "Mul", "multiply": "Mul", "remainder": "FloorMod", "mod": "FloorMod"}
 BINARY |= {"maximum": "Maximum", "minimum": "Minimum", "atan2": "Atan2", "floor_divide": "FloorDiv"}
 BINARY |= {"clamp_min": "Maximum", "clamp_max": "Minimum", "floordiv": "FloorDiv"}
 LOGICAL = {"and": "LogicalAnd", "or": "LogicalOr", "not": "LogicalNot", "invert": "LogicalNot"}
 
 
-@reads_torch(*UNARY)
+@reads_torch(*TORCH_UNARY)
 def unary(call: TorchCall, x: Value) -> Value:
-    name = UNARY[call.kind[6:]]
+    name = TORCH_UNARY[call.kind[6:]]
     if name.startswith("Is"):
         return call.add(Elementwise(name), x)
     return compute(call, name, x)

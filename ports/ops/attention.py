@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import MEMBER, Code, Member, Tensor, invoke
+from ports.codegen.program import MEMBER, Member, Tensor
 from ports.codegen.tree import omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
@@ -41,22 +42,14 @@ class Attending(Op):
     zero_masked: bool  # what a query gets that may attend to nothing: zeros, or the mean value
     add_mask: bool  # as a large negative number, which lets a gradient reach such a query
 
-    def call_helper(self, emitter: Emitter, module: Member, **more: Any) -> None:
+    def call_helper(self, emitter: Emitter, module: Member, **more: Value | None) -> None:
         masks = {"mask": self.mask, **more}
         options = {
-            name: omit_if_default(mask and Code(emitter.get(mask)), None)
-            for name, mask in masks.items()
+            name: omit_if_default(emitter.optional(mask), None) for name, mask in masks.items()
         }
-        code = invoke(
-            MEMBER,
-            *map(emitter.get, emitter.inputs),
-            **options,
-            causal=omit_if_default(self.causal, False),
-        )
-        for index, result in enumerate(
-            emitter.unpack(code, "{}, {}", module)[: len(emitter.outputs)]
-        ):
-            emitter.give(result, index=index)
+        causal = omit_if_default(self.causal, False)
+        code = tree.call(MEMBER, *map(emitter.get, emitter.inputs), **options, causal=causal)
+        emitter.give_all(emitter.unpack(code, 2, module))
 
 
 @dataclass(frozen=True)
@@ -117,11 +110,8 @@ class MultiHeadAttention(Attending):
             stacked[f"out_proj.{part}"] = tensors[f"output.{part}"]
         module = Member.module("nn.MultiheadAttention", sizes, stacked, batch_first=True, **options)
         weights = "average_attn_weights" if len(emitter.outputs) == 2 else "need_weights"
-        code = invoke(MEMBER, *map(emitter.get, emitter.inputs), **{weights: False})
-        for index, result in enumerate(
-            emitter.unpack(code, "{}, {}", module)[: len(emitter.outputs)]
-        ):
-            emitter.give(result, index=index)
+        code = tree.call(MEMBER, *map(emitter.get, emitter.inputs), **{weights: False})
+        emitter.give_all(emitter.unpack(code, 2, module))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         query, key, value = map(emitter.get, emitter.inputs)
@@ -139,17 +129,16 @@ class MultiHeadAttention(Attending):
         )
         # Keras gives zeros to a query that may attend to nothing only where it has the weights.
         scores = emitter.is_used(emitter.outputs[1]) or (self.zero_masked and not self.dropout)
-        code = invoke(
+        code = tree.call(
             MEMBER,
             query,
             value,
-            key=omit_if_default(Code(key), Code(value)),
-            attention_mask=omit_if_default(self.mask and Code(emitter.get(self.mask)), None),
+            key=omit_if_default(None if key is value else key, None),
+            attention_mask=omit_if_default(emitter.optional(self.mask), None),
             use_causal_mask=omit_if_default(self.causal, False),
             return_attention_scores=omit_if_default(scores, False),
         )
-        for index, result in enumerate(emitter.unpack(code, "{}, {}" if scores else "{}", layer)):
-            emitter.give(result, index=index)
+        emitter.give_all(emitter.unpack(code, 2 if scores else 1, layer))
 
 
 @dataclass(frozen=True)

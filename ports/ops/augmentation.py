@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ports.codegen.emitter import Emitter
-from ports.codegen.program import Member
+from ports.codegen.program import Member, Role
 from ports.codegen.tree import omit_if_default
 from ports.graph.core import Value
 from ports.ops.registry import Call, RefusedError, is_last, reads
@@ -22,7 +22,7 @@ class Augmentation(ChannelOp):
 
     def to_torch(self, emitter: Emitter) -> None:
         module, order = Member.module(self.module, {}, **dict(self.options)), self.order(4)
-        y = emitter.apply(module, emitter.get(emitter.x, order), role="noise", suffix=self.part)
+        y = emitter.apply(module, emitter.get(emitter.x, order), role=Role.NOISE, suffix=self.part)
         emitter.give(y, order)
 
 

@@ -5,10 +5,11 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Member, Tensor, invoke
-from ports.codegen.tree import compact, omit_if_default
+from ports.codegen.program import Member, Tensor
+from ports.codegen.tree import Expression, compact, omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Value, Weight
 from ports.ops.elementwise import compute
@@ -29,6 +30,7 @@ class Conv(Window):
     bias: Weight | None
     depthwise: bool = False
     part: str = ""  # of a separable convolution
+    makes_spare_result = True
 
     def to_torch(self, emitter: Emitter) -> None:
         shape, channels = self.kernel.array.shape, self.channels(emitter.x)
@@ -58,7 +60,7 @@ class Conv(Window):
             groups = (self.channels(emitter.x) or inputs) // inputs
             sizes, options = {"filters": outputs}, {"groups": omit_if_default(groups, 1)}
         layer = emitter.module(
-            f"layers.{'Depthwise' * self.depthwise}Conv{len(self.size)}D",
+            f"layers.{'DepthwiseConv' if self.depthwise else 'Conv'}{len(self.size)}D",
             {**sizes, "kernel_size": compact(self.size)},
             {"kernel": Tensor.of(self.kernel), "bias": Tensor.optional(self.bias)},
             strides=omit_if_default(compact(self.strides), 1),
@@ -111,9 +113,9 @@ class ConvTranspose(Window):
             dilation=omit_if_default(compact(self.dilation), 1),
             bias=omit_if_default(self.bias is not None, True),
         )
-        y = emitter.apply(module, emitter.get(emitter.x, order))
+        y: Expression = emitter.apply(module, emitter.get(emitter.x, order))
         if any(after > before for before, after in crops):
-            y += f"[..., {', '.join(f':{b - a}' if a > b else ':' for b, a in crops)}]"
+            y = y[(..., *(slice(min(before - after, 0) or None) for before, after in crops))]
         emitter.give(y, order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
@@ -137,7 +139,7 @@ class ConvTranspose(Window):
             dilation_rate=omit_if_default(compact(self.dilation), 1),
             use_bias=omit_if_default(self.bias is not None, True),
         )
-        y = emitter.apply(layer, x)
+        y: Expression = emitter.apply(layer, x)
         if any(map(any, cuts)):
             y = emitter.layer(f"layers.Cropping{rank}D", y, {"cropping": keras_pads(cuts)})
         emitter.give(y, order)
@@ -154,13 +156,12 @@ class FunctionalConv(Window):
         inputs, rank = 1 if self.depthwise else kernel.shape[-2], len(self.size)
         assert channels and inputs
         if self.depthwise:
-            weight = (
-                f"{emitter.get(kernel, (rank, rank + 1, *range(rank)))}.flatten(0, 1).unsqueeze(1)"
-            )
+            weight = emitter.get(kernel, (rank, rank + 1, *range(rank)))
+            weight = weight.method("flatten", 0, 1).method("unsqueeze", 1)
         else:
             weight = emitter.get(kernel, (rank + 1, rank, *range(rank)))
         x, padding = self.padded(emitter)
-        code = invoke(
+        code = tree.call(
             f"F.conv{rank}d",
             x,
             weight,
@@ -173,7 +174,7 @@ class FunctionalConv(Window):
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, padding = self.keras_padded(emitter)
-        code = invoke(
+        code = tree.call(
             "ops.depthwise_conv" if self.depthwise else "ops.conv",
             x,
             emitter.get(emitter.inputs[1]),

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ports.codegen.emitter import Emitter, LayoutConflictError
+from ports.codegen import tree
+from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import MEMBER, PARAMETER, Member, Tensor, invoke
+from ports.codegen.plan import LayoutConflictError
+from ports.codegen.program import MEMBER, PARAMETER, Member, Role, Tensor
 from ports.graph.core import Op, Value, Weight
 from ports.graph.mapping import Permute
 from ports.ops.registry import Call, reads
@@ -32,7 +34,7 @@ class Parameter(Op):
             steps and (len(steps) > 1 or not isinstance(steps[0], Permute))
         ):
             raise LayoutConflictError(emitter.origin.name)
-        variable = emitter.step(f"{MEMBER}.{attribute}" if attribute else MEMBER, member, "cheap")
+        variable = emitter.step(MEMBER.attribute(attribute), member, Role.BARE)
         emitter.give(variable, steps[0].axes if steps and isinstance(steps[0], Permute) else None)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
@@ -75,21 +77,14 @@ class Registered(Op):
 
     def to_torch(self, emitter: Emitter) -> None:
         name, options = self.port.__name__, dict(self.arguments)
-        inputs, pattern = (
-            [*map(emitter.get, emitter.inputs)],
-            ", ".join(["{}"] * len(emitter.outputs)),
-        )
+        inputs, count = [*map(emitter.get, emitter.inputs)], len(emitter.outputs)
         if isinstance(self.port, type):
             # The class draws its own initial weights.
-            tensors: dict[str, Tensor | None] = {
-                w.name: Tensor(w.array, (w,)) for w in self.weights
-            }
+            tensors = {weight.name: Tensor(weight.array, (weight,)) for weight in self.weights}
             module = Member.module(name, {}, tensors, **options)
-            results = emitter.unpack(invoke(MEMBER, *inputs), pattern, module)
+            emitter.give_all(emitter.unpack(tree.call(MEMBER, *inputs), count, module))
         else:
-            results = emitter.unpack(invoke(name, *inputs, **options), pattern)
-        for index, result in enumerate(results):
-            emitter.give(result, index=index)
+            emitter.give_all(emitter.unpack(tree.call(name, *inputs, **options), count))
 
 
 @reads("registered")

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Member, Tensor, invoke, literal
-from ports.codegen.tree import omit_if_default
+from ports.codegen.program import Member, Role, Tensor
+from ports.codegen.tree import Expression, omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
 from ports.graph.orders import channels_last, source_order
@@ -71,12 +72,12 @@ class Dense(Op):
 @dataclass(frozen=True)
 class Flatten(Op):
     def to_torch(self, emitter: Emitter) -> None:
-        self._write(emitter, lambda x: emitter.step(f"{x}.flatten(1)", role="prelude"))
+        self._write(emitter, lambda x: emitter.step(x.method("flatten", 1), role=Role.PRELUDE))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         self._write(emitter, lambda x: emitter.layer("layers.Flatten", x))
 
-    def _write(self, emitter: Emitter, flatten: Callable[[str], str]) -> None:
+    def _write(self, emitter: Emitter, flatten: Callable[[Expression], Expression]) -> None:
         x, order = emitter.x, emitter.order(emitter.x)
         moved = [axis for axis in order if x.shape[axis] != 1]
         if order[0] == 0 and moved == sorted(moved):
@@ -114,8 +115,10 @@ class Embedding(Op):
         rows, size = self.table.array.shape
         sizes = {"num_embeddings": rows, "embedding_dim": size}
         module = Member.module("nn.Embedding", sizes, {"weight": Tensor.of(self.table)})
-        cast = "" if emitter.x.dtype in ("int32", "int64") else ".long()"
-        emitter.give(emitter.apply(module, emitter.get(emitter.x) + cast))
+        ids = emitter.get(emitter.x)
+        if emitter.x.dtype not in ("int32", "int64"):
+            ids = ids.method("long")
+        emitter.give(emitter.apply(module, ids))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         sizes = dict(zip(("input_dim", "output_dim"), self.table.array.shape, strict=True))
@@ -126,10 +129,11 @@ class Embedding(Op):
 @dataclass(frozen=True)
 class MatMul(Op):
     def to_torch(self, emitter: Emitter) -> None:
-        emitter.give(" @ ".join(emitter.get(value) for value in emitter.inputs))
+        a, b = map(emitter.get, emitter.inputs)
+        emitter.give(a @ b)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        emitter.give(invoke("ops.matmul", *map(emitter.get, emitter.inputs)))
+        emitter.give(tree.call("ops.matmul", *map(emitter.get, emitter.inputs)))
 
 
 @dataclass(frozen=True)
@@ -137,14 +141,10 @@ class Einsum(Op):
     equation: str
 
     def to_torch(self, emitter: Emitter) -> None:
-        emitter.give(
-            invoke("torch.einsum", literal(self.equation), *map(emitter.get, emitter.inputs))
-        )
+        emitter.give(tree.call("torch.einsum", self.equation, *map(emitter.get, emitter.inputs)))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        emitter.give(
-            invoke("ops.einsum", literal(self.equation), *map(emitter.get, emitter.inputs))
-        )
+        emitter.give(tree.call("ops.einsum", self.equation, *map(emitter.get, emitter.inputs)))
 
 
 @reads("Dense", ignored=("units", "use_bias"))

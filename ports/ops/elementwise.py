@@ -9,59 +9,63 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import invoke, literal
+from ports.codegen.tree import Expression, Name, operation
 from ports.graph.core import SIZE, Op, Value
 from ports.ops.activation import Activation
 from ports.ops.registry import Call, RefusedError, is_last, reads
 from ports.report.causes import Cause
 
-_SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Floor Log Log1p"
-_MORE = "Reciprocal Round Rsqrt Sign Sin Sinh Sqrt Square Tan IsNan IsInf IsFinite"
-CODE = {
-    **{name: f"torch.{name.lower()}({{0}})" for name in f"{_SAME_NAME} {_MORE}".split()},
-    "Neg": "-{0}",
-    "Rint": "torch.round({0})",
-    "LogicalNot": "~{0}",
-    "StopGradient": "{0}.detach()",
-    "ZerosLike": "torch.zeros_like({0})",
-    "OnesLike": "torch.ones_like({0})",
-    "AddV2": "{0} + {1}",
-    "Sub": "{0} - {1}",
-    "Mul": "{0} * {1}",
-    "RealDiv": "{0} / {1}",
-    "FloorDiv": "{0} // {1}",
-    "FloorMod": "{0} % {1}",
-    "TruncateMod": "torch.fmod({0}, {1})",
-    "Pow": "{0} ** {1}",
-    "SquaredDifference": "({0} - {1}) ** 2",
-    "DivNoNan": "divide_no_nan({0}, {1})",
-    "Maximum": "torch.maximum({0}, {1})",
-    "Minimum": "torch.minimum({0}, {1})",
-    "Atan2": "torch.atan2({0}, {1})",
-    "Equal": "{0} == {1}",
-    "NotEqual": "{0} != {1}",
-    "Less": "{0} < {1}",
-    "LessEqual": "{0} <= {1}",
-    "Greater": "{0} > {1}",
-    "GreaterEqual": "{0} >= {1}",
-    "LogicalAnd": "{0} & {1}",
-    "LogicalOr": "{0} | {1}",
-    "BitwiseAnd": "{0} & {1}",
-    "Bitcast": "{0}.view(torch.int32)",
-    "SelectV2": "torch.where({0}, {1}, {2})",
-    "ClipByValue": "torch.clamp({0}, {1}, {2})",
+
+@dataclass(frozen=True)
+class Spelling:
+    torch: str = ""  # a function, unless both have an operator
+    keras: str = ""  # in `keras.ops`, where a PyTorch source can have the op
+    operator: str = ""
+
+
+UNARY = """
+    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Erfc Exp Expm1 Floor Log Log1p
+    Reciprocal Round Rsqrt Sign Sin Sinh Sqrt Square Tan IsNan IsInf IsFinite
+""".split()  # noqa: SIM905
+# Under TensorFlow's names.
+SPELLINGS = {
+    **{
+        name: Spelling(f"torch.{name.lower()}", re.sub("^a(?=cos|sin|tan)", "arc", name.lower()))
+        for name in (*UNARY, "Maximum", "Minimum", "Atan2")
+    },
+    "Rint": Spelling("torch.round"),
+    "ZerosLike": Spelling("torch.zeros_like", "zeros_like"),
+    "OnesLike": Spelling("torch.ones_like", "ones_like"),
+    "TruncateMod": Spelling("torch.fmod"),
+    "DivNoNan": Spelling("divide_no_nan"),
+    "SelectV2": Spelling("torch.where", "where"),
+    "ClipByValue": Spelling("torch.clamp", "clip"),
+    "Neg": Spelling(keras="negative", operator="-"),
+    "AddV2": Spelling(keras="add", operator="+"),
+    "Sub": Spelling(keras="subtract", operator="-"),
+    "Mul": Spelling(keras="multiply", operator="*"),
+    "RealDiv": Spelling(keras="divide", operator="/"),
+    "FloorDiv": Spelling(keras="floor_divide", operator="//"),
+    "FloorMod": Spelling(keras="mod", operator="%"),
+    "Pow": Spelling(keras="power", operator="**"),
+    "Equal": Spelling(keras="equal", operator="=="),
+    "NotEqual": Spelling(keras="not_equal", operator="!="),
+    "Less": Spelling(keras="less", operator="<"),
+    "LessEqual": Spelling(keras="less_equal", operator="<="),
+    "Greater": Spelling(keras="greater", operator=">"),
+    "GreaterEqual": Spelling(keras="greater_equal", operator=">="),
+    "LogicalNot": Spelling(keras="logical_not", operator="~"),
+    "LogicalAnd": Spelling(keras="logical_and", operator="&"),
+    "LogicalOr": Spelling(keras="logical_or", operator="|"),
+    "BitwiseAnd": Spelling(operator="&"),
+    # `Elementwise` spells these out for PyTorch.
+    "StopGradient": Spelling(keras="stop_gradient"),
+    "SquaredDifference": Spelling(),
+    "Bitcast": Spelling(),
 }
-KERAS_NAMES = {"Neg": "negative", "StopGradient": "stop_gradient", "SelectV2": "where"}
-KERAS_NAMES |= {"NotEqual": "not_equal", "LessEqual": "less_equal", "GreaterEqual": "greater_equal"}
-KERAS_NAMES |= {
-    name: f"arc{name[1:]}" for name in CODE if name.startswith(("Acos", "Asin", "Atan"))
-}
-KERAS_NAMES |= {"ClipByValue": "clip", "OnesLike": "ones_like", "LogicalNot": "logical_not"}
-KERAS_NAMES |= {"AddV2": "add", "Sub": "subtract", "Mul": "multiply", "RealDiv": "divide"}
-KERAS_NAMES |= {"FloorDiv": "floor_divide", "FloorMod": "mod", "Pow": "power"}
-KERAS_NAMES |= {"LogicalAnd": "logical_and", "LogicalOr": "logical_or"}
 COMPARISONS = {"eq": "Equal", "ne": "NotEqual", "lt": "Less", "le": "LessEqual"}
 COMPARISONS |= {"gt": "Greater", "ge": "GreaterEqual"}
 # TensorFlow lets a gradient of zero through these at zero, where PyTorch makes it NaN.
@@ -85,6 +89,14 @@ def _is_zero(value: Value) -> bool:
     return is_number(value) and value.constant == 0
 
 
+def _takes_operators(inputs: tuple[Value, ...]) -> bool:
+    """In Keras, an operator is NumPy's or the backend's, and TensorFlow's mix no integer types."""
+    first, tensors = inputs[0], [value for value in inputs if not is_number(value)]
+    if (first.constant is not None and first.rank) or any(v.dtype == SIZE for v in inputs):
+        return False
+    return len(tensors) == 1 or not any("int" in value.dtype for value in tensors)
+
+
 @dataclass(frozen=True)
 class Elementwise(Op):
     """At a tie, TensorFlow's maximum and minimum give the gradient to their first operand, and
@@ -94,50 +106,64 @@ class Elementwise(Op):
 
     name: str
 
+    @property
+    def makes_spare_result(self) -> bool:
+        return self.name == "AddV2"
+
     def to_torch(self, emitter: Emitter) -> None:
         order = emitter.leading_order(emitter.inputs)
         operands = [emitter.operand(value, order) for value in emitter.inputs]
         plain = [is_number(value) for value in emitter.inputs]
         clamps = self.name in CLAMPS and plain.count(True) == 1
         if clamps and _is_zero(emitter.inputs[1]) and emitter.x.dtype.startswith("float"):
-            beyond = "<" if self.name == "Maximum" else ">"
-            code = f"torch.where({operands[0]} {beyond} 0, 0, {operands[0]})"
+            beyond = operation("<" if self.name == "Maximum" else ">", operands[0], 0)
+            code = tree.call("torch.where", beyond, 0, operands[0])
+            emitter.give(code, order)
         elif clamps:
             tensor, limit = operands[plain.index(False)], operands[plain.index(True)]
-            code = f"{tensor}.clamp({CLAMPS[self.name]}={limit})"
+            emitter.give(tensor.method("clamp", **{CLAMPS[self.name]: limit}), order)
         else:
             if all(plain) or (any(plain) and self.name in ("Atan2", "DivNoNan")):
                 pairs = zip(operands, plain, strict=True)
-                operands = [
-                    f"torch.as_tensor({code})" if number else code for code, number in pairs
-                ]
-            code = CODE[self.name].format(*operands)
-        emitter.give(code, order)
+                operands = [tree.call("torch.as_tensor", x) if number else x for x, number in pairs]
+            emitter.give(self._in_torch(*operands), order)
+
+    def _in_torch(self, x: Expression, *others: Expression) -> Expression:
+        match self.name:
+            case "StopGradient":
+                return x.method("detach")
+            case "SquaredDifference":
+                return (x - others[0]) ** 2
+            case "Bitcast":
+                return x.method("view", Name("torch.int32"))
+        spelling = SPELLINGS[self.name]
+        if spelling.operator:
+            return operation(spelling.operator, x, *others)
+        return tree.call(spelling.torch, x, *others)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        order = emitter.leading_order(emitter.inputs)
-        dtype = emitter.outputs[0].dtype.replace("bool", "int32")
+        inputs, dtype = emitter.inputs, emitter.outputs[0].dtype
+        order, spelling = emitter.leading_order(inputs), SPELLINGS[self.name]
         operands = [
-            f"ops.cast({emitter.size(value)}, {dtype!r})"
+            tree.call("ops.cast", emitter.size(value), dtype.replace("bool", "int32"))
             if value.dtype == SIZE
             else emitter.operand(value, order)
-            for value in emitter.inputs
+            for value in inputs
         ]
-        is_operator = re.fullmatch(r"\{0\} (\W|\*\*|//) \{1\}", CODE[self.name])
-        # NumPy would take the operator over. In a layer it is the backend's, which mixes no types.
-        in_a_layer = any(value.dtype == SIZE for value in emitter.inputs)
-        has_gradient = emitter.outputs[0].dtype.startswith("float")
-        if has_gradient and self.name in CLAMPS and is_number(emitter.inputs[1]):
+        has_gradient = dtype.startswith("float")
+        if has_gradient and self.name in CLAMPS and is_number(inputs[1]):
             operands.reverse()
-        if has_gradient and self.name == "ClipByValue" and any(map(_is_zero, emitter.inputs[1:])):
+        if has_gradient and self.name == "ClipByValue" and any(map(_is_zero, inputs[1:])):
             x, low, high = operands
-            emitter.give(invoke("ops.minimum", high, invoke("ops.maximum", low, x)), order)
-        elif is_operator and not (operands[0].startswith("np.") or in_a_layer):
-            emitter.give(CODE[self.name].format(*operands), order)
+            emitter.give(tree.call("ops.minimum", high, tree.call("ops.maximum", low, x)), order)
+        elif (
+            spelling.operator
+            and self.name not in ("Equal", "NotEqual")
+            and _takes_operators(inputs)
+        ):
+            emitter.give(operation(spelling.operator, *operands), order)
         else:
-            emitter.give(
-                invoke(f"ops.{KERAS_NAMES.get(self.name, self.name.lower())}", *operands), order
-            )
+            emitter.give(tree.call(f"ops.{spelling.keras}", *operands), order)
 
 
 @dataclass(frozen=True)
@@ -146,7 +172,7 @@ class Guarded(Elementwise):
 
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        emitter.give(invoke(f"safe_{self.name.lower()}", x), order)
+        emitter.give(tree.call(f"safe_{self.name.lower()}", x), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         self.to_torch(emitter)  # the helpers have one name in both
@@ -158,12 +184,13 @@ class Cast(Op):
 
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        x = f"torch.scalar_tensor({x})" if emitter.x.dtype == SIZE else x
-        emitter.give(f"{x}.{CASTS[self.dtype]}()", order)
+        if emitter.x.dtype == SIZE:
+            x = tree.call("torch.scalar_tensor", x)
+        emitter.give(x.method(CASTS[self.dtype]), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        emitter.give(invoke("ops.cast", x, literal(self.dtype)), order)
+        emitter.give(tree.call("ops.cast", x, self.dtype), order)
 
 
 @dataclass(frozen=True)
@@ -172,20 +199,16 @@ class Triangle(Op):
     upper: int | None
 
     def to_torch(self, emitter: Emitter) -> None:
-        lower = f".triu({literal(-self.lower)})" if self.lower is not None else ""
-        emitter.give(
-            emitter.get(emitter.x)
-            + lower
-            + (f".tril({self.upper})" if self.upper is not None else "")
-        )
+        x = emitter.get(emitter.x)
+        if self.lower is not None:
+            x = x.method("triu", -self.lower)
+        emitter.give(x if self.upper is None else x.method("tril", self.upper))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        x = (
-            invoke("ops.triu", emitter.get(emitter.x), -self.lower)
-            if self.lower is not None
-            else emitter.get(emitter.x)
-        )
-        emitter.give(x if self.upper is None else invoke("ops.tril", x, self.upper))
+        x = emitter.get(emitter.x)
+        if self.lower is not None:
+            x = tree.call("ops.triu", x, -self.lower)
+        emitter.give(x if self.upper is None else tree.call("ops.tril", x, self.upper))
 
 
 def _simplest(value: Value, name: str, rank: int) -> Value:
@@ -253,7 +276,7 @@ def _divisor(factor: Value) -> np.float32 | None:
     if factor.constant is None or factor.rank or not 0 < factor.constant < 1:
         return None
     divisor = round(1 / float(factor.constant), 1)
-    exact = np.float32(1 / divisor) == factor.constant and len(literal(factor.constant)) > 8
+    exact = np.float32(1 / divisor) == factor.constant and len(str(factor.constant[()])) > 8
     return np.float32(divisor) if exact else None
 
 
@@ -271,7 +294,7 @@ def _is_positive(value: Value) -> bool:
     return isinstance(op, Cast) and _is_positive(operands[0])
 
 
-@reads(*(f"tf.{name}" for name in CODE), "tf.Add", ignored=("incompatible_shape_error",))
+@reads(*(f"tf.{name}" for name in SPELLINGS), "tf.Add", ignored=("incompatible_shape_error",))
 def elementwise(call: Call) -> Value:
     if call.kind == "tf.Bitcast" and (call.x.dtype, call.result.dtype) != ("float32", "int32"):
         raise RefusedError("it reads the bits of one type as another")

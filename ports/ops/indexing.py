@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Code, invoke
-from ports.codegen.tree import compact
+from ports.codegen.tree import NONE, Expression, compact, expression, one_or_tuple, operation
 from ports.graph.core import SIZE, Op, Size, Value
 from ports.graph.orders import without
 from ports.ops.elementwise import CASTS
@@ -32,15 +32,15 @@ class Index(Op):
         while items and items[-1] == ALL and items != [None, ALL]:  # Keras takes no `x[None]`
             items.pop()
 
-        def written(item: Item) -> str:
+        def written(item: Item) -> Expression:
             if not isinstance(item, slice):
-                return "None" if item is None else emitter.size(item)
-            ends = (
-                "" if end is None else emitter.size(end) for end in (item.start or None, item.stop)
+                return NONE if item is None else emitter.size(item)
+            start, stop = (
+                None if n is None else emitter.size(n) for n in (item.start or None, item.stop)
             )
-            return ":".join(ends) + ("" if item.step in (None, 1) else f":{item.step}")
+            return expression(slice(start, stop, None if item.step == 1 else item.step))
 
-        emitter.give(f"{x}[{', '.join(map(written, items))}]" if items else x, order)
+        emitter.give(x[one_or_tuple([*map(written, items)])] if items else x, order)
 
     to_keras = to_torch
 
@@ -51,11 +51,11 @@ class Flip(Op):
 
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        emitter.give(invoke(f"{x}.flip", *map(order.index, self.axes)), order)
+        emitter.give(x.method("flip", *map(order.index, self.axes)), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        emitter.give(invoke("ops.flip", x, compact(tuple(map(order.index, self.axes)))), order)
+        emitter.give(tree.call("ops.flip", x, compact(tuple(map(order.index, self.axes)))), order)
 
 
 @dataclass(frozen=True)
@@ -63,20 +63,15 @@ class Roll(Op):
     shifts: tuple[Size, ...]
     axes: tuple[int, ...]
 
-    def amounts(self, emitter: Emitter) -> tuple[Code, ...]:
-        return tuple(Code(emitter.size(shift)) for shift in self.shifts)
-
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        emitter.give(
-            invoke(f"{x}.roll", self.amounts(emitter), tuple(map(order.index, self.axes))), order
-        )
+        shifts, axes = tuple(map(emitter.size, self.shifts)), tuple(map(order.index, self.axes))
+        emitter.give(x.method("roll", shifts, axes), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        emitter.give(
-            invoke("ops.roll", x, self.amounts(emitter), tuple(map(order.index, self.axes))), order
-        )
+        shifts, axes = tuple(map(emitter.size, self.shifts)), tuple(map(order.index, self.axes))
+        emitter.give(tree.call("ops.roll", x, shifts, axes), order)
 
 
 @dataclass(frozen=True)
@@ -86,12 +81,14 @@ class Gather(Op):
 
     def to_torch(self, emitter: Emitter) -> None:
         x, indices = map(emitter.get, emitter.inputs)
-        along = f"{x}.gather({self.axis}, {indices}.long())"
-        emitter.give(along if self.pointwise else f"{x}[{':, ' * self.axis}{indices}]")
+        if self.pointwise:
+            emitter.give(x.method("gather", self.axis, indices.method("long")))
+        else:
+            emitter.give(x[(*[ALL] * self.axis, indices)] if self.axis else x[indices])
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         function = "ops.take_along_axis" if self.pointwise else "ops.take"
-        emitter.give(invoke(function, *map(emitter.get, emitter.inputs), axis=self.axis))
+        emitter.give(tree.call(function, *map(emitter.get, emitter.inputs), axis=self.axis))
 
 
 @dataclass(frozen=True)
@@ -100,11 +97,11 @@ class OneHot(Op):
 
     def to_torch(self, emitter: Emitter) -> None:
         x = emitter.get(emitter.x)  # `F.one_hot` would raise where TensorFlow gives a row of zeros
-        cast = CASTS[emitter.outputs[0].dtype]
-        emitter.give(f"({x}[..., None] == torch.arange({self.depth}, device={x}.device)).{cast}()")
+        classes = tree.call("torch.arange", self.depth, device=x.attribute("device"))
+        emitter.give(operation("==", x[..., None], classes).method(CASTS[emitter.outputs[0].dtype]))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        emitter.give(invoke("ops.one_hot", emitter.get(emitter.x), self.depth, dtype="int32"))
+        emitter.give(tree.call("ops.one_hot", emitter.get(emitter.x), self.depth, dtype="int32"))
 
 
 def indexed(call: Call, x: Value, items: list[Item]) -> Value:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Member
+from ports.codegen.program import Member, Role
 from ports.codegen.tree import omit_if_default
 from ports.graph.core import Op, Value
 from ports.graph.orders import channels_first
@@ -31,7 +31,7 @@ class Noise(Op):
         else:
             shared = tuple(sorted(order.index(axis) for axis in self.shared_axes))
             module = Member.module("SharedDropout", {"rate": self.amount}, shared_dims=shared)
-        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role="noise"), order)
+        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role=Role.NOISE), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         order, rank = emitter.order(emitter.x), emitter.x.rank

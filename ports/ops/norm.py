@@ -9,7 +9,7 @@ import numpy as np
 
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Member, Tensor
+from ports.codegen.program import Member, Role, Tensor
 from ports.codegen.tree import Omittable, compact, omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
@@ -72,6 +72,7 @@ class BatchNorm(Norm):
     mean: Weight
     variance: Weight
     trains: bool
+    makes_spare_result = True
 
     def statistics(self) -> dict[str, Tensor | None]:
         return {
@@ -89,7 +90,7 @@ class BatchNorm(Norm):
             momentum=omit_if_default(round(1 - self.momentum, 12) if self.trains else 0.1, 0.1),
             affine=self.affine,
         )
-        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role="norm"), order)
+        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role=Role.NORM), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         order = emitter.order(emitter.x)
@@ -122,7 +123,7 @@ class LayerNorm(Norm):
             eps=omit_if_default(self.epsilon, 1e-5) if self.centred else self.epsilon,
             elementwise_affine=self.affine,
         )
-        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role="norm"), order)
+        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role=Role.NORM), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         kind, usual = ("LayerNormalization", 1e-3) if self.centred else ("RMSNormalization", 1e-6)
@@ -149,7 +150,7 @@ class GroupNorm(Norm):
             eps=omit_if_default(self.epsilon, 1e-5),
             affine=self.affine,
         )
-        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role="norm"), order)
+        emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role=Role.NORM), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         order, epsilon = (

@@ -5,9 +5,10 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Code, Member, invoke
+from ports.codegen.program import Member, Role
 from ports.codegen.tree import omit_if_default
 from ports.graph.core import Op, Value
 from ports.ops.indexing import along
@@ -41,7 +42,7 @@ class Pad(Op):
             pads = tuple(self.pads[axis] for axis in order[2:])
             module = Member.module(f"nn.ZeroPad{len(pads)}d", {"pads": flat_pads(pads)})
             emitter.give(
-                emitter.apply(module, emitter.get(emitter.x, order), role="prelude"), order
+                emitter.apply(module, emitter.get(emitter.x, order), role=Role.PRELUDE), order
             )
             return
         options = {
@@ -49,9 +50,9 @@ class Pad(Op):
             "value": omit_if_default(self.value, 0.0),
         }
         emitter.give(
-            invoke("F.pad", emitter.get(emitter.x, order), flat_pads(pads), **options),
+            tree.call("F.pad", emitter.get(emitter.x, order), flat_pads(pads), **options),
             order,
-            role="prelude",
+            role=Role.PRELUDE,
         )
 
     def to_keras(self, emitter: KerasEmitter) -> None:
@@ -65,10 +66,10 @@ class Pad(Op):
         ):
             emitter.give(keras_pad(emitter, x, pads[1:-1], 0), order)
             return
-        amounts = [[Code(emitter.size(amount)) for amount in pair] for pair in pads]
+        amounts = [[*map(emitter.size, pair)] for pair in pads]
         mode = omit_if_default(self.mode.replace("replicate", "symmetric"), "constant")
         emitter.give(
-            invoke(
+            tree.call(
                 "ops.pad", x, amounts, mode=mode, constant_values=omit_if_default(self.value, 0.0)
             ),
             order,

@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import invoke
-from ports.codegen.tree import compact, omit_if_default
+from ports.codegen.tree import Expression, Omittable, compact, omit_if_default
 from ports.graph.core import Value
 from ports.ops.activation import Activation
 from ports.ops.indexing import along, with_new_axis
@@ -35,21 +35,17 @@ class Pool(Window):
         if self.reduction == "avg" and (pads is None or any(a != b for a, b in pads)):
             x = emitter.get(emitter.x, order)
             if isinstance(self.padding, str):
-                emitter.give(invoke("avg_pool_same", x, size, strides), order)
+                emitter.give(tree.call("avg_pool_same", x, size, strides), order)
                 return
-            sums = (
-                invoke(
-                    f"F.avg_pool{len(self.size)}d",
-                    invoke("F.pad", y, flat_pads(self.padding)),
-                    size,
-                    strides,
-                )
-                for y in (x, f"torch.ones_like({x})")
+            function, amounts = f"F.avg_pool{len(self.size)}d", flat_pads(self.padding)
+            sums, counts = (
+                tree.call(function, tree.call("F.pad", y, amounts), size, strides)
+                for y in (x, tree.call("torch.ones_like", x))
             )
-            emitter.give(" / ".join(sums), order)
+            emitter.give(sums / counts, order)
             return
         x, padding = self.padded(emitter, -math.inf)
-        code = invoke(
+        code = tree.call(
             f"F.{self.reduction}_pool{len(self.size)}d",
             x,
             size,
@@ -64,7 +60,7 @@ class Pool(Window):
         order, size = self.keras_order(emitter.x.rank), compact(self.size)
         kind = f"layers.{KERAS_NAMES[self.reduction]}Pooling{len(self.size)}D"
 
-        def pool(x: str, padding: Any = UNPADDED) -> str:
+        def pool(x: Expression, padding: Omittable = UNPADDED) -> Expression:
             strides = omit_if_default(compact(self.strides), size)
             return emitter.layer(kind, x, {"pool_size": size}, strides=strides, padding=padding)
 
@@ -72,8 +68,8 @@ class Pool(Window):
         harmless = self.reduction == "avg" or before in (Activation("relu"), Activation("relu6"))
         y = pool(*self.keras_padded(emitter, 0.0 if harmless else -math.inf))
         if self.reduction == "avg" and not self.keras_padding(emitter):
-            ones = emitter.step(f"ops.ones_like({emitter.get(emitter.x, order)}[..., :1])")
-            y += f" / {pool(keras_pad(emitter, ones, self.pads(emitter.x) or (), 0))}"
+            ones = emitter.step(tree.call("ops.ones_like", emitter.get(emitter.x, order)[..., :1]))
+            y /= pool(keras_pad(emitter, ones, self.pads(emitter.x) or (), 0))
         emitter.give(y, order)
 
 
@@ -85,7 +81,7 @@ class AdaptivePool(ChannelOp):
     def to_torch(self, emitter: Emitter) -> None:
         order = self.order(emitter.x.rank)
         function = f"F.adaptive_{self.reduction}_pool{len(self.size)}d"
-        emitter.give(invoke(function, emitter.get(emitter.x, order), compact(self.size)), order)
+        emitter.give(tree.call(function, emitter.get(emitter.x, order), compact(self.size)), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         order = self.keras_order(emitter.x.rank)

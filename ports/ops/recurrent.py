@@ -4,10 +4,19 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import MEMBER, Code, Member, Tensor, invoke
-from ports.codegen.tree import Omittable, omit_if_default
+from ports.codegen.program import MEMBER, Member, Role, Tensor
+from ports.codegen.tree import (
+    Expression,
+    Name,
+    Omittable,
+    Variable,
+    expression,
+    omit_if_default,
+    one_or_tuple,
+)
 from ports.graph.core import Initializer, Op, Value, Weight
 from ports.graph.mapping import Location, Mapping, Permute, Reorder
 from ports.ops.activation import FUNCTIONS, canonical
@@ -77,9 +86,9 @@ class Recurrent(Op):
             self._write_stock(emitter, x, states, sizes, bias)
             return
         options = {
-            "activation": omit_if_default(_function(self.activation), Code("torch.tanh")),
+            "activation": omit_if_default(_function(self.activation), Name("torch.tanh")),
             "gate_activation": omit_if_default(
-                _function(self.gate_activation), Code("torch.sigmoid")
+                _function(self.gate_activation), Name("torch.sigmoid")
             ),
             "dropout": omit_if_default(self.dropout, 0.0),
             "recurrent_dropout": omit_if_default(self.recurrent_dropout, 0.0),
@@ -87,17 +96,19 @@ class Recurrent(Op):
         }
         kind = f"Keras{self.kind}{'' if self.reset_after else 'ResetBefore'}"
         module = Member.module(kind, sizes, {**self.tensors(first)}, bias=bias, **options)
-        mask = omit_if_default(self.mask and Code(emitter.get(self.mask)), None)
-        pattern = ", ".join(["{}"] * len(emitter.outputs))
-        for index, result in enumerate(
-            emitter.unpack(invoke(MEMBER, x, *states, mask=mask), pattern, module)
-        ):
-            emitter.give(result, index=index)
+        mask = omit_if_default(emitter.optional(self.mask), None)
+        code = tree.call(MEMBER, x, *states, mask=mask)
+        emitter.give_all(emitter.unpack(code, len(emitter.outputs), module))
 
     def _write_stock(
-        self, emitter: Emitter, x: str, states: list[str], sizes: dict[str, int], bias: Omittable
+        self,
+        emitter: Emitter,
+        x: Expression,
+        states: list[Expression],
+        sizes: dict[str, int],
+        bias: Omittable,
     ) -> None:
-        tensors: dict[str, Tensor | None] = {
+        tensors = {
             f"{name}_l0{suffix}": tensor
             for suffix, weights in zip(("", "_reverse"), self.directions, strict=False)
             for name, tensor in self.tensors(weights).items()
@@ -112,19 +123,19 @@ class Recurrent(Op):
             batch_first=True,
             bidirectional=omit_if_default(two_way, False),
         )
-        each = 2 if self.kind == "LSTM" else 1
-        rows = (states[place::each] for place in range(each))
-        starts = (
-            f"torch.stack([{', '.join(row)}])" if two_way else f"{row[0]}[None]" for row in rows
-        )
-        initial = [f"({', '.join(starts)})"] if states else []
+        each, arguments = 2 if self.kind == "LSTM" else 1, [x]
+        if states:
+            rows = (states[place::each] for place in range(each))
+            starts = [tree.call("torch.stack", row) if two_way else row[0][None] for row in rows]
+            arguments.append(one_or_tuple(starts))
         used = [*map(emitter.is_used, emitter.outputs[1:])]
-        pattern = "{}, ({}, {})" if self.kind == "LSTM" and any(used) else "{}, {}"
-        sequence, *finals = emitter.unpack(invoke(MEMBER, x, *initial), pattern, module)
+        sequence, finals = Variable(), [Variable() for _ in range(each if any(used) else 1)]
+        target = expression((sequence, one_or_tuple(finals)))
+        emitter.assign(target, tree.call(MEMBER, *arguments), emitter.adopt(module), Role.LAYER)
         emitter.give(sequence)
         for index in (index for index, is_used in enumerate(used) if is_used):
             direction, state = divmod(index, len(finals))
-            emitter.give(f"{finals[state]}[{direction}]", index=index + 1)
+            emitter.give(finals[state][direction], index=index + 1)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, *states = map(emitter.get, emitter.inputs)
@@ -143,13 +154,11 @@ class Recurrent(Op):
         if len(self.directions) == 1:
             layer = emitter.module(kind, {"units": units}, tensors, **options)
         else:
-            inner = Code(invoke(kind, units, **options))
+            inner = tree.call(kind, units, **options)
             layer = emitter.module("layers.Bidirectional", {"layer": inner}, tensors)
-        code = invoke(MEMBER, x, initial_state=omit_if_default([*map(Code, states)], []))
+        code = tree.call(MEMBER, x, initial_state=omit_if_default(states, []))
         count = len(emitter.outputs) if with_states else 1
-        for index, result in enumerate(
-            emitter.unpack(code, ", ".join(["{}"] * count), layer), only_last
-        ):
+        for index, result in enumerate(emitter.unpack(code, count, layer), only_last):
             emitter.give(result, index=index)
 
 
@@ -159,8 +168,8 @@ def _mappings(kind: str) -> tuple[Mapping, Mapping]:
     return Mapping((Permute((1, 0)), gates)), Mapping((gates,))
 
 
-def _function(name: str) -> Code:
-    return Code("nn.Identity()" if name == "linear" else FUNCTIONS[name])
+def _function(name: str) -> Expression:
+    return tree.call("nn.Identity") if name == "linear" else Name(FUNCTIONS[name])
 
 
 def _describe(call: Call, kind: str, options: dict[str, Any], weights: list[Weight]) -> Recurrent:

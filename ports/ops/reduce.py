@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import invoke
 from ports.codegen.tree import compact, omit_if_default
 from ports.graph.core import Op, Value
 from ports.graph.orders import without
@@ -28,15 +28,11 @@ class Reduce(Op):
     def to_torch(self, emitter: Emitter) -> None:
         code, order = emitter.as_held(emitter.x)
         dims = tuple(sorted(order.index(axis) for axis in self.axes))
+        options = {"correction": 0} if self.method == "var" else {}
+        keepdim = omit_if_default(self.keep, False)
         # `prod` takes one axis at a time.
         for dim in dims[::-1] if self.method == "prod" or len(dims) == 1 else [dims]:
-            biased = {"correction": 0} if self.method == "var" else {}
-            code = invoke(
-                f"{code}.{self.method}",
-                dim=dim,
-                keepdim=omit_if_default(self.keep, False),
-                **biased,
-            )
+            code = code.method(self.method, dim=dim, keepdim=keepdim, **options)
         emitter.give(code, order if self.keep else without(order, self.axes))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
@@ -50,7 +46,7 @@ class Reduce(Op):
             kind = "Average" if self.method == "mean" else "Max"
             code = emitter.layer(f"layers.Global{kind}Pooling{len(axes)}D", x, keepdims=keep)
         else:
-            code = invoke(f"ops.{self.method}", x, axis=compact(axes), keepdims=keep)
+            code = tree.call(f"ops.{self.method}", x, axis=compact(axes), keepdims=keep)
         emitter.give(code, order if self.keep else without(order, self.axes))
 
 
@@ -63,12 +59,15 @@ class Cumsum(Op):
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
         dim = order.index(self.axis)
-        flip = f".flip({dim})" * self.reverse
-        emitter.give(f"{x}{flip}.cumsum({dim}){flip}" + f" - {x}" * self.exclusive, order)
+        if self.reverse:
+            sums = x.method("flip", dim).method("cumsum", dim).method("flip", dim)
+        else:
+            sums = x.method("cumsum", dim)
+        emitter.give(sums - x if self.exclusive else sums, order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        emitter.give(invoke("ops.cumsum", x, axis=order.index(self.axis)), order)
+        emitter.give(tree.call("ops.cumsum", x, axis=order.index(self.axis)), order)
 
 
 @reads(*(f"tf.{name}" for name in METHODS))

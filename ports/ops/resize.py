@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Code, invoke, literal
+from ports.codegen.program import Role
 from ports.codegen.tree import compact, omit_if_default
 from ports.graph.core import Size, Value
 from ports.ops.indexing import Index
@@ -35,36 +36,37 @@ class Resize(ChannelOp):
 
     def to_torch(self, emitter: Emitter) -> None:
         order = self.order(emitter.x.rank)
-        if self.size:
-            amount = {"size": tuple(Code(emitter.size(size)) for size in self.size)}
-        else:
-            amount = {"scale_factor": compact(self.factors)}
-        options = {"mode": omit_if_default(self.mode, "nearest")}
-        options["align_corners"] = omit_if_default(self.align_corners, False)
-        emitter.give(
-            invoke("F.interpolate", emitter.get(emitter.x, order), **amount, **options), order
+        code = tree.call(
+            "F.interpolate",
+            emitter.get(emitter.x, order),
+            size=omit_if_default(self.size and tuple(map(emitter.size, self.size)), None),
+            scale_factor=omit_if_default(None if self.size else compact(self.factors), None),
+            mode=omit_if_default(self.mode, "nearest"),
+            align_corners=omit_if_default(self.align_corners, False),
         )
+        emitter.give(code, order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         order, linear = self.keras_order(emitter.x.rank), "linear" in self.mode
         x, rank = emitter.get(emitter.x, order), emitter.x.rank - 2
         stock = not self.align_corners and (self.mode == "bilinear" or not linear)
+        size = tuple(map(emitter.size, self.size or ()))
         if stock and self.factors:
             interpolation = omit_if_default(self.mode if linear else "nearest", "nearest")
             factors = {"size": compact(self.factors)}
-            code = emitter.layer(
-                f"layers.UpSampling{rank}D", x, factors, interpolation=interpolation
+            emitter.give(
+                emitter.layer(f"layers.UpSampling{rank}D", x, factors, interpolation=interpolation),
+                order,
             )
+        elif stock and linear:
+            emitter.give(tree.call("ops.image.resize", x, size), order)
         else:
-            size = tuple(Code(emitter.size(length)) for length in self.size or ())
-            if stock and linear:
-                code = invoke("ops.image.resize", x, size)
-            else:
-                mode = literal("linear" if linear else self.mode)
-                aligned = omit_if_default(self.align_corners, False)
-                code = invoke("interpolate", x, size, mode, align_corners=aligned)
-                code = emitter.in_a_layer(code, emitter.outputs[0], order)
-        emitter.give(code, order)
+            mode, aligned = (
+                "linear" if linear else self.mode,
+                omit_if_default(self.align_corners, False),
+            )
+            code = tree.call("interpolate", x, size, mode, align_corners=aligned)
+            emitter.give(code, order, role=Role.HELPER)
 
 
 @dataclass(frozen=True)
@@ -72,18 +74,15 @@ class Resample(ChannelOp):
     """A resize that the target lacks, as one matrix for the rows and one for the columns."""
 
     def to_torch(self, emitter: Emitter) -> None:
-        x, rows, columns = emitter.inputs
-        emitter.give(
-            f"{emitter.get(rows)} @ {emitter.get(x, self.order(4))} @ {emitter.get(columns)}",
-            self.order(4),
-        )
+        (x, rows, columns), order = emitter.inputs, self.order(4)
+        emitter.give(emitter.get(rows) @ emitter.get(x, order) @ emitter.get(columns), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, rows, columns = emitter.inputs
-        y = invoke(
-            "ops.einsum", "'bhwc,ih->biwc'", emitter.get(x, self.keras_order(4)), emitter.get(rows)
+        y = tree.call(
+            "ops.einsum", "bhwc,ih->biwc", emitter.get(x, self.keras_order(4)), emitter.get(rows)
         )
-        y = invoke("ops.einsum", "'bhwc,wj->bhjc'", emitter.step(y), emitter.get(columns))
+        y = tree.call("ops.einsum", "bhwc,wj->bhjc", emitter.step(y), emitter.get(columns))
         emitter.give(y, self.keras_order(4))
 
 
@@ -94,7 +93,8 @@ class MoveBlocks(ChannelOp):
 
     def to_torch(self, emitter: Emitter) -> None:
         emitter.give(
-            invoke(self.function, emitter.get(emitter.x, self.order(4)), self.size), self.order(4)
+            tree.call(self.function, emitter.get(emitter.x, self.order(4)), self.size),
+            self.order(4),
         )
 
 

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Code, invoke
+from ports.codegen.program import Role
+from ports.codegen.tree import Expression, Variable, expression
 from ports.graph.core import Op, Size, Value
 from ports.graph.orders import Order, source_order, without
 from ports.ops.reduce import Reduce
@@ -23,29 +25,22 @@ from ports.ops.sizes import known
 class Reshape(Op):
     shape: tuple[Size, ...]
 
-    def lowered(self, emitter: Emitter) -> tuple[str, Order, list[str]]:
-        """The input, the order in which the result is held, and its sizes in that order."""
-        before, after = _orders(emitter, emitter.x, emitter.outputs[0])
-        return (
-            emitter.get(emitter.x, before),
-            after,
-            [emitter.size(self.shape[axis]) for axis in after],
-        )
-
     def to_torch(self, emitter: Emitter) -> None:
-        x, order, shape = self.lowered(emitter)
-        emitter.give(invoke(f"{x}.reshape", *shape or ["()"]), order)
+        before, after = _orders(emitter, emitter.x, emitter.outputs[0])
+        shape = [emitter.size(self.shape[axis]) for axis in after] or [expression(())]
+        emitter.give(emitter.get(emitter.x, before).method("reshape", *shape), after)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        x, order, shape = self.lowered(emitter)
-        before, after = _orders(emitter, emitter.x, emitter.outputs[0])[0], emitter.outputs[0]
-        rest = [after.shape[axis] or -1 for axis in order[1:]]
-        lengths = _lengths(emitter.x, after)
-        batched = rest and before and lengths and lengths[0][before[0]] == lengths[1][order[0]]
-        if batched and rest.count(-1) <= 1:
-            emitter.give(emitter.layer("layers.Reshape", x, {"shape": tuple(rest)}), order)
+        (result,) = emitter.outputs
+        before, after = _orders(emitter, emitter.x, result)
+        x, lengths = emitter.get(emitter.x, before), _lengths(emitter.x, result)
+        rest = [result.shape[axis] or -1 for axis in after[1:]]
+        keeps_batch = rest and before and lengths and lengths[0][before[0]] == lengths[1][after[0]]
+        if keeps_batch and rest.count(-1) <= 1 and not emitter.in_a_class:
+            emitter.give(emitter.layer("layers.Reshape", x, {"shape": tuple(rest)}), after)
         else:
-            emitter.give(invoke("ops.reshape", x, tuple(map(Code, shape))), order)
+            shape = tuple(emitter.size(self.shape[axis]) for axis in after)
+            emitter.give(tree.call("ops.reshape", x, shape), after)
 
 
 def _lengths(*values: Value) -> list[list[tuple[int, ...]]] | None:
@@ -110,19 +105,19 @@ class Join(Op):
     axis: int
     stack: bool = False
 
-    def lowered(self, emitter: Emitter) -> tuple[list[Code], int, Order | None]:
+    def lowered(self, emitter: Emitter) -> tuple[list[Expression], int, Order | None]:
         order = None if self.stack else emitter.leading_order(emitter.inputs)
-        parts = [Code(emitter.get(value, order)) for value in emitter.inputs]
+        parts = [emitter.get(value, order) for value in emitter.inputs]
         return parts, self.axis if order is None else order.index(self.axis), order
 
     def to_torch(self, emitter: Emitter) -> None:
         parts, dim, order = self.lowered(emitter)
-        emitter.give(invoke("torch.stack" if self.stack else "torch.cat", parts, dim=dim), order)
+        emitter.give(tree.call("torch.stack" if self.stack else "torch.cat", parts, dim=dim), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         parts, axis, order = self.lowered(emitter)
         emitter.give(
-            invoke("ops.stack" if self.stack else "ops.concatenate", parts, axis=axis), order
+            tree.call("ops.stack" if self.stack else "ops.concatenate", parts, axis=axis), order
         )
 
 
@@ -134,26 +129,29 @@ class Split(Op):
 
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        dim, count = order.index(self.axis), len(emitter.outputs)
+        dim = order.index(self.axis)
         if self.unstack:
-            code, order = f"{x}.unbind({dim})", without(order, [self.axis])
+            self._give(emitter, x.method("unbind", dim), without(order, [self.axis]))
+        elif self.lengths:
+            self._give(emitter, x.method("split", self.lengths, dim=dim), order)
         else:
-            code = invoke(
-                f"{x}.{'split' if self.lengths else 'chunk'}", self.lengths or count, dim=dim
-            )
-        for index, part in enumerate(emitter.unpack(code, "{}, " * count)):
-            emitter.give(part, order, index)
+            self._give(emitter, x.method("chunk", len(emitter.outputs), dim=dim), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        axis, count = order.index(self.axis), len(emitter.outputs)
+        axis = order.index(self.axis)
         if self.unstack:
-            code, order = invoke("ops.unstack", x, axis=axis), without(order, [self.axis])
+            self._give(emitter, tree.call("ops.unstack", x, axis=axis), without(order, [self.axis]))
         else:
-            cuts = list(itertools.accumulate(self.lengths[:-1])) if self.lengths else count
-            code = invoke("ops.split", x, cuts, axis=axis)
-        for index, part in enumerate(emitter.unpack(code, "{}, " * count)):
-            emitter.give(part, order, index)
+            cuts = (
+                [*itertools.accumulate(self.lengths[:-1])] if self.lengths else len(emitter.outputs)
+            )
+            self._give(emitter, tree.call("ops.split", x, cuts, axis=axis), order)
+
+    def _give(self, emitter: Emitter, code: Expression, order: Order) -> None:
+        parts = tuple(Variable() for _ in emitter.outputs)  # a tuple even of one
+        emitter.assign(expression(parts), code, None, Role.ARITHMETIC)
+        emitter.give_all(parts, order)
 
 
 @dataclass(frozen=True)
@@ -166,12 +164,12 @@ class Repeat(Op):
         order = emitter.order(emitter.x) if same_rank else source_order(len(self.amounts))
         amounts = [emitter.size(self.amounts[axis]) for axis in order]
         x = emitter.get(emitter.x, order if same_rank else None)
-        emitter.give(invoke(f"{x}.{self.method}", *amounts), order)
+        emitter.give(x.method(self.method, *amounts), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        amounts = tuple(Code(emitter.size(self.amounts[axis])) for axis in order)
-        emitter.give(invoke("ops.tile", x, amounts), order)
+        amounts = tuple(emitter.size(self.amounts[axis]) for axis in order)
+        emitter.give(tree.call("ops.tile", x, amounts), order)
 
 
 @reads("tf.Reshape")

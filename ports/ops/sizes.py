@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Code, invoke, literal
+from ports.codegen.tree import Expression, operation
 from ports.graph.core import SIZE, Op, Shape, Size, Value
 from ports.ops.registry import Call, RefusedError, numbers, reads, reads_torch, sizes
 from ports.ops.torch_call import TorchCall
@@ -28,12 +29,9 @@ class Length(Op):
     axis: int
 
     def to_torch(self, emitter: Emitter) -> None:
-        x, order = emitter.as_held(emitter.x)
-        emitter.give(f"{x}.shape[{order.index(self.axis)}]", role="cheap")
+        emitter.give(emitter.length(emitter.x, self.axis))
 
-    def to_keras(self, emitter: KerasEmitter) -> None:
-        x, order = emitter.as_held(emitter.x)
-        emitter.give(f"ops.shape({x})[{order.index(self.axis)}]")
+    to_keras = to_torch
 
 
 @dataclass(frozen=True)
@@ -44,8 +42,7 @@ class Arithmetic(Op):
     def to_torch(self, emitter: Emitter) -> None:
         a, b = map(emitter.size, self.operands)
         emitter.give(
-            f"{self.sign}({a}, {b})" if self.sign.isalpha() else f"{a} {self.sign} {b}",
-            role="cheap",
+            tree.call(self.sign, a, b) if self.sign.isalpha() else operation(self.sign, a, b)
         )
 
     to_keras = to_torch
@@ -59,23 +56,24 @@ class Create(Op):
     sizes: tuple[Size, ...]
     fill: Any = None
 
+    def arguments(self, emitter: Emitter) -> tuple[object, ...]:
+        sizes = tuple(map(emitter.size, self.sizes))
+        return sizes if self.fill is None else (sizes, self.fill)
+
     def to_torch(self, emitter: Emitter) -> None:
-        arguments: list[Any] = [Code(emitter.size(size)) for size in self.sizes]
-        if self.fill is not None:
-            arguments = [tuple(arguments), literal(self.fill)]
-        device = Code(f"{emitter.as_held(emitter.x)[0]}.device")
-        dtype = emitter.outputs[0].dtype
-        cast = ".float()" * (
-            dtype == "float32" and not isinstance(self.fill, float)
-        ) + ".bool()" * (dtype == "bool")
-        emitter.give(invoke(f"torch.{self.function}", *arguments, device=device) + cast)
+        device, dtype = emitter.as_held(emitter.x)[0].attribute("device"), emitter.outputs[0].dtype
+        code: Expression = tree.call(
+            f"torch.{self.function}", *self.arguments(emitter), device=device
+        )
+        if dtype == "float32" and not isinstance(self.fill, float):
+            code = code.method("float")
+        elif dtype == "bool" and not isinstance(self.fill, bool):
+            code = code.method("bool")
+        emitter.give(code)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        arguments: list[Any] = [Code(emitter.size(size)) for size in self.sizes]
-        if self.fill is not None:
-            arguments = [tuple(arguments), literal(self.fill)]
         dtype = emitter.outputs[0].dtype.replace("64", "32")
-        emitter.give(invoke(f"ops.{self.function}", *arguments, dtype=dtype))
+        emitter.give(tree.call(f"ops.{self.function}", *self.arguments(emitter), dtype=dtype))
 
 
 def packed(items: Any) -> Value:

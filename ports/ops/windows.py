@@ -3,10 +3,11 @@
 import dataclasses
 from dataclasses import dataclass
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import invoke
-from ports.codegen.tree import Omittable, compact, omit_if_default
+from ports.codegen.program import Role
+from ports.codegen.tree import Expression, Omittable, Variable, compact, omit_if_default
 from ports.graph.core import Op, Value
 from ports.graph.orders import Order, channels_first, channels_last, source_order
 
@@ -60,17 +61,19 @@ class Window(ChannelOp):
                 pads.append((total // 2, total - total // 2))
         return tuple(pads)
 
-    def padded(self, emitter: Emitter, fill: float = 0.0) -> tuple[str, tuple[int, ...]]:
+    def padded(self, emitter: Emitter, fill: float = 0.0) -> tuple[Expression, tuple[int, ...]]:
         """The input, padded where the sides differ, and the padding that is left to the op."""
         x, pads = emitter.get(emitter.x, self.order(emitter.x.rank)), self.pads(emitter.x)
         if pads is not None and all(before == after for before, after in pads):
             return x, tuple(before for before, _ in pads)
         value = omit_if_default(fill, 0.0)
         if pads is None:
-            code = invoke("pad_same", x, compact(self.extents), compact(self.strides), value=value)
+            code = tree.call(
+                "pad_same", x, compact(self.extents), compact(self.strides), value=value
+            )
         else:
-            code = invoke("F.pad", x, flat_pads(pads), value=value)
-        return emitter.step(code, role="prelude"), (0,) * len(self.size)
+            code = tree.call("F.pad", x, flat_pads(pads), value=value)
+        return emitter.step(code, role=Role.PRELUDE), (0,) * len(self.size)
 
     def keras_padding(self, emitter: KerasEmitter) -> str | None:
         """Keras's name for this padding, if it has one."""
@@ -94,7 +97,9 @@ class Window(ChannelOp):
             return "same"
         return None
 
-    def keras_padded(self, emitter: KerasEmitter, fill: float = 0.0) -> tuple[str, Omittable]:
+    def keras_padded(
+        self, emitter: KerasEmitter, fill: float = 0.0
+    ) -> tuple[Expression, Omittable]:
         """The input, padded unless Keras has a name for that, and the layer's `padding`."""
         x, name = (
             emitter.get(emitter.x, self.keras_order(emitter.x.rank)),
@@ -104,11 +109,18 @@ class Window(ChannelOp):
         return x, omit_if_default(name or "valid", "valid")
 
 
-def keras_pad(emitter: KerasEmitter, x: str, pads: Pads, fill: float) -> str:
+def keras_pad(emitter: KerasEmitter, x: Expression, pads: Pads, fill: float) -> Expression:
     """Pad the spatial axes of a channels-last tensor."""
     if fill:
-        return emitter.step(invoke("ops.pad", x, ((0, 0), *pads, (0, 0)), constant_values=fill))
-    return emitter.layer(f"layers.ZeroPadding{len(pads)}D", x, {"pads": keras_pads(pads)})
+        padded: Expression = emitter.step(
+            tree.call("ops.pad", x, ((0, 0), *pads, (0, 0)), constant_values=fill)
+        )
+    else:
+        padded = emitter.layer(f"layers.ZeroPadding{len(pads)}D", x, {"pads": keras_pads(pads)})
+    if isinstance(x, Variable) and (spec := emitter.plan.specs.get(x)):
+        shape = (None,) * (len(pads) + 1) + spec.shape[-1:]
+        emitter.plan.describe(padded, Value(shape, spec.dtype), source_order(len(shape)))
+    return padded
 
 
 def keras_pads(pads: Pads) -> int | tuple[int, int] | Pads:

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ports.codegen.emitter import Emitter, Placement, Plan
-from ports.codegen.keras_emitter import KerasEmitter, KerasState
-from ports.codegen.program import MEMBER, VARIABLE
-from ports.codegen.statements import tidy
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.plan import Placement, Plan
+from ports.codegen.printer import printed
+from ports.codegen.program import MEMBER, Role, Step
+from ports.codegen.torch_emitter import TorchEmitter
+from ports.codegen.tree import Expression, Name, Variable, substituted
 from ports.comparison.models.arrangement import Layouts
 from ports.framework import Framework
-from ports.frameworks.torch.classes import construct
 from ports.graph.core import Graph, Node, Value
 from ports.graph.orders import channels_first
 from ports.report.causes import Cause, Scope
@@ -102,21 +103,13 @@ def _spelled(node: Node, framework: Framework, layouts: Layouts) -> str:
             and value.rank > 2
         ):
             order = tuple(order[axis] for axis in channels_first(value.rank))
-        plan.placements[value] = Placement(plan.variable() if value.rank else "size", order)
-    if framework == Framework.TORCH:
-        node.op.to_torch(Emitter(plan, node.origin, copy))  # type: ignore[attr-defined]
-    else:
-        node.op.to_keras(KerasEmitter(plan, KerasState("x"), node.origin, copy))  # type: ignore[attr-defined]
-    calls = (
-        step.code.replace(
-            MEMBER,
-            construct(step.member, step.member.arguments)
-            if step.member.tensors.keys() != {""}
-            else "weight",
-        )
-        if step.member
-        else step.code
-        for step in plan.steps
-        if step.role != "move"
-    )
-    return "`, then `".join(tidy(VARIABLE.sub("x", call)) for call in calls)
+        plan.placements[value] = Placement(Variable() if value.rank else Name("size"), order)
+    (TorchEmitter if framework == Framework.TORCH else KerasEmitter)(plan, node.origin, copy).emit()
+    return "`, then `".join(printed(_inlined(s)) for s in plan.steps if s.role is not Role.MOVE)
+
+
+def _inlined(step: Step) -> Expression:
+    if not step.member:
+        return step.value
+    made = Name("weight") if step.member.is_bare else step.member.construction
+    return substituted(step.value, {MEMBER: made})

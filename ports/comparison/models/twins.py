@@ -11,7 +11,7 @@ import numpy as np
 from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.effects import stateless
-from ports.codegen.emitter import Plan
+from ports.codegen.plan import Plan
 from ports.comparison.models import layer_causes, normal_form
 from ports.comparison.models.align import Alignment, align
 from ports.comparison.models.anchors import MAJOR

@@ -1,93 +1,174 @@
-"""A block as the source of a function that makes and calls Keras layers."""
+"""A template as a function that makes Keras layers and calls them, as `build` does."""
 
-import re
+import functools
 from collections import Counter
 
-from ports.codegen import loops
-from ports.codegen.names import Namespace, identifier, input_names
-from ports.codegen.program import MEMBER, Block, Member, Step
-from ports.codegen.statements import Statement, write_body
+from ports.codegen import tree
+from ports.codegen.definitions import Definition, carried
+from ports.codegen.names import Namespace, identifier
+from ports.codegen.plan import Plan
+from ports.codegen.program import MEMBER, Block, Member, Role, Stack, Step
+from ports.codegen.source_file import HERE
+from ports.codegen.statements import SHORT_NAMES, Line, Loop
+from ports.codegen.templates import INDEX, Template, Templates
+from ports.codegen.tree import Assign, Evaluate, Expression, Literal, Name, Return, call
+from ports.frameworks import writing
+from ports.frameworks.keras import initializers
+
+NAME, MODEL = Name("name"), Name("model")
+UNNAMED_INPUTS = ("", "input", "args")
 
 
-def has_weights(member: Member) -> bool:
-    return any(part.tensors for _, part in member.walk())
+class LayerFunction(Definition):
+    def __init__(self, templates: Templates, template: Template) -> None:
+        super().__init__(templates, template)
+        calls = Counter(step.member for step in self.block.steps)
+        namespace = Namespace({*self.reserved, *SHORT_NAMES, *self.input_names})
+        self.shared = {
+            member: Name(namespace.claim(identifier(name, "layer")))
+            for member, name in template.attributes.items()
+            if calls[member] > 1 and not _is_function(member)
+        }
+        self.reserved |= {variable.text for variable in self.shared.values()}
+
+    def code(self) -> tree.Function:
+        names = [*self.input_names, *(parameter.name for parameter in self.parameters())]
+        if self.block.has_weights:
+            names.append(NAME.text)
+        parameters = tuple(map(tree.Parameter, names))
+        return tree.Function(self.template.name, parameters, tuple(self.body()))
+
+    def body(self, result: Expression | None = None) -> list[tree.Statement]:
+        made = [Assign(variable, self._made(member)) for member, variable in self.shared.items()]
+        return [*made, *super().body(result)]
+
+    def line(self, step: Step) -> Line:
+        member = step.member
+        if not member:
+            return super().line(step)
+        role = Role.LAYER if step.role in (Role.NORM, Role.NOISE) else step.role
+        made, loop = self._made(member), None
+        if _is_function(member):
+            value: Expression = tree.Call(
+                made.function, call("", *step.inputs).arguments + made.arguments
+            )
+        else:
+            value = tree.substituted(step.value, {MEMBER: self.shared.get(member, made)})
+        code = self.template.constructions[member]
+        if isinstance(member, Stack) and isinstance(code, tree.Comprehension):
+            loop = Loop(
+                INDEX if member.has_weights or INDEX in code.item.walk() else Name("_"),
+                _range(member, code),
+                carried(step, member),
+            )
+        return Line(step.target, value, role, self.template.attributes[member], 1, loop)
+
+    def _made(self, member: Member) -> tree.Call:
+        code = self.template.constructions[member]
+        parts: list[Expression] = [Literal(self.template.attributes[member])]
+        if isinstance(member, Stack) and isinstance(code, tree.Comprehension):
+            start = member.first_index
+            code = tree.substituted(code.item, {INDEX: INDEX - start} if start else {})
+            parts.append(INDEX)
+        assert isinstance(code, tree.Call)
+        if not member.has_weights:
+            return code
+        return tree.Call(
+            code.function, (*code.arguments, tree.argument("name", self.layer_name(parts)))
+        )
+
+    def layer_name(self, parts: list[Expression]) -> Expression:
+        if parts == [Literal("")]:
+            return NAME
+        return tree.FormattedString((NAME, Literal("_"), *parts))
 
 
-class FunctionWriter:
-    """Also settles `block.attributes`, which the layers' names follow."""
+def _is_function(member: Member) -> bool:
+    first = member.items[0] if isinstance(member, Stack) else member
+    return isinstance(first, Block) and not first.is_class
 
-    def __init__(self, block: Block, reserved: set[str], is_root: bool) -> None:
-        self.block, self.is_root = block, is_root
-        self.reserved = {*reserved, *block.parameters, "name", "i"}
-        self.shared: list[str] = []  # lines that make the layers that are called more than once
-        self.statements: list[Statement] = []
-        self._places = {member: place for place, member in enumerate(block.members)}
-        self._variables: dict[Member, str] = {}
-        self._calls = Counter(step.member for step in block.steps)
-        self._name_members()
-        for run in loops.runs(block):
-            steps = [block.steps[index] for index in run]
-            if not self._add_loop(steps):
-                for step in steps:
-                    self._add_step(step)
 
-    def _name_members(self) -> None:
-        taken = Namespace(("input",) if self.is_root else ())
-        for place, member in enumerate(self.block.members):
-            name = "_".join(re.findall(r"[A-Za-z0-9]+", self.block.attributes[place]))
-            if self.is_root and not name[:1].isalpha():
-                name = f"layer_{name}".rstrip("_")
-            self.block.attributes[place] = taken.claim(name) if has_weights(member) else name
+def _range(stack: Stack, items: tree.Comprehension) -> Expression:
+    """It counts as the names of the source's modules do."""
+    assert isinstance(items.iterable, tree.Call)
+    start, count = stack.first_index, items.iterable.arguments[0].value
+    if not start:
+        return items.iterable
+    match count:
+        case Literal(int(number)):
+            return call("range", start, start + number)
+        case tree.Operation("-", (total, Literal(number))) if number == start:
+            return call("range", start, total)
+    return call("range", start, start + count)
 
-    def _arguments(self, member: Member, name: str | None = None) -> list[str]:
-        place = self._places[member]
-        written = [argument.written() for argument in self.block.arguments[place]]
-        name = self.block.attributes[place] if name is None else name
-        name = name if self.is_root else f"{{name}}_{name}".rstrip("_")
-        code = "name" if name == "{name}" else f'{"f" * ("{" in name)}"{name}"'
-        return [*filter(None, written), *[f"name={code}"] * has_weights(member)]
 
-    def _add_step(self, step: Step) -> None:
-        code, member = step.code, step.member
-        if member and isinstance(member.kind, Block):
-            code = f"{member.kind.name}({', '.join([*step.inputs, *self._arguments(member)])})"
-        elif member:
-            made = f"{member.kind}({', '.join(self._arguments(member))})"
-            if self._calls[member] > 1 and member not in self._variables:
-                wanted = identifier(self.block.attributes[self._places[member]], "layer")
-                self._variables[member] = Namespace({*self.reserved, *"xyz"}).claim(wanted)
-                self.reserved.add(self._variables[member])
-                self.shared.append(f"{self._variables[member]} = {made}")
-            code = code.replace(MEMBER, self._variables.get(member, made))
-        hint = (step.origin.attribute or step.origin.name).rpartition(".")[2]
-        hint = self.block.attributes[self._places[member]] if member else hint
-        role = "layer" if step.role in ("norm", "noise") else step.role
-        self.statements.append(Statement(step.targets, code, role, hint, modules=int(bool(member))))
+class BuildFunction(LayerFunction):
+    """The Functional model."""
 
-    def _add_loop(self, steps: list[Step]) -> bool:
-        """For equal blocks whose names count up."""
-        members = [step.member for step in steps if step.member]
-        if len(members) < 2 or not isinstance(block := members[0].kind, Block):
-            return False
-        names = [self.block.attributes[self._places[member]] for member in members]
-        stem = names[0].rstrip("0123456789")
-        start = int(names[0][len(stem) :] or 0)
-        alike = len({str(self._arguments(member, "")) for member in members}) == 1
-        if not alike or names != [f"{stem}{start + turn}" for turn in range(len(names))]:
-            return False
-        arguments = [*steps[0].inputs, *self._arguments(members[0], f"{stem}{{i}}")]
-        loop = f"for i in range({f'{start}, ' * bool(start)}{start + len(names)}):"
-        code = f"{block.name}({', '.join(arguments)})"
-        self.statements.append(Statement(steps[-1].targets, code, "block", stem, loop=loop))
-        return True
+    def __init__(self, templates: Templates, plans: list[Plan]) -> None:
+        self.plans, self.graph = plans, plans[0].graph
+        super().__init__(templates, templates.root)
+        self.reserved.add(MODEL.text)
 
-    def body(self, names: list[str], result: str) -> list[str]:
-        inputs = dict(zip(self.block.inputs, names, strict=True))
-        return [*self.shared, *write_body(self.statements, inputs, result, self.reserved)]
+    @functools.cached_property
+    def input_names(self) -> list[str]:
+        """One that is called `x` leaves that name to the steps."""
+        names = [value.name for value in self.graph.inputs]
+        if len(names) == 1 and names[0] in (*UNNAMED_INPUTS, *SHORT_NAMES):
+            names = ["inputs"]
+        namespace = Namespace({*self.reserved, MODEL.text})
+        return [namespace.claim(identifier(name, "inputs")) for name in names]
 
-    def source(self) -> list[str]:
-        """The function of an inner block."""
-        block, names = self.block, input_names(len(self.block.inputs))
-        named = any(map(has_weights, block.members))
-        head = f"def {block.name}({', '.join([*names, *block.parameters, *['name'] * named])}):"
-        return [head, *(f"    {line}" for line in self.body(names, ", ".join(block.outputs)))]
+    def layer_name(self, parts: list[Expression]) -> Expression:
+        return tree.FormattedString(tuple(parts)) if parts[1:] else parts[0]
+
+    def code(self) -> tree.Function:
+        block, keys, table = self.block, self.graph.output_keys, self.templates.table
+        inputs = self._inputs()
+        if len(block.outputs) == 1 and block.names.get(block.outputs[0], "x") in SHORT_NAMES:
+            block.names[block.outputs[0]] = "outputs"
+        outputs = writing.packed(block.outputs, keys) if keys else _one_or_list(block.outputs)
+        model = call("keras.Model", _one_or_list(block.inputs), outputs, name=self.template.name)
+        *body, last = self.body(model)
+        assert isinstance(last, Return)
+        starts = [initializers.initialize(self.templates, each) for each in self.template.instances]
+        if start := table.common_body(starts):
+            body += Assign(MODEL, last.value), *start
+            last = Return(MODEL)
+        about = f"A new model: {writing.signature(self.plans[0], self.input_names)}."
+        return tree.Function(
+            "build", tuple(self.parameters()), (*inputs, *body, last), Name("keras.Model"), about
+        )
+
+    def _inputs(self) -> list[tree.Statement]:
+        taken, found = Namespace(self.template.attributes.values()), list[tree.Statement]()
+        models = self.template.instances
+        for place, (variable, value) in enumerate(
+            zip(self.input_names, self.graph.inputs, strict=True)
+        ):
+            shapes = [
+                tree.expression(model.specs[model.inputs[place]].shape[1:]) for model in models
+            ]
+            name = taken.claim(
+                variable if value.name in UNNAMED_INPUTS else identifier(value.name, variable)
+            )
+            dtype = tree.omit_if_default(value.dtype, "float32")
+            made = call("keras.Input", self.templates.table.common(shapes), dtype=dtype, name=name)
+            found.append(Assign(Name(variable), made))
+        return found
+
+    def loader(self) -> tree.Function:
+        file = HERE / "model.keras"
+        body: tree.Body = (Return(call("keras.saving.load_model", file)),)
+        if any(template.block.is_class for template in self.templates.inner):
+            # `load_model` works too, but warns of each layer that has no `build` method.
+            body = (
+                Assign(MODEL, call("build")),
+                Evaluate(MODEL.method("load_weights", file)),
+                Return(MODEL),
+            )
+        return tree.Function("load", (), body, Name("keras.Model"), "The trained model.")
+
+
+def _one_or_list(items: list[tree.Variable]) -> Expression:
+    return items[0] if len(items) == 1 else tree.List(tuple(items))

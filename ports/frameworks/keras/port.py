@@ -1,13 +1,17 @@
 """Saving a written Keras port with its weights, and running what was saved."""
 
 import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import keras  # noqa: F401  (while the source is still being read)
 import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
 
-from ports.errors import users_code
+from ports.errors import our_code, users_code
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.listener import listening
 from ports.frameworks.keras.write import STAGED_WEIGHTS
@@ -44,7 +48,39 @@ def run(port: LoadedPort, arrays: list[np.ndarray], expected: list[Expected]) ->
     def on_layer(key: Any, results: list[Any]) -> list[np.ndarray | None]:
         return [None if item is None else recorder.record(np.asarray(item)) for item in results]
 
-    with layers.patched(listening(port.model, on_layer, None)):
+    with layers.patched(listening(port.model, on_layer, None)), _inner_results(port, recorder):
         results = outputs(port, arrays)
     trainable = sum(int(np.prod(weight.shape)) for weight in port.model.trainable_weights)
     return Result(results, recorder.tensors, trainable)
+
+
+@contextmanager
+def _inner_results(port: LoadedPort, recorder: Recorder) -> Iterator[None]:
+    """Records the result of each op in the `call` of a generated layer."""
+    every = layers.operations(port.model)
+    generated = {id(x) for x in every if layers.is_layer(x) and not layers.stock_class(x)}
+    running: list[int] = []
+
+    def on_call(layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        running.append(id(layer))
+        try:
+            return call(*args, **kwargs)
+        finally:
+            running.pop()
+
+    def on_op(kind: str, inputs: Any, attributes: Any, results: Any, *_: Any, **__: Any) -> None:
+        if running and running[-1] in generated and tf.executing_eagerly():
+            with our_code():
+                for result in results:
+                    if result.dtype.is_numeric or result.dtype.is_bool:
+                        recorder.record(result.numpy())
+
+    if not generated:
+        yield
+        return
+    op_callbacks.add_op_callback(on_op)
+    try:
+        with layers.patched([layers.listening(item, on_call) for item in every]):
+            yield
+    finally:
+        op_callbacks.remove_op_callback(on_op)

@@ -1,11 +1,13 @@
-"""A block as the source of an `nn.Module` class."""
+"""A template as an `nn.Module` class."""
 
-import re
+from collections.abc import Sequence
 
-from ports.codegen import loops
-from ports.codegen.names import Namespace, identifier, input_names
-from ports.codegen.program import BUFFER, MEMBER, PARAMETER, Argument, Block, Member, Step
-from ports.codegen.statements import Statement, write_body
+from ports.codegen import tree
+from ports.codegen.definitions import Definition
+from ports.codegen.program import BUFFER, MEMBER, PARAMETER, Member, Stack, Step
+from ports.codegen.statements import Loop
+from ports.codegen.templates import Dialect
+from ports.codegen.tree import NONE, SELF, Comprehension, Expression, Name, call
 
 # What a module has already, and what generated classes add.
 MODULE_ATTRIBUTES = """
@@ -20,99 +22,59 @@ MODULE_ATTRIBUTES = """
     set_extra_state set_submodule share_memory state_dict to to_empty train training type xpu
     zero_grad
 """
+TENSOR, MODULE = Name("torch.Tensor"), Name("nn.Module")
+SHAPE = MEMBER.attribute("shape")
 
 
-def annotation(count: int) -> str:
-    return "torch.Tensor" if count == 1 else f"tuple[{', '.join(['torch.Tensor'] * count)}]"
+def dialect(taken_names: set[str]) -> Dialect:
+    return Dialect(taken_names, set(MODULE_ATTRIBUTES.split()), SHAPE)
 
 
-def method(name: str, parameters: list[str], returns: str, body: list[str]) -> list[str]:
-    head = f"def {name}({', '.join(['self', *parameters])}) -> {returns}:"
-    return ["", *(f"    {line}" for line in (head, *(f"    {line}" for line in body)))]
+class ModuleClass(Definition):
+    def code(self) -> tree.Class:
+        methods = [self.method("forward", self.body())]
+        if constructor := self.constructor():
+            methods.insert(0, self.initializer(constructor))
+        return tree.Class(self.template.name, MODULE, tuple(methods))
 
+    def initializer(self, body: Sequence[tree.Statement]) -> tree.Function:
+        parameters = tree.Parameter("self"), *self.parameters()
+        first = tree.Evaluate(call("super").method("__init__"))
+        return tree.Function("__init__", parameters, (first, *body), NONE)
 
-def construct(member: Member, arguments: list[Argument]) -> str:
-    kind = member.kind.name if isinstance(member.kind, Block) else member.kind
-    written = ", ".join(filter(None, (argument.written() for argument in arguments)))
-    return f"nn.Parameter(torch.zeros({written}))" if kind == PARAMETER else f"{kind}({written})"
-
-
-class ClassWriter:
-    """Also settles `block.attributes`, which the weights' names follow."""
-
-    def __init__(self, block: Block, reserved: set[str]) -> None:
-        self.block, self.reserved = block, reserved
-        self.constructor: list[str] = []
-        self.statements: list[Statement] = []
-        self._namespace = Namespace(MODULE_ATTRIBUTES.split())
-        self._places = {member: place for place, member in enumerate(block.members)}
-        self._attributes: dict[Member, str] = {}
-        for run in loops.runs(block):
-            steps = [block.steps[index] for index in run]
-            rows = [block.arguments[self._places[s.member]] for s in steps if s.member]
-            if len(steps) > 2 or (len(steps) == 2 and rows[0] == rows[1]):
-                self._add_loop(steps, rows)
-            else:
-                for step in steps:
-                    self._add_step(step)
-        block.attributes = [self._attributes[member] for member in block.members]
-
-    def _name(self, member: Member) -> str:
-        return identifier(self.block.attributes[self._places[member]], "layer")
-
-    def _add_step(self, step: Step) -> None:
-        code, member, hint = step.code, step.member, step.origin.name
-        if member and member not in self._attributes:
-            name = self._attributes[member] = self._namespace.claim(self._name(member))
-            arguments = self.block.arguments[self._places[member]]
-            if member.kind == BUFFER:
-                line = f"self.register_buffer({name!r}, {arguments[0].code}, persistent=False)"
-            else:
-                line = f"self.{name} = {construct(member, arguments)}"
-            self.constructor.append(line)
-            self.constructor += [line.format(f"self.{name}") for line in member.epilogue]
-        if member:
-            code, hint = (
-                code.replace(MEMBER, f"self.{self._attributes[member]}"),
-                self._attributes[member],
-            )
-        modules = int(bool(member) and step.role != "cheap")
-        self.statements.append(Statement(step.targets, code, step.role, hint, modules=modules))
-
-    def _add_loop(self, steps: list[Step], rows: list[list[Argument]]) -> None:
-        members = [step.member for step in steps if step.member]
-        first, last = self._name(members[0]), self._name(members[-1])
-        ending = re.search(r"\d+[a-z]?$", last)
-        name = f"{first}_to_{ending[0]}" if ending and members[0].named else "blocks"
-        name = self._namespace.claim(name)
-        self._attributes.update((member, f"{name}.{index}") for index, member in enumerate(members))
-        arguments, loop = list(rows[0]), f"_ in range({len(rows)})"
-        place, stride = loops.stride(rows[0], rows[1]) or (0, 0)
-        if stride:
-            start = int(arguments[place].code)
-            arguments[place] = Argument(arguments[place].name, "n", arguments[place].positional)
-            loop = f"n in range({start}, {start + stride * len(rows)}, {stride})"
-        self.constructor.append(
-            f"self.{name} = nn.Sequential(*({construct(members[0], arguments)} for {loop}))"
+    def method(
+        self, name: str, body: Sequence[tree.Statement], docstring: str = ""
+    ) -> tree.Function:
+        """One that takes the block's inputs and gives its results."""
+        parameters = (tree.Parameter(name, TENSOR) for name in self.input_names)
+        return tree.Function(
+            name, (tree.Parameter("self"), *parameters), tuple(body), self.returns(), docstring
         )
-        call = f"self.{name}({steps[0].inputs[0]})"
-        self.statements.append(Statement(steps[-1].targets, call, "block", name, modules=1))
 
-    def body(self, names: list[str], result: str) -> list[str]:
-        inputs = dict(zip(self.block.inputs, names, strict=True))
-        return write_body(self.statements, inputs, result, self.reserved)
+    def returns(self) -> Expression:
+        count = len(self.block.outputs)
+        return TENSOR if count == 1 else Name("tuple")[(TENSOR,) * count]
 
-    def source(self) -> list[str]:
-        """The class of an inner block."""
-        block = self.block
-        names = input_names(len(block.inputs))
-        types = {a.code: a.kind for arguments in block.arguments for a in arguments}
-        parameters = [f"{name}: {types[name]}" for name in block.parameters]
-        lines = [f"class {block.name}(nn.Module):"]
-        if self.constructor:
-            lines += method(
-                "__init__", parameters, "None", ["super().__init__()", *self.constructor]
-            )
-        body = self.body(names, ", ".join(block.outputs))
-        inputs = [f"{name}: torch.Tensor" for name in names]
-        return lines + method("forward", inputs, annotation(len(block.outputs)), body)
+    def making(self, member: Member, name: str, code: Expression) -> tree.Statement:
+        if isinstance(code, Comprehension):
+            items = Comprehension(code.item, code.target, code.iterable, is_list=False)
+            if self._is_sequential(member):
+                code = call("nn.Sequential", tree.Starred(items))
+            else:
+                code = call("nn.ModuleList", items)
+        elif isinstance(code, tree.Call) and member.kind == BUFFER:
+            persistent = tree.omit_if_default(bool(member.tensors), True)
+            value = code.arguments[0].value
+            return tree.Evaluate(SELF.method("register_buffer", name, value, persistent=persistent))
+        elif isinstance(code, tree.Call) and member.kind == PARAMETER:
+            code = call("nn.Parameter", tree.Call(Name("torch.zeros"), code.arguments))
+        return super().making(member, name, code)
+
+    def looping(
+        self, step: Step, stack: Stack, items: Expression
+    ) -> tuple[Expression, Loop | None]:
+        return (items, None) if self._is_sequential(stack) else super().looping(step, stack, items)
+
+    def _is_sequential(self, stack: Member) -> bool:
+        (step,) = (step for step in self.block.steps if step.member is stack)
+        return len(step.inputs) == 1

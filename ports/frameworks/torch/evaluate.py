@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ports.codegen.emitter import Emitter, Placement, Plan
+from ports.codegen import helpers
+from ports.codegen.plan import Plan
+from ports.codegen.printer import printed
 from ports.codegen.program import BUFFER, MEMBER, Member
+from ports.codegen.torch_emitter import TorchEmitter
+from ports.codegen.tree import AnyCode, Assign, Expression, Name, substituted, variables_in
 from ports.errors import users_code
-from ports.frameworks import helpers
 from ports.frameworks.structures import mapped
-from ports.frameworks.torch.classes import construct
-from ports.frameworks.torch.write import IMPORTS
+from ports.frameworks.torch.source_file import IMPORTS
 from ports.graph.core import SIZE, Graph, Node, Value
 from ports.graph.orders import source_order
 from ports.ops import sizes
@@ -27,8 +29,9 @@ from ports.ops.noise import Noise
 @functools.cache
 def _namespace() -> dict[str, Any]:
     definitions = helpers.available("torch_impl", IMPORTS, [])
-    imports, used = helpers.preamble(", ".join(definitions), definitions)
-    exec("\n".join([*imports, *used]), namespace := {})  # type: ignore[var-annotated]
+    needed = helpers.needed(list(definitions), definitions)
+    namespace: dict[str, Any] = {}
+    exec("\n".join(definition.source for definition in needed), namespace)
     return namespace
 
 
@@ -66,23 +69,27 @@ def evaluate(node: Node, known: Mapping[Value, Any]) -> list[Any]:
     scope = dict(
         _namespace(), **({op.port.__name__: op.port} if isinstance(op, Registered) else {})
     )
+    names: dict[Expression, Name] = {}
+
+    def named(code: AnyCode) -> AnyCode:
+        for variable in variables_in(code):
+            names.setdefault(variable, Name(f"v{len(names)}"))
+        return substituted(code, names)
+
     for value, stand_in in stand_ins.items():
         if stand_in.constant is None:
-            plan.placements[stand_in] = Placement(plan.variable(), source_order(stand_in.rank))
-            scope[_python(plan.placements[stand_in].code)] = _tensor(given[value])
-    copy.op.to_torch(emitter := Emitter(plan, node.origin, copy))  # type: ignore[attr-defined]
+            plan.take(stand_in, source_order(stand_in.rank))
+            scope[printed(named(plan.inputs[-1].code))] = _tensor(given[value])
+    emitter = TorchEmitter(plan, node.origin, copy)
+    emitter.emit()
     results = [emitter.get(value) for value in outputs]
     with torch.no_grad():
         for step in plan.steps:
-            scope["member"] = step.member and _made(step.member, scope)
-            code = compile(_python(f"{step.targets} = {step.code}"), "<step>", "exec")
+            scope[MEMBER.text] = step.member and _made(step.member, scope)
+            code = compile(printed(named(Assign(step.target, step.value))), "<step>", "exec")
             with users_code():  # the tensors of the other model may not fit
                 exec(code, scope)
-    return [scope[_python(result)].detach().numpy() for result in results]
-
-
-def _python(code: str) -> str:
-    return code.replace("$", "v").replace(MEMBER, "member")
+    return [scope[printed(named(result))].detach().numpy() for result in results]
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
@@ -95,8 +102,8 @@ def _made(member: Member, scope: dict[str, Any]) -> Any:
     if member.kind == BUFFER:
         return state[""]
     # On the meta device no time goes into initial weights.
-    large = str(member.kind).startswith(("nn.Conv", "nn.Linear"))
+    large = member.kind.startswith(("nn.Conv", "nn.Linear"))
     with torch.device("meta") if large else contextlib.nullcontext():
-        module = eval(construct(member, member.arguments), scope)
+        module = eval(printed(member.construction), scope)
     module.load_state_dict(state, strict=False, assign=True)
     return module.eval()

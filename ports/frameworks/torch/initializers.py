@@ -1,184 +1,245 @@
 """The code that starts a port as its source starts: initial weights, and what is frozen."""
 
+import itertools
 import math
-import re
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from ports.codegen.program import PARAMETER, Member, Tensor, invoke, joined
-from ports.codegen.tree import omit_if_default
+from ports.codegen import tree
+from ports.codegen.program import MEMBER, PARAMETER, Block, Member, Tensor, joined
+from ports.codegen.templates import Templates
+from ports.codegen.tree import (
+    SELF,
+    Evaluate,
+    Expression,
+    For,
+    If,
+    Name,
+    call,
+    omit_if_default,
+    operation,
+    substituted,
+)
 from ports.graph.core import Initializer
 
 CUT_AT_TWO = 0.87962566  # the deviation of a unit normal that is cut at two
 # What PyTorch's modules do already.
 OWN_DEFAULTS = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
 
-Statements = tuple[str, ...]
-Starts = dict[str, Statements]  # for each tensor of a module
-Rule = tuple[tuple[str, Statements, bool], ...]  # a tensor, its start, and whether it may be None
+MODULE = Name("module")
+MIN_LOOPED = 3  # tensors that start alike
+
+Start = tuple[Expression, ...]  # the calls that fill a tensor, with MEMBER for it
+Starts = dict[str, Start]  # for each tensor of a module
 
 
-def access(path: str, root: str = "self") -> str:
-    """The code for a dotted path: blocks.0.conv is self.blocks[0].conv."""
-    return re.sub(r"\.(\d+)(?=\.|$)", r"[\1]", joined(root, path))
+@dataclass(frozen=True)
+class Rule:
+    """How a tensor starts in most modules of a kind."""
+
+    tensor: str
+    start: Start
+    may_be_none: bool
 
 
-def _variance(shape: tuple[int, ...], scale: float, mode: str, form: str, fan: float) -> str:
+def _variance(shape: tuple[int, ...], scale: float, mode: str, form: str, fan: float) -> Expression:
     """By name where PyTorch's view of the fans gives Keras's variance, and else in numbers."""
     if len(shape) > 1:
         window = math.prod(shape[2:])
-        fans = {"fan_in": shape[1] * window, "fan_out": shape[0] * window}
-        fans["fan_avg"] = sum(fans.values()) / 2  # type: ignore[assignment]
-        for name in (mode, *fans):
-            if fans[name] == fan and (scale, name, form) == (1, "fan_avg", "uniform"):
-                return "nn.init.xavier_uniform_({0})"
-            if fans[name] == fan:
-                distribution = omit_if_default(form, "truncated_normal")
-                return invoke(
-                    "variance_scaling_",
-                    "{0}",
-                    scale=round(scale, 7),
-                    mode=name,
-                    distribution=distribution,
-                )
+        fan_in, fan_out = shape[1] * window, shape[0] * window
+        fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
+        if name := next((name for name in (mode, *fans) if fans[name] == fan), None):
+            if (scale, name, form) == (1, "fan_avg", "uniform"):
+                return call("nn.init.xavier_uniform_", MEMBER)
+            distribution = omit_if_default(form, "truncated_normal")
+            return call(
+                "variance_scaling_",
+                MEMBER,
+                scale=round(scale, 7),
+                mode=name,
+                distribution=distribution,
+            )
     std = math.sqrt(scale / fan)
     if form == "uniform":
-        return _code(Initializer("uniform", (-std * 3**0.5, std * 3**0.5)), shape)
+        return _filling(Initializer("uniform", (-std * 3**0.5, std * 3**0.5)), shape)
     if form == "truncated_normal":
-        return _code(Initializer(form, (0.0, std / CUT_AT_TWO)), shape)
-    return _code(Initializer("normal", (0.0, std)), shape)
+        return _filling(Initializer(form, (0.0, std / CUT_AT_TWO)), shape)
+    return _filling(Initializer("normal", (0.0, std)), shape)
 
 
-def _code(initializer: Initializer, shape: tuple[int, ...]) -> str:
-    """A statement, with {0} for the tensor."""
+def _filling(initializer: Initializer, shape: tuple[int, ...]) -> Expression:
     if initializer.kind == "variance":
         return _variance(shape, *initializer.arguments)
-    numbers = [float(f"{number:.6g}") for number in initializer.arguments]
+    numbers = [float(f"{number:.7g}") for number in initializer.arguments]
     match initializer.kind, numbers:
         case "constant", [0 | 1 as value]:
-            return f"nn.init.{'ones' if value else 'zeros'}_({{0}})"
+            return call("nn.init.ones_" if value else "nn.init.zeros_", MEMBER)
         case "truncated_normal", [mean, std]:
-            ends = (float(f"{mean + side * std:.6g}") for side in (-2, 2))
-            return invoke("nn.init.trunc_normal_", "{0}", mean, std, *ends)
+            ends = (float(f"{mean + side * std:.7g}") for side in (-2, 2))
+            return call("nn.init.trunc_normal_", MEMBER, mean, std, *ends)
         case "orthogonal", [gain, longer_side]:
             # Where PyTorch sees another matrix in the tensor, this keeps the variance.
             gain = round(gain * math.sqrt(max(shape[0], math.prod(shape[1:])) / longer_side), 5)
-            return invoke("nn.init.orthogonal_", "{0}", gain=omit_if_default(gain, 1.0))
+            return call("nn.init.orthogonal_", MEMBER, gain=omit_if_default(gain, 1.0))
         case "identity", [gain]:
-            return "nn.init.eye_({0})" + f".data.mul_({gain})" * (gain != 1)
+            eye = call("nn.init.eye_", MEMBER)
+            return eye if gain == 1 else eye.attribute("data").method("mul_", gain)
         case "forget_gate", _:
-            return "nn.init.ones_({0}.chunk(4)[1])"
-        case _:
-            return invoke(f"nn.init.{initializer.kind}_", "{0}", *numbers)
+            return call("nn.init.ones_", MEMBER.method("chunk", 4)[1])
+    return call(f"nn.init.{initializer.kind}_", MEMBER, *numbers)
 
 
-def _statements(member: Member, name: str, tensor: Tensor) -> tuple[str, ...]:
-    start = (
-        0.0
-        if member.kind == PARAMETER
-        else OWN_DEFAULTS.get(name)
-        if "Norm" in str(member.kind)
-        else None
-    )
-    if tensor.initializers == (Initializer("constant", (start,)),):
+def _start(member: Member, name: str, tensor: Tensor) -> Start:
+    """Nothing where PyTorch's module starts it so by itself."""
+    own = OWN_DEFAULTS.get(name) if "Norm" in member.kind else None
+    if tensor.initializers == (
+        Initializer("constant", (0.0 if member.kind == PARAMETER else own,)),
+    ):
         return ()
-    return tuple(_code(initializer, tensor.array.shape) for initializer in tensor.initializers)
+    return tuple(_filling(initializer, tensor.array.shape) for initializer in tensor.initializers)
 
 
-def epilogue(member: Member) -> Statements:
+def _applied(start: Start, tensor: Expression) -> tree.Body:
+    return tuple(Evaluate(substituted(code, {MEMBER: tensor})) for code in start)
+
+
+def epilogue(member: Member) -> tree.Body:
     """A bare parameter starts where it is made, and one that Keras lacks is frozen there."""
-    if member.kind == PARAMETER:
-        return _statements(member, "", member.tensors[""])
-    lacking = (name for name, tensor in member.tensors.items() if not tensor.sources)
+    if member.is_bare:
+        return _applied(_start(member, "", member.tensors[""]), MEMBER) if member.tensors else ()
     return tuple(
-        f"{{0}}.{name}.requires_grad_(False)  # Keras's layer has none" for name in lacking
+        Evaluate(
+            MEMBER.attribute(name).method("requires_grad_", False), comment="Keras's layer has none"
+        )
+        for name, tensor in member.tensors.items()
+        if not tensor.sources
     )
 
 
 def _is_grouped(member: Member) -> bool:
-    return any(a.name == "groups" and a.default and a.written() for a in member.arguments)
+    return any(a.name == "groups" and a.default and not a.is_omitted for a in member.arguments)
 
 
-def _rule(modules: list[Starts]) -> Rule:
+def _rules(modules: list[Starts]) -> tuple[Rule, ...]:
     """The commonest start of each tensor that a loop over these modules can set."""
-    rule = []
+    rules = []
     for name in dict.fromkeys(name for starts in modules for name in starts):
         counts = Counter(starts[name] for starts in modules if name in starts)
-        optional = counts.total() < len(modules)  # a module without a bias has it as None
-        if () not in counts and (name == "bias" or not optional):
-            rule.append((name, counts.most_common(1)[0][0], optional))
-    return tuple(rule)
+        may_be_none = counts.total() < len(modules)  # a module without a bias has it as None
+        if () not in counts and (name == "bias" or not may_be_none):
+            rules.append(Rule(name, counts.most_common(1)[0][0], may_be_none))
+    return tuple(rules)
 
 
-def initialize(model: Member) -> list[str]:
+def _groups(
+    alike: list[Member], starts: dict[Member, Starts]
+) -> Iterator[tuple[list[Member], str]]:
+    """Depthwise kernels often start otherwise, or have other fans. Each comes with its test."""
+    grouped = [member for member in alike if _is_grouped(member)]
+    plain = [member for member in alike if not _is_grouped(member)]
+    kernels = {
+        _rules([starts[member] for member in group])[:1] for group in (plain, grouped) if group
+    }
+    yield from ((plain, "=="), (grouped, ">")) if len(kernels) > 1 else ((alike, ""),)
+
+
+def _for_modules(cases: list[If]) -> list[tree.Statement]:
+    return [For(MODULE, SELF.method("modules"), tuple(cases))] if cases else []
+
+
+def _is_instance(kinds: Sequence[str]) -> Expression:
+    either: Expression = Name(kinds[0])
+    for kind in kinds[1:]:
+        either = operation("|", either, Name(kind))
+    return call("isinstance", MODULE, either)
+
+
+def _case(rules: tuple[Rule, ...], kinds: list[str], groups_test: str) -> If:
+    condition, body = _is_instance(kinds), list[tree.Statement]()
+    if groups_test:
+        condition = operation(
+            "and", condition, operation(groups_test, MODULE.attribute("groups"), 1)
+        )
+    for rule in rules:
+        tensor = MODULE.attribute(rule.tensor)
+        filling = _applied(rule.start, tensor)
+        body += [If(operation("is not", tensor, None), filling)] if rule.may_be_none else filling
+    return If(condition, tuple(body))
+
+
+def initialize(templates: Templates, model: Block) -> list[tree.Statement]:
     """A loop for what most modules of a kind share, then the exceptions."""
-    members = {
-        path: member for path, member in model.walk() if member.tensors and member.kind != PARAMETER
-    }
     starts = {
-        path: {name: _statements(member, name, tensor) for name, tensor in member.tensors.items()}
-        for path, member in members.items()
+        member: {name: _start(member, name, tensor) for name, tensor in member.tensors.items()}
+        for member in model.walk()
+        if member.tensors and not member.is_bare
     }
-    by_kind: dict[str, list[str]] = {}
-    for path, member in members.items():
-        by_kind.setdefault(str(member.kind), []).append(path)
-
-    tests: dict[tuple[Rule, str], list[str]] = {}
-    applied: dict[str, dict[str, Statements]] = {}
-    for kind, paths in by_kind.items():
-        # Depthwise kernels often start otherwise, or have other fans.
-        grouped = [path for path in paths if _is_grouped(members[path])]
-        plain = [path for path in paths if not _is_grouped(members[path])]
-        groups = [(plain, " and module.groups == 1"), (grouped, " and module.groups > 1")]
-        weights = {_rule([starts[path] for path in group])[:1] for group, _ in groups if group}
-        for group, condition in groups if len(weights) > 1 else [(paths, "")]:
-            if rule := _rule([starts[path] for path in group]):
-                tests.setdefault((rule, condition), []).append(kind)
-                applied |= {
-                    path: {name: statements for name, statements, _ in rule} for path in group
-                }
-
-    lines = ["for module in self.modules():"] if tests else []
-    for (rule, condition), kinds in tests.items():
-        lines.append(f"    if isinstance(module, {' | '.join(kinds)}){condition}:")
-        for name, statements, optional in rule:
-            lines += [f"        if module.{name} is not None:"] * optional
-            lines += [
-                "    " * (2 + optional) + code.format(f"module.{name}") for code in statements
-            ]
-    exceptions: dict[Statements, list[str]] = {}
-    for path, tensors in starts.items():
-        for name, statements in tensors.items():
-            if statements and statements != applied.get(path, {}).get(name):
-                exceptions.setdefault(statements, []).append(access(joined(path, name)))
-    for statements, items in exceptions.items():
-        lines += _for_each("weight", items, statements)
-    return lines
+    by_kind: dict[str, list[Member]] = {}
+    for member in starts:
+        by_kind.setdefault(member.kind, []).append(member)
+    cases: dict[tuple[tuple[Rule, ...], str], list[str]] = {}
+    left = {member: dict(own) for member, own in starts.items()}
+    for kind, alike in by_kind.items():
+        for group, groups_test in _groups(alike, starts):
+            if rules := _rules([starts[member] for member in group]):
+                cases.setdefault((rules, groups_test), []).append(kind)
+            for member, rule in itertools.product(group, rules):
+                if left[member].get(rule.tensor) == rule.start:
+                    del left[member][rule.tensor]
+    usual = [_case(rules, kinds, groups_test) for (rules, groups_test), kinds in cases.items()]
+    return [*_for_modules(usual), *_exceptions(templates, model, left)]
 
 
-def _for_each(variable: str, items: list[str], statements: tuple[str, ...]) -> list[str]:
-    if len(items) < 3:
-        return [code.format(item) for item in items for code in statements]
-    return [
-        f"for {variable} in ({', '.join(items)}):",
-        *(f"    {code.format(variable)}" for code in statements),
-    ]
+def _exceptions(
+    templates: Templates, model: Block, left: dict[Member, Starts]
+) -> list[tree.Statement]:
+    """By class where all its instances agree, which holds at any depth; and else by path."""
+    by_class: dict[str, dict[str, Starts]] = {}
+    for path, block in templates.walk(model):
+        if isinstance(block, Block):
+            children = ((name, left.get(child, {})) for name, child in templates.children(block))
+            own = {
+                joined(name, t): start
+                for name, starts in children
+                for t, start in starts.items()
+                if start
+            }
+            by_class.setdefault(templates.of(block).name, {})[path] = own
+    cases, by_start = list[If](), dict[Start, list[str]]()
+    for kind, instances in by_class.items():
+        first, *others = instances.values()
+        if first and "" not in instances and all(other == first for other in others):
+            body = (
+                s for path, start in first.items() for s in _applied(start, MODULE.attribute(path))
+            )
+            cases.append(If(_is_instance([kind]), tuple(body)))
+            continue
+        for path, own in instances.items():
+            for name, start in own.items():
+                by_start.setdefault(start, []).append(joined(path, name))
+    single = (s for start, paths in by_start.items() for s in _for_each("weight", paths, start))
+    return [*_for_modules(cases), *single]
 
 
-def freezing(model: Member) -> list[str]:
-    """Lines that freeze the largest parts that hold nothing trainable."""
+def _for_each(variable: str, paths: list[str], start: Start) -> list[tree.Statement]:
+    items = tuple(map(SELF.attribute, paths))
+    if len(items) < MIN_LOOPED:
+        return [statement for item in items for statement in _applied(start, item)]
+    return [For(Name(variable), tree.Tuple(items), _applied(start, Name(variable)))]
+
+
+def freezing(templates: Templates, model: Block) -> list[tree.Statement]:
+    """Freezes the largest parts that hold nothing trainable."""
 
     def frozen(member: Member, path: str) -> tuple[list[str], bool]:
         """The frozen parts of a member, and whether anything in it trains."""
-        parts: list[str] = []
         own = {name: t for name, t in member.tensors.items() if t.sources and not t.statistic}
         trains = any(tensor.trainable for tensor in own.values())
-        parts += [joined(path, name) for name, tensor in own.items() if not tensor.trainable]
-        for attribute, child in zip(
-            getattr(member.kind, "attributes", ()), member.children, strict=True
-        ):
-            inner, child_trains = frozen(child, joined(path, attribute))
+        parts = [joined(path, name) for name, tensor in own.items() if not tensor.trainable]
+        for name, child in templates.children(member) if isinstance(member, Block) else ():
+            inner, child_trains = frozen(child, joined(path, name))
             parts, trains = parts + inner, trains or child_trains
         return parts if trains or not parts else [path], trains
 
-    parts = [access(path) for path in frozen(model, "")[0]]
-    return _for_each("frozen", parts, ("{0}.requires_grad_(False)",))
+    return _for_each("frozen", frozen(model, "")[0], (MEMBER.method("requires_grad_", False),))

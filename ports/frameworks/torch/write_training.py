@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from ports.codegen.printer import printed
 from ports.codegen.tree import (
     NONE,
     Assign,
@@ -20,8 +19,8 @@ from ports.codegen.tree import (
     expression,
     operation,
 )
-from ports.frameworks import helpers, writing
-from ports.frameworks.torch.write import IMPORTS
+from ports.frameworks import writing
+from ports.frameworks.torch.source_file import source_file
 from ports.frameworks.torch.write_losses import loss_functions
 from ports.frameworks.torch.write_optimizer import make_optimizer, save_state
 from ports.frameworks.torch.write_schedules import learning_rate
@@ -42,16 +41,8 @@ def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
         _train_step(),
         _fit(has_several_inputs=len(port.plan.graph.inputs) > 1),
     ]
-    _write_file(folder / "training.py", functions)
-
-
-def _write_file(path: Path, functions: list[Function]) -> None:
-    code = "\n\n".join(map(printed, functions))
-    definitions = helpers.available("torch_impl", IMPORTS, [])
-    definitions["HERE"] = helpers.Definition("HERE = Path(__file__).resolve().parent")
-    imports, used = helpers.preamble(code, definitions)
-    title = '"""The loss and the optimizer that the model in model.py had in Keras."""'
-    writing.write_source(path, "\n\n".join([title, "\n".join(imports), *used, code]))
+    about = "The loss and the optimizer that the model in model.py had in Keras."
+    source_file().write(folder / "training.py", about, functions)
 
 
 def _train_step() -> Function:

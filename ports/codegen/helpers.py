@@ -16,15 +16,12 @@ from ports.errors import explained
 class Definition:
     source: str
     is_import: bool = False
+    is_class: bool = False
 
     @functools.cached_property
     def uses(self) -> list[str]:
-        return names_in(self.source)
-
-
-def names_in(source: str) -> list[str]:
-    found = (node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name))
-    return list(dict.fromkeys(found))
+        nodes = ast.walk(ast.parse(self.source))
+        return list(dict.fromkeys(node.id for node in nodes if isinstance(node, ast.Name)))
 
 
 def _top_level(source: str) -> dict[str, Definition]:
@@ -32,7 +29,7 @@ def _top_level(source: str) -> dict[str, Definition]:
     for node in ast.parse(source).body:
         text = "\n".join(lines[node.lineno - 1 : node.end_lineno])  # without decorators
         if isinstance(node, ast.ClassDef | ast.FunctionDef):
-            found[node.name] = Definition(text)
+            found[node.name] = Definition(text, is_class=isinstance(node, ast.ClassDef))
         elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
             found[node.targets[0].id] = Definition(text)
         elif isinstance(node, ast.Import | ast.ImportFrom):
@@ -69,21 +66,17 @@ def available(package: str, imports: dict[str, str], ports: list[Any]) -> dict[s
     return {name: Definition(line, True) for name, line in imports.items()} | found
 
 
-def preamble(code: str, definitions: dict[str, Definition]) -> tuple[list[str], list[str]]:
-    """The imports and the helpers that `code` needs, each helper after those that it uses."""
-    needed: dict[str, Definition] = {}
-    seen = set()
+def needed(names: list[str], definitions: dict[str, Definition]) -> list[Definition]:
+    """What code that mentions these names needs, each helper after those that it uses."""
+    found, seen = list[Definition](), set[str]()
 
     def need(name: str) -> None:
         if name in definitions and name not in seen:
             seen.add(name)
             for other in definitions[name].uses:
                 need(other)
-            needed[name] = definitions[name]
+            found.append(definitions[name])
 
-    for name in names_in(code):
+    for name in names:
         need(name)
-    imports = [definition.source for definition in needed.values() if definition.is_import]
-    return imports, [
-        definition.source for definition in needed.values() if not definition.is_import
-    ]
+    return found

@@ -1,0 +1,115 @@
+"""What the classes and functions of both frameworks have in common, as code."""
+
+import functools
+
+from ports.codegen import tree
+from ports.codegen.names import Namespace
+from ports.codegen.program import MEMBER, Member, Stack, Step
+from ports.codegen.statements import Body, Line, Loop
+from ports.codegen.table import Setting
+from ports.codegen.templates import INDEX, Template, Templates
+from ports.codegen.tree import SELF, AnyCode, Comprehension, Expression, Name, Variable
+
+USUAL_INPUT_NAMES = ("x", "y", "z")
+
+
+class Definition:
+    """One template on its way to code. A subclass says how its framework calls a member."""
+
+    def __init__(self, templates: Templates, template: Template) -> None:
+        self.templates, self.template, self.block = templates, template, template.block
+        self.reserved = templates.names | {"self", "training", INDEX.text}
+        if not self.block.is_class:
+            self.reserved |= {"name", *(parameter.name for parameter in template.parameters)}
+
+    @functools.cached_property
+    def input_names(self) -> list[str]:
+        block, namespace = self.block, Namespace(self.reserved)
+        chosen = {v: namespace.claim(block.names[v]) for v in block.inputs if v in block.names}
+        for variable in block.inputs:
+            if variable not in chosen:
+                spec = block.specs.get(variable)
+                usual = (name for name in USUAL_INPUT_NAMES if name not in chosen.values())
+                is_mask = spec is not None and spec.dtype == "bool"
+                chosen[variable] = namespace.claim("mask" if is_mask else next(usual, "x"))
+        return [chosen[variable] for variable in block.inputs]
+
+    def parameters(self) -> list[tree.Parameter]:
+        """Of its constructor. The model's own have the source's values as their defaults."""
+        is_root = self.template is self.templates.root
+        return [
+            tree.Parameter(each.name, each.annotation, each.values[0] if is_root else None)
+            for each in self.template.parameters
+        ]
+
+    @functools.cached_property
+    def kept_settings(self) -> dict[Setting, Expression]:
+        """The attributes for the parameters that a class needs after it is made."""
+        if not self.block.is_class:
+            return {}
+        codes = [*(step.value for step in self.template.steps), *self.template.shapes.values()]
+        used = {node.text for code in codes for node in code.walk() if isinstance(node, Setting)}
+        taken = {*self.templates.dialect.taken_attributes, *self.template.attributes.values()}
+        namespace = Namespace(taken)
+        names = (parameter.name for parameter in self.template.parameters if parameter.name in used)
+        return {Setting(name): SELF.attribute(namespace.claim(name)) for name in names}
+
+    def constructor(self) -> list[tree.Statement]:
+        """The statements that follow `super().__init__()`."""
+        found: list[tree.Statement] = [
+            tree.Assign(attribute, setting) for setting, attribute in self.kept_settings.items()
+        ]
+        for member, name in self.template.attributes.items():
+            found.append(self.making(member, name, self.construction(member)))
+            epilogue = self.template.epilogues[member]
+            found += (tree.substituted(line, {MEMBER: SELF.attribute(name)}) for line in epilogue)
+        return found
+
+    def construction(self, member: Member) -> Expression:
+        code = self.template.constructions[member]
+        if isinstance(code, Comprehension) and INDEX not in code.item.walk():
+            return Comprehension(code.item, Name("_"), code.iterable)
+        return code
+
+    def making(self, member: Member, name: str, code: Expression) -> tree.Statement:
+        return tree.Assign(SELF.attribute(name), code)
+
+    def body(self, result: Expression | None = None) -> list[tree.Statement]:
+        """The statements of its call."""
+        block = self.block
+        lines = [*map(self.line, self.template.steps)]
+        inputs = dict(zip(block.inputs, self.input_names, strict=True))
+        has_locals = any(variable not in inputs for variable in block.names)
+        follows_author = block.is_class and (block.is_module or has_locals)
+        body = Body(inputs, block.names, self.reserved, follows_author)
+        return body.statements(lines, result or tree.one_or_tuple(block.outputs))
+
+    def line(self, step: Step) -> Line:
+        value, member = self.with_attributes(step.value), step.member
+        if not member:
+            hint = (step.origin.attribute or step.origin.name).rpartition(".")[2]
+            return Line(step.target, value, step.role, "" if step.origin.is_scope else hint)
+        name = self.template.attributes[member]
+        callee, loop = SELF.attribute(name), None
+        if isinstance(member, Stack) and self.template.is_loop(member):
+            callee, loop = self.looping(step, member, callee)
+        value = tree.substituted(value, {MEMBER: callee})
+        return Line(step.target, value, step.role, name, 0 if member.is_bare else 1, loop)
+
+    def looping(
+        self, step: Step, stack: Stack, items: Expression
+    ) -> tuple[Expression, Loop | None]:
+        """What a step calls for a stack, and the loop around it."""
+        is_block = "block" in self.template.attributes[stack]
+        turn = Name(
+            Namespace({*self.reserved, *self.input_names}).claim("block" if is_block else "layer")
+        )
+        self.reserved.add(turn.text)
+        return turn, Loop(turn, items, carried(step, stack))
+
+    def with_attributes(self, code: AnyCode) -> AnyCode:
+        return tree.substituted(code, self.kept_settings) if self.kept_settings else code
+
+
+def carried(step: Step, stack: Stack) -> tuple[Variable, ...]:
+    return tuple(step.inputs[place] for place in stack.carried)

@@ -1,0 +1,28 @@
+"""What a generated Keras file may use."""
+
+import hashlib
+
+from ports.codegen import helpers
+from ports.codegen.source_file import SourceFile
+from ports.codegen.tree import Expression, call
+
+IMPORTS = {
+    "math": "import math",
+    "Path": "from pathlib import Path",
+    "Any": "from typing import Any",
+    "keras": "import keras",
+    "np": "import numpy as np",
+    "layers": "from keras import layers",
+    "ops": "from keras import ops",
+}
+
+
+def source_file(title: str) -> SourceFile:
+    """Its classes are registered with Keras, so that a saved model loads."""
+
+    def registration(classes: list[str]) -> Expression:
+        # Keras has one registry, where two ports must not replace each other's classes.
+        digest = hashlib.sha256("".join(classes).encode()).hexdigest()[:6]
+        return call("keras.saving.register_keras_serializable", f"{title}_{digest}")
+
+    return SourceFile(helpers.available("keras_ref", IMPORTS, []), registration)

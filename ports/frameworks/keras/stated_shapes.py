@@ -1,0 +1,68 @@
+"""Which generated layers must spell out their shapes.
+
+Keras builds a layer, and learns the shapes of its results, by calling it on made-up lengths. A
+layer that slices by an open size, or changes one, may not take those. It gets `build` and
+`compute_output_spec`, so that Keras need not try.
+"""
+
+from collections.abc import Iterator
+
+from ports.codegen import tree
+from ports.codegen.plan import Plan
+from ports.codegen.program import Block, Member, Role, Stack, Step
+from ports.graph.core import Value
+
+
+def state_shapes(plans: list[Plan], models: list[Block]) -> None:
+    """Fills `Block.stated`, alike for all blocks of a form."""
+    outermost, inner = set[str](), set[str]()
+    for plan, model in zip(plans, models, strict=True):
+        usual = {lengths for value in plan.graph.inputs for lengths in _open_lengths(value)}
+        for layer in _layers(model) if plan.graph.has_open_axes else ():
+            blocks = [member for member in layer.walk() if isinstance(member, Block)]
+            if any(_needs_real_lengths(step, usual) for block in blocks for step in block.steps):
+                outermost.add(layer.form)
+                inner.update(block.form for block in blocks)
+    for block in (member for model in models for member in model.walk()):
+        if isinstance(block, Block) and block.form in inner:
+            stated = [variable for step in block.steps for variable in built_from(step)]
+            block.stated = [
+                *dict.fromkeys(stated + block.outputs if block.form in outermost else stated)
+            ]
+
+
+def built_from(step: Step) -> list[tree.Variable]:
+    """The variables whose shapes the `build` of a step's layer takes, if it needs to be built."""
+    if not (
+        step.member and isinstance(step.value, tree.Call) and _has_layers_to_build(step.member)
+    ):
+        return []
+    given = (item.value for item in step.value.arguments if item.positional or item.name == "key")
+    return [value for value in given if isinstance(value, tree.Variable)]
+
+
+def _has_layers_to_build(member: Member) -> bool:
+    return any(part.tensors and not part.is_bare for part in member.walk())
+
+
+def _layers(member: Member) -> Iterator[Block]:
+    """The instances of generated classes that the Functional model itself calls."""
+    if isinstance(member, Block) and member.is_class:
+        yield member
+    elif isinstance(member, Block | Stack):
+        for child in member.members if isinstance(member, Block) else member.items:
+            yield from _layers(child)
+
+
+def _open_lengths(value: Value) -> set[tuple[int, ...]]:
+    """For each open axis, its length in each trace."""
+    axes = zip(value.shape, zip(*value.examples, strict=True), strict=False)
+    return {lengths for size, lengths in axes if size is None}
+
+
+def _needs_real_lengths(step: Step, usual: set[tuple[int, ...]]) -> bool:
+    slices = (node for node in step.value.walk() if isinstance(node, tree.Slice))
+    if step.role is Role.HELPER or any(map(tree.variables_in, slices)):
+        return True
+    results = step.node.outputs if step.node and step.role is not Role.BLOCK else ()
+    return any(not _open_lengths(result) <= usual for result in results)

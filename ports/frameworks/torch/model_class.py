@@ -1,0 +1,122 @@
+"""The class of the whole model, and the functions that make it."""
+
+import functools
+import re
+
+from ports.codegen import tree
+from ports.codegen.conditions import SizeChecks
+from ports.codegen.names import Namespace, identifier
+from ports.codegen.plan import Plan
+from ports.codegen.source_file import HERE
+from ports.codegen.templates import Templates
+from ports.codegen.tree import NONE, SELF, Assign, Evaluate, Expression, Name, Return, call
+from ports.frameworks import writing
+from ports.frameworks.torch import initializers
+from ports.frameworks.torch.classes import MODULE, SHAPE, TENSOR, ModuleClass
+from ports.graph.core import Node, Value
+from ports.graph.orders import channels_first
+from ports.ops.activation import Activation
+
+DEEP_CNN = 16  # convolutions
+UNNAMED_INPUT = re.compile(r"((input(_layer)?|keras_tensor)(_\d+)?)?")
+LOSSES = {"softmax": "`CrossEntropyLoss`", "sigmoid": "`BCEWithLogitsLoss`"}
+
+
+def head_of(output: Value) -> Node | None:
+    """The softmax or sigmoid that ends an output."""
+    op = output.node and output.node.op
+    return output.node if isinstance(op, Activation) and op.name in LOSSES else None
+
+
+class ModelClass(ModuleClass):
+    def __init__(self, templates: Templates, plan: Plan) -> None:
+        super().__init__(templates, templates.root)
+        self.plan, self.graph = plan, plan.graph
+
+    @functools.cached_property
+    def input_names(self) -> list[str]:
+        names = [value.name for value in self.graph.inputs]
+        if len(names) == 1 and UNNAMED_INPUT.fullmatch(names[0]):
+            return ["x"]
+        namespace = Namespace(self.reserved)
+        return [namespace.claim(identifier(name, "x")) for name in names]
+
+    def returns(self) -> Expression:
+        return Name("dict")[Name("str"), TENSOR] if self.graph.output_keys else super().returns()
+
+    def code(self) -> tree.Class:
+        templates, models = self.templates, self.templates.root.instances
+        starts = templates.table.common_body(
+            [initializers.initialize(templates, m) for m in models]
+        )
+        frozen = templates.table.common_body([initializers.freezing(templates, m) for m in models])
+        constructor, methods = self.constructor(), list[tree.Function]()
+        if starts:
+            constructor.append(Evaluate(SELF.method("initialize")))
+            only_self, body = (tree.Parameter("self"),), tuple(starts)
+            methods.append(
+                tree.Function("initialize", only_self, body, NONE, "Keras's initial weights.")
+            )
+        methods = [self.initializer([*constructor, *frozen]), *methods, *self._calls()]
+        about = writing.signature(self.plan, self.input_names)
+        return tree.Class(self.template.name, MODULE, tuple(methods), about)
+
+    def functions(self) -> list[tree.Function]:
+        kind, model, parameters = Name(self.template.name), Name("model"), self.parameters()
+        made = call(kind, *(Name(parameter.name) for parameter in parameters))
+        weights = call("load_file", HERE / "weights.safetensors")
+        loading = (
+            Assign(model, call("build")),
+            Evaluate(model.method("load_state_dict", weights)),
+            Return(model.method("eval")),
+        )
+        return [
+            tree.Function(
+                "build", tuple(parameters), (Return(made),), kind, "A new, untrained model."
+            ),
+            tree.Function("load", (), loading, kind, "The trained model, ready for inference."),
+        ]
+
+    def _calls(self) -> list[tree.Function]:
+        """`forward`; and `logits`, where the model ends in probabilities."""
+        result = writing.packed(self.block.outputs, self.graph.output_keys)
+        body = [*self._size_checks(), *self._memory_format(), *self.body(result)]
+        ops = [head and head.op for head in map(head_of, self.graph.outputs)]
+        heads = [op if isinstance(op, Activation) else None for op in ops]
+        kinds = sorted({head.name for head in heads if head})
+        if not kinds:
+            return [self.method("forward", body)]
+        losses = " or ".join(LOSSES[kind] for kind in kinds)
+        about = f"The scores before {' or '.join(kinds)}: what {losses} expects."
+        return [self.method("logits", body, about), self.method("forward", self._finishing(heads))]
+
+    def _finishing(self, heads: list[Activation | None]) -> list[tree.Statement]:
+        keys, logits = self.graph.output_keys, SELF.method("logits", *map(Name, self.input_names))
+        found: list[tree.Statement] = []
+        scores = [logits]
+        if keys or len(heads) > 1:
+            found.append(Assign(Name("scores"), logits))
+            scores = [Name("scores")[key] for key in keys or range(len(heads))]
+        ends = zip(scores, heads, self.plan.outputs, strict=True)
+        results = [head.code(score, end.order) if head else score for score, head, end in ends]
+        return [*found, Return(writing.packed(results, keys))]
+
+    def _size_checks(self) -> list[tree.Statement]:
+        checks = SizeChecks(self.plan, self.input_names, SHAPE, self.reserved)
+        found = checks.lengths()
+        for condition, message in checks.checks():
+            raising = tree.Raise(call("ValueError", message))
+            found.append(tree.If(tree.operation("not", condition), (raising,)))
+        return found
+
+    def _memory_format(self) -> list[tree.Statement]:
+        """For a deep CNN with flat outputs, so that the format shows nowhere outside."""
+        convolutions = sum(member.kind == "nn.Conv2d" for member in self.block.walk())
+        takes_an_image = [end.order for end in self.plan.inputs] == [channels_first(4)]
+        is_flat = all(output.rank <= 2 for output in self.graph.outputs)
+        is_float = self.graph.inputs[0].dtype == "float32"
+        if not (takes_an_image and is_flat and is_float and convolutions >= DEEP_CNN):
+            return []
+        x = Name(self.input_names[0])
+        moved = x.method("contiguous", memory_format=Name("torch.channels_last"))
+        return [Assign(x, moved, comment="quicker convolutions")]

@@ -1,0 +1,23 @@
+"""What a generated PyTorch file may use."""
+
+from collections.abc import Callable, Iterable
+
+from ports.codegen import helpers
+from ports.codegen.source_file import SourceFile
+
+IMPORTS = {
+    "math": "import math",
+    "Callable": "from collections.abc import Callable",
+    "Iterable": "from collections.abc import Iterable",
+    "Path": "from pathlib import Path",
+    "Any": "from typing import Any",
+    "torch": "import torch",
+    "F": "import torch.nn.functional as F",
+    "load_file": "from safetensors.torch import load_file",
+    "nn": "from torch import nn",
+}
+
+
+def source_file(registered: Iterable[Callable[..., object]] = ()) -> SourceFile:
+    """`registered` are the user's own ports of layers."""
+    return SourceFile(helpers.available("torch_impl", IMPORTS, list(dict.fromkeys(registered))))
