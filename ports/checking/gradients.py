@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from ports import tolerances
-from ports.tolerances import Arrays
 
+Key = TypeVar("Key")  # what the caller knows a tensor by
+Arrays = Mapping[Key, np.ndarray]
 Nudge = Callable[[np.ndarray], np.ndarray]
 
 # A ReLU within rounding of zero tips its gradient either way. These move each value a little
@@ -39,8 +40,11 @@ class Gap:
 
 
 def judge(
-    actual: Arrays, expected: Arrays, rerun: Callable[[Nudge], Arrays], keeps_zeros: bool = False
-) -> dict[Any, Gap]:
+    actual: Arrays[Key],
+    expected: Arrays[Key],
+    rerun: Callable[[Nudge], Arrays[Key]],
+    keeps_zeros: bool = False,
+) -> dict[Key, Gap]:
     """The gap of each tensor in `expected`.
 
     `rerun(nudge)` gives `expected` anew, with `nudge` applied to each input and weight of the
@@ -51,7 +55,7 @@ def judge(
     distances = {key: _distance(actual[key], array) for key, array in expected.items()}
     largest, noise = max(sizes.values(), default=0.0), dict.fromkeys(expected, 0.0)
 
-    def gaps() -> dict[Any, Gap]:
+    def gaps() -> dict[Key, Gap]:
         return {key: _gap(distances[key], sizes[key], noise[key], largest) for key in expected}
 
     for amount in NUDGES:
@@ -65,7 +69,7 @@ def judge(
     return gaps()
 
 
-def plainly_different(actual: Arrays, expected: Arrays) -> list[Any]:
+def plainly_different(actual: Arrays[Key], expected: Arrays[Key]) -> list[Key]:
     """The tensors that are off by much, even beside the largest of them."""
     limit = PLAIN * max(map(_size, expected.values()))
     return [key for key, array in expected.items() if _distance(actual[key], array) > limit]

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from ports import tolerances
-from ports.checking.gradients import Gap, Nudge, judge
+from ports.checking.gradients import Gap, Key, Nudge, judge
 from ports.graph.training import Gradients
 
-Arrays = dict[Any, np.ndarray]
+Arrays = dict[Key, np.ndarray]
 Rerun = Callable[[Nudge], Gradients]
 
 # The sizes of the gradients in the updates: real, where epsilon decides, and where clipping does.
@@ -22,17 +22,17 @@ SMALL_WEIGHTS, LARGE_WEIGHTS = 1e-2, 1e6
 CONSTRAINED_WEIGHTS = 10 * tolerances.UPDATES
 
 
-class Learner(Protocol):
+class Learner(Protocol[Key]):
     """A model of either framework, with its loss and its optimizer."""
 
     def gradients(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Gradients: ...
 
-    def weights(self) -> Arrays: ...
+    def weights(self) -> Arrays[Key]: ...
 
-    def assign(self, arrays: Arrays) -> None: ...
+    def assign(self, arrays: Arrays[Key]) -> None: ...
 
 
-def rerunning(learner: Learner, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Rerun:
+def rerunning(learner: Learner[Key], inputs: list[np.ndarray], targets: list[np.ndarray]) -> Rerun:
     """The same batch again, with the inputs and the weights nudged."""
 
     def rerun(nudge: Nudge) -> Gradients:
@@ -46,13 +46,13 @@ def rerunning(learner: Learner, inputs: list[np.ndarray], targets: list[np.ndarr
 
 
 def loss_gap(actual: float, expected: float, rerun: Callable[[Nudge], float]) -> Gap:
-    def as_arrays(loss: float) -> Arrays:
+    def as_arrays(loss: float) -> Arrays[str]:
         return {"loss": np.array([loss])}
 
     return judge(as_arrays(actual), as_arrays(expected), lambda n: as_arrays(rerun(n)))["loss"]
 
 
-def made_up(like: Arrays, size: float, random: np.random.Generator) -> Arrays:
+def made_up(like: Arrays[Key], size: float, random: np.random.Generator) -> Arrays[Key]:
     return {
         key: np.asarray(size * random.standard_normal(array.shape, np.float32))
         for key, array in like.items()
@@ -64,13 +64,15 @@ def repeating(arrays: list[np.ndarray]) -> list[np.ndarray]:
     return [array.take([0, 0, 1], axis=0, mode="wrap") for array in arrays]
 
 
-def made_up_sparse(real: Arrays, random: np.random.Generator) -> Arrays:
+def made_up_sparse(real: Arrays[Key], random: np.random.Generator) -> Arrays[Key]:
     """Large gradients, which are zero wherever the real ones are."""
     large = made_up(real, SPARSE_SIZE, random)
     return {key: np.where(real[key] != 0, array, np.float32(0)) for key, array in large.items()}
 
 
-def update_errors(actual: Arrays, expected: Arrays, before: Arrays, steps: int) -> dict[Any, float]:
+def update_errors(
+    actual: Arrays[Key], expected: Arrays[Key], before: Arrays[Key], steps: int
+) -> dict[Key, float]:
     """For each weight, against how far it moved. Where its moves cancelled, against the usual."""
     moves = {key: float(np.linalg.norm(array - before[key])) for key, array in expected.items()}
     usual = math.hypot(*moves.values()) / math.sqrt(sum(a.size for a in expected.values()) or 1)
@@ -82,7 +84,7 @@ def update_errors(actual: Arrays, expected: Arrays, before: Arrays, steps: int) 
     return errors
 
 
-def own_scale_errors(actual: Arrays, expected: Arrays) -> dict[Any, float]:
+def own_scale_errors(actual: Arrays[Key], expected: Arrays[Key]) -> dict[Key, float]:
     """For each tensor of either, against its own size. One that is missing is zero."""
     errors = {}
     for key, array in (actual | expected).items():
@@ -97,7 +99,7 @@ def worst(errors: dict[Any, float]) -> tuple[Any, float]:
     return max(errors.items(), key=lambda item: item[1], default=(None, 0.0))
 
 
-def too_noisy(gaps: dict[Any, Gap]) -> list[str]:
+def too_noisy(gaps: dict[Key, Gap]) -> list[str]:
     """A line for the report, if rounding alone moves some gradient too far to judge it."""
     excused = (gap for gap in gaps.values() if gap.error > tolerances.GRADIENTS)
     if all(gap.limit <= tolerances.UNSTEADY_GRADIENTS for gap in excused):
