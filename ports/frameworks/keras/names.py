@@ -44,7 +44,7 @@ def has_own_call(layer: Any) -> bool:
 
 
 def watch_call(layer: Any, args: Any, kwargs: dict[str, Any]) -> CallNames:
-    names = CallNames(type(layer).call.__get__(layer), args, kwargs, _identify)
+    names = CallNames(type(layer).call.__get__(layer, type(layer)), args, kwargs, _identify)
     for place, (name, tensor) in enumerate(names.arguments().items()):
         if (mask := getattr(tensor, "_keras_mask", None)) is not None:
             names.add_argument(f"{name}_mask" if place else "mask", mask)
