@@ -58,11 +58,13 @@ class Rehearsal(rehearsal.Rehearsal):
 
     def _backpropagate(self, seeds: list[tuple[torch.Tensor, np.ndarray]]) -> None:
         """Steady too, since a checkpointed block runs anew. A plain call would turn that off."""
-        arguments = [y for y, _ in seeds], [torch.tensor(given) for _, given in seeds]
-        if seeds:
-            with steady(self.model, keeping=True), users_code():
-                backward = torch.autograd.backward
-                torch.overrides.redispatch_function(backward, (torch.Tensor,), arguments, {})
+        if not seeds:
+            return
+        with steady(self.model, keeping=True), users_code():
+            # As scalars, since `backward` imports all of sympy when it is handed gradients.
+            losses = [(y.to_dense() * torch.tensor(given)).sum() for y, given in seeds]
+            backward = torch.autograd.backward
+            torch.overrides.redispatch_function(backward, (torch.Tensor,), (losses,), {})
 
 
 def _leaves(arrays: Arrays) -> list[torch.Tensor]:
