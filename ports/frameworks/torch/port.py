@@ -12,6 +12,9 @@ from ports.frameworks.loaded import Expected, LoadedPort, Recorder, Result, exec
 from ports.frameworks.structures import flatten, output_keys
 from ports.frameworks.torch.listener import Listener
 
+# Listening turns the fused paths of these off, and users will have them on.
+FUSING = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
+
 
 def load(folder: Path) -> LoadedPort:
     with users_code():
@@ -33,7 +36,8 @@ def run(port: LoadedPort, arrays: list[np.ndarray], expected: list[Expected]) ->
         return [recorder.record(result.numpy()) for result in results]
 
     with torch.no_grad(), Listener(on_layer, None):
-        listened = outputs(port, arrays)
+        results = outputs(port, arrays)
+    if not expected and any(isinstance(module, FUSING) for module in port.model.modules()):
+        results = outputs(port, arrays)
     trainable = sum(weight.numel() for weight in port.model.parameters() if weight.requires_grad)
-    # Listening turns PyTorch's fused paths off, and users will have them on.
-    return Result(listened if expected else outputs(port, arrays), recorder.tensors, trainable)
+    return Result(results, recorder.tensors, trainable)
