@@ -85,6 +85,14 @@ class ListeningGraph(tf.__internal__.FuncGraph):
         return super()._create_op_internal(*args, **kwargs)
 
 
+def _likeness(call: LayerCall, whole: Call, specs: dict[str, Any]) -> tuple[Any, ...]:
+    """The same for calls whose results have the same shapes and types."""
+    if whole.kind == "registered":  # its options need not be all that it goes by
+        return call.key, repr([item for item in tf.nest.flatten(specs) if isinstance(item, Value)])
+    options = {name: item for name, item in whole.options.items() if name != "name"}
+    return type(call.layer), repr(options), repr(specs)
+
+
 class Tracer:
     def __init__(self, model: Any) -> None:
         self.model, self.operations = model, layers.operations(model)
@@ -220,11 +228,8 @@ class Tracer:
         if not fits:
             return run(*bound.args[1:], **bound.kwargs)
 
-        # The real call tells the shapes of the results. A second trace need not ask again.
-        likeness = (
-            call.key,
-            repr([item for item in tf.nest.flatten(specs) if isinstance(item, Value)]),
-        )
+        # The real call tells the shapes of the results. A call that is like it need not ask again.
+        likeness = _likeness(call, whole, specs)
         if likeness not in self.known_results:
             if "training" in bound.arguments:
                 bound.arguments["training"] = False
