@@ -120,4 +120,4 @@ def _nudged(array: np.ndarray, amount: float, keeps_zeros: bool = False) -> np.n
     if array.ndim == 1 and not (keeps_zeros or array.any()):
         return np.full_like(array, amount * 1e-9)
     moved = array * (1 + amount * np.resize(PATTERN, array.shape))
-    return np.where(array == np.round(array), array, moved).astype(array.dtype)
+    return np.where(array == np.round(array), array, moved).astype(array.dtype, copy=False)

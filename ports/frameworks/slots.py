@@ -110,14 +110,10 @@ class State:
         self.streams = [access for access in accesses if access and access.kind is Kind.STREAM]
 
     def changes(self) -> Changes:
-        return {
-            slot: slot.value()
-            for slot in dict.fromkeys([*self.saved, *self._references()])
-            if not _same(slot.access.read(), self.saved.get(slot, MISSING))
-        }
+        return {slot: slot.value() for slot in self._changed()}
 
     def restore(self) -> None:
-        for slot in self.changes():
+        for slot in self._changed():
             if slot.holder in self.holders:  # else it is inside something new, which goes whole
                 slot.access.write(self.saved.get(slot, MISSING))
 
@@ -133,6 +129,13 @@ class State:
     def rewind(self, positions: list[bytes]) -> None:
         for stream, position in zip(self.streams, positions, strict=True):
             stream.write(position)
+
+    def _changed(self) -> list[Slot]:
+        return [
+            slot
+            for slot in dict.fromkeys([*self.saved, *self._references()])
+            if not _same(slot.access.read(), self.saved.get(slot, MISSING))
+        ]
 
     def _references(self) -> Iterator[Slot]:
         return (slot for slot in self._slots({}) if slot.kind is Kind.REFERENCE)
@@ -234,7 +237,9 @@ def _same(value: Any, saved: Any) -> bool:
     if type(value) is not type(saved):
         return False
     if isinstance(value, np.ndarray):
-        return np.array_equal(value, saved) or value.tobytes() == saved.tobytes()  # for NaN
+        if np.array_equal(value, saved):
+            return True
+        return bool((value != value).any()) and value.tobytes() == saved.tobytes()  # for NaN
     if isinstance(value, Items):
         return len(value) == len(saved) and all(map(_same, value, saved))
     return isinstance(value, int | float | str | bytes) and value == saved
