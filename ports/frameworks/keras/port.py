@@ -14,6 +14,7 @@ from tensorflow.python.framework import op_callbacks
 from ports.errors import our_code, users_code
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.listener import listening
+from ports.frameworks.keras.saving import with_working_cache
 from ports.frameworks.keras.write import STAGED_WEIGHTS
 from ports.frameworks.loaded import Expected, LoadedPort, Recorder, Result, execute
 from ports.frameworks.structures import flatten
@@ -30,9 +31,10 @@ def _save(folder: Path) -> None:
 
 
 def load(folder: Path) -> LoadedPort:
-    _save(folder)
-    with users_code():
-        return LoadedPort(folder, execute(folder / "model.py").load())
+    with with_working_cache():
+        _save(folder)
+        with users_code():
+            return LoadedPort(folder, execute(folder / "model.py").load())
 
 
 def outputs(port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]:
