@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ports.graph.core import Graph, Node, Weight
+from ports.graph.core import Graph, Node, Value, Weight
 from ports.ops.dense import Embedding
 from ports.ops.indexing import Gather
 from ports.ops.norm import BatchNorm
@@ -24,13 +24,18 @@ def _noted(graph: Graph, cause: Cause) -> list[Node]:
     return [node for node in graph.nodes if node.origin.name in layers]
 
 
+def values_per_channel(norm: BatchNorm, x: Value, rows: int) -> int:
+    """How many its statistics are taken over, at least, in a batch of so many rows."""
+    sizes = [n for axis, n in enumerate(x.shape) if axis not in norm.axes]
+    return math.prod(filter(None, sizes)) * (rows if None in sizes else 1)
+
+
 def running_variance(graph: Graph, rows: int, ours: Tensors, theirs: Tensors) -> None:
     """One side takes n / (n - 1) times the batch's variance, for n values in each channel."""
     calls: dict[Weight, list[tuple[float, int]]] = defaultdict(list)
     for node in _noted(graph, Cause.RUNNING_VARIANCE):
         if isinstance(node.op, BatchNorm):
-            sizes = [n for axis, n in enumerate(node.inputs[0].shape) if axis not in node.op.axes]
-            at_least = math.prod(filter(None, sizes)) * (rows if None in sizes else 1)
+            at_least = values_per_channel(node.op, node.inputs[0], rows)
             calls[node.op.variance].append((node.op.momentum, at_least))
     for variance, uses in calls.items():
         momenta, counts = zip(*uses, strict=True)

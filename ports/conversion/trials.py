@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ports.checking.cases import Case, Cases
+from ports.checking.cases import BATCH_COST, Case, Cases
+from ports.conversion.allowances import values_per_channel
 from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents
 from ports.frameworks.writing import Port
 from ports.ops.elementwise import Elementwise
+from ports.ops.norm import BatchNorm
 
 LARGE_MODEL = 1_000_000  # trainable parameters, past which a pass is dear
 COTANGENT_SIZES = (1e4, 1e-2)  # a hook may clip what is large, or drop what is small
@@ -30,7 +32,26 @@ class Trial:
 
 
 def batches_for(port: Port, cases: Cases) -> list[Case]:
-    return [cases[1]] if port.trainable_parameters > LARGE_MODEL else cases.for_training()
+    if port.trainable_parameters <= LARGE_MODEL:
+        return cases.for_training()
+    case = cases[1]
+    if case.cost > BATCH_COST and _two_rows_suffice(cases):
+        return [Case([x[:2] for x in case.arrays], [y[:2] for y in case.outputs])]
+    return [case]
+
+
+def _two_rows_suffice(cases: Cases) -> bool:
+    """Whether the first two rows of the second case make a batch that shows as much as all."""
+    for node in cases.graph.nodes:
+        # Two values are normalised to -1 and 1 whatever they are, so no gradient gets through.
+        if isinstance(node.op, BatchNorm) and values_per_channel(node.op, node.inputs[0], 2) <= 2:
+            return False
+    small, large = cases[0], cases[1]
+    for one, several in zip(small.outputs, large.outputs, strict=False):
+        has_rows = one.shape[:1] == (1,) and several.shape[:1] == (len(large.arrays[0]),)
+        if not has_rows or one.shape[1:] != several.shape[1:]:
+            return False
+    return cases.graph.signature.admits([x[:2].shape for x in large.arrays])
 
 
 def ordinary(batches: list[Case]) -> list[Trial]:
