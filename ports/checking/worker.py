@@ -5,11 +5,11 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 from ports.checking.written_port import WrittenPort
 from ports.errors import Defect, MismatchError, ModelError, PortsError
@@ -19,6 +19,7 @@ from ports.frameworks.host import RECURSION_LIMIT
 from ports.frameworks.process import prepare, use_huge_pages, use_onednn, without_extras
 
 Arguments = TypeVarTuple("Arguments")
+Answer = TypeVar("Answer")
 
 
 class PortRaisedError(MismatchError):
@@ -34,16 +35,15 @@ class Request:
 
 @dataclass
 class Runner:
-    """The port works while the caller goes on. Answers come in the order of the questions."""
+    """The port works while the caller goes on. It answers in the order of the questions."""
 
-    send: Callable[[Request], object]
-    receive: Callable[[], Any]
+    send: Callable[[Request], Future[Any]]
     folder: Path = Path()
 
     def ask(
-        self, method: Callable[[WrittenPort, *Arguments], object], *arguments: *Arguments
-    ) -> None:
-        self.send(Request(self.folder, method, arguments))
+        self, method: Callable[[WrittenPort, *Arguments], Answer], *arguments: *Arguments
+    ) -> Future[Answer]:
+        return self.send(Request(self.folder, method, arguments))
 
 
 @dataclass
@@ -73,14 +73,11 @@ def process(framework: Framework) -> Iterator[Runner]:
     )
     requests, replies = child.stdin, child.stdout
     assert requests and replies
-    sender = ThreadPoolExecutor(1)
 
-    def write(request: Request) -> None:
-        with suppress(BrokenPipeError):  # `receive` says why
+    def exchange(request: Request) -> object:
+        with suppress(BrokenPipeError):  # the missing reply says why
             pickle.dump(request, requests, pickle.HIGHEST_PROTOCOL)
             requests.flush()
-
-    def receive() -> Any:
         try:
             reply = pickle.load(replies)
         except (EOFError, pickle.UnpicklingError):
@@ -92,12 +89,12 @@ def process(framework: Framework) -> Iterator[Runner]:
             raise reply
         return reply
 
+    messenger = ThreadPoolExecutor(1)  # so that neither process waits for the other to read
     try:
-        # From a thread, so that the source goes on while the port is not yet reading.
-        yield Runner(lambda request: sender.submit(write, request), receive)
+        yield Runner(lambda request: messenger.submit(exchange, request))
     finally:
         child.kill()
-        sender.shutdown()
+        messenger.shutdown(cancel_futures=True)
         with suppress(BrokenPipeError):
             child.communicate()
 

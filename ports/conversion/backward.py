@@ -3,6 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,37 +49,15 @@ class Settled(Exception):
     """A difference or an obstacle was entered, which further trials would only meet again."""
 
 
-def check(source: Source, port: Port, cases: Cases, runner: Runner) -> Outcome:
-    """Enters in the graph's notes what the port does otherwise in training."""
-    graph, batches = port.plan.graph, trials.batches_for(port, cases)
-    ordinary, at_zero = trials.ordinary(batches), trials.with_a_row_of_zeros(port, batches[0])
-    checker = Checker(source, port, runner)
-    for trial in (*ordinary, *at_zero):
-        checker.ask(trial)
-    found = effects.find(source, checker.rehearsal, graph, batches[0].arrays)
-    graph.notes += found.notes
-    checker.outcome.not_compared += found.not_compared
-    passes = [checker.both_passes(trial) for trial in (*ordinary, *at_zero)]
-    try:
-        for trial, (expected, actual) in zip(ordinary, passes, strict=False):
-            checker.judge_forward(trial, expected, actual)
-            checker.judge_backward(trial, expected, actual)
-        if at_zero:
-            checker.judge_finiteness(*passes[-1])
-        if found.overrides_gradients:
-            checker.judge_far_from_zero(trials.stretched(ordinary[0]))
-            checker.note_idle_weights(passes[0][0])
-        if at_zero:
-            checker.judge_kinks(at_zero[0], *passes[-1])
-    except Settled:
-        pass
-    checker.outcome.not_compared = list(dict.fromkeys(checker.outcome.not_compared))
-    return checker.outcome
-
-
 class Checker:
-    def __init__(self, source: Source, port: Port, runner: Runner) -> None:
-        self.port, self.graph, self.runner = port, port.plan.graph, runner
+    """The port starts on its passes when this is made."""
+
+    def __init__(self, source: Source, port: Port, cases: Cases, runner: Runner) -> None:
+        self.source, self.port, self.graph, self.runner = source, port, port.plan.graph, runner
+        batches = trials.batches_for(port, cases)
+        self.ordinary = trials.ordinary(batches)
+        self.at_zero = trials.with_a_row_of_zeros(port, batches[0])
+        self.asked = [(trial, self._ask(trial)) for trial in (*self.ordinary, *self.at_zero)]
         self.framework, self.rehearsal = source.framework, effects.rehearsal_of(source)
         self.outcome = Outcome()
         self.layers = {  # the last layer to use each weight
@@ -88,12 +68,33 @@ class Checker:
         }
         self.source_locations = {weight: weight.locations for weight in self.layers}
 
-    def ask(self, trial: Trial) -> None:
-        self.runner.ask(WrittenPort.backward, *trial.as_ported(self.port))
+    def check(self) -> Outcome:
+        """Enters in the graph's notes what the port does otherwise in training."""
+        found = effects.find(self.source, self.rehearsal, self.graph, self.ordinary[0].arrays)
+        self.graph.notes += found.notes
+        self.outcome.not_compared += found.not_compared
+        passes = [(self._source_pass(trial), answer.result()) for trial, answer in self.asked]
+        with suppress(Settled):
+            for trial, (expected, actual) in zip(self.ordinary, passes, strict=False):
+                self.judge_forward(trial, expected, actual)
+                self.judge_backward(trial, expected, actual)
+            if self.at_zero:
+                self.judge_finiteness(*passes[-1])
+            if found.overrides_gradients:
+                self.judge_far_from_zero(trials.stretched(self.ordinary[0]))
+                self.note_idle_weights(passes[0][0])
+            if self.at_zero:
+                self.judge_kinks(self.at_zero[0], *passes[-1])
+        self.outcome.not_compared = list(dict.fromkeys(self.outcome.not_compared))
+        return self.outcome
+
+    def _ask(self, trial: Trial) -> Future[Pass]:
+        return self.runner.ask(WrittenPort.backward, *trial.as_ported(self.port))
 
     def both_passes(self, trial: Trial) -> tuple[Pass, Pass]:
-        """The source's, and the port's, which was asked for before."""
-        return self._source_pass(trial), self.runner.receive()
+        """The source's, and the port's."""
+        answer = self._ask(trial)
+        return self._source_pass(trial), answer.result()
 
     def judge_forward(self, trial: Trial, expected: Pass, actual: Pass) -> None:
         if not expected.outputs:
@@ -173,7 +174,6 @@ class Checker:
 
     def judge_far_from_zero(self, trial: Trial) -> None:
         """Only for plain differences: what is left of a saturated gradient is all rounding."""
-        self.ask(trial)
         expected, actual = self.both_passes(trial)
         theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
         finite = all(np.isfinite(x).all() for x in (*theirs.values(), *ours.values()))
@@ -197,7 +197,7 @@ class Checker:
         theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
         if not wrong.keys().isdisjoint(gradients.plainly_different(ours, theirs)):
             return False
-        self.ask(smaller := trials.shrunk(trial))
+        smaller = trials.shrunk(trial)
         expected, actual = self.both_passes(smaller)
         if expected.failure or actual.failure:
             return False
@@ -267,8 +267,8 @@ class Checker:
         return {weight: np.zeros_like(weight.array) for weight in frozen} | weights | inputs
 
     def _steps(self, trial: Trial, training: bool) -> blame.Sides:
-        self.runner.ask(WrittenPort.steps, trial.as_ported(self.port)[0], training)
-        return self.rehearsal.steps(trial.arrays, training), self.runner.receive()
+        answer = self.runner.ask(WrittenPort.steps, trial.as_ported(self.port)[0], training)
+        return self.rehearsal.steps(trial.arrays, training), answer.result()
 
     def _note_outputs(self, trial: Trial, error: float) -> None:
         """Unless a note explains it: one of a layer that runs no later than they first differ."""

@@ -8,7 +8,7 @@ from ports.checking import effects
 from ports.checking.cases import Cases
 from ports.checking.worker import Runner
 from ports.conversion import backward, training
-from ports.conversion.verify import verify
+from ports.conversion.verify import Verifier
 from ports.errors import PortsError, listed
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
@@ -44,8 +44,11 @@ def write_verified(
     port = ADAPTERS[target.framework].write_port(graph, target.draft, target.keep_layout)
     runner.folder = target.draft
     cases = Cases(source, port.plan, given)
-    in_training = backward.check(source, port, cases, runner)  # first, for the notes that it makes
-    report = verify(source, port, cases, runner)
+    # Both give the port its work at once, so that it does not wait while the source runs.
+    checker = backward.Checker(source, port, cases, runner)
+    verifier = Verifier(source, port, cases, runner)
+    in_training = checker.check()  # first, for the notes that it makes
+    report = verifier.verify()
     report.training_error = in_training.output_error
     report.gradient_error = in_training.gradient_error
     training.carry(opened, parts, port, cases, runner, report)

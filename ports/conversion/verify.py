@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from concurrent.futures import Future
 
 import numpy as np
 
@@ -23,41 +24,36 @@ from ports.report.result import Endpoint, Finding, Layer, Report
 NOISY_RUNS = 3  # for the limit of a layer that amplifies rounding by itself
 
 
-def verify(source: Source, port: Port, cases: Cases, runner: Runner) -> Report:
-    """The report of a port that agrees. One that does not raises `MismatchError`."""
-    report = _outline(source, port)
-    verifier = Verifier(port, Judge(cases, report), runner)
-    ordinary = [cases[0], cases[1]]
-    for case in ordinary:
-        runner.ask(WrittenPort.run, verifier.inputs(case.arrays), [])
-    further = verifier.judge.further_cases()
-    first = [*itertools.islice(further, 1)]  # while the port works
-    for case, result in zip(ordinary, [runner.receive() for _ in ordinary], strict=True):
-        _check_counts(port, case, result)
-        verifier.judge.count(case)
-        verifier.check_layers(case, result)
-        verifier.check_outputs(case, result.outputs)
-    answers = verifier.judge.answers(
-        itertools.chain(first, further), verifier.outputs, PortRaisedError
-    )
-    for case, outputs in answers:
-        verifier.check_outputs(case, outputs)
-    verifier.judge.conclude(layers_agree=True)
-    _add_layers(report, port, verifier.errors)
-    return report
-
-
 class Verifier:
-    def __init__(self, port: Port, judge: Judge, runner: Runner) -> None:
-        self.port, self.judge, self.runner = port, judge, runner
+    """The port starts on the ordinary cases when this is made."""
+
+    def __init__(self, source: Source, port: Port, cases: Cases, runner: Runner) -> None:
+        self.port, self.judge, self.runner = port, Judge(cases, _outline(source, port)), runner
         self.errors: dict[str, float] = {}  # by the source's layer
+        self.ordinary = [(case, self._run(case, [])) for case in (cases[0], cases[1])]
+
+    def verify(self) -> Report:
+        """The report of a port that agrees. One that does not raises `MismatchError`."""
+        further = self.judge.further_cases()
+        first = [*itertools.islice(further, 1)]  # while the port works
+        for case, answer in self.ordinary:
+            result = answer.result()
+            _check_counts(self.port, case, result)
+            self.judge.count(case)
+            self.check_layers(case, result)
+            self.check_outputs(case, result.outputs)
+        answers = self.judge.answers(itertools.chain(first, further), self.outputs, PortRaisedError)
+        for case, outputs in answers:
+            self.check_outputs(case, outputs)
+        self.judge.conclude(layers_agree=True)
+        _add_layers(self.judge.report, self.port, self.errors)
+        return self.judge.report
 
     def inputs(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         return [*map(np.transpose, arrays, self.port.input_orders)]
 
     def outputs(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        self.runner.ask(WrittenPort.outputs, self.inputs(arrays))
-        return self.runner.receive()
+        return self.runner.ask(WrittenPort.outputs, self.inputs(arrays)).result()
 
     def check_outputs(self, case: Case, outputs: list[np.ndarray]) -> None:
         titles = (f"{place} ({end.name})" for place, end in enumerate(self.judge.report.outputs))
@@ -93,10 +89,11 @@ class Verifier:
         return matches
 
     def _going_on_from(self, case: Case, probes: list[layers.Probe]) -> list[layers.Match]:
-        self.runner.ask(
-            WrittenPort.run, self.inputs(case.arrays), [probe.expected for probe in probes]
-        )
-        return self._matches(case, probes, self.runner.receive())
+        return self._matches(case, probes, self._run(case, probes).result())
+
+    def _run(self, case: Case, probes: list[layers.Probe]) -> Future[Result]:
+        expected = [probe.expected for probe in probes]
+        return self.runner.ask(WrittenPort.run, self.inputs(case.arrays), expected)
 
 
 def _arranged(output: np.ndarray, order: Order) -> np.ndarray:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 
 import numpy as np
@@ -52,12 +53,14 @@ class Check:
         if self.teacher.constrains:
             self._at_made_up_weights(own, steps.LARGE_WEIGHTS)
 
-    def _ask_gradients(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> None:
+    def _ask_gradients(
+        self, inputs: list[np.ndarray], targets: list[np.ndarray]
+    ) -> Future[Gradients]:
         moved = []
         for term, target, order in zip(self.terms, targets, self.port.output_orders, strict=True):
             classes = [term.axis % len(order)] if term and term.sparse else []
             moved.append(target.transpose(without(order, classes)))
-        self.runner.ask(
+        return self.runner.ask(
             WrittenPort.gradients, [*map(np.transpose, inputs, self.port.input_orders)], moved
         )
 
@@ -101,9 +104,9 @@ class Check:
         """The gradients of a batch in which ids repeat, and most are absent."""
         inputs = steps.repeating(case.arrays)
         targets = steps.repeating(made_up_targets(self.terms, case.outputs, self.random))
-        self._ask_gradients(inputs, targets)
+        answer = self._ask_gradients(inputs, targets)
         found = self.source.gradients(inputs, targets)
-        self.runner.receive()
+        answer.result()
         return found.gradients
 
     def _batch(
@@ -114,14 +117,14 @@ class Check:
         judged: Callable[[Arrays], Arrays] = dict,
     ) -> Gradients:
         """Raises `ModelError` if the source rejects it. `judged` picks the gradients to compare."""
-        self._ask_gradients(inputs, targets)
+        answer = self._ask_gradients(inputs, targets)
         try:
             expected = self.source.gradients(inputs, targets)
         except ModelError:
             with suppress(MismatchError):
-                self.runner.receive()
+                answer.result()
             raise
-        actual, as_ported = self.runner.receive(), self.port.as_ported
+        actual, as_ported = answer.result(), self.port.as_ported
         self.sparse |= expected.sparse or actual.sparse
         rerun = steps.rerunning(self.source, inputs, targets)
         if math.isfinite(expected.loss):
@@ -145,20 +148,20 @@ class Check:
 
     def _assign(self, weights: Arrays, others: Arrays | None = None) -> None:
         """`others` stay as they are, where the port holds them in one tensor with these."""
-        self.runner.ask(WrittenPort.assign, self.port.as_ported((others or {}) | weights))
+        answer = self.runner.ask(WrittenPort.assign, self.port.as_ported((others or {}) | weights))
         self.source.assign(weights)
-        self.runner.receive()
+        answer.result()
 
     def _apply(self, given: Arrays, sparse: bool = False) -> tuple[Arrays, Arrays]:
         """The weights after a step on these gradients: the port's, and the source's."""
         ported = self.port.as_ported(given)
         if sparse:
-            self.runner.ask(WrittenPort.apply_sparse, ported)
+            answer = self.runner.ask(WrittenPort.apply_sparse, ported)
             after = self.source.apply_sparse(given)
         else:
-            self.runner.ask(WrittenPort.apply, ported)
+            answer = self.runner.ask(WrittenPort.apply, ported)
             after = self.source.apply(given)
-        return self.runner.receive(), {weight: after[weight] for weight in given}
+        return answer.result(), {weight: after[weight] for weight in given}
 
     def _update_error(
         self, actual: Arrays, after: Arrays, before: Arrays, count: int
@@ -203,8 +206,8 @@ class Check:
             raise UnportableError(f"once constrained, the values of {name} differ by {error:.1e}")
 
     def _penalties(self) -> None:
-        self.runner.ask(WrittenPort.penalty)
-        expected, actual = self.source.penalty(), self.runner.receive()
+        answer = self.runner.ask(WrittenPort.penalty)
+        expected, actual = self.source.penalty(), answer.result()
         errors = steps.own_scale_errors(actual.gradients, self.port.as_ported(expected.gradients))
         errors["the weights"] = tolerances.relative_error(actual.loss, expected.loss)
         name, error = steps.worst(errors)

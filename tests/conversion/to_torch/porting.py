@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -26,8 +27,17 @@ VERSIONS = {"keras3": keras, "keras2": tf_keras}
 @contextlib.contextmanager
 def this_process(framework):
     """Stands in for `worker.process`, which would import the framework again for every model."""
-    requests, server = [], worker.Server(framework)
-    yield worker.Runner(requests.append, lambda: server.answer(requests.pop(0)))
+    server = worker.Server(framework)
+
+    def send(request):
+        answer = Future()
+        try:
+            answer.set_result(server.answer(request))
+        except Exception as error:
+            answer.set_exception(error)
+        return answer
+
+    yield worker.Runner(send)
 
 
 @dataclass
