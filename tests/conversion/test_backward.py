@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchvision.ops import StochasticDepth
 
+from ports.conversion import trials
 from ports.ops.elementwise import Elementwise, Guarded
 from ports.ops.noise import Noise
 from ports.ops.norm import BatchNorm
@@ -312,3 +313,18 @@ def test_a_query_that_may_attend_to_nothing_gets_zeros(forward):
         y = ported.model([given, tf.constant(bias)])
     np.testing.assert_allclose(y, expected.detach(), atol=1e-5, equal_nan=False)
     np.testing.assert_allclose(tape.gradient(y, given), leaf.grad, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize(("normalises_vectors", "rows"), [(False, 2), (True, 3)])
+def test_a_costly_model_is_trained_on_the_fewest_rows_that_show_a_fault(
+    normalises_vectors, rows, monkeypatch
+):
+    monkeypatch.setattr(trials, "LARGE_MODEL", 0)
+    monkeypatch.setattr(trials, "BATCH_COST", 0)
+    last = nn.BatchNorm1d(4) if normalises_vectors else nn.Identity()
+    parts = [nn.Conv1d(2, 3, 3), nn.BatchNorm1d(3), reversal(), nn.Flatten(), nn.Linear(9, 4), last]
+    with mock.patch.object(trials, "ordinary", wraps=trials.ordinary) as ordinary:
+        ported = convert(nn.Sequential(*parts), input_shape=(2, 5))
+    (batch,) = ordinary.call_args.args[0]
+    assert len(batch.arrays[0]) == rows
+    assert differences(ported) == {("custom_gradient", "2")}
