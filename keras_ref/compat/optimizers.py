@@ -23,7 +23,7 @@ class TorchOptimizer(keras.optimizers.Optimizer):
     def build(self, variables: list[keras.Variable]) -> None:
         if not self.built:
             super().build(variables)
-            self.rates = [1 + (id(variable) in self.doubled) for variable in variables]
+            self.rates = [2 if id(variable) in self.doubled else 1 for variable in variables]
             self.slots = [
                 [self.add_variable_from_reference(variable, name) for name in self.slot_names]
                 for variable in variables
@@ -65,7 +65,7 @@ class TorchSGD(TorchOptimizer):
     def __init__(
         self, learning_rate: Any, *, momentum: float = 0.0, nesterov: bool = False, **kwargs: Any
     ):
-        super().__init__(learning_rate, ["momentum_buffer"] * bool(momentum), **kwargs)
+        super().__init__(learning_rate, ["momentum_buffer"] if momentum else [], **kwargs)
         self.momentum, self.nesterov = momentum, nesterov
 
     def direction(self, gradient: Any, *slots: Any) -> Any:
@@ -89,7 +89,8 @@ class TorchAdam(TorchOptimizer):
         amsgrad: bool = False,
         **kwargs: Any,
     ):
-        super().__init__(learning_rate, ["mean", "square", *["largest"] * amsgrad], **kwargs)
+        slots = ["mean", "square", "largest"] if amsgrad else ["mean", "square"]
+        super().__init__(learning_rate, slots, **kwargs)
         self.beta_1, self.beta_2, self.epsilon, self.amsgrad = beta_1, beta_2, epsilon, amsgrad
 
     def direction(self, gradient: Any, *slots: Any) -> Any:
@@ -114,13 +115,17 @@ class TorchRMSprop(TorchOptimizer):
         centered: bool = False,
         **kwargs: Any,
     ):
-        super().__init__(
-            learning_rate, ["square", *["buffer"] * bool(momentum), *["mean"] * centered], **kwargs
-        )
+        slots = ["square"]
+        if momentum:
+            slots.append("buffer")
+        if centered:
+            slots.append("mean")
+        super().__init__(learning_rate, slots, **kwargs)
         self.rho, self.epsilon, self.momentum, self.centered = rho, epsilon, momentum, centered
 
     def direction(self, gradient: Any, *slots: Any) -> Any:
-        self.average(square := slots[0], ops.square(gradient), self.rho)
+        square = slots[0]
+        self.average(square, ops.square(gradient), self.rho)
         if self.centered:
             self.average(slots[-1], gradient, self.rho)
             square = square - ops.square(slots[-1])

@@ -134,6 +134,7 @@ TORCH_SETUPS = [
     (optim.Adadelta, None),
     (P(optim.Adadelta, weight_decay=0.1), None),
     (optim.Adamax, None),
+    (P(optim.NAdam, momentum_decay=0), None),  # a zero that is not the default
     (optim.NAdam, None),
     (P(optim.SGD, lr=0.1, momentum=0.9), P(lr_scheduler.StepLR, step_size=5, gamma=0.5)),
     (optim.Adam, P(lr_scheduler.MultiStepLR, milestones=[4, 9], gamma=0.5)),

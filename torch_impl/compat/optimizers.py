@@ -20,9 +20,11 @@ class KerasSGD(torch.optim.SGD):
     def rescale(self: Any, *_: Any) -> None:
         for group in self.param_groups:
             group["lr"] = max(group["lr"], 1e-20)  # at zero, the momentum still moves the weights
-            ratio, group["last_lr"] = group.get("last_lr", 1.0) / group["lr"], group["lr"]
-            for parameter in group["params"] if ratio != 1 else ():
-                self.state[parameter].get("momentum_buffer", torch.ones(())).mul_(ratio)
+            ratio = group.get("last_lr", 1.0) / group["lr"]
+            group["last_lr"] = group["lr"]
+            for parameter in group["params"]:
+                if ratio != 1 and "momentum_buffer" in self.state[parameter]:
+                    self.state[parameter]["momentum_buffer"].mul_(ratio)
 
 
 class KerasAdam(torch.optim.Adam):
@@ -54,8 +56,11 @@ class KerasRMSprop(torch.optim.RMSprop):
 
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            names = ["square_avg", *["grad_avg"] * group["centered"]]
-            names += ["momentum_buffer"] * bool(group["momentum"])
+            names = ["square_avg"]
+            if group["centered"]:
+                names.append("grad_avg")
+            if group["momentum"]:
+                names.append("momentum_buffer")
             for parameter in (p for p in group["params"] if p.grad is not None):
                 square, *others = moments(self, parameter, *names)
                 gradient, alpha = parameter.grad, group["alpha"]

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,9 +17,24 @@ from ports.frameworks.opened import Compiled
 from ports.frameworks.structures import flatten, mapped
 from ports.graph.core import Graph
 from ports.graph.training import LossKind, Setup, Term
+from ports.ops.activation import Activation
 from ports.ops.augmentation import Augmentation
 from ports.ops.noise import Noise
 from ports.report.causes import Cause
+
+
+class Surprise(NamedTuple):
+    """Where `fit` does not do what the layers say."""
+
+    cause: Cause
+    clause: str
+
+
+class BatchKeys(NamedTuple):
+    """Those of a dict of inputs, and of a dict of targets, in the order of the flat lists."""
+
+    inputs: list[str]
+    targets: list[str]
 
 
 class Training:
@@ -95,31 +110,29 @@ class Training:
             terms, record, losses.penalties(self.weights), losses.constraints(self.weights)
         )
 
-    def keys(self) -> tuple[list[str], list[str]]:
-        """Those of a dict of inputs, and of a dict of targets, in the order of the flat lists."""
+    def keys(self) -> BatchKeys:
         structure, inputs = self.source.structure, self.source.inputs
         keys = {}
         if isinstance(structure, dict):
             keys = {id(value): key for key, value in structure.items()}
         outputs = self.graph.output_keys or getattr(self.model, "output_names", None) or ()
-        return [keys.get(id(value), value.name) for value in inputs], list(outputs)
+        return BatchKeys([keys.get(id(value), value.name) for value in inputs], list(outputs))
 
     def masked(self) -> list[bool]:
         """For each output, whether Keras leaves its masked steps out of the loss."""
         return [getattr(y, "_keras_mask", None) is not None for y in flatten(self.outputs)]
 
-    def surprises(self) -> Iterator[tuple[Cause, str]]:
-        """Where `fit` does not do what the layers say: each cause, and a clause about it."""
+    def surprises(self) -> Iterator[Surprise]:
         model = self.model
         if getattr(model, "_is_compiled", False):  # only Keras 2 has this
             then = model._compiled_trainable_state
             if changed := [layer.name for layer, was in then.items() if layer.trainable != was]:
                 clause = f"`fit` ignores that {changed[0]}.trainable was set after `compile`"
-                yield Cause.FROZEN, clause
+                yield Surprise(Cause.FROZEN, clause)
         is_random = any(isinstance(node.op, Noise | Augmentation) for node in self.graph.nodes)
         if is_random and not getattr(model, "_call_has_training_arg", True):
             clause = "`fit` leaves dropout off, as the model's `call` takes no `training`"
-            yield Cause.DROPOUT, clause
+            yield Surprise(Cause.DROPOUT, clause)
 
     @contextmanager
     def running(self, eagerly: bool = False, in_graph: bool = False) -> Iterator[Learner]:
@@ -136,16 +149,17 @@ class Training:
         """A loss finds the logits behind some softmaxes only in a graph, which `fit` builds."""
         if getattr(self.model, "run_eagerly", False):
             return False
-        heads = (getattr(y.node and y.node.op, "name", None) for y in self.graph.outputs)
-        return any(
-            head in ("softmax", "sigmoid") and not hasattr(output, "_keras_logits")
-            for head, output in zip(heads, flatten(self.outputs), strict=True)
-        )
+        for value, output in zip(self.graph.outputs, flatten(self.outputs), strict=True):
+            op = value.node.op if value.node else None
+            has_head = isinstance(op, Activation) and op.name in ("softmax", "sigmoid")
+            if has_head and not hasattr(output, "_keras_logits"):
+                return True
+        return False
 
     def _pack(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[Any, Any]:
         by_input = dict(zip(self.source.inputs, map(tf.constant, inputs), strict=True))
         remaining = map(tf.constant, targets)
-        x = tf.nest.map_structure(by_input.__getitem__, self.source.structure)
+        x = tf.nest.map_structure(lambda value: by_input[value], self.source.structure)
         return x, mapped(lambda _: next(remaining, None), self.outputs)
 
 

@@ -24,7 +24,7 @@ def teaching(
     if any(term and masked for term, masked in zip(setup.terms, training.masked(), strict=True)):
         raise UnportableError("Keras leaves the steps that its output masks out of the loss")
     if surprise := next(training.surprises(), None):
-        raise UnportableError(surprise[1])
+        raise UnportableError(surprise.clause)
     setup.terms = training.applied_terms()
     # The graph that `fit` builds adds the offset in another order, which shows near 1.
     in_graph = any(term and term.log_offset for term in setup.terms)

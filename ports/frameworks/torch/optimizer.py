@@ -78,7 +78,7 @@ def _kind(optimizer: torch.optim.Optimizer, lenient: bool) -> OptimizerKind:
 
 def _plain(setting: Any) -> Any:
     """PyTorch takes some settings as tensors too."""
-    return setting.item() if isinstance(setting, torch.Tensor | np.generic) else setting
+    return setting.item() if isinstance(setting, torch.Tensor) else setting
 
 
 def _shared_settings(groups: list[dict[str, Any]]) -> dict[str, Any]:
