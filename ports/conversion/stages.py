@@ -15,6 +15,7 @@ from ports.frameworks.adapter import ADAPTERS
 from ports.graph.core import Graph, Unsupported
 from ports.graph.training import Parts
 from ports.report.result import Report
+from ports.sources.constructor import add_initializers, constructor_of
 from ports.sources.given import Given
 from ports.sources.reading import graph_of
 
@@ -41,6 +42,7 @@ def write_verified(
     with effects.stateless(source, given):
         graph = graph_of(source, given)
         _refuse_unsupported(graph, adapter.way_around_unsupported)
+    opened.not_compared += add_initializers(graph, opened.model, constructor_of(opened))
     port = ADAPTERS[target.framework].write_port(graph, target.draft, target.keep_layout)
     runner.folder = target.draft
     cases = Cases(source, port.plan, given)

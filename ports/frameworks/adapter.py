@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from ports.frameworks.construction import Construction
+    from ports.frameworks.constructor import Constructor, FindConstructor
     from ports.frameworks.learner import Learner, Teacher
     from ports.frameworks.loaded import LoadedPort, PortFunctions
     from ports.frameworks.onnx import Exporter, Names
@@ -56,6 +57,11 @@ class Adapter(Protocol[OwnSource]):
     # Reading it. Each attempt is a series of shapes to trace at, best first.
 
     def read_graph(self, source: OwnSource, attempts: Iterable[Iterator[Shapes]]) -> Graph: ...
+
+    def add_initializers(
+        self, graph: Graph, model: Any, constructor: Constructor | None, find: FindConstructor
+    ) -> list[str]:
+        """Those that reading did not give. `find` is for parts of the model. Gives assumptions."""
 
     def read_signature(self, source: OwnSource, attempts: Iterable[Iterator[Shapes]]) -> Signature:
         """Also for a model whose ops cannot be read."""

@@ -2,7 +2,7 @@
 
 import inspect
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -24,8 +24,8 @@ class Construction(Protocol):
     def copied(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Arguments that a constructor may change."""
 
-    def watching(self) -> AbstractContextManager[Any]:
-        """Around a construction, to record what the framework would forget."""
+    def watched(self, make: Callable[[], Any]) -> Any:
+        """Makes a model, and records what the framework would forget of that."""
 
     def without_values(self) -> AbstractContextManager[Any]:
         """Around a construction whose weights need only shapes."""

@@ -1,9 +1,9 @@
 """A model that is named as `file.py:name`."""
 
+import functools
 import inspect
 import sys
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -40,8 +40,7 @@ def open_code(reference: str, arguments: Arguments, flag: str) -> Opened:
 
     for chosen in choices:
         try:
-            with _watching():
-                model = make(**_with_new_lists(chosen))
+            model = _watched(functools.partial(make, **_with_new_lists(chosen)))
             opened = Opened(model, trained=False, maker=item, make_again=make, args=chosen)
         except PortsError as failure:
             failures.append(failure)
@@ -53,11 +52,11 @@ def open_code(reference: str, arguments: Arguments, flag: str) -> Opened:
     raise PortsError(f"{reference} makes models of both frameworks.")
 
 
-def _watching() -> AbstractContextManager[None]:
+def _watched(make: Callable[[], Any]) -> Any:
     """A PyTorch model forgets how it was made, and making a big one again is dear."""
     if "torch" not in sys.modules:
-        return nullcontext()
-    return ADAPTERS[Framework.TORCH].construction().watching()
+        return make()
+    return ADAPTERS[Framework.TORCH].construction().watched(make)
 
 
 def _with_new_lists(item: Any) -> Any:

@@ -1,44 +1,16 @@
-"""How a source model is made again, as it is or with other arguments."""
+"""How a source model was made: its arguments, its modules' settings, and its initial weights."""
 
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-from ports.errors import ModelError, PortsError, explained, users_code
+from ports.errors import PortsError
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.construction import Construction, Settings, named_parameters
-from ports.frameworks.host import unnoticed
+from ports.frameworks.constructor import Constructor
 from ports.frameworks.opened import Opened
 from ports.graph.core import Graph, ModuleCall
 from ports.sources.arguments import find_arguments
-
-
-@dataclass
-class Constructor:
-    arguments: dict[str, object]  # the source's, in the signature's order, with the defaults
-    framework: Construction
-    maker: Callable[..., Any]
-    passed: dict[str, object]  # what `maker` is called with
-    # A model of these arguments whose construction was watched. It may have no values.
-    watched: Any = field(default=None, repr=False)
-
-    def make(self, **changes: object) -> Any:
-        """A new model. Raises `PortsError` or `ModelError` where the user's code fails."""
-        with unnoticed():
-            with explained("The model's arguments cannot be copied"):
-                arguments = self.framework.copied(self.passed | changes)
-            with users_code(), self.framework.watching():
-                return self.maker(**arguments)
-
-    def sketch(self, **changes: object) -> Any:
-        """The same without the weights' values, where the user's code can do without them."""
-        try:
-            with self.framework.without_values():
-                return self.make(**changes)
-        except (PortsError, ModelError):
-            return self.make(**changes)
 
 
 def constructor_of(opened: Opened) -> Constructor | None:
@@ -61,7 +33,15 @@ def constructor_of(opened: Opened) -> Constructor | None:
         return None
     passed, watched = found
     arguments = _with_defaults(framework, kind, passed)
-    return Constructor(arguments, framework, trial.maker, passed, watched)
+    shown = framework.outline(watched).values()
+    known = {*opened.args, *vars(opened.model)}
+    defaults = {name: value for name, value in arguments.items() if name not in known}
+    assumed = [
+        name
+        for name, value in defaults.items()
+        if isinstance(value, bool) or (isinstance(value, float) and value not in shown)
+    ]
+    return Constructor(arguments, framework, trial.maker, passed, watched, assumed)
 
 
 def settings_of(model: Any) -> dict[str | int, Settings]:
@@ -85,6 +65,15 @@ def add_settings(graph: Graph, model: Any, constructor: Constructor | None = Non
     for scope in dict.fromkeys(scope for node in graph.nodes for scope in node.origin.scopes):
         call = graph.module_calls.setdefault(scope, ModuleCall())
         call.settings = dict(settings.get(framework.key_of(scope), {}))
+
+
+def add_initializers(graph: Graph, model: Any, constructor: Constructor | None) -> list[str]:
+    """Fill in each weight's initialiser, and note what is unknown. Gives what was only assumed.
+
+    The model is the source, or one that the source's constructor made with other arguments.
+    """
+    adapter = ADAPTERS[Opened(model).framework]
+    return adapter.add_initializers(graph, model, constructor, lambda m: constructor_of(Opened(m)))
 
 
 def _construction(model: Any) -> Construction:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from ports.frameworks.construction import Construction
+    from ports.frameworks.constructor import Constructor, FindConstructor
     from ports.frameworks.keras.run import Source
     from ports.frameworks.learner import Learner, Teacher
     from ports.frameworks.loaded import LoadedPort, PortFunctions
@@ -67,6 +68,11 @@ class KerasAdapter:
         if graph.signature.unfollowed:
             raise PortsError(graph.signature.unfollowed, FIX_THE_SIZE)
         return graph
+
+    def add_initializers(
+        self, graph: Graph, model: Any, constructor: Constructor | None, find: FindConstructor
+    ) -> list[str]:
+        return []  # its layers keep them, so they were read with the weights
 
     def read_signature(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Signature:
         return self._best_graph(source, attempts).signature

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -25,7 +25,6 @@ OF_KERAS = re.compile(r"(tf_)?keras\.src\.")
 # Keras chooses these attributes, or changes them when a layer is built or compiled.
 NOT_FROM_ARGUMENTS = re.compile(r"^_|^(name|build|call|loss)$|axis|axes|seed|_execution$|^jit_")
 
-watching = nullcontext
 without_values = nullcontext  # a subclassed model has no weights until it is called
 
 
@@ -37,6 +36,10 @@ def make_like(model: Any, /, **arguments: Any) -> Any:
     made = type(model)(**arguments)
     setattr(made, "name" if keras_version(model) == 3 else "_name", model.name)
     return made
+
+
+def watched(make: Callable[[], Any]) -> Any:
+    return make()
 
 
 def copied(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from ports.frameworks import writing
 from ports.frameworks.keras import initializers
 
 NAME, MODEL = Name("name"), Name("model")
+DRAW = Name("draw_weights")  # which `load` has no use for
 UNNAMED_INPUTS = ("", "input", "args")
 
 
@@ -109,6 +110,10 @@ class BuildFunction(LayerFunction):
         self.plans, self.graph = plans, plans[0].graph
         super().__init__(templates, templates.root)
         self.reserved.add(MODEL.text)
+        starts = [initializers.rules(each) for each in self.template.instances]
+        self.initialize = initializers.function(templates.table.common_body(starts))
+        # `load_model` works for classes too, but warns of each layer that has no `build` method.
+        self.is_used_to_load = any(template.block.is_class for template in templates.inner)
 
     @functools.cached_property
     def input_names(self) -> list[str]:
@@ -123,7 +128,7 @@ class BuildFunction(LayerFunction):
         return tree.FormattedString(tuple(parts)) if parts[1:] else parts[0]
 
     def code(self) -> tree.Function:
-        block, keys, table = self.block, self.graph.output_keys, self.templates.table
+        block, keys = self.block, self.graph.output_keys
         inputs = self._inputs()
         if len(block.outputs) == 1 and block.names.get(block.outputs[0], "x") in SHORT_NAMES:
             block.names[block.outputs[0]] = "outputs"
@@ -131,13 +136,18 @@ class BuildFunction(LayerFunction):
         model = call("keras.Model", _one_or_list(block.inputs), outputs, name=self.template.name)
         *body, last = self.body(model)
         assert isinstance(last, Return)
-        starts = [initializers.initialize(self.templates, each) for each in self.template.instances]
-        if start := table.common_body(starts):
-            body += Assign(MODEL, last.value), *start
+        parameters = self.parameters()
+        if self.initialize:
+            given = (Name(parameter.name) for parameter in self.initialize.parameters)
+            start: tree.Statement = Evaluate(call(self.initialize.name, *given))
+            if self.is_used_to_load:
+                parameters.append(tree.Parameter(DRAW.text, Name("bool"), Literal(True)))
+                start = tree.If(DRAW, (start,))
+            body += Assign(MODEL, last.value), start
             last = Return(MODEL)
         about = f"A new model: {writing.signature(self.plans[0], self.input_names)}."
         return tree.Function(
-            "build", tuple(self.parameters()), (*inputs, *body, last), Name("keras.Model"), about
+            "build", tuple(parameters), (*inputs, *body, last), Name("keras.Model"), about
         )
 
     def _inputs(self) -> list[tree.Statement]:
@@ -160,10 +170,10 @@ class BuildFunction(LayerFunction):
     def loader(self) -> tree.Function:
         file = HERE / "model.keras"
         body: tree.Body = (Return(call("keras.saving.load_model", file)),)
-        if any(template.block.is_class for template in self.templates.inner):
-            # `load_model` works too, but warns of each layer that has no `build` method.
+        if self.is_used_to_load:
+            options = {DRAW.text: False} if self.initialize else {}
             body = (
-                Assign(MODEL, call("build")),
+                Assign(MODEL, call("build", **options)),
                 Evaluate(MODEL.method("load_weights", file)),
                 Return(MODEL),
             )

@@ -16,7 +16,6 @@ from ports.codegen.program import (
     BUFFER,
     MAX_WRITTEN_CONSTANT,
     MEMBER,
-    PARAMETER,
     Block,
     Member,
     Tensor,
@@ -82,7 +81,9 @@ def draft(graph: Graph, keep_layout: bool) -> Draft:
     constants, file = Constants(), source_file(class_name(graph.name, "Model"))
     plans, models = writing.folded(graph, functools.partial(_lower, constants, keep_layout))
     state_shapes(plans, models)
-    templates = Templates(models, classes.dialect({*file.taken_names, CHECK_SIZES}))
+    templates = Templates(
+        models, classes.dialect({*file.taken_names, CHECK_SIZES, initializers.FUNCTION})
+    )
     code: list[tree.Statement] = []
     if graph.signature.conditions:
         code.append(templates.table.common([*map(_checking_class, plans)]))
@@ -90,6 +91,8 @@ def draft(graph: Graph, keep_layout: bool) -> Draft:
         definition = classes.LayerClass if template.block.is_class else LayerFunction
         code.append(definition(templates, template).code())
     build = BuildFunction(templates, plans)
+    if build.initialize:
+        code.append(build.initialize)
     return Draft(plans[0], templates, constants, file, [*code, build.code(), build.loader()])
 
 
@@ -150,9 +153,7 @@ def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
     for member in plan.members.values():
         if member.kind == BUFFER:
             member.arguments = [tree.argument(member.part, _constant(constants, member), True)]
-        elif member.kind == PARAMETER:
-            initializer = initializers.of_parameter(member.tensors[""])
-            member.arguments.insert(1, tree.argument("initializer", initializer))
+    graph.notes += initializers.add_arguments(plan.members.values())
 
 
 def _constant(constants: Constants, member: Member) -> Expression:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from ports.frameworks.construction import Construction
+    from ports.frameworks.constructor import Constructor, FindConstructor
     from ports.frameworks.learner import Learner, Teacher
     from ports.frameworks.loaded import LoadedPort, PortFunctions
     from ports.frameworks.onnx import Exporter, Names
@@ -66,6 +67,13 @@ class TorchAdapter:
         from ports.frameworks.torch import read
 
         return read.read(source, attempts)
+
+    def add_initializers(
+        self, graph: Graph, model: Any, constructor: Constructor | None, find: FindConstructor
+    ) -> list[str]:
+        from ports.frameworks.torch import read_initializers
+
+        return read_initializers.add_initializers(graph, model, constructor, find)
 
     def read_signature(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Signature:
         from ports.frameworks.torch import read

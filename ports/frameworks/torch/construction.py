@@ -3,7 +3,7 @@
 import copy
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -13,10 +13,13 @@ from torch import nn
 
 from ports.frameworks.construction import Outline, Settings, numbers_in, settings_among
 from ports.frameworks.torch.copies import Detaching
+from ports.frameworks.torch.draws import DrawListener
+from ports.frameworks.torch.load import unwrapped
 from ports.graph.core import Origin
 
 PLUMBING: tuple[str, ...] = ()
-SETTINGS = "_ports_settings"  # an attribute of the module, so that its copies have them too
+# The records are attributes of the module, so that its copies have them too.
+SETTINGS, DRAWS = "_ports_settings", "_ports_draws"
 
 
 def is_stock(model: nn.Module) -> bool:
@@ -32,8 +35,23 @@ def copied(arguments: dict[str, Any]) -> dict[str, Any]:
         return copy.deepcopy(arguments)
 
 
+def watched(make: Callable[[], Any]) -> Any:
+    """The model that `make` gives, in which each module has a record of how it was made."""
+    with _recording_settings(), DrawListener() as listener:
+        model = make()
+    if not isinstance(model, nn.Module):
+        return model
+    for module in model.modules():
+        vars(module)[DRAWS] = {
+            name: listener.checked_draw(parameter)
+            for name, parameter in module.named_parameters(recurse=False)
+            if not nn.parameter.is_lazy(parameter)
+        }
+    return unwrapped(model)
+
+
 @contextmanager
-def watching() -> Iterator[None]:
+def _recording_settings() -> Iterator[None]:
     """Every constructor calls `Module.__init__`, which then finds the arguments on the stack."""
     original = nn.Module.__init__
 

@@ -37,6 +37,12 @@ def on_the_cpu(model: nn.Module) -> nn.Module:
     return copied.cpu().float()
 
 
+def without_values(model: nn.Module) -> nn.Module:
+    """A copy whose parameters have only shapes."""
+    shapes = {id(p): nn.Parameter(torch.empty(p.shape, device="meta")) for p in model.parameters()}
+    return _copy(model, shapes)
+
+
 def _copy(model: nn.Module, parameters: dict[int, Any]) -> nn.Module:
     with Detaching():
         return copy.deepcopy(model, parameters)
