@@ -1,181 +1,220 @@
-"""A Keras model against a PyTorch model, layer by layer."""
+"""A Keras model against a PyTorch model: layer by layer, on whose weights, and then in training."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from ports import sources, tolerances
+from ports.comparison.models.both import BothModels
 from ports.comparison.models.findings import Findings, Mismatch
-from ports.comparison.models.outputs import Outputs, closest, is_unexplained
-from ports.comparison.models.twins import Reading, Twins
+from ports.comparison.models.matching import Matching
+from ports.comparison.models.outputs import (
+    Counterexample,
+    OutputComparison,
+    best_adapters,
+    explains_outputs,
+)
+from ports.comparison.models.sides import Sides
 from ports.comparison.models.walk import Walk
 from ports.comparison.options import Options
-from ports.comparison.training.causes import initial_scales
+from ports.comparison.training.initial_scales import compare_initial_scales
 from ports.comparison.training.mode import TrainingMode
-from ports.comparison.training.setups import compare_steps
+from ports.comparison.training.setups import compare_setups
 from ports.errors import ModelError
 from ports.framework import Framework
-from ports.graph.core import Unsupported
+from ports.graph.core import Graph, Op, Unsupported
 from ports.ops.noise import ALWAYS_DROPS, Noise
+from ports.ops.norm import BatchNorm
 from ports.report.causes import Cause, Scope
-from ports.report.result import Endpoint, Report
+from ports.report.result import Endpoint, Finding, Report
 from ports.sources.given import Given
 
 
-def twins_of(
-    first: sources.Opened, second: sources.Opened, given: Given, names: dict[str, str]
-) -> Twins:
-    torch_first = first.framework is Framework.TORCH
-    keras, torch = (second, first) if torch_first else (first, second)
-    return Twins(keras, torch, given, torch_first, names)
-
-
-def compare_layers(twins: Twins, port: Framework, options: Options) -> Report:
-    """`port` is the framework of the second model."""
-    reading = twins.read(twins.cases[1].arrays)
+def compare_layers(
+    original: sources.Opened, port: sources.Opened, given: Given, options: Options
+) -> Report:
+    models = BothModels(original, port, given, options.layer_map)
+    if options.data and original.framework is Framework.TORCH:
+        for_keras = models.follower.adapters[0].undo_layout(options.data.x)
+        options = replace(options, data=replace(options.data, x=for_keras))
+    matching = models.match(models.sample.arrays)
     if options.parts.optimizer:
-        return _compare_training(twins, reading, port, options)
-    if not reading.weights_differ:
-        return diagnose(twins, reading, port, options)
+        return _compare_training(models, matching, options)
+    if matching.weights_differ:
+        return _compare_with_unlike_weights(models, matching, options)
+    return diagnose(models, matching, options)
 
-    without_weights = [side for side in (port, port.other) if not twins.opened[side].trained]
-    may_lend = bool(without_weights) if options.carry is None else options.carry
-    if may_lend and not _outputs_are_close(twins):
-        return _with_lent_weights(twins, reading, port, options, [*without_weights, port][0])
-    own = diagnose(twins, reading, port, options)
-    if own.agrees:  # a layer is folded into its neighbour
-        return own
+
+def _compare_with_unlike_weights(
+    models: BothModels, matching: Matching, options: Options
+) -> Report:
+    """Lend one model the other's weights where that is wanted, and else report the weights too."""
+    sides = (models.port, models.port.other)
+    untrained = [side for side in sides if not models.opened.of(side).trained]
+    borrower = untrained[0] if untrained else models.port
+    may_lend = bool(untrained) if options.carry is None else options.carry
+    if may_lend and not _outputs_are_close(models):
+        return _diagnose_with_lent_weights(models, matching, options, borrower)
+    report = diagnose(models, matching, options)
+    if report.agrees:  # a layer is folded into its neighbour
+        return report
     if may_lend:
-        return _with_lent_weights(twins, reading, port, options, [*without_weights, port][0])
+        return _diagnose_with_lent_weights(models, matching, options, borrower)
+
     # Only our copy of the PyTorch model takes other weights, to tell whether its code is right.
-    lent = _with_lent_weights(
-        twins, reading, port, replace(options, data=None, training=False), Framework.TORCH
-    )
-    said = {(finding.cause, finding.keras, finding.torch) for finding in own.findings}
-    own.findings += (f for f in lent.findings if (f.cause, f.keras, f.torch) not in said)
-    own.only_weights_differ = lent.agrees
-    return own
+    code_only = replace(options, data=None, training=False)
+    lent = _diagnose_with_lent_weights(models, matching, code_only, Framework.TORCH)
+    known = {(finding.cause, finding.keras, finding.torch) for finding in report.findings}
+    for finding in lent.findings:
+        if (finding.cause, finding.keras, finding.torch) not in known:
+            report.findings.append(finding)
+    report.only_weights_differ = lent.agrees
+    return report
 
 
-def _outputs_are_close(twins: Twins) -> bool:
-    case = twins.cases[1]
+def _outputs_are_close(models: BothModels) -> bool:
+    sample = models.sample
     try:
-        pairs = zip(case.outputs, twins.follower(case.arrays), strict=False)
+        outputs = models.follower(sample.arrays)
     except ModelError:
         return False
-    return all(closest(*pair)[0] <= tolerances.UNSTEADY_OUTPUTS for pair in pairs)
+    return all(
+        best_adapters(expected, actual).error(expected, actual) <= tolerances.UNSTEADY_OUTPUTS
+        for expected, actual in zip(sample.outputs, outputs, strict=False)
+    )
 
 
-def _with_lent_weights(
-    twins: Twins, reading: Reading, port: Framework, options: Options, borrower: Framework
+def _diagnose_with_lent_weights(
+    models: BothModels, matching: Matching, options: Options, borrower: Framework
 ) -> Report:
-    with twins.holding(twins.carry(reading, borrower), borrower):
-        report = diagnose(twins, reading, port, options)
-    report.carried = _lent(borrower)
+    with models.lending(matching.copy_weights(borrower), borrower):
+        report = diagnose(models, matching, options)
+    report.carried = _describe_loan(borrower)
     return report
 
 
-def _lent(borrower: Framework) -> str:
-    titles = borrower.label, borrower.other.label
-    return f"the {titles[0]} model was lent {titles[1]}'s, so only its code was compared."
+def _describe_loan(borrower: Framework) -> str:
+    lender = borrower.other
+    return f"the {borrower.label} model was lent {lender.label}'s, so only its code was compared."
 
 
-def _compare_training(twins: Twins, reading: Reading, port: Framework, options: Options) -> Report:
+def _compare_training(models: BothModels, matching: Matching, options: Options) -> Report:
     """Both start from Keras's weights."""
-    carried = _lent(Framework.TORCH) if reading.weights_differ else None
-    # Left to themselves, two models that have yet to take a step start from their own weights.
-    compiled = twins.opened[Framework.KERAS].compiled
-    at_the_start = compiled is not None and not (compiled.state and compiled.state[0].any())
-    without_weights = not twins.opened[Framework.TORCH].trained
-    initial = list(initial_scales(reading)) if carried and (at_the_start or without_weights) else []
-    with twins.holding(twins.carry(reading, Framework.TORCH), Framework.TORCH):
-        report = diagnose(twins, reading, port, replace(options, logits=True))
-        report.findings += initial
-        compare_steps(twins, reading, options.parts, options.batches, report)
-    report.carried = carried
+    weights_differ = matching.weights_differ
+    initial_findings = []
+    if weights_differ and _torch_has_initial_weights(models):
+        initial_findings = compare_initial_scales(matching)
+    with models.lending(matching.copy_weights(Framework.TORCH), Framework.TORCH):
+        report = diagnose(models, matching, replace(options, accept_logits=True))
+        report.findings += initial_findings
+        compare_setups(models, matching, options, report)
+    if weights_differ:
+        report.carried = _describe_loan(Framework.TORCH)
     return report
 
 
-def diagnose(twins: Twins, reading: Reading, port: Framework, options: Options) -> Report:
-    """`reading` is of the second case. Inputs on which the outputs differ get one of their own."""
-    report = Report(False)
-    report.inputs = [
-        Endpoint(ours.name, theirs.dtype, list(ours.shape), list(theirs.shape), list(feed.order))
-        for ours, theirs, feed in zip(
-            twins.graph.inputs, reading.graph.inputs, twins.feeds, strict=True
-        )
-    ]
-    walk = _walk(twins, reading, twins.cases[1].arrays, port, options.logits)
-    report.layers, report.findings = walk.layers, walk.findings.found
-    report.not_compared += [*walk.not_compared, *reading.alignment.doubts]
-    report.not_compared += (f"the steps between layers. {why.rstrip('.')}" for why in twins.unread)
-    if twins.unread and walk.lone:
-        names = sorted({node.origin.name for node in walk.lone})
-        report.not_compared.append(f"{', '.join(names)}, for which no partner was found")
+def _torch_has_initial_weights(models: BothModels) -> bool:
+    """That is taken to be so if it was given none, or if Keras has yet to take a step."""
+    if not models.opened.torch.trained:
+        return True
+    compiled = models.opened.keras.compiled
+    return compiled is not None and not (compiled.state and compiled.state[0].any())
 
-    outputs = Outputs(twins.cases, twins.follower, report)
-    outputs.compare(options.data, ("Keras", "PyTorch"))
-    if is_unexplained(report) and outputs.arrays:
-        _locate(twins, outputs, port, report)
-    outputs.conclude(options.logits, layers_agree=not (twins.unread or walk.not_compared))
+
+def diagnose(models: BothModels, matching: Matching, options: Options) -> Report:
+    """Compare the models with the weights that they now have. `matching` is of their sample."""
+    walk = _walk(models, matching, models.sample.arrays, options.accept_logits)
+    report = Report(
+        ok=False,
+        findings=walk.findings.found,
+        layers=walk.layers,
+        not_compared=_left_out_by(walk, models),
+        inputs=_describe_inputs(models, matching.graphs),
+    )
+
+    outputs = OutputComparison(models.cases, models.follower, report)
+    outputs.run(options.data, titles=(Framework.KERAS.label, Framework.TORCH.label))
+    if outputs.counterexample and not any(map(explains_outputs, report.findings)):
+        report.findings += _locate(models, outputs.counterexample)
+    walked_everything = not (models.unread_glue or walk.not_compared)
+    outputs.conclude(accept_logits=options.accept_logits, layers_agree=walked_everything)
+
     if options.training and all(finding.worked_around for finding in report.findings):
-        # With an optimizer, the gradients are compared step by step.
-        with_gradients = not options.parts.optimizer
-        TrainingMode(twins, reading, outputs.forms, report).compare(with_gradients)
+        training_mode = TrainingMode(models, matching, outputs.adapters, report)
+        # With an optimizer, the gradients are compared later, step by step.
+        training_mode.compare(with_gradients=not options.parts.optimizer)
     return report
 
 
-def _locate(twins: Twins, outputs: Outputs, port: Framework, report: Report) -> None:
-    """Go down the layers again, on the row where the outputs differ most."""
-    arrays = outputs.arrays
-    if not twins.graph.signature.admits([array.shape for array in arrays]):
-        return
-    walk = _walk(twins, twins.read(arrays), arrays, port, logits=True)
-    seen = f" That shows on inputs {outputs.about}." if outputs.about else ""
-    found = [finding for finding in walk.findings.found if finding.scope == Scope.INFERENCE]
-    found = [finding for finding in found if not finding.worked_around]
-    report.findings += (replace(finding, message=finding.message + seen) for finding in found)
+def _describe_inputs(models: BothModels, graphs: Sides[Graph]) -> list[Endpoint]:
+    inputs = zip(graphs.keras.inputs, graphs.torch.inputs, models.follower.adapters, strict=True)
+    return [
+        Endpoint(keras.name, torch.dtype, list(keras.shape), list(torch.shape), list(adapter.order))
+        for keras, torch, adapter in inputs
+    ]
+
+
+def _left_out_by(walk: Walk, models: BothModels) -> list[str]:
+    lines = walk.not_compared + walk.matching.alignment.doubts
+    lines += [f"the steps between layers. {why.rstrip('.')}" for why in models.unread_glue]
+    if models.unread_glue and walk.unpaired:
+        names = sorted({node.origin.name for node in walk.unpaired})
+        lines.append(f"{', '.join(names)}, for which no partner was found")
+    return lines
+
+
+def _locate(models: BothModels, counterexample: Counterexample) -> list[Finding]:
+    """Go down the layers again, on inputs that show a difference which the sample did not."""
+    arrays = counterexample.arrays
+    if not models.keras_graph.signature.admits([array.shape for array in arrays]):
+        return []
+    walk = _walk(models, models.match(arrays), arrays, accept_logits=True)
+    remark = f" That shows on inputs {counterexample.about}." if counterexample.about else ""
+    return [
+        replace(finding, message=finding.message + remark)
+        for finding in walk.findings.found
+        if finding.scope is Scope.INFERENCE and not finding.worked_around
+    ]
 
 
 def _walk(
-    twins: Twins, reading: Reading, arrays: list[np.ndarray], port: Framework, logits: bool
+    models: BothModels, matching: Matching, arrays: list[np.ndarray], accept_logits: bool
 ) -> Walk:
-    findings = Findings(port, reading.layouts)
-    _check_modes(twins, reading, findings)
-    graphs, both = (twins.graph, reading.graph), (arrays, twins.follower.fed(arrays))
+    findings = Findings(models.port, matching.layouts)
+    for mismatch in _training_mode_mismatches(models.opened.torch, matching.graphs.torch):
+        findings.add(mismatch, near=mismatch.nodes)
+    inputs = Sides(arrays, models.follower.adapt_inputs(arrays))
     try:
-        walk = Walk(graphs, reading.alignment, both, findings, not twins.unread)
+        walk = Walk(matching, inputs, findings, compares_glue=not models.unread_glue)
     except ModelError as error:
-        walk = Walk(graphs, reading.alignment, both, findings, glue_is_read=False)
+        walk = Walk(matching, inputs, findings, compares_glue=False)
         walk.not_compared.append(f"the steps between layers, which cannot be run alone: {error}")
-    walk.run(reading.pairs, logits)
+    walk.run(accept_logits)
     return walk
 
 
-def _check_modes(twins: Twins, reading: Reading, findings: Findings) -> None:
-    opened = twins.opened[Framework.TORCH]
-    training = {
-        name for name, module in opened.model.named_modules() if module.training and opened.live
-    }
-    for node in reading.graph.nodes:
-        modal = isinstance(node.op, Noise) or getattr(node.op, "trains", False)
+def _training_mode_mismatches(torch: sources.Opened, graph: Graph) -> list[Mismatch]:
+    """Where the PyTorch model, as the user has it, acts as in training."""
+    in_training_mode = set()
+    if torch.live:
+        in_training_mode = {name for name, module in torch.model.named_modules() if module.training}
+    mismatches = []
+    for node in graph.nodes:
+        nodes = Sides(None, node)
+        module_name = node.origin.name if node.origin.layer else ""
         if node.op == Unsupported(ALWAYS_DROPS):
-            message, fix = (
-                "This dropout is active under eval() too.",
-                "Pass training=self.training.",
-            )
-            findings.add(Mismatch(Cause.TRAINING_MODE, message, None, node, fix), (None, node))
-        elif modal and (node.origin.name if node.origin.layer else "") in training:
+            message = "This dropout is active under eval() too."
+            fix = "Pass training=self.training."
+            mismatches.append(Mismatch(Cause.TRAINING_MODE, message, nodes, fix))
+        elif module_name in in_training_mode and _depends_on_mode(node.op):
             message = "The PyTorch model is in training mode, in which this layer acts otherwise."
-            findings.add(
-                Mismatch(
-                    Cause.TRAINING_MODE,
-                    message,
-                    None,
-                    node,
-                    "Call model.eval().",
-                    worked_around=True,
-                ),
-                (None, node),
+            fix = "Call model.eval()."
+            mismatches.append(
+                Mismatch(Cause.TRAINING_MODE, message, nodes, fix, worked_around=True)
             )
-            training = set()  # once is enough
+            in_training_mode.clear()  # once is enough
+    return mismatches
+
+
+def _depends_on_mode(op: Op) -> bool:
+    return isinstance(op, Noise) or (isinstance(op, BatchNorm) and op.trains)

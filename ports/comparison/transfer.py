@@ -1,4 +1,4 @@
-"""Filling a hand-written model with the weights of its twin."""
+"""Filling a hand-written model with the weights of its counterpart in the other framework."""
 
 import os
 from contextlib import nullcontext
@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ports import sources
-from ports.comparison import judged, read_map, title_of
-from ports.comparison.layers import diagnose, twins_of
-from ports.comparison.options import Options
+from ports.comparison.layers import diagnose
+from ports.comparison.models.both import BothModels
+from ports.comparison.options import LayerMap, Options, read_layer_map
+from ports.comparison.verdict import conclude
 from ports.errors import PortsError, listed
 from ports.files import new_file
 from ports.framework import KERAS_AND_TORCH, Framework
@@ -29,7 +30,7 @@ def transfer_weights(
     out: str | os.PathLike[str] | None = None,
     example: Any = None,
     input_shape: Any = None,
-    mapping: Any = None,
+    mapping: LayerMap = None,
     logits: bool = False,
     force: bool = False,
     **options: Any,
@@ -39,40 +40,54 @@ def transfer_weights(
     Raises `PortsError`, and changes nothing, unless every weight of the target can be filled. The
     report is of a comparison of the two afterwards.
     """
-    read = [source, target, example, mapping, *options.values()]
-    given_weights = {side for side in SUFFIXES if options.get(f"{side}_weights")}
-    destination = new_file(Path(out), force, read, of_weights=True) if out else nullcontext()
+    inputs = [source, target, example, mapping, *options.values()]  # `out` must not replace these
+    given_weights = {side for side in KERAS_AND_TORCH if options.get(f"{side}_weights")}
+    destination = new_file(Path(out), force, inputs, of_weights=True) if out else nullcontext()
     with borrowed(), destination as draft:
-        first, second = sources.open_two(source, target, options)
-        side = second.framework
-        if {first.framework, side} != set(KERAS_AND_TORCH):
-            raise PortsError("Weights are transferred between a Keras model and a PyTorch model.")
-        if not first.trained:
-            raise PortsError(
-                f"The source has no weights. Pass them with --{first.framework}-weights."
-            )
-        if second.live and side in given_weights:
-            raise PortsError("The target is filled from the source, so it takes no weights file.")
-        if not (out or second.live):
-            raise PortsError("The target is not a live model, so name a file to write with `out`.")
-        if out and not str(out).endswith(SUFFIXES[side]):
-            raise PortsError(f"The name of {out} must end in {' or '.join(SUFFIXES[side])}.")
+        giver, receiver = sources.open_two(source, target, options)
+        _check_models(giver, receiver, given_weights)
+        _check_destination(receiver, out)
+        models = BothModels(giver, receiver, Given(input_shape, example), read_layer_map(mapping))
+        receiver.live = False  # its mode says nothing of its weights
+        report = _transfer(models, draft, Options(accept_logits=logits))
+    report.not_compared[:0] = giver.not_compared
+    conclude(report, source, target, training=False)
+    return report
 
-        twins = twins_of(first, second, Given(input_shape, example), read_map(mapping))
-        reading = twins.read(twins.cases[1].arrays)
-        filled, receiver = twins.carry(reading, side), getattr(twins, side)
-        if unfilled := receiver.unfilled(filled):
-            raise PortsError(
-                "Nothing was transferred, since these weights of the target have no partner:",
-                *listed(unfilled, 30),
-                "`ports compare` shows how the two models differ.",
-            )
-        second.live = False  # its mode says nothing of its weights
-        with twins.holding(filled, side):
-            report = diagnose(twins, reading, side, Options(logits=logits))
-            if draft:
-                receiver.save_weights(draft)
-        receiver.assign(filled, for_good=True)
-    report.not_compared[:0] = first.not_compared
-    report.models = [title_of(source), title_of(target)]
-    return judged(report, training=False)
+
+def _check_models(
+    giver: sources.Opened, receiver: sources.Opened, given_weights: set[Framework]
+) -> None:
+    if {giver.framework, receiver.framework} != set(KERAS_AND_TORCH):
+        raise PortsError("Weights are transferred between a Keras model and a PyTorch model.")
+    if not giver.trained:
+        raise PortsError(f"The source has no weights. Pass them with --{giver.framework}-weights.")
+    if receiver.live and receiver.framework in given_weights:
+        raise PortsError("The target is filled from the source, so it takes no weights file.")
+
+
+def _check_destination(receiver: sources.Opened, out: str | os.PathLike[str] | None) -> None:
+    if not (out or receiver.live):
+        raise PortsError("The target is not a live model, so name a file to write with `out`.")
+    suffixes = SUFFIXES[receiver.framework]
+    if out and not str(out).endswith(suffixes):
+        raise PortsError(f"The name of {out} must end in {' or '.join(suffixes)}.")
+
+
+def _transfer(models: BothModels, draft: Path | None, options: Options) -> Report:
+    """The target keeps the weights only once the comparison and the saving have gone through."""
+    target = models.source(models.port)
+    matching = models.match(models.sample.arrays)
+    weights = matching.copy_weights(models.port)
+    if unfilled := target.unfilled(weights):
+        raise PortsError(
+            "Nothing was transferred, since these weights of the target have no partner:",
+            *listed(unfilled, 30),
+            "`ports compare` shows how the two models differ.",
+        )
+    with models.lending(weights, models.port):
+        report = diagnose(models, matching, options)
+        if draft:
+            target.save_weights(draft)
+    target.assign(weights, for_good=True)
+    return report

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,11 @@ if TYPE_CHECKING:
     import numpy as np
 
 FORMAT = 1
+
+
+def finite_or_none(error: float | None) -> float | None:
+    """An error as a report holds it, since JSON has no infinity."""
+    return float(error) if error is not None and math.isfinite(error) else None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
-"""The layers with weights, by which two graphs are laid side by side. The rest is glue."""
+"""Finding a graph's anchors, and the traits by which each is matched with the other graph's."""
 
 import functools
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from ports.comparison.models.normal_form import Stacked
+from ports.comparison.models.normal_form import QueryKeyValue
 from ports.graph.core import SIZE, Graph, Node, Op, Value, Weight
 from ports.ops.activation import Activation, PReLU
 from ports.ops.conv import Conv, ConvTranspose
@@ -15,9 +16,17 @@ from ports.ops.norm import BatchNorm, Norm
 from ports.ops.recurrent import Recurrent
 from ports.ops.shape import Join
 
-# These are aligned first. The others may be missing on one side, and are placed between them.
+# Major anchors are aligned first. The others, such as norms, are often missing on one side.
 MAJOR = Conv | ConvTranspose | Dense | Embedding | Recurrent
-QUERY_KEY_VALUE = ((0, 0), (1, 0), (1,))  # their roles in two matrix products
+ORDERED_ARITHMETIC = (Elementwise("Sub"), Elementwise("RealDiv"))
+SUM_AND_PRODUCT = (Elementwise("AddV2"), Elementwise("Mul"))
+# Which operands the query, the key and the value are in attention's two matrix products.
+QUERY_KEY_VALUE_OPERANDS = ((0, 0), (1, 0), (1,))
+MAX_ROUTE_OPERANDS = 4
+MAX_ROUTE_OPS = 3
+
+# A major anchor, or the index of one of the graph's inputs or outputs.
+Neighbour: TypeAlias = "Anchor | int"
 
 
 def weights_of(op: Op) -> dict[str, Weight | None]:
@@ -40,77 +49,122 @@ def weights_of(op: Op) -> dict[str, Weight | None]:
     return {}
 
 
+@dataclass(frozen=True)
+class Route:
+    """How a value travels to the next major anchor. It tells parallel branches apart."""
+
+    operands: tuple[int, ...] = ()  # which operand it is, of the first ops where that matters
+    ops: tuple[str, ...] = ()  # the first activations, sums, products and flips that it meets
+
+    def through(self, op: Op, operand: int) -> "Route":
+        """The route of a value that is this operand of `op`, whose result then takes `self`."""
+        operands = self.operands
+        if isinstance(op, QueryKeyValue):
+            operands = QUERY_KEY_VALUE_OPERANDS[operand]
+        elif isinstance(op, Join | MatMul | Einsum) or op in ORDERED_ARITHMETIC:
+            operands = (operand, *operands)
+
+        ops = self.ops
+        if isinstance(op, Activation) or (isinstance(op, Elementwise) and op in SUM_AND_PRODUCT):
+            ops = (op.name, *ops)
+        elif isinstance(op, Flip):
+            ops = ("flip", *ops)
+        return Route(operands[:MAX_ROUTE_OPERANDS], ops[:MAX_ROUTE_OPS])
+
+
 @dataclass(eq=False)
 class Anchor:
+    """A layer with weights, and its place in the data flow."""
+
     node: Node
-    # The nearest major anchors on each side, and the graph's inputs and outputs by their place.
-    before: set["Anchor | int"] = field(default_factory=set)
-    after: set["Anchor | int"] = field(default_factory=set)
-    role: tuple[int, ...] = ()  # which operand it is on its way to the next major anchor
-    follows: tuple[str, ...] = ()  # the first ops on that way
+    before: set[Neighbour] = field(default_factory=set)  # the nearest ones that feed it
+    after: set[Neighbour] = field(default_factory=set)  # the nearest ones that it feeds
+    route: Route = Route()  # of its result
+
+    @property
+    def name(self) -> str:
+        return self.node.origin.name
 
     @property
     def is_major(self) -> bool:
         return isinstance(self.node.op, MAJOR)
 
     @property
-    def family(self) -> str:
-        return "linear" if isinstance(self.node.op, Conv | Dense) else type(self.node.op).__name__
+    def family(self) -> type[Op]:
+        """Convolutions count as dense layers, since ports often swap a 1x1 convolution for one."""
+        op = self.node.op
+        return Dense if isinstance(op, Conv | Dense) else type(op)
+
+    @property
+    def main_weight(self) -> Weight | None:
+        weights = weights_of(self.node.op).values()
+        return next((weight for weight in weights if weight), None)
 
     @functools.cached_property
     def sizes(self) -> tuple[int, ...]:
         """The same for layers that can hold each other's weights."""
-        op = self.node.op
+        op, weight = self.node.op, self.main_weight
+        if weight is None:
+            assert isinstance(op, Norm)  # with neither scale nor shift
+            return op.sizes(self.node.inputs[0])
         if isinstance(op, Conv | Dense):
-            *window, inputs, outputs = op.kernel.array.shape
-            sides = (1, inputs * outputs) if getattr(op, "depthwise", False) else (inputs, outputs)
-            return *(n for n in window if n > 1), *sides
-        main = next(filter(None, weights_of(op).values()), None)
-        if isinstance(op, MAJOR) and main:
-            return main.array.shape
-        return (main.array.size,) if main else op.sizes(self.node.inputs[0])  # type: ignore[attr-defined]
+            *window, inputs, outputs = weight.array.shape
+            if isinstance(op, Conv) and op.depthwise:
+                inputs, outputs = 1, inputs * outputs
+            return (*(size for size in window if size > 1), inputs, outputs)
+        return weight.array.shape if self.is_major else (weight.array.size,)
 
     @functools.cached_property
-    def fingerprint(self) -> float:
+    def checksum(self) -> float:
         """Equal for equal weights, however their values are arranged."""
-        main = next(filter(None, weights_of(self.node.op).values()), None)
-        return float(f"{abs(main.array).sum(dtype=float):.6g}") if main else 0.0
+        if self.main_weight is None:
+            return 0.0
+        total = abs(self.main_weight.array).sum(dtype=float)
+        return float(f"{total:.6g}")
+
+    def is_like(self, other: "Anchor") -> bool:
+        return self.family == other.family and self.sizes == other.sizes
 
 
-def find(graph: Graph) -> list[Anchor]:
+def find_anchors(graph: Graph) -> list[Anchor]:
     """The graph's anchors, in data-flow order."""
     anchors = {node: Anchor(node) for node in graph.nodes if weights_of(node.op)}
-    sources: dict[Value, set[Anchor | int]] = {v: {place} for place, v in enumerate(graph.inputs)}
-    for node in graph.nodes:
-        reaching = set().union(*(sources.get(v, ()) for v in node.uses if v.dtype != SIZE))
-        if anchor := anchors.get(node):
-            anchor.before = reaching
-        sources |= dict.fromkeys(node.outputs, {anchor} if anchor and anchor.is_major else reaching)
-
-    sinks: dict[Value, set[Anchor | int]] = {v: {place} for place, v in enumerate(graph.outputs)}
-    ways: dict[Value, tuple[tuple[int, ...], tuple[str, ...]]] = {}
-    for node in reversed(graph.nodes):
-        reached = set().union(*(sinks.get(value, ()) for value in node.outputs))
-        role, follows = next((ways[v] for v in node.outputs if v in ways), ((), ()))
-        if anchor := anchors.get(node):
-            anchor.after, anchor.role, anchor.follows = reached, role, follows
-        if anchor and anchor.is_major:
-            reached, role, follows = {anchor}, (), ()
-        for place, value in enumerate(node.inputs if node.outputs[0].dtype != SIZE else ()):
-            sinks[value] = sinks.get(value, set()) | reached
-            ways[value] = _role(node.op, place, role), (*_kind(node.op), *follows)[:3]
+    _look_upstream(graph, anchors)
+    _look_downstream(graph, anchors)
     return list(anchors.values())
 
 
-def _role(op: Op, place: int, later: tuple[int, ...]) -> tuple[int, ...]:
-    if isinstance(op, Stacked):
-        return QUERY_KEY_VALUE[place]
-    ordered = isinstance(op, Join | MatMul | Einsum) or op in [
-        *map(Elementwise, ("Sub", "RealDiv"))
-    ]
-    return (place, *later)[:4] if ordered else later
+def _look_upstream(graph: Graph, anchors: dict[Node, Anchor]) -> None:
+    """Set each anchor's `before`."""
+    sources: dict[Value, set[Neighbour]] = {value: {i} for i, value in enumerate(graph.inputs)}
+    for node in graph.nodes:
+        upstream: set[Neighbour] = set()
+        for value in node.uses:
+            if value.dtype != SIZE:
+                upstream |= sources.get(value, set())
+        if anchor := anchors.get(node):
+            anchor.before = upstream
+            if anchor.is_major:
+                upstream = {anchor}
+        for value in node.outputs:
+            sources[value] = upstream
 
 
-def _kind(op: Op) -> tuple[str, ...]:
-    named = isinstance(op, Activation) or op in [*map(Elementwise, ("Mul", "AddV2"))]
-    return (op.name,) if named else ("Flip",) * isinstance(op, Flip)  # type: ignore[attr-defined]
+def _look_downstream(graph: Graph, anchors: dict[Node, Anchor]) -> None:
+    """Set each anchor's `after` and `route`."""
+    sinks: dict[Value, set[Neighbour]] = {value: {i} for i, value in enumerate(graph.outputs)}
+    routes: dict[Value, Route] = {}
+    for node in reversed(graph.nodes):
+        downstream: set[Neighbour] = set()
+        for value in node.outputs:
+            downstream |= sinks.get(value, set())
+        route = next((routes[value] for value in node.outputs if value in routes), Route())
+        if anchor := anchors.get(node):
+            anchor.after, anchor.route = downstream, route
+            if anchor.is_major:
+                downstream, route = {anchor}, Route()
+        if node.outputs[0].dtype == SIZE:  # no data flows through a size
+            continue
+        for operand, value in enumerate(node.inputs):
+            sinks[value] = sinks.get(value, set()) | downstream
+            routes[value] = route.through(node.op, operand)

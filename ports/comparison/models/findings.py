@@ -1,9 +1,8 @@
-"""What differences are called, and how they are worded."""
+"""Turning mismatches between nodes into the report's findings: named, placed, and with a fix."""
 
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,80 +12,104 @@ from ports.codegen.printer import printed
 from ports.codegen.program import MEMBER, Role, Step
 from ports.codegen.torch_emitter import TorchEmitter
 from ports.codegen.tree import Expression, Name, Variable, substituted
-from ports.comparison.models.arrangement import Layouts
+from ports.comparison.models.layouts import Layouts
+from ports.comparison.models.sides import Sides
 from ports.framework import Framework
 from ports.graph.core import Graph, Node, Value
 from ports.graph.orders import channels_first
 from ports.report.causes import Cause, Scope
-from ports.report.result import Finding
+from ports.report.result import Finding, finite_or_none
 
 TRAINING_CAUSES = (Cause.MOMENTUM, Cause.DROPOUT, Cause.FROZEN)
+NO_NODES = Sides(None, None)
 
 
 @dataclass(frozen=True)
 class Mismatch:
-    """A difference, at a node of each graph. A side with no node for it has None."""
+    """A difference between the two graphs."""
 
     cause: Cause
     message: str
-    keras: Node | None = None
-    torch: Node | None = None
+    nodes: Sides[Node | None] = NO_NODES  # None on a side that has no node for it
     fix: str = ""  # by default, to write the port's node as the original's is
-    worked_around: bool = False
+    worked_around: bool = False  # as in `Finding`
+
+    @property
+    def scope(self) -> Scope:
+        return Scope.TRAINING if self.cause in TRAINING_CAUSES else Scope.INFERENCE
 
 
-@dataclass
 class Findings:
-    port: Framework  # the framework whose model is to be mended
-    layouts: tuple[Layouts, Layouts]
-    found: list[Finding] = field(default_factory=list)
-    _seen: set[Any] = field(default_factory=set)
+    """Collects the findings of one walk, each once."""
+
+    def __init__(self, port: Framework, layouts: Sides[Layouts]) -> None:
+        self.port = port  # the framework whose model is to be mended
+        self.layouts = layouts
+        self.found: list[Finding] = []
+        self._seen: set[tuple[Cause, Sides[str | None], str]] = set()
 
     def add(
-        self, cause: Mismatch, near: tuple[Any, Any], error: float | None = None, where: Any = None
+        self,
+        mismatch: Mismatch,
+        near: Sides[Node | None],
+        error: float | None = None,
+        error_map: np.ndarray | None = None,
     ) -> None:
-        """`near` stand in for a side where the cause has no node, or one without a name."""
-        nodes = cause.keras or near[0], cause.torch or near[1]
-        named = (
-            other if other and (not node or node.origin.is_between_layers) else node
-            for node, other in zip(nodes, near, strict=True)
+        """`near` are the layers at which it shows, or after which."""
+        names = Sides(
+            _name_for(mismatch.nodes.keras, near.keras), _name_for(mismatch.nodes.torch, near.torch)
         )
-        keras, torch = (node.origin.name if node else None for node in named)
-        # A layer of two parts, or glue that feeds two layers, would say the same twice.
-        key = cause.cause, keras, torch, cause.cause == Cause.PADDING or cause.message
-        if key in self._seen:
+        # A layer of two parts, or glue that feeds two layers, would say the same twice. So would
+        # padding that differs both before a layer and in it, though in other words.
+        wording = "" if mismatch.cause is Cause.PADDING else mismatch.message
+        if (mismatch.cause, names, wording) in self._seen:
             return
-        self._seen.add(key)
-        scope = Scope.TRAINING if cause.cause in TRAINING_CAUSES else Scope.INFERENCE
-        line = nodes[1].origin.place.removeprefix(f"{Path.cwd()}/") or None if nodes[1] else None
-        finite = (
-            error if error is not None and np.isfinite(error) and scope is Scope.INFERENCE else None
-        )
-        layer: Any = tuple(node.origin.name if node else None for node in near)
-        fix = cause.fix or self._fix(cause)
-        self.found.append(
-            Finding(
-                scope,
-                cause.cause,
-                keras,
-                torch,
-                cause.message,
-                fix,
-                line,
-                finite,
-                where if finite else None,
-                layer=layer,
-                worked_around=cause.worked_around,
-            )
-        )
+        self._seen.add((mismatch.cause, names, wording))
 
-    def _fix(self, cause: Mismatch) -> str:
-        to_torch = self.port == Framework.TORCH
-        right, wrong = (cause.keras, cause.torch) if to_torch else (cause.torch, cause.keras)
-        if right is None:
+        error = finite_or_none(error) if mismatch.scope is Scope.INFERENCE else None
+        finding = Finding(
+            scope=mismatch.scope,
+            cause=mismatch.cause,
+            keras=names.keras,
+            torch=names.torch,
+            message=mismatch.message,
+            fix=mismatch.fix or self._fix_by_copying(mismatch.nodes),
+            line=_line_of(mismatch.nodes.torch or near.torch),
+            error=error,
+            error_map=error_map if error else None,
+            layer=(_name(near.keras), _name(near.torch)),
+            worked_around=mismatch.worked_around,
+        )
+        self.found.append(finding)
+
+    def withdraw(self, findings: list[Finding]) -> None:
+        self.found = [finding for finding in self.found if finding not in findings]
+
+    def _fix_by_copying(self, nodes: Sides[Node | None]) -> str:
+        """How to give the port what the original has here."""
+        original = nodes.of(self.port.other)
+        if original is None:
             return f"Remove it from the {self.port.label} model."
-        code = _spelled(right, self.port, self.layouts[not to_torch])
-        return f"In {self.port.label}, {'write it as' if wrong else 'add'} `{code}`."
+        code = _spelled(original, self.port, self.layouts.of(self.port.other))
+        action = "write it as" if nodes.of(self.port) else "add"
+        return f"In {self.port.label}, {action} `{code}`."
+
+
+def _name(node: Node | None) -> str | None:
+    return node.origin.name if node else None
+
+
+def _name_for(node: Node | None, near: Node | None) -> str | None:
+    """A node between layers has no name of its own, so the layer nearby lends it one."""
+    if node is None or node.origin.is_between_layers:
+        return _name(near or node)
+    return node.origin.name
+
+
+def _line_of(node: Node | None) -> str | None:
+    if node is None or not node.origin.place:
+        return None
+    return node.origin.place.removeprefix(f"{Path.cwd()}/")
 
 
 def _spelled(node: Node, framework: Framework, layouts: Layouts) -> str:

@@ -1,19 +1,19 @@
-"""Why the steps between aligned layers differ: from their ops, and from hypotheses on tensors."""
+"""Why the glue of two graphs gives other results: from its ops, and from tests on its tensors."""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from ports import tolerances
 from ports.codegen.tree import Omittable
 from ports.comparison.models.findings import Mismatch
-from ports.comparison.models.layer_causes import differ, reach, same, setting
-from ports.comparison.models.tensors import Glue, Tensors
-from ports.graph.core import Node, Value
+from ports.comparison.models.layer_causes import padding_used, plain, same, same_when_sorted
+from ports.comparison.models.sides import Sides, differ
+from ports.comparison.models.tensors import Glue, GluePair, Tensors
+from ports.graph.core import Node
 from ports.ops.activation import Activation
 from ports.ops.elementwise import Elementwise, Triangle
 from ports.ops.noise import Noise
@@ -26,269 +26,282 @@ from ports.ops.shape import Join
 from ports.report.causes import Cause
 
 MASKED = -1e8  # scores below this stand for minus infinity
-MAX_JOINED = 5  # whose orders are all tried
+MAX_JOINED = 5  # tensors, of which every order is tried
+POOLING_REDUCTIONS = ("sum", "mean", "amax")
 
 
-def _unpaired(keras: list[Node], torch: list[Node], label: Callable[[Node], Any]) -> Any:
-    """Side by side, the nodes that have no equal on the other side."""
-    ours, theirs = [], list(torch)
-    for node in keras:
-        equal = next((other for other in theirs if label(other) == label(node)), None)
-        theirs.remove(equal) if equal else ours.append(node)
-    return itertools.zip_longest(ours, theirs)
-
-
-def _activation(node: Node) -> str:
-    op: Any = node.op
-    options = (
-        f"{key}={v.value if isinstance(v, Omittable) else v}"
-        for key, v in op.options
-        if not isinstance(v, Omittable) or v.value != v.default
+def explain(glue: GluePair, tensors: Tensors) -> list[Mismatch]:
+    """The causes of a measured difference. The surest kind that applies is taken."""
+    return (
+        _of_join_order(glue, tensors)
+        or _of_layout(glue)
+        or _of_starts(glue)
+        or unlike_ops(glue)
+        or _of_softmaxes(glue)
+        or _of_pads(glue)
+        or _of_scaling(glue.keras.result, glue.torch.result)
     )
-    name = "Keras 2's hard_sigmoid" if op.name == "hard_sigmoid_2" else op.name
-    return f"{name}({text})" if (text := ", ".join(options)) else name
 
 
-def _activations(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
-    for ours, theirs in _unpaired(keras.of(Activation), torch.of(Activation), _activation):
-        if ours and theirs:
-            message = differ("The activation", _activation(ours), _activation(theirs))
-            yield Mismatch(Cause.DIFFERENT_ACTIVATION, message, ours, theirs)
+def unlike_ops(glue: GluePair) -> list[Mismatch]:
+    """These may still be two ways to write one thing, so only a measurement makes them findings."""
+    return [*_of_activations(glue), *_of_pools(glue), *_of_resizes(glue)]
+
+
+def _describe(node: Node | None) -> str:
+    """Two nodes of one kind do the same if this gives the same for both."""
+    if node is None:
+        return "none"
+    match op := node.op:
+        case Activation():
+            options = []
+            for key, value in op.options:
+                if not isinstance(value, Omittable):
+                    options.append(f"{key}={value}")
+                elif value.value != value.default:
+                    options.append(f"{key}={value.value}")
+            name = "Keras 2's hard_sigmoid" if op.name == "hard_sigmoid_2" else op.name
+            return f"{name}({', '.join(options)})" if options else name
+        case Noise():
+            text = f"{op.module.removeprefix('nn.')} at {plain(op.amount)}"
+            return f"{text}, shared along {len(op.shared_axes)} axes" if op.shared_axes else text
+        case Pool():
+            return f"{op.reduction} over {plain(op.size)} with stride {plain(op.strides)}"
+        case AdaptivePool():
+            return f"{op.reduction} to {plain(op.size)}"
+        case Reduce():
+            return "a global max" if op.method == "amax" else f"a global {op.method}"
+        case Pad():
+            pads = ", ".join(str(pair) for pair in dict.fromkeys(op.pads) if any(pair))
+            filling = f"{op.value:g}" if op.mode == "constant" else op.mode
+            return f"{pads} cells of {filling}"
+        case Resize():
+            mode = "nearest" if op.factors and "nearest" in op.mode else op.mode
+            return f"{mode} with aligned corners" if op.align_corners else mode
+        case Resample():
+            return "bicubic, antialiased or by area"
+    raise TypeError(op)
+
+
+def _unmatched(nodes: Sides[list[Node]]) -> list[Sides[Node | None]]:
+    """The nodes that have no equal on the other side, set side by side in their order."""
+    only_keras, only_torch = [], list(nodes.torch)
+    for node in nodes.keras:
+        equals = [other for other in only_torch if _describe(other) == _describe(node)]
+        if equals:
+            only_torch.remove(equals[0])
         else:
-            sides = ("Keras", "PyTorch") if ours else ("PyTorch", "Keras")
-            message = (
-                f"{sides[0]} applies {_activation(ours or theirs)} here, and {sides[1]} does not."
-            )
-            yield Mismatch(Cause.MISSING_ACTIVATION, message, ours, theirs)
+            only_keras.append(node)
+    return [Sides(keras, torch) for keras, torch in itertools.zip_longest(only_keras, only_torch)]
 
 
-def dropouts(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
-    def label(node: Node | None) -> str:
-        op: Any = node and node.op
-        if not op:
-            return "none"
-        shared = f", shared along {len(op.shared_axes)} axes" * bool(op.shared_axes)
-        return f"{op.module.removeprefix('nn.')} at {setting(op, 'amount')}{shared}"
-
-    for ours, theirs in _unpaired(keras.of(Noise), torch.of(Noise), label):
-        yield Mismatch(
-            Cause.DROPOUT, differ("The dropout", label(ours), label(theirs)), ours, theirs
-        )
-    if len(keras.of(Noise)) == len(torch.of(Noise)) == 1:
-        (ours,), (theirs,) = keras.of(Noise), torch.of(Noise)
-        draws = _draws(keras, ours), _draws(torch, theirs)
-        # Draws that a slice leaves out change nothing, but those that are pooled do.
-        glue, node = (keras, ours) if draws[0] > draws[1] else (torch, theirs)
-        after = glue.nodes[glue.nodes.index(node) :]
-        is_pooled = any(isinstance(n.op, Pool | AdaptivePool | Reduce) for n in after)
-        if draws[0] != draws[1] and is_pooled and label(ours) == label(theirs):
-            fix = "Drop the same axes, on the same side of the pooling."
-            yield Mismatch(Cause.DROPOUT, differ("The number of draws", *draws), ours, theirs, fix)
+def _mismatch(cause: Cause, what: str, nodes: Sides[Node | None]) -> Mismatch:
+    return Mismatch(cause, differ(what, _describe(nodes.keras), _describe(nodes.torch)), nodes)
 
 
-def _draws(glue: Glue, node: Node) -> int:
-    """How many values a dropout keeps or drops, each by itself."""
-    op: Any = node.op
-    sizes = enumerate(glue.input_of(node).shape)
-    return math.prod(size for axis, size in sizes if axis not in op.shared_axes)
+def _of_activations(glue: GluePair) -> Iterator[Mismatch]:
+    for nodes in _unmatched(glue.nodes_of(Activation)):
+        if nodes.keras and nodes.torch:
+            yield _mismatch(Cause.DIFFERENT_ACTIVATION, "The activation", nodes)
+        elif nodes.keras:
+            message = f"Keras applies {_describe(nodes.keras)} here, and PyTorch does not."
+            yield Mismatch(Cause.MISSING_ACTIVATION, message, nodes)
+        else:
+            message = f"PyTorch applies {_describe(nodes.torch)} here, and Keras does not."
+            yield Mismatch(Cause.MISSING_ACTIVATION, message, nodes)
 
 
-def _pools(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
-    def label(node: Node | None) -> str:
-        op: Any = node and node.op
-        if isinstance(op, Pool):
-            return f"{op.reduction} over {setting(op, 'size')} with stride {setting(op, 'strides')}"
-        if isinstance(op, Reduce):
-            return f"a global {'max' if op.method == 'amax' else op.method}"
-        return f"{op.reduction} to {setting(op, 'size')}" if op else "none"
+def of_dropouts(glue: GluePair) -> list[Mismatch]:
+    """Dropout does nothing in inference, so no measurement is needed or possible."""
+    dropouts = glue.nodes_of(Noise)
+    if unmatched := _unmatched(dropouts):
+        return [_mismatch(Cause.DROPOUT, "The dropout", nodes) for nodes in unmatched]
+    if len(dropouts.keras) != 1:
+        return []
+    keras, torch = dropouts.keras[0], dropouts.torch[0]
+    keras_draws, torch_draws = _count_draws(glue.keras, keras), _count_draws(glue.torch, torch)
+    # Extra draws that a slice leaves out change nothing, but those that are pooled do.
+    if (keras_draws > torch_draws and _is_pooled(glue.keras, keras)) or (
+        torch_draws > keras_draws and _is_pooled(glue.torch, torch)
+    ):
+        message = differ("The number of draws", keras_draws, torch_draws)
+        fix = "Drop the same axes, on the same side of the pooling."
+        return [Mismatch(Cause.DROPOUT, message, Sides(keras, torch), fix)]
+    return []
 
-    pools = [
-        [
-            n
-            for n in glue.of(Pool | AdaptivePool | Reduce)
-            if getattr(n.op, "method", "sum") in ("sum", "mean", "amax")
-        ]
-        for glue in (keras, torch)
-    ]
-    if unpaired := list(_unpaired(pools[0], pools[1], label)):
-        for ours, theirs in unpaired:
-            yield Mismatch(
-                Cause.POOLING, differ("The pooling", label(ours), label(theirs)), ours, theirs
-            )
+
+def _count_draws(glue: Glue, dropout: Node) -> int:
+    """How many values it keeps or drops, each by itself."""
+    assert isinstance(dropout.op, Noise)
+    sizes = enumerate(glue.input_of(dropout).shape)
+    return math.prod(size for axis, size in sizes if axis not in dropout.op.shared_axes)
+
+
+def _is_pooled(glue: Glue, node: Node) -> bool:
+    following = glue.nodes[glue.nodes.index(node) :]
+    return any(isinstance(later.op, Pool | AdaptivePool | Reduce) for later in following)
+
+
+def _of_pools(glue: GluePair) -> Iterator[Mismatch]:
+    if unmatched := _unmatched(Sides(_pools_in(glue.keras), _pools_in(glue.torch))):
+        for nodes in unmatched:
+            yield _mismatch(Cause.POOLING, "The pooling", nodes)
         return
-
-    def padding(glue: Glue, node: Node) -> str:
-        before = node.inputs[0].node
-        if before and before in glue.nodes and isinstance(before.op, Pad):
-            return f"{_padding(before)} that count"
-        return str(reach(node.op, glue.input_of(node)))  # type: ignore[arg-type]
-
-    for ours, theirs in zip(keras.of(Pool), torch.of(Pool), strict=True):
-        if (pads := (padding(keras, ours), padding(torch, theirs)))[0] != pads[1]:
-            yield Mismatch(
-                Cause.PADDING, differ("The pool's padding (before, after)", *pads), ours, theirs
-            )
+    for keras, torch in zip(*glue.nodes_of(Pool), strict=True):
+        in_keras, in_torch = _pool_padding(glue.keras, keras), _pool_padding(glue.torch, torch)
+        if in_keras != in_torch:
+            message = differ("The pool's padding (before, after)", in_keras, in_torch)
+            yield Mismatch(Cause.PADDING, message, Sides(keras, torch))
 
 
-def _padding(node: Node | None) -> str:
-    op: Any = node and node.op
-    if not op:
-        return "the layer's own"
-    pads = ", ".join(str(pair) for pair in dict.fromkeys(op.pads) if any(pair))
-    return f"{pads} cells of {f'{op.value:g}' if op.mode == 'constant' else op.mode}"
+def _pools_in(glue: Glue) -> list[Node]:
+    return [
+        node
+        for node in glue.nodes
+        if isinstance(node.op, Pool | AdaptivePool)
+        or (isinstance(node.op, Reduce) and node.op.method in POOLING_REDUCTIONS)
+    ]
 
 
-def _pads(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
-    for ours, theirs in _unpaired(keras.of(Pad), torch.of(Pad), _padding):
+def _pool_padding(glue: Glue, pool: Node) -> str:
+    assert isinstance(pool.op, Pool)
+    before = pool.inputs[0].node
+    if before in glue.nodes_of(Pad):  # a pool leaves out its own padding, but not this
+        return f"{_describe(before)} that count"
+    return str(padding_used(pool.op, glue.input_of(pool)))
+
+
+def _of_pads(glue: GluePair) -> list[Mismatch]:
+    mismatches = []
+    for nodes in _unmatched(glue.nodes_of(Pad)):
+        keras, torch = (_describe(node) if node else "the layer's own" for node in nodes)
         fix = "Pad both by the same amounts, in the same mode."
-        yield Mismatch(
-            Cause.PADDING, differ("The padding", _padding(ours), _padding(theirs)), fix=fix
-        )
+        mismatches.append(Mismatch(Cause.PADDING, differ("The padding", keras, torch), fix=fix))
+    return mismatches
 
 
-def _resizes(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
-    def label(node: Node | None) -> str:
-        op = node and node.op
-        if not isinstance(op, Resize):
-            return "bicubic, antialiased or by area" if op else "none"
-        mode = "nearest" if op.factors and "nearest" in op.mode else op.mode
-        return mode + " with aligned corners" * op.align_corners
-
-    ours, theirs = (glue.of(Resize | Resample) for glue in (keras, torch))
-    both_matrices = [
-        (a, b)
-        for a, b in zip(ours, theirs, strict=False)
-        if isinstance(a.op, Resample) and isinstance(b.op, Resample)
+def _of_resizes(glue: GluePair) -> list[Mismatch]:
+    resizes = glue.nodes_of(Resize | Resample)
+    # A `Resample` holds only a matrix, so two that read alike may still differ.
+    suspects = _unmatched(resizes) or [
+        Sides(keras, torch)
+        for keras, torch in zip(*resizes, strict=False)
+        if isinstance(keras.op, Resample) and isinstance(torch.op, Resample)
     ]
-    for a, b in list(_unpaired(ours, theirs, label)) or both_matrices:
-        yield Mismatch(Cause.RESIZE_MODE, differ("The resizing", label(a), label(b)), a, b)
+    return [_mismatch(Cause.RESIZE_MODE, "The resizing", nodes) for nodes in suspects]
 
 
-def _softmaxes(keras: Glue, torch: Glue) -> Iterator[Mismatch]:
-    """What goes into a softmax, and along which axis it runs: mostly, faults in attention."""
-    found = ([n for n in glue.of(Activation) if n.op.axis is not None] for glue in (keras, torch))  # type: ignore[attr-defined]
-    masks = [
-        next(
-            (
-                n
-                for n in glue.nodes
-                if n.op == Elementwise("SelectV2") or isinstance(n.op, Triangle)
-            ),
-            None,
-        )
-        for glue in (keras, torch)
+def _of_softmaxes(glue: GluePair) -> list[Mismatch]:
+    """What goes into each softmax, and along which axis it runs: mostly, faults in attention."""
+    mismatches = []
+    for keras, torch in zip(_softmaxes_in(glue.keras), _softmaxes_in(glue.torch), strict=False):
+        if mismatch := _of_softmax(glue, Sides(keras, torch)):
+            mismatches.append(mismatch)
+    return mismatches
+
+
+def _softmaxes_in(glue: Glue) -> list[Node]:
+    return [
+        node for node in glue.nodes if isinstance(node.op, Activation) and node.op.axis is not None
     ]
-    for ours, theirs in zip(*found, strict=False):
-        scores = keras.input_of(ours), torch.input_of(theirs)
-        a, b = (np.sort(array[array > MASKED]) for array in scores)
-        shapes = scores[0].shape, scores[1].shape
-        if scores[0].size != scores[1].size and shapes[0][0] == shapes[1][-1]:
+
+
+def _of_softmax(glue: GluePair, nodes: Sides[Node]) -> Mismatch | None:
+    keras, torch = glue.keras.input_of(nodes.keras), glue.torch.input_of(nodes.torch)
+    if keras.size != torch.size:
+        if keras.shape[0] == torch.shape[-1]:
             message = "PyTorch's layer attends across the batch, and takes the steps for samples."
-            yield Mismatch(Cause.BATCH_FIRST, message, ours, theirs, "Pass batch_first=True.")
-        elif scores[0].size != scores[1].size:
-            message, fix = differ("The shape of the scores", *shapes), "Use as many heads."
-            yield Mismatch(Cause.ATTENTION_HEADS, message, ours, theirs, fix)
-        elif same(b, a):
-            results = keras.arrays[ours.outputs[0]], torch.arrays[theirs.outputs[0]]
-            if not same(*(np.sort(result, None) for result in results)):
-                yield Mismatch(
-                    Cause.SOFTMAX_AXIS, "The softmax runs along another axis.", ours, theirs
-                )
-        elif scaled := list(_scaling(a, b)):
-            yield dataclasses.replace(scaled[0], keras=ours, torch=theirs)
-        elif any(masks):
-            fix = (
-                "Mask the same places. True means 'attend' in Keras, and 'block' in "
-                "nn.MultiheadAttention."
-            )
-            yield Mismatch(
-                Cause.MASK, "The two mask other scores before the softmax.", masks[0], masks[1], fix
-            )
+            return Mismatch(Cause.BATCH_FIRST, message, nodes, "Pass batch_first=True.")
+        message = differ("The shape of the scores", keras.shape, torch.shape)
+        return Mismatch(Cause.ATTENTION_HEADS, message, nodes, "Use as many heads.")
+
+    keras_scores, torch_scores = np.sort(keras[keras > MASKED]), np.sort(torch[torch > MASKED])
+    if same(torch_scores, keras_scores):
+        keras_result = glue.keras.arrays[nodes.keras.outputs[0]]
+        torch_result = glue.torch.arrays[nodes.torch.outputs[0]]
+        if same_when_sorted(keras_result, torch_result):
+            return None
+        return Mismatch(Cause.SOFTMAX_AXIS, "The softmax runs along another axis.", nodes)
+    if scaling := _of_scaling(keras_scores, torch_scores):
+        return dataclasses.replace(scaling[0], nodes=nodes)
+
+    masks = Sides(_first(glue.keras, _is_mask), _first(glue.torch, _is_mask))
+    if not any(masks):
+        return None
+    fix = (
+        "Mask the same places. True means 'attend' in Keras, and 'block' in nn.MultiheadAttention."
+    )
+    return Mismatch(Cause.MASK, "The two mask other scores before the softmax.", masks, fix)
 
 
-def _scaling(right: np.ndarray, actual: np.ndarray) -> Iterator[Mismatch]:
-    if right.shape == actual.shape and right.size > 2 and np.isfinite(actual).all() and right.std():
-        slope, offset = np.polyfit(right.ravel().astype(float), actual.ravel().astype(float), 1)
-        if same(slope * right + offset, actual):
-            shift = f" plus {offset:.4g}" * bool(
-                abs(offset) > tolerances.OUTPUTS * np.abs(actual).max()
-            )
-            message = f"PyTorch's values are {slope:.4g} times Keras's{shift}."
-            yield Mismatch(Cause.SCALING, message, fix="Scale and shift both alike.")
+def _is_mask(node: Node) -> bool:
+    return node.op == Elementwise("SelectV2") or isinstance(node.op, Triangle)
 
 
-def _join_order(keras: Glue, torch: Glue, tensors: Tensors) -> Iterator[Mismatch]:
-    for node in torch.of(Join):
-        for order in itertools.islice(itertools.permutations(range(len(node.inputs))), 1, 120):
-            changed = dataclasses.replace(node, inputs=tuple(node.inputs[place] for place in order))
-            if len(order) <= MAX_JOINED and same(
-                tensors.rerun(torch, {}, {node: changed}), keras.result
-            ):
-                fix = (
-                    "Join PyTorch's parts in the order "
-                    f"{', '.join(str(place + 1) for place in order)}."
-                )
-                ours = next(iter(keras.of(Join)), None)
-                yield Mismatch(
-                    Cause.CONCAT_ORDER,
-                    "The same tensors are joined in another order.",
-                    ours,
-                    node,
-                    fix,
-                )
-                return
+def _first(glue: Glue, condition: Callable[[Node], bool]) -> Node | None:
+    return next(filter(condition, glue.nodes), None)
 
 
-def _sources(keras: Glue, torch: Glue, partners: dict[Value, Value]) -> Iterator[Mismatch]:
-    """The two start from other values."""
-    ours, theirs = {partners[value] for value in keras.starts}, set(torch.starts)
-    lone = [value.node for value in ours ^ theirs]
-    if lone and all(node and isinstance(node.op, Recurrent) for node in lone):
+def _of_scaling(keras: np.ndarray, torch: np.ndarray) -> list[Mismatch]:
+    """Whether a straight line leads from Keras's values to PyTorch's."""
+    if keras.shape != torch.shape or keras.size <= 2:
+        return []
+    if not np.isfinite(torch).all() or not keras.std():
+        return []
+    slope, offset = np.polyfit(keras.ravel().astype(float), torch.ravel().astype(float), 1)
+    if not same(slope * keras + offset, torch):
+        return []
+    message = f"PyTorch's values are {slope:.4g} times Keras's"
+    if abs(offset) > tolerances.OUTPUTS * np.abs(torch).max():
+        message += f" plus {offset:.4g}"
+    return [Mismatch(Cause.SCALING, f"{message}.", fix="Scale and shift both alike.")]
+
+
+def _of_join_order(glue: GluePair, tensors: Tensors) -> list[Mismatch]:
+    """Whether PyTorch gives Keras's result if it joins its tensors in another order."""
+    joins = glue.nodes_of(Join)
+    for join in joins.torch:
+        if len(join.inputs) > MAX_JOINED:
+            continue
+        _, *other_orders = itertools.permutations(range(len(join.inputs)))
+        for order in other_orders:
+            reordered = dataclasses.replace(join, inputs=tuple(join.inputs[i] for i in order))
+            if same(tensors.rerun(glue.torch, nodes={join: reordered}), glue.keras.result):
+                message = "The same tensors are joined in another order."
+                nodes = Sides(joins.keras[0] if joins.keras else None, join)
+                fix = f"Join PyTorch's parts in the order {', '.join(str(i + 1) for i in order)}."
+                return [Mismatch(Cause.CONCAT_ORDER, message, nodes, fix)]
+    return []
+
+
+def _of_starts(glue: GluePair) -> list[Mismatch]:
+    """Whether the two start from other values."""
+    expected = {glue.partners[value] for value in glue.keras.starts}
+    one_sided = [value.node for value in expected.symmetric_difference(glue.torch.starts)]
+    if not one_sided:
+        return []
+    if all(node and isinstance(node.op, Recurrent) for node in one_sided):
         message = (
             "The two take other steps or states from the recurrent layer. `out[:, -1]` has only "
             "one step of a backward direction."
         )
         fix = "For Keras's result without return_sequences, join the final states in `h_n`."
-        yield Mismatch(Cause.RECURRENT_OUTPUT, message, keras.starts[0].node, lone[0], fix)
-    elif ours != theirs:
-        names = [
-            " and ".join(
-                sorted({v.node.origin.name if v.node else "the input" for v in glue.starts})
-            )
-            or "nothing"
-            for glue in (keras, torch)
-        ]
-        yield Mismatch(
-            Cause.CONNECTION,
-            differ("What feeds this", *names),
-            fix="Connect the same layers: look for a skip connection or a branch.",
-        )
+        nodes = Sides(glue.keras.starts[0].node, one_sided[0])
+        return [Mismatch(Cause.RECURRENT_OUTPUT, message, nodes, fix)]
+    message = differ("What feeds this", _name_starts(glue.keras), _name_starts(glue.torch))
+    fix = "Connect the same layers: look for a skip connection or a branch."
+    return [Mismatch(Cause.CONNECTION, message, fix=fix)]
 
 
-def _layout(right: np.ndarray, actual: np.ndarray) -> Iterator[Mismatch]:
-    if right.size == actual.size and same(np.sort(actual, None), np.sort(right, None)):
-        fix = "Look for a reshape that should be a permute, or a flatten of another layout."
-        slug = Cause.FLATTEN_ORDER if right.ndim == 2 else Cause.LAYOUT
-        yield Mismatch(slug, "The values are the same, in another order.", fix=fix)
+def _name_starts(glue: Glue) -> str:
+    names = {value.node.origin.name if value.node else "the input" for value in glue.starts}
+    return " and ".join(sorted(names)) or "nothing"
 
 
-def unlike_ops(keras: Glue, torch: Glue) -> list[Mismatch]:
-    """These may still be two ways to write one thing, so only a measurement makes them findings."""
-    return [*_activations(keras, torch), *_pools(keras, torch), *_resizes(keras, torch)]
-
-
-def explain(
-    keras: Glue,
-    torch: Glue,
-    partners: dict[Value, Value],
-    tensors: Tensors,
-) -> list[Mismatch]:
-    """The causes of a measured difference."""
-    exact = (
-        _join_order(keras, torch, tensors),
-        _layout(keras.result, torch.result),
-        _sources(keras, torch, partners),
-    )
-    causes = next(filter(None, map(list, exact)), []) or unlike_ops(keras, torch)
-    guesses = _softmaxes(keras, torch), _pads(keras, torch), _scaling(keras.result, torch.result)
-    return causes or next(filter(None, map(list, guesses)), [])
+def _of_layout(glue: GluePair) -> list[Mismatch]:
+    keras, torch = glue.keras.result, glue.torch.result
+    if not same_when_sorted(torch, keras):
+        return []
+    cause = Cause.FLATTEN_ORDER if keras.ndim == 2 else Cause.LAYOUT
+    fix = "Look for a reshape that should be a permute, or a flatten of another layout."
+    return [Mismatch(cause, "The values are the same, in another order.", fix=fix)]

@@ -10,7 +10,7 @@ import numpy as np
 from ports.errors import PortsError, explained
 from ports.report.result import Accuracy
 
-DATA_KEYS = (("x_test", "y_test"), ("x", "y"))
+DATA_KEYS = {"x_test": "y_test", "x": "y"}  # of inputs and their labels in an .npz file
 
 
 @dataclass(frozen=True)
@@ -18,43 +18,52 @@ class Labelled:
     x: np.ndarray
     labels: np.ndarray | None
 
-    def accuracy(self, batches: dict[str, list[np.ndarray]]) -> Accuracy | None:
-        """From each model's first output, batch by batch. The last batch may go round again."""
+    def accuracy(self, scores: dict[str, list[np.ndarray]]) -> Accuracy | None:
+        """`scores` holds each model's first output, batch by batch, under the model's title."""
         if self.labels is None:
             return None
-        classes = {name: _classes(scores)[: len(self.x)] for name, scores in batches.items()}
-        accuracies = {name: float(np.mean(c == self.labels)) for name, c in classes.items()}
-        first, second = classes.values()
-        return Accuracy(len(self.x), accuracies, float(np.mean(first == second)))
+        samples = len(self.x)  # the last batch may have been filled up
+        predicted = {title: _classes(batches)[:samples] for title, batches in scores.items()}
+        accuracies = {
+            title: float(np.mean(classes == self.labels)) for title, classes in predicted.items()
+        }
+        first, second = predicted.values()
+        return Accuracy(samples, accuracies, agreement=float(np.mean(first == second)))
 
 
 def _classes(batches: list[np.ndarray]) -> np.ndarray:
     scores = np.concatenate(batches)
-    threshold = 0.5 if scores.min() >= 0 and scores.max() <= 1 else 0
-    return scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > threshold
-
-
-def _unlabelled(x: np.ndarray) -> Labelled:
-    if not x.ndim or not len(x):
-        raise PortsError("The data has no inputs.")
-    return Labelled(x, None)
+    if scores.shape[1] > 1:
+        return scores.argmax(1)
+    are_probabilities = scores.min() >= 0 and scores.max() <= 1
+    threshold = 0.5 if are_probabilities else 0
+    return scores[:, 0] > threshold
 
 
 def read_data(data: Any) -> Labelled:
+    """From an .npz file, or from a pair of inputs and labels."""
     with explained("The data is not an .npz file, or a pair of inputs and labels"):
         if isinstance(data, str | os.PathLike):
-            with np.load(Path(data), allow_pickle=False) as file:
-                keys = next((pair for pair in DATA_KEYS if {*pair} <= {*file}), None)
-                if keys is None and (name := next((x for x, _ in DATA_KEYS if x in file), None)):
-                    return _unlabelled(file[name])
-                if keys is None:
-                    raise PortsError(
-                        f"{data} needs its inputs as x_test or x. It has {', '.join(file)}."
-                    )
-                data = [file[key] for key in keys]
-        x, y = map(np.asarray, data)
+            x, y = _read_file(data)
+        else:
+            x, y = map(np.asarray, data)
+    if y is None:
+        if not x.ndim or not len(x):
+            raise PortsError("The data has no inputs.")
+        return Labelled(x, None)
     if len(x) != len(y) or not len(x):
         raise PortsError(f"The data has {len(x):,} inputs and {len(y):,} labels.")
-    return Labelled(
-        x, y.argmax(1) if y.ndim == 2 and y.shape[1] > 1 else y.reshape(len(y), -1)[:, 0]
-    )
+    is_one_hot = y.ndim == 2 and y.shape[1] > 1
+    return Labelled(x, y.argmax(1) if is_one_hot else y.reshape(len(y), -1)[:, 0])
+
+
+def _read_file(path: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray | None]:
+    """The inputs, and their labels if it has any."""
+    with np.load(Path(path), allow_pickle=False) as file:
+        for x_key, y_key in DATA_KEYS.items():
+            if x_key in file and y_key in file:
+                return file[x_key], file[y_key]
+        for x_key in DATA_KEYS:
+            if x_key in file:
+                return file[x_key], None
+        raise PortsError(f"{path} needs its inputs as x_test or x. It has {', '.join(file)}.")

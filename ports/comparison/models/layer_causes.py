@@ -1,185 +1,224 @@
-"""Why two aligned layers differ: from their settings, and from hypotheses about their weights."""
+"""Why two aligned layers differ: in their settings, or by a usual mistake in copying weights."""
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from ports import tolerances
 from ports.codegen.tree import compact
-from ports.comparison.models.arrangement import Link, Pair
 from ports.comparison.models.findings import Mismatch
-from ports.graph.core import Node, Value
+from ports.comparison.models.pairs import LayerPair, WeightPair
+from ports.comparison.models.sides import Sides, differ
+from ports.graph.core import Node, Op, Value
 from ports.ops.conv import ConvTranspose
 from ports.ops.norm import BatchNorm, Norm
 from ports.ops.recurrent import GATES, Recurrent
 from ports.ops.windows import Window
 from ports.report.causes import Cause
 
-# An op's attribute, its cause, and what people call it.
+
+class Setting(NamedTuple):
+    attribute: str
+    cause: Cause
+    title: str
+    default: int | None = None  # for an op that lacks the attribute
+
+
 SETTINGS = (
-    ("strides", Cause.STRIDE, "The stride"),
-    ("dilation", Cause.DILATION, "The dilation"),
-    ("epsilon", Cause.EPSILON, "Epsilon"),
-    ("groups", Cause.NORM_AXIS, "The number of groups"),
-    ("centred", Cause.NORM_AXIS, "Subtracting the mean"),
-    ("activation", Cause.DIFFERENT_ACTIVATION, "The activation"),
-    ("gate_activation", Cause.DIFFERENT_ACTIVATION, "The gates' activation"),
-    ("reset_after", Cause.GRU_RESET, "Resetting after the matrix product"),
-    ("recurrent_dropout", Cause.DROPOUT, "The recurrent dropout"),
+    Setting("strides", Cause.STRIDE, "The stride", default=1),
+    Setting("dilation", Cause.DILATION, "The dilation", default=1),
+    Setting("epsilon", Cause.EPSILON, "Epsilon"),
+    Setting("groups", Cause.NORM_AXIS, "The number of groups"),
+    Setting("centred", Cause.NORM_AXIS, "Subtracting the mean"),
+    Setting("activation", Cause.DIFFERENT_ACTIVATION, "The activation"),
+    Setting("gate_activation", Cause.DIFFERENT_ACTIVATION, "The gates' activation"),
+    Setting("reset_after", Cause.GRU_RESET, "Resetting after the matrix product"),
+    Setting("recurrent_dropout", Cause.DROPOUT, "The recurrent dropout"),
 )
-
-
-def differ(what: str, ours: Any, theirs: Any) -> str:
-    return f"{what} is {ours} in Keras, and {theirs} in PyTorch."
-
-
-def setting(op: Any, name: str) -> Any:
-    value = getattr(op, name, 1 if name in ("strides", "dilation") else None)
-    return (
-        compact(value)
-        if isinstance(value, tuple)
-        else float(f"{value:.6g}")
-        if isinstance(value, float)
-        else value
-    )
-
-
-def reach(op: Window, x: np.ndarray) -> Any:
-    """The padding that its windows touch on this input."""
-    value = Value(x.shape)
-    if isinstance(op, ConvTranspose):
-        return compact(tuple(op.crops()))
-    sides = zip(op.pads(value) or (), op.spatial(value), op.extents, op.strides, strict=True)
-    return compact(tuple((a, max(b - ((n or 0) + a + b - k) % s, 0)) for (a, b), n, k, s in sides))
-
-
-def of_settings(pair: Pair, inputs: tuple[np.ndarray, np.ndarray] | None) -> Iterator[Mismatch]:
-    nodes = pair.keras, pair.torch
-    ours, theirs = ops = pair.keras.op, pair.torch.op
-    if not pair.fits:
-        link = pair.links[0]
-        shapes = (weight and weight.array.shape for weight in (link.keras, link.torch))
-        yield Mismatch(Cause.SHAPE, differ(f"In Keras's layout, the {link.role}", *shapes), *nodes)
-        return
-    changed = [row for row in SETTINGS if setting(ours, row[0]) != setting(theirs, row[0])]
-    for name, slug, what in changed:
-        yield Mismatch(slug, differ(what, *(setting(op, name) for op in ops)), *nodes)
-    if isinstance(ours, Window) and isinstance(theirs, Window) and inputs and not changed:
-        pads = reach(ours, inputs[0]), reach(theirs, inputs[1])
-        if pads[0] != pads[1]:
-            what = "What is cropped" if isinstance(ours, ConvTranspose) else "The padding"
-            yield Mismatch(Cause.PADDING, differ(f"{what} (before, after)", *pads), *nodes)
-    if isinstance(ours, Norm) and isinstance(theirs, Norm) and len(ours.axes) != len(theirs.axes):
-        yield Mismatch(
-            Cause.NORM_AXIS, differ("The number of axes", len(ours.axes), len(theirs.axes)), *nodes
-        )
-    if (
-        isinstance(ours, Recurrent)
-        and isinstance(theirs, Recurrent)
-        and ours.mask
-        and not theirs.mask
-    ):
-        yield Mismatch(
-            Cause.MASK,
-            "Keras skips the masked steps, and PyTorch runs them.",
-            *nodes,
-            "Pack the sequences, or take the masked layer that `ports convert` writes.",
-        )
-    for link in pair.links:
-        if not (link.keras and link.torch):
-            only = "Keras" if link.keras else "PyTorch"
-            yield Mismatch(Cause.BIAS, f"Only {only}'s layer has a {link.role}.", *nodes)
-    yield from in_training(pair)
-
-
-def in_training(pair: Pair) -> Iterator[Mismatch]:
-    nodes, (ours, theirs) = (pair.keras, pair.torch), (pair.keras.op, pair.torch.op)
-    both = [link for link in pair.links if link.keras and link.torch]
-    if frozen := [link for link in both if link.keras.trainable != link.torch.trainable]:  # type: ignore[union-attr]
-        side = "PyTorch" if frozen[0].keras.trainable else "Keras"  # type: ignore[union-attr]
-        fix = "Match `trainable` in Keras with `requires_grad_` in PyTorch."
-        yield Mismatch(Cause.FROZEN, f"Its {frozen[0].role} is frozen only in {side}.", *nodes, fix)
-    if isinstance(ours, BatchNorm) and isinstance(theirs, BatchNorm):
-        if ours.trains != theirs.trains:
-            message = (
-                f"Only {'Keras' if ours.trains else 'PyTorch'} uses and tracks the batch's "
-                "statistics in training."
-            )
-            fix = "`trainable=False` in Keras is `requires_grad_(False)` and `eval()` in PyTorch."
-            yield Mismatch(Cause.FROZEN, message, *nodes, fix)
-        elif ours.trains and setting(ours, "momentum") != setting(theirs, "momentum"):
-            kept = (setting(op, "momentum") for op in (ours, theirs))
-            yield Mismatch(
-                Cause.MOMENTUM,
-                differ("The share of the old statistics that a step keeps", *kept),
-                *nodes,
-            )
 
 
 def same(a: np.ndarray, b: np.ndarray) -> bool:
     return tolerances.relative_error(a, b) <= tolerances.OUTPUTS
 
 
-def of_weights(pair: Pair) -> Iterator[Mismatch]:
+def same_when_sorted(a: np.ndarray, b: np.ndarray, axis: int | None = None) -> bool:
+    """Whether they hold the same values in any order, overall or along one axis."""
+    return same(np.sort(a, axis), np.sort(b, axis))
+
+
+def plain(value: object) -> object:
+    """A setting as a person would write it: 2 for (2, 2), and a float without float32's noise."""
+    if isinstance(value, tuple):
+        return compact(value)
+    if isinstance(value, float):
+        return float(f"{value:.6g}")
+    return value
+
+
+def padding_used(op: Window, x: np.ndarray) -> object:
+    """The padding before and after that the op's windows reach on this input."""
+    if isinstance(op, ConvTranspose):
+        return compact(tuple(op.crops()))
+    value = Value(x.shape)
+    axes = zip(op.pads(value) or (), op.spatial(value), op.extents, op.strides, strict=True)
+    used = []
+    for (before, after), length, extent, stride in axes:
+        past_last_window = ((length or 0) + before + after - extent) % stride
+        used.append((before, max(after - past_last_window, 0)))
+    return compact(tuple(used))
+
+
+def of_settings(pair: LayerPair, inputs: Sides[np.ndarray] | None) -> Iterator[Mismatch]:
+    """`inputs` are what the two layers were run on, if they were."""
+    if not pair.fits:
+        yield _of_shapes(pair)
+        return
+    changed = list(_of_attributes(pair))
+    yield from changed
+    if inputs and not changed:  # another stride or dilation changes the padding too
+        yield from _of_padding(pair, inputs)
+
+    keras, torch = pair.keras.op, pair.torch.op
+    if isinstance(keras, Norm) and isinstance(torch, Norm) and len(keras.axes) != len(torch.axes):
+        message = differ("The number of axes", len(keras.axes), len(torch.axes))
+        yield Mismatch(Cause.NORM_AXIS, message, pair.nodes)
+    if _has_mask(keras) and isinstance(torch, Recurrent) and not torch.mask:
+        message = "Keras skips the masked steps, and PyTorch runs them."
+        fix = "Pack the sequences, or take the masked layer that `ports convert` writes."
+        yield Mismatch(Cause.MASK, message, pair.nodes, fix)
+    for weights in pair.weights:
+        if not (weights.keras and weights.torch):
+            owner = "Keras" if weights.keras else "PyTorch"
+            yield Mismatch(Cause.BIAS, f"Only {owner}'s layer has a {weights.role}.", pair.nodes)
+    yield from of_training_settings(pair)
+
+
+def _has_mask(op: Op) -> bool:
+    return isinstance(op, Recurrent) and op.mask is not None
+
+
+def _of_shapes(pair: LayerPair) -> Mismatch:
+    main = pair.weights[0]
+    keras, torch = (weight.array.shape if weight else None for weight in (main.keras, main.torch))
+    message = differ(f"In Keras's layout, the {main.role}", keras, torch)
+    return Mismatch(Cause.SHAPE, message, pair.nodes)
+
+
+def _of_attributes(pair: LayerPair) -> Iterator[Mismatch]:
+    for setting in SETTINGS:
+        keras = plain(getattr(pair.keras.op, setting.attribute, setting.default))
+        torch = plain(getattr(pair.torch.op, setting.attribute, setting.default))
+        if keras != torch:
+            yield Mismatch(setting.cause, differ(setting.title, keras, torch), pair.nodes)
+
+
+def _of_padding(pair: LayerPair, inputs: Sides[np.ndarray]) -> Iterator[Mismatch]:
+    if not (isinstance(pair.keras.op, Window) and isinstance(pair.torch.op, Window)):
+        return
+    keras = padding_used(pair.keras.op, inputs.keras)
+    torch = padding_used(pair.torch.op, inputs.torch)
+    if keras != torch:
+        what = "What is cropped" if isinstance(pair.keras.op, ConvTranspose) else "The padding"
+        yield Mismatch(Cause.PADDING, differ(f"{what} (before, after)", keras, torch), pair.nodes)
+
+
+def of_training_settings(pair: LayerPair) -> Iterator[Mismatch]:
+    """Differences that show only in training."""
+    for weights in pair.weights:
+        if weights.keras and weights.torch and weights.keras.trainable != weights.torch.trainable:
+            frozen_in = "PyTorch" if weights.keras.trainable else "Keras"
+            message = f"Its {weights.role} is frozen only in {frozen_in}."
+            fix = "Match `trainable` in Keras with `requires_grad_` in PyTorch."
+            yield Mismatch(Cause.FROZEN, message, pair.nodes, fix)
+            break
+
+    keras, torch = pair.keras.op, pair.torch.op
+    if not (isinstance(keras, BatchNorm) and isinstance(torch, BatchNorm)):
+        return
+    if keras.trains != torch.trains:
+        tracker = "Keras" if keras.trains else "PyTorch"
+        message = f"Only {tracker} uses and tracks the batch's statistics in training."
+        fix = "`trainable=False` in Keras is `requires_grad_(False)` and `eval()` in PyTorch."
+        yield Mismatch(Cause.FROZEN, message, pair.nodes, fix)
+    elif keras.trains and plain(keras.momentum) != plain(torch.momentum):
+        what = "The share of the old statistics that a step keeps"
+        message = differ(what, plain(keras.momentum), plain(torch.momentum))
+        yield Mismatch(Cause.MOMENTUM, message, pair.nodes)
+
+
+def of_weights(pair: LayerPair) -> list[Mismatch]:
     """At most one, since a mistake in copying usually touches all of a layer's weights."""
-    for link in pair.links if pair.fits else ():
-        if link.keras and link.torch and link.fits:
-            right, actual = link.to_torch(link.keras.array), link.torch.array
-            if not same(actual, right):
-                slug, message = _hypothesis(pair, link, right, actual)
+    if not pair.fits:
+        return []
+    for weights in pair.weights:
+        if weights.keras and weights.torch and weights.fits:
+            expected, actual = weights.to_torch(weights.keras.array), weights.torch.array
+            if not same(actual, expected):
+                cause, message = _copying_mistake(pair, weights, expected, actual)
                 fix = "Copy the weights with `ports transfer`."
-                yield Mismatch(slug, message, pair.keras, pair.torch, fix)
-                return
+                return [Mismatch(cause, message, pair.nodes, fix)]
+    return []
 
 
-def _hypothesis(pair: Pair, link: Link, right: np.ndarray, actual: np.ndarray) -> tuple[Cause, str]:
-    op, role = pair.keras.op, link.role
-    if isinstance(op, Recurrent):
-        blocks = np.split(right, len(GATES[op.kind]), axis=-1)
-        if any(same(actual, np.concatenate(order, -1)) for order in itertools.permutations(blocks)):
-            return (
-                Cause.GATE_ORDER,
-                f"The gates of the {role} are in another order. Keras's GRU has z, r, h where "
-                "PyTorch's has r, z, n; the LSTMs agree.",
-            )
-        if role == "bias" and same(actual, 2 * right):
-            return Cause.DOUBLED_BIAS, "PyTorch adds its two biases, and both hold Keras's one."
-        if role == "bias" and right.ndim == 2 and same(actual.sum(0), right.sum(0)):
-            return (
-                Cause.DOUBLED_BIAS,
-                "A GRU's two biases are not interchangeable: they must stay apart.",
-            )
-    for other in pair.links:
-        if (
-            other is not link
-            and other.keras
-            and other.keras.array.shape == actual.shape
-            and same(actual, other.keras.array)
-        ):
+def _copying_mistake(
+    pair: LayerPair, weights: WeightPair, expected: np.ndarray, actual: np.ndarray
+) -> tuple[Cause, str]:
+    """The first of the usual mistakes that would turn `expected` into `actual`, and a message."""
+    op, role = pair.keras.op, weights.role
+    if isinstance(op, Recurrent) and (mistake := _recurrent_mistake(op, role, expected, actual)):
+        return mistake
+    for other in pair.weights:
+        if other is not weights and other.keras and same(actual, other.keras.array):
             return Cause.SWAPPED_WEIGHTS, f"PyTorch's {role} holds Keras's {other.role}."
-    if same(np.sort(actual, None), np.sort(right, None)):
-        rows_moved = actual.ndim <= 2 and same(np.sort(actual, 0), np.sort(right, 0))
-        unflattened = pair.columns is not None and same(np.sort(actual, -1), np.sort(right, -1))
-        if unflattened or (rows_moved and (pair.rows is not None or _is_flattened(pair.keras))):
-            return Cause.FLATTEN_ORDER, (
-                f"The {role} expects the flattened features in another order. Keras flattens an "
-                "image as height, width, channels, and PyTorch as channels, height, width."
-            )
-        axes = itertools.permutations(range(right.ndim))
-        turned = any(same(actual, right.transpose(order)) for order in axes)
-        how = "transposed" if turned else "flipped, or reshaped where it needed transposing"
-        return Cause.KERNEL_LAYOUT, f"The {role} has the right values, but is {how}."
-    return (
-        Cause.WEIGHTS,
-        f"The {role} has other values, by {tolerances.relative_error(actual, right):.1e} of its "
-        "scale.",
-    )
+    if not same_when_sorted(actual, expected):
+        error = tolerances.relative_error(actual, expected)
+        return Cause.WEIGHTS, f"The {role} has other values, by {error:.1e} of its scale."
+    if _has_other_flatten_order(pair, expected, actual):
+        return Cause.FLATTEN_ORDER, (
+            f"The {role} expects the flattened features in another order. Keras flattens an "
+            "image as height, width, channels, and PyTorch as channels, height, width."
+        )
+    orders = itertools.permutations(range(expected.ndim))
+    if any(same(actual, expected.transpose(order)) for order in orders):
+        how = "transposed"
+    else:
+        how = "flipped, or reshaped where it needed transposing"
+    return Cause.KERNEL_LAYOUT, f"The {role} has the right values, but is {how}."
 
 
-def _is_flattened(node: Node) -> bool:
+def _recurrent_mistake(
+    op: Recurrent, role: str, expected: np.ndarray, actual: np.ndarray
+) -> tuple[Cause, str] | None:
+    gates = np.split(expected, len(GATES[op.kind]), axis=-1)
+    if any(same(actual, np.concatenate(order, -1)) for order in itertools.permutations(gates)):
+        return Cause.GATE_ORDER, (
+            f"The gates of the {role} are in another order. Keras's GRU has z, r, h where "
+            "PyTorch's has r, z, n; the LSTMs agree."
+        )
+    if role == "bias" and same(actual, 2 * expected):
+        return Cause.DOUBLED_BIAS, "PyTorch adds its two biases, and both hold Keras's one."
+    if role == "bias" and expected.ndim == 2 and same(actual.sum(0), expected.sum(0)):
+        message = "A GRU's two biases are not interchangeable: they must stay apart."
+        return Cause.DOUBLED_BIAS, message
+    return None
+
+
+def _has_other_flatten_order(pair: LayerPair, expected: np.ndarray, actual: np.ndarray) -> bool:
+    """Whether only its columns moved before an image, or only its rows after a flattened one."""
+    if pair.output_order is not None and same_when_sorted(actual, expected, axis=-1):
+        return True
+    rows_moved = actual.ndim <= 2 and same_when_sorted(actual, expected, axis=0)
+    return rows_moved and (pair.input_order is not None or _follows_flattening(pair.keras))
+
+
+def _follows_flattening(node: Node) -> bool:
+    """Whether the last step before it that changed the shape also lowered the rank."""
     value = node.inputs[0]
-    while value.node and value.node.inputs and value.node.inputs[0].shape == value.shape:
-        value = value.node.inputs[0]
-    return bool(value.node and value.node.inputs and value.node.inputs[0].rank > value.rank)
+    while value.node and value.node.inputs:
+        earlier = value.node.inputs[0]
+        if earlier.shape != value.shape:
+            return earlier.rank > value.rank
+        value = earlier
+    return False

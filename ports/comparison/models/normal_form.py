@@ -21,165 +21,214 @@ from ports.ops.shape import Join, Transpose, joined, reshaped
 from ports.ops.sizes import lengths_of
 from ports.ops.torch_call import parameter
 
-OPEN = 1 << 20  # stands in for the length of an open axis
+OPEN_LENGTH = 1 << 20  # stands in for the length of an open axis
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryKeyValue(Join):
+    """Attention's three projections, side by side."""
 
 
 def normalise(graph: Graph) -> None:
-    """Attention becomes four dense layers and arithmetic; a two-way RNN, two layers."""
-    consumers, nodes, graph.nodes = graph.consumers(), graph.nodes, []
+    """Open up attention and two-way RNNs, and merge the steps that spell out a usual layer."""
+    consumers = graph.consumers()
+    nodes, graph.nodes = graph.nodes, []
     for node in nodes:
-        call = Call("", {}, {}, node.origin, list(node.outputs), graph=graph)
         op = node.op
         if isinstance(op, MultiHeadAttention):
-            _replace(node, _attention(call, op, *node.inputs), graph)
+            results = _open_attention(_call_for(node, graph), op, *node.inputs)
+            _replace(node, results, graph)
         elif isinstance(op, Recurrent) and len(op.directions) == 2:
-            _replace(node, _directions(call, op, *node.inputs), graph)
+            results = _split_directions(_call_for(node, graph), op, *node.inputs)
+            _replace(node, results, graph)
         else:
-            if isinstance(op, Conv):
-                node.op, x = absorbing_pad(op, node.inputs[0], uneven=True)
-                node.inputs = (x,)
-            if isinstance(op, Index) and len(consumers.get(node.inputs[0], ())) == 1:
-                _absorb_crop(node, op)
-            _name_activation(node)
-            _name_dense(node, consumers)
+            is_only_user = bool(node.inputs) and len(consumers.get(node.inputs[0], ())) == 1
+            _merge_steps(node, is_only_user)
             graph.nodes.append(node)
     graph.prune()
 
 
-def split_stacked(graph: Graph, other: Graph) -> None:
-    """One dense layer for query, key and value becomes three, where `other` has three."""
-    shapes = {node.op.kernel.array.shape for node in other.nodes if isinstance(node.op, Dense)}
+def split_query_key_value(graph: Graph, like: Graph) -> None:
+    """One dense layer for query, key and value becomes three, where the other graph has three."""
+    shapes = {node.op.kernel.array.shape for node in like.nodes if isinstance(node.op, Dense)}
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
-        op = node.op
-        if isinstance(op, Dense) and op.kernel.array.shape not in shapes:
-            inputs, units = op.kernel.array.shape
-            if units == 3 * inputs and (inputs, inputs) in shapes:
-                call = Call("", {}, {}, node.origin, list(node.outputs), graph=graph)
-                cuts = [slice(place * inputs, (place + 1) * inputs) for place in range(3)]
-                parts = [
-                    call.add(
-                        Dense(op.kernel.part(np.s_[:, cut]), op.bias and op.bias.part(cut)),
-                        *node.inputs,
-                        shape=(*call.result.shape[:-1], inputs),
-                    )
-                    for cut in cuts
-                ]
-                node.op, node.inputs = Stacked(call.result.rank - 1), tuple(parts)
+        if isinstance(node.op, Dense):
+            width, units = node.op.kernel.array.shape
+            if units == 3 * width and (width, width) in shapes and (width, units) not in shapes:
+                _split_in_three(node, node.op, _call_for(node, graph))
         graph.nodes.append(node)
 
 
-@dataclasses.dataclass(frozen=True)
-class Stacked(Join):
-    """Query, key and value, side by side."""
+def _split_in_three(node: Node, dense: Dense, call: Call) -> None:
+    width = len(dense.kernel.array)
+    parts = []
+    for index in range(3):
+        columns = slice(index * width, (index + 1) * width)
+        bias = dense.bias.part(columns) if dense.bias else None
+        part = Dense(dense.kernel.part(np.s_[:, columns]), bias)
+        parts.append(call.add(part, *node.inputs, shape=(*call.result.shape[:-1], width)))
+    node.op = QueryKeyValue(axis=call.result.rank - 1)
+    node.inputs = tuple(parts)
+
+
+def _call_for(node: Node, graph: Graph) -> Call:
+    """A means to add nodes to the graph that come from the same layer as this one."""
+    return Call("", {}, {}, node.origin, list(node.outputs), graph=graph)
 
 
 def _replace(node: Node, results: list[Value], graph: Graph) -> None:
     """Let the node's outputs be these results, for all who use them."""
     for output, result in zip(node.outputs, results, strict=False):
-        output.node = Node(Transpose(source_order(result.rank)), (result,), (output,), node.origin)
+        identity = Transpose(source_order(result.rank))
+        output.node = Node(identity, (result,), (output,), node.origin)
         graph.nodes.append(output.node)
 
 
-def _absorb_crop(node: Node, index: Index) -> None:
+def _merge_steps(node: Node, is_only_user: bool) -> None:
+    """Change the node in place. `is_only_user` says that no other node uses its first input."""
+    op = node.op
+    if isinstance(op, Conv):
+        node.op, x = absorbing_pad(op, node.inputs[0], uneven=True)
+        node.inputs = (x,)
+    elif isinstance(op, Index) and is_only_user:
+        _merge_crop(node, op)
+    elif op == MatMul():
+        _recognise_dense(node)
+    elif op == Elementwise("AddV2") and is_only_user:
+        _merge_bias(node)
+    elif op == Elementwise("Mul"):
+        _recognise_silu(node)
+    elif isinstance(op, Elementwise):
+        _recognise_relu(node, op)
+
+
+def _merge_crop(node: Node, index: Index) -> None:
     """Cutting the border off a convolution's result is padding it less."""
-    (y,), cuts = node.inputs, []
-    op = y.node and y.node.op
-    if not (y.node and isinstance(op, Conv | ConvTranspose) and len(index.items) == y.rank):
+    (image,) = node.inputs
+    conv = image.node
+    if conv is None or not isinstance(conv.op, Conv | ConvTranspose) or node.uses != [image]:
         return
-    for axis in op.order(y.rank):
-        item, length = index.items[axis], y.shape[axis] or OPEN
-        if not isinstance(item, slice) or item.step or node.uses != [y]:
+    crops = _spatial_crops(index, image, conv.op)
+    if crops is None:
+        return
+    if isinstance(conv.op, ConvTranspose):
+        padding = np.add(conv.op.crops(), crops)
+    elif max(conv.op.strides) == 1:
+        padding = np.subtract(conv.op.pads(conv.inputs[0]) or (), crops)
+        if padding.min() < 0:
             return
+    else:
+        return
+    node.op = dataclasses.replace(conv.op, padding=tuple(map(tuple, padding.tolist())))
+    node.inputs, node.origin = conv.inputs, conv.origin
+
+
+def _spatial_crops(
+    index: Index, image: Value, conv: Conv | ConvTranspose
+) -> list[tuple[int, int]] | None:
+    """What the index cuts off before and after on each spatial axis, if that is all it does."""
+    if len(index.items) != image.rank:
+        return None
+    crops = []
+    for axis in conv.order(image.rank):
+        item, length = index.items[axis], image.shape[axis] or OPEN_LENGTH
+        if not isinstance(item, slice) or item.step:
+            return None
         start, stop, _ = item.indices(length)
-        cuts.append((start, length - stop))
-    if any(map(any, cuts[:2])) or np.max(cuts) > OPEN // 2:
+        crops.append((start, length - stop))
+    batch, channels, *spatial = crops
+    if any(batch) or any(channels):
+        return None
+    if np.max(crops) > OPEN_LENGTH // 2:  # such as `[:5]`, which cuts more from a longer input
+        return None
+    return spatial
+
+
+def _recognise_silu(node: Node) -> None:
+    """`x * sigmoid(x)`, in either order."""
+    for x, gate in (node.inputs, node.inputs[::-1]):
+        if gate.node and gate.node.op == Activation("sigmoid") and gate.node.inputs == (x,):
+            node.op, node.inputs = Activation("silu"), (x,)
+
+
+def _recognise_relu(node: Node, op: Elementwise) -> None:
+    bounds = [value.constant.tolist() for value in node.inputs[1:] if value.constant is not None]
+    if op.name == "Maximum" and bounds == [0]:
+        node.op, node.inputs = Activation("relu"), node.inputs[:1]
+    elif op.name == "ClipByValue" and bounds == [0, 6]:
+        node.op, node.inputs = Activation("relu6"), node.inputs[:1]
+
+
+def _recognise_dense(node: Node) -> None:
+    """`x @ w`, where `w` is a bare parameter."""
+    kernel = parameter(node.inputs[1])
+    if kernel and kernel.array.ndim == 2:
+        node.op, node.inputs = Dense(kernel, None), node.inputs[:1]
+
+
+def _merge_bias(node: Node) -> None:
+    """`dense(x) + b`, where the layer has no bias and `b` is a bare parameter."""
+    dense, bias = node.inputs[0].node, parameter(node.inputs[1])
+    if dense is None or not isinstance(dense.op, Dense) or dense.op.bias:
         return
-    if isinstance(op, ConvTranspose):
-        pads = np.add(op.crops(), cuts[2:])
-    elif (
-        max(op.strides) > 1
-        or (pads := np.subtract(op.pads(y.node.inputs[0]) or (), cuts[2:])).min() < 0
-    ):
-        return
-    node.op = dataclasses.replace(op, padding=tuple(map(tuple, pads.tolist())))
-    node.inputs, node.origin = y.node.inputs, y.node.origin
+    if bias and bias.array.shape == node.outputs[0].shape[-1:]:
+        node.op = Dense(dense.op.kernel, bias)
+        node.inputs, node.origin = dense.inputs, dense.origin
 
 
-def _name_activation(node: Node) -> None:
-    if node.op == Elementwise("Mul"):
-        for x, gate in (node.inputs, node.inputs[::-1]):
-            if gate.node and gate.node.op == Activation("sigmoid") and gate.node.inputs == (x,):
-                node.op, node.inputs = Activation("silu"), (x,)
-    elif isinstance(node.op, Elementwise):
-        bounds = [
-            value.constant.tolist() for value in node.inputs[1:] if value.constant is not None
-        ]
-        for form, name in ((["Maximum", 0], "relu"), (["ClipByValue", 0, 6], "relu6")):
-            if form == [node.op.name, *bounds]:
-                node.op, node.inputs = Activation(name), node.inputs[:1]
-                break
+def _open_attention(call: Call, op: MultiHeadAttention, *inputs: Value) -> list[Value]:
+    """Its result and its attention weights, from four dense layers and arithmetic."""
+    *input_kernels, output_kernel = op.kernels
+    *input_biases, output_bias = op.biases or (None, None, None, None)
+    projected = []
+    for x, kernel, bias in zip(inputs, input_kernels, input_biases, strict=True):
+        batch_steps_heads_depth = [*lengths_of(call, x)[:2], *kernel.array.shape[1:]]
+        projected.append(reshaped(call, _project(call, x, kernel, bias), batch_steps_heads_depth))
+    query, key, value = projected
+
+    weights = _attention_weights(call, op, query, key)
+    kept = dropped(call, weights, op.dropout)
+    mixed_shape = (*query.shape[:3], value.shape[3])
+    mixed = call.add(Einsum("bhqk,bkhd->bqhd"), kept, value, shape=mixed_shape)
+    width = math.prod(input_kernels[2].array.shape[1:])
+    merged = reshaped(call, mixed, [*lengths_of(call, query)[:2], width])
+    return [_project(call, merged, output_kernel, output_bias), weights]
 
 
-def _name_dense(node: Node, consumers: dict[Value, list[Node]]) -> None:
-    """`x @ w + b` on bare parameters is a dense layer."""
-    weight = parameter(node.inputs[1]) if len(node.inputs) == 2 else None
-    before = node.inputs[0].node if weight else None
-    if weight and node.op == MatMul() and weight.array.ndim == 2:
-        node.op, node.inputs = Dense(weight, None), node.inputs[:1]
-    elif weight and before and node.op == Elementwise("AddV2") and isinstance(before.op, Dense):
-        alone = len(consumers.get(node.inputs[0], ())) == 1 and before.op.bias is None
-        if alone and weight.array.shape == node.outputs[0].shape[-1:]:
-            node.op, node.inputs, node.origin = (
-                Dense(before.op.kernel, weight),
-                before.inputs,
-                before.origin,
-            )
-
-
-def _project(call: Call, x: Value, kernel: Weight, bias: Weight | None) -> Value:
-    matrix = kernel.part(shape=(x.shape[-1] or 0, -1))
-    dense = Dense(matrix, bias and bias.part(shape=(-1,)))
-    return call.add(dense, x, shape=(*x.shape[:-1], matrix.array.shape[1]))
-
-
-def _attention(call: Call, op: MultiHeadAttention, *inputs: Value) -> list[Value]:
-    biases, heads = op.biases or (None,) * 4, []
-    for x, kernel, bias in zip(inputs, op.kernels, biases, strict=False):
-        sizes = [*lengths_of(call, x)[:2], *kernel.array.shape[1:]]
-        heads.append(reshaped(call, _project(call, x, kernel, bias), sizes))
-    query, key, value = heads
-    shape = query.shape[0], query.shape[2], query.shape[1], key.shape[1]
+def _attention_weights(call: Call, op: MultiHeadAttention, query: Value, key: Value) -> Value:
+    batch, queries, heads, depth = query.shape
+    shape = batch, heads, queries, key.shape[1]
     scores = call.add(Einsum("bqhd,bkhd->bhqk"), query, key, shape=shape)
-    scores = compute(call, "Mul", scores, 1 / math.sqrt(query.shape[3] or 1))
+    scores = compute(call, "Mul", scores, 1 / math.sqrt(depth or 1))
     if op.causal:
         ones = call.add(Elementwise("OnesLike"), scores, shape=shape)
-        scores = compute(
-            call, "SelectV2", call.add(Triangle(None, 0), ones, shape=shape), scores, LOWEST
-        )
+        causal_mask = call.add(Triangle(None, 0), ones, shape=shape)
+        scores = compute(call, "SelectV2", causal_mask, scores, LOWEST)
     if op.mask:
         mask = with_new_axis(call, op.mask, 1) if op.mask.rank == 3 else op.mask
         scores = compute(call, "SelectV2", mask, scores, LOWEST)
-    weights = call.add(Activation("softmax", axis=3), scores, shape=shape)
-    mixed = call.add(
-        Einsum("bhqk,bkhd->bqhd"),
-        dropped(call, weights, op.dropout),
-        value,
-        shape=(*query.shape[:3], value.shape[3]),
-    )
-    flat = reshaped(
-        call, mixed, [*lengths_of(call, query)[:2], math.prod(op.kernels[2].array.shape[1:])]
-    )
-    return [_project(call, flat, op.kernels[3], biases[3]), weights]
+    return call.add(Activation("softmax", axis=3), scores, shape=shape)
 
 
-def _directions(call: Call, op: Recurrent, x: Value, *states: Value) -> list[Value]:
-    sequences, finals, each = [], list[Value](), len(states) // 2
-    for way, weights in enumerate(op.directions):
+def _project(call: Call, x: Value, kernel: Weight, bias: Weight | None) -> Value:
+    """A dense layer from weights that have an axis for the heads."""
+    matrix = kernel.part(shape=(x.shape[-1] or 0, -1))
+    vector = bias.part(shape=(-1,)) if bias else None
+    return call.add(Dense(matrix, vector), x, shape=(*x.shape[:-1], matrix.array.shape[1]))
+
+
+def _split_directions(call: Call, op: Recurrent, x: Value, *states: Value) -> list[Value]:
+    """A two-way RNN's results, from two one-way layers."""
+
+    def run(weights: tuple[Weight, ...], *inputs: Value) -> list[Value]:
         one_way = dataclasses.replace(op, directions=(weights,))
-        given = call.add(Flip((1,)), x, shape=x.shape) if way else x
-        inputs = [given, *states[way * each : (way + 1) * each]]
-        sequence, *ends = call.add_many(one_way, inputs, results_of(one_way, x))
-        sequences.append(call.add(Flip((1,)), sequence, shape=sequence.shape) if way else sequence)
-        finals += ends
-    return [joined(call, sequences, 2), *finals]
+        return call.add_many(one_way, list(inputs), results_of(one_way, x))
+
+    def flipped(sequence: Value) -> Value:
+        return call.add(Flip((1,)), sequence, shape=sequence.shape)
+
+    half = len(states) // 2
+    forward, *forward_states = run(op.directions[0], x, *states[:half])
+    backward, *backward_states = run(op.directions[1], flipped(x), *states[half:])
+    return [joined(call, [forward, flipped(backward)], 2), *forward_states, *backward_states]

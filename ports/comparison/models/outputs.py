@@ -1,7 +1,7 @@
 """Comparing what two live models or ONNX files give, which is what the verdict stands on."""
 
-import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,136 +12,177 @@ from ports.checking.judge import Judge
 from ports.comparison.models import heads
 from ports.comparison.models.follower import Follower
 from ports.comparison.models.labelled import Labelled
+from ports.comparison.models.sides import Sides
 from ports.errors import ModelError
 from ports.report.causes import Cause, Scope
-from ports.report.result import Finding, Report
+from ports.report.result import Finding, Report, finite_or_none
 
 
 @dataclass(frozen=True)
-class Form:
+class OutputAdapter:
     """What is done to one model's output, to make it like the other's."""
 
-    channels_first: bool = False
-    head: str | None = None  # that it lacks
+    is_channels_first: bool = False  # so its channels are moved last
+    missing_head: str | None = None  # which is applied
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
-        array = np.moveaxis(array, 1, -1) if self.channels_first and array.ndim > 2 else array
-        return heads.readings(array).get(self.head, array) if self.head else array
+        if self.is_channels_first and array.ndim > 2:
+            array = np.moveaxis(array, 1, -1)
+        return heads.apply(self.missing_head, array) if self.missing_head else array
 
 
-def closest(expected: np.ndarray, actual: np.ndarray) -> tuple[float, Form, Form]:
-    """The error in the layout that fits best, with a head that one lacks if that makes them fit."""
+class OutputAdapters(NamedTuple):
+    """For one output of the two models."""
 
-    def error(ours: Form, theirs: Form) -> float:
-        a, b = ours(expected), theirs(actual)
-        if a.squeeze().shape != b.squeeze().shape or not a.size:
-            return float("inf")
-        return float(tolerances.gaps(b.reshape(a.shape), a).max()) / max(largest(a), SMALLEST)
+    leader: OutputAdapter
+    follower: OutputAdapter
 
-    layouts = [(False, False)]
+    @property
+    def adds_head(self) -> bool:
+        return bool(self.leader.missing_head or self.follower.missing_head)
+
+    def error(self, expected: np.ndarray, actual: np.ndarray) -> float:
+        expected, actual = self.leader(expected), self.follower(actual)
+        if expected.squeeze().shape != actual.squeeze().shape or not expected.size:
+            return np.inf
+        gaps = tolerances.gaps(actual.reshape(expected.shape), expected)
+        return float(gaps.max()) / max(largest(expected), SMALLEST)
+
+
+def best_adapters(expected: np.ndarray, actual: np.ndarray) -> OutputAdapters:
+    """Those for the layout that fits best, with a head for one side if only that makes them fit."""
+    unchanged, moved = OutputAdapter(), OutputAdapter(is_channels_first=True)
+    layouts = [OutputAdapters(unchanged, unchanged)]
     if actual.ndim == expected.ndim > 2:
-        layouts += [(False, True), (True, False)]
-    plain = [(Form(a), Form(b)) for a, b in layouts]
-    best = min(plain, key=lambda pair: error(*pair))
-    if error(*best) > tolerances.UNSTEADY_OUTPUTS:
-        for (a, b), head in itertools.product(layouts, heads.GIVES):
-            for pair in ((Form(a), Form(b, head)), (Form(a, head), Form(b))):
-                if error(*pair) <= tolerances.UNSTEADY_OUTPUTS:
-                    return error(*pair), *pair
-    return error(*best), *best
+        layouts += [OutputAdapters(unchanged, moved), OutputAdapters(moved, unchanged)]
+    best = min(layouts, key=lambda adapters: adapters.error(expected, actual))
+    if best.error(expected, actual) > tolerances.UNSTEADY_OUTPUTS:
+        for adapters in _with_heads(layouts):
+            if adapters.error(expected, actual) <= tolerances.UNSTEADY_OUTPUTS:
+                return adapters
+    return best
 
 
-def is_unexplained(report: Report) -> bool:
-    """Whether no finding so far would make the outputs differ. Both models are run in inference."""
-    return all(
-        f.scope == Scope.TRAINING or f.cause == Cause.LOGITS or f.worked_around
-        for f in report.findings
-    )
+def _with_heads(layouts: list[OutputAdapters]) -> list[OutputAdapters]:
+    found = []
+    for leader, follower in layouts:
+        for head in heads.HEADS:
+            found.append(OutputAdapters(leader, replace(follower, missing_head=head)))
+            found.append(OutputAdapters(replace(leader, missing_head=head), follower))
+    return found
 
 
-class Outputs:
+def explains_outputs(finding: Finding) -> bool:
+    """Whether it would make the outputs differ, as they are compared: in inference, heads aside."""
+    if finding.worked_around or finding.cause is Cause.LOGITS:
+        return False
+    return finding.scope is Scope.INFERENCE
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    """Inputs on which the outputs differ."""
+
+    arrays: list[np.ndarray]  # the row where they differ most, twice, to make a batch
+    about: str  # completes "on inputs ...", or is empty for ordinary ones
+
+
+class OutputComparison:
     """Runs both models on every case, up to the first on which they differ."""
 
     def __init__(self, cases: Cases, follower: Follower, report: Report) -> None:
-        self.cases, self.follower, self.judge = cases, follower, Judge(cases, report)
-        self.forms: list[tuple[Form, Form]] = []
+        self.cases = cases
+        self.follower = follower
+        self.report = report
+        self.judge = Judge(cases, report)
+        self.adapters: list[OutputAdapters] = []  # for each output, chosen on the first case
         self.finding: Finding | None = None
-        self._shapes: list[list[int]] = []  # of the latest inputs
-        self.about = ""  # the inputs that it was found on, unless they are ordinary
-        self.arrays: list[np.ndarray] = []  # and the row of those where the two differ most
+        self.counterexample: Counterexample | None = None
+        self._latest_shapes: list[list[int]] = []
 
-    def compare(self, data: Labelled | None, titles: tuple[str, str]) -> None:
+    def run(self, data: Labelled | None, titles: tuple[str, str]) -> None:
+        """`titles` name the leader and the follower beside their accuracies on `data`."""
         # The case of more rows comes first: it tells better how the outputs are laid out.
         ordinary = self.cases[1], self.cases[0]
         try:
-            for case, outputs in self.judge.answers(ordinary, self._run):
-                self._judge(case, outputs)
+            for case, outputs in self.judge.answers(ordinary, self._call_follower):
+                self._compare(case, outputs)
             if data:
                 self._compare_on(data, titles)
-            further = self.judge.answers(self.judge.further_cases(), self._run)
+            further = self.judge.answers(self.judge.further_cases(), self._call_follower)
             while not self.finding and (answer := next(further, None)):
-                self._judge(*answer)
+                self._compare(*answer)
         except ModelError as error:
-            message = f"Only one of the two runs on inputs of {self._shapes}: {error}"
-            self._found(Cause.SHAPE, message, "Leave the same axes open.")
+            message = f"Only one of the two runs on inputs of {self._latest_shapes}: {error}"
+            self._note(Cause.SHAPE, message, "Leave the same axes open.")
 
-    def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        self._shapes = [list(array.shape) for array in arrays]
+    def conclude(self, *, accept_logits: bool, layers_agree: bool) -> None:
+        """Add what was found to the report, unless its findings explain that already."""
+        report, follower = self.report, self.follower
+        if not any(map(explains_outputs, report.findings)):
+            if self.finding:
+                report.findings.append(self.finding)
+            knows_heads = any(finding.cause is Cause.LOGITS for finding in report.findings)
+            if not (accept_logits or knows_heads):
+                self._report_missing_head()
+        self.judge.conclude(layers_agree or not report.agrees)
+
+        report.not_compared += follower.unlike_output_names()
+        for why in (self.cases.graph.signature.unfollowed, follower.unfollowed):
+            if why:
+                report.not_compared.append(f"sizes that were not tried, since {why.rstrip('.')}")
+        report.not_compared += follower.source.caveats(follower.adapt_inputs(self.cases[1].arrays))
+
+    def _call_follower(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        self._latest_shapes = [list(array.shape) for array in arrays]
         return self.follower(arrays)
 
-    def _lacking_heads(self) -> Finding | None:
-        for ours, theirs in self.forms:
-            if ours.head or theirs.head:
-                message = heads.convention(theirs.head, ours.head)
-                return Finding(Scope.INFERENCE, Cause.LOGITS, None, None, message, heads.FIX)
-        return None
+    def _report_missing_head(self) -> None:
+        for adapters in self.adapters:
+            if adapters.adds_head:
+                # Each has the head that the other is missing.
+                own_heads = Sides(adapters.follower.missing_head, adapters.leader.missing_head)
+                message = heads.describe(own_heads)
+                finding = Finding(Scope.INFERENCE, Cause.LOGITS, None, None, message, heads.FIX)
+                self.report.findings.append(finding)
+                return
 
     def _compare_on(self, data: Labelled, titles: tuple[str, str]) -> None:
-        x, rank = data.x, self.cases.graph.inputs[0].rank
-        rows = self.cases.rows_of([x[..., None] if x.ndim == rank - 1 else x], "of the data")
+        x = data.x
+        if x.ndim == self.cases.graph.inputs[0].rank - 1:  # grey images without a channel axis
+            x = x[..., None]
+        batches = self.cases.rows_of([x], "of the data")
         scores: dict[str, list[np.ndarray]] = {title: [] for title in titles}
-        for case, outputs in self.judge.answers(rows, self._run):
-            self._judge(case, outputs)
+        for case, outputs in self.judge.answers(batches, self._call_follower):
+            self._compare(case, outputs)
             for title, given in zip(titles, (case.outputs, outputs), strict=True):
                 scores[title].append(given[0].reshape(len(case.arrays[0]), -1))
-        self.judge.report.accuracy = data.accuracy(scores)
+        self.report.accuracy = data.accuracy(scores)
 
-    def _judge(self, case: Case, outputs: list[np.ndarray]) -> None:
+    def _compare(self, case: Case, outputs: list[np.ndarray]) -> None:
         if len(outputs) != len(case.outputs):
             message = f"One model gives {len(case.outputs)} outputs, and the other {len(outputs)}."
-            self._found(Cause.SHAPE, message, "Return the same tensors.")
+            self._note(Cause.SHAPE, message, "Return the same tensors.")
         if self.finding:
             return
-        if not self.forms:
-            self.forms = [closest(*pair)[1:] for pair in zip(case.outputs, outputs, strict=True)]
+        if not self.adapters:
+            self.adapters = list(map(best_adapters, case.outputs, outputs))
         naming = self.cases.source.output_naming
-        for place, (ours, theirs) in enumerate(self.forms):
+        for index, adapters in enumerate(self.adapters):
             # A head in NumPy has more exact tails than the frameworks' own.
-            floor = tolerances.LAST_DIGIT if ours.head or theirs.head else 0.0
-            found = self.judge.difference(case, place, theirs(outputs[place]), ours, floor)
-            if found and not self.finding:
-                name = naming.names[place] if naming.keyed else place
-                message = f"Output {name} differs {found.words}."
-                self._found(
-                    Cause.UNKNOWN, message, "Check the steps that were not compared.", found.error
-                )
-                self.about = found.about
-                self.arrays = [array[[found.row, found.row]] for array in case.arrays]
+            floor = tolerances.LAST_DIGIT if adapters.adds_head else 0.0
+            actual = adapters.follower(outputs[index])
+            difference = self.judge.difference(case, index, actual, adapters.leader, floor)
+            if difference and not self.finding:
+                name = naming.names[index] if naming.keyed else index
+                message = f"Output {name} differs {difference.words}."
+                fix = "Check the steps that were not compared."
+                self._note(Cause.UNKNOWN, message, fix, difference.error)
+                rows = [array[[difference.row, difference.row]] for array in case.arrays]
+                self.counterexample = Counterexample(rows, difference.about)
 
-    def _found(self, cause: Cause, message: str, fix: str, error: float = np.inf) -> None:
-        finite = error if np.isfinite(error) else None
-        finding = Finding(Scope.INFERENCE, cause, None, None, message, fix, error=finite)
-        self.finding = self.finding or finding
-
-    def conclude(self, logits: bool, layers_agree: bool) -> None:
-        """Enter what was found, unless the layers have explained it."""
-        report = self.judge.report
-        if is_unexplained(report):
-            is_settled = logits or any(finding.cause == Cause.LOGITS for finding in report.findings)
-            lacking = None if is_settled else self._lacking_heads()
-            report.findings += filter(None, (self.finding, lacking))
-        self.judge.conclude(layers_agree or not report.agrees)
-        report.not_compared += self.follower.unlike_names()
-        for why in filter(None, (self.cases.graph.signature.unfollowed, self.follower.unfollowed)):
-            report.not_compared.append(f"sizes that were not tried, since {why.rstrip('.')}")
-        report.not_compared += self.follower.source.caveats(self.follower.fed(self.cases[1].arrays))
+    def _note(self, cause: Cause, message: str, fix: str, error: float | None = None) -> None:
+        """Only the first difference is kept."""
+        if self.finding is None:
+            error = finite_or_none(error)
+            self.finding = Finding(Scope.INFERENCE, cause, None, None, message, fix, error=error)

@@ -1,152 +1,235 @@
-"""The tensors of two aligned graphs. PyTorch's steps start from Keras's values where they can."""
+"""Computing the tensors of two aligned graphs.
+
+The Keras graph is run whole. The PyTorch graph is run piece by piece, each piece starting from
+Keras's tensors, so that an early fault does not spoil what comes after it.
+"""
 
 from collections import ChainMap
-from collections.abc import Container
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import Any
+from types import UnionType
+from typing import NamedTuple
 
 import numpy as np
 
 from ports import tolerances
+from ports.comparison.models.sides import Sides
 from ports.frameworks.torch.evaluate import evaluate
-from ports.graph.core import SIZE, Graph, Node, Unsupported, Value
+from ports.graph.core import SIZE, Graph, Node, Op, Unsupported, Value
 from ports.ops.sizes import Length
 
-LOUD = 12  # a size at which activations that agree near zero, as relu and relu6 do, part
+LARGE = 12  # a size at which activations that agree near zero, as relu and relu6 do, differ
 STAND_IN_LENGTH = 16
+
+Arrays = MutableMapping[Value, np.ndarray]  # a value of dtype SIZE has an int
 
 
 @dataclass
 class Glue:
-    """One side's steps, from values that both sides share to the input of a layer."""
+    """One graph's nodes from values that both graphs share up to a layer's input, or an output."""
 
     nodes: list[Node]
     starts: list[Value]
-    arrays: Any  # by value
     end: Value
-    result: np.ndarray  # as PyTorch has it
+    arrays: Arrays
+    result: np.ndarray  # the array at `end`, which the walk then rearranges to PyTorch's layout
 
-    def of(self, kind: Any) -> list[Node]:
+    def nodes_of(self, kind: type[Op] | UnionType) -> list[Node]:
         return [node for node in self.nodes if isinstance(node.op, kind)]
 
     def input_of(self, node: Node) -> np.ndarray:
         return array_of(node.inputs[0], self.arrays)
 
 
-def array_of(value: Value, arrays: Any) -> np.ndarray:
+@dataclass
+class GluePair:
+    """The glue that leads to the same place in both graphs."""
+
+    keras: Glue
+    torch: Glue
+    partners: Mapping[Value, Value]  # PyTorch's value for each of Keras's starts
+
+    @property
+    def error(self) -> float:
+        return tolerances.relative_error(self.torch.result, self.keras.result)
+
+    def nodes_of(self, kind: type[Op] | UnionType) -> Sides[list[Node]]:
+        return Sides(self.keras.nodes_of(kind), self.torch.nodes_of(kind))
+
+
+class Subgraph(NamedTuple):
+    nodes: list[Node]
+    starts: list[Value]
+
+
+class Counterpart(NamedTuple):
+    """The PyTorch value that stands for a Keras value, and Keras's array in its layout."""
+
+    value: Value
+    array: np.ndarray
+
+
+def array_of(value: Value, arrays: Arrays) -> np.ndarray:
     return arrays[value] if value.constant is None else value.constant
 
 
 class Tensors:
     def __init__(
-        self, graphs: tuple[Graph, Graph], inputs: tuple[Any, Any], trusted: Container[Node] | None
+        self, graphs: Sides[Graph], inputs: Sides[list[np.ndarray]], runnable: set[Node] | None
     ) -> None:
-        """Only the `trusted` nodes are run, if any are named. The others give noise."""
-        keras, torch = graphs
-        self.trusted, self.batch = trusted, len(inputs[0][0])
-        self.places = {node: place for graph in graphs for place, node in enumerate(graph.nodes)}
-        self.keras: dict[Value, Any] = dict(zip(keras.inputs, inputs[0], strict=True))
-        self.compute(keras.nodes, self.keras)
+        """If any nodes are named as `runnable`, the others give noise."""
+        self.runnable = runnable
+        self.batch_size = len(inputs.keras[0])
+        self.node_order = {node: i for graph in graphs for i, node in enumerate(graph.nodes)}
+        self.keras: Arrays = dict(zip(graphs.keras.inputs, inputs.keras, strict=True))
+        self._compute(graphs.keras.nodes, self.keras)
         # Keras's arrays for PyTorch's inputs, and for the results of its aligned layers.
-        self.shared: dict[Value, Any] = dict(zip(torch.inputs, inputs[1], strict=True))
-        self.partners = dict(zip(keras.inputs, torch.inputs, strict=True))
-        # The same at the inputs of aligned layers, for where both sides come by them again.
-        self.settled: dict[Value, tuple[Value, np.ndarray]] = {}
-        self.settled_in_torch: set[Value] = set()
-        self.computed: dict[Value, Any] = {}  # PyTorch's own, which still give their sizes
+        self.shared: Arrays = dict(zip(graphs.torch.inputs, inputs.torch, strict=True))
+        self.partners = dict(zip(graphs.keras.inputs, graphs.torch.inputs, strict=True))
+        # The ends of glue that has been compared. Later glue, such as a skip connection's, may
+        # start there, and so does not report the same fault again.
+        self.compared: dict[Value, Counterpart] = {}
+        self.compared_in_torch: set[Value] = set()
+        # What PyTorch's own nodes gave. Later nodes may ask for the sizes.
+        self.computed: dict[Value, np.ndarray] = {}
 
-    def share(self, ours: Value, theirs: Value, array: np.ndarray) -> None:
-        self.partners[ours], self.shared[theirs] = theirs, array
+    def share(self, keras: Value, torch: Value, array: np.ndarray) -> None:
+        """From now on, PyTorch's value has this array of Keras's."""
+        self.partners[keras] = torch
+        self.shared[torch] = array
 
-    def settle(self, keras: Glue, torch: Glue) -> None:
-        self.settled[keras.end] = torch.end, keras.result
-        self.settled_in_torch.add(torch.end)
+    def mark_compared(self, glue: GluePair) -> None:
+        self.compared[glue.keras.end] = Counterpart(glue.torch.end, glue.keras.result)
+        self.compared_in_torch.add(glue.torch.end)
 
-    def compute(self, nodes: list[Node], arrays: Any, replaced: Any = None) -> None:
-        for node in nodes:
-            if isinstance(node.op, Unsupported) or (self.trusted and node not in self.trusted):
-                results = [*map(self._stand_in, node.outputs)]
-            else:
-                results = evaluate((replaced or {}).get(node, node), arrays)
-            arrays.update(zip(node.outputs, results, strict=True))
+    def glue_before(self, keras_end: Value, torch_ends: list[Value]) -> GluePair:
+        """Run the glue up to these values. Only the first of PyTorch's is to be compared."""
+        torch_end = torch_ends[0]
+        in_keras, torch_starts, met = self._common_starts(keras_end, torch_end)
+        at_starts = {counterpart.value: counterpart.array for counterpart in met.values()}
+        in_torch = self._trace_back(torch_ends, lambda x: x in at_starts or x in self.shared)
 
-    def _stand_in(self, value: Value) -> Any:
-        """For what cannot be computed, so that the layers after it can still be tried."""
-        if value.dtype == SIZE:
-            return self.batch
-        shape = [
-            n or (STAND_IN_LENGTH if axis else self.batch) for axis, n in enumerate(value.shape)
-        ]
-        noise = np.random.default_rng(0).normal(size=shape)
-        return (noise if value.dtype == "float32" else noise > 0).astype(value.dtype)
+        results: dict[Value, np.ndarray] = {}
+        arrays = ChainMap(results, at_starts, self.shared, self.computed)
+        self._compute(in_torch.nodes, arrays)
+        self.computed |= results
 
-    def _back(
-        self, ends: list[Value], *stops: Container[Value], past: Container[Value] = ()
-    ) -> Any:
-        """The nodes that compute `ends`, and the stops that their data comes from."""
-        nodes, starts, pending, seen = set(), [], list(ends), set(ends)
-        measurable = ChainMap(self.keras, self.shared, self.computed)
+        keras_result, torch_result = array_of(keras_end, self.keras), array_of(torch_end, arrays)
+        partners = {value: counterpart.value for value, counterpart in met.items()}
+        return GluePair(
+            Glue(in_keras.nodes, in_keras.starts, keras_end, self.keras, keras_result),
+            Glue(in_torch.nodes, torch_starts, torch_end, arrays, torch_result),
+            ChainMap(partners, self.partners),
+        )
+
+    def _common_starts(
+        self, keras_end: Value, torch_end: Value
+    ) -> tuple[Subgraph, list[Value], dict[Value, Counterpart]]:
+        """Keras's glue, PyTorch's starts, and the ends of earlier glue at which both start.
+
+        Where only one side comes by such an end, it goes on past it.
+        """
+        passed: set[Value] = set()
+
+        def starts_in_keras(value: Value) -> bool:
+            return value in self.partners or (value in self.compared and value not in passed)
+
+        def starts_in_torch(value: Value) -> bool:
+            return value in self.shared or (value in self.compared_in_torch and value not in passed)
+
+        while True:
+            in_keras = self._trace_back([keras_end], starts_in_keras)
+            torch_starts = self._trace_back([torch_end], starts_in_torch).starts
+            met = {
+                value: self.compared[value]
+                for value in in_keras.starts
+                if value in self.compared
+                and value not in passed
+                and self.compared[value].value in torch_starts
+            }
+            on_both_sides = {*met, *(counterpart.value for counterpart in met.values())}
+            one_sided = {
+                value
+                for value in (*in_keras.starts, *torch_starts)
+                if not (value in on_both_sides or value in self.partners or value in self.shared)
+            }
+            if not one_sided:
+                return in_keras, torch_starts, met
+            passed |= one_sided
+
+    def _trace_back(self, ends: list[Value], is_start: Callable[[Value], bool]) -> Subgraph:
+        """The nodes that compute `ends`, and the starts that their data comes from."""
+        nodes: set[Node] = set()
+        starts: list[Value] = []
+        pending, seen = list(ends), set(ends)
+        known = ChainMap(self.keras, self.shared, self.computed)
         while pending:
             value = pending.pop()
-            if value in stops[0] or (value not in past and any(value in group for group in stops)):
+            if is_start(value):
                 starts.append(value)
             elif node := value.node:
                 nodes.add(node)
-                if not (isinstance(node.op, Length) and node.inputs[0] in measurable):
-                    pending += (v for v in dict.fromkeys(node.uses) if v not in seen)
+                only_takes_a_size = isinstance(node.op, Length) and node.inputs[0] in known
+                if not only_takes_a_size:
+                    pending += [used for used in dict.fromkeys(node.uses) if used not in seen]
                     seen.update(node.uses)
-        return sorted(nodes, key=self.places.__getitem__), starts
-
-    def glues(self, ours: Value, theirs: list[Value]) -> tuple[Glue, Glue, Any]:
-        """Both sides' steps to these values, of which the first counts; and partners of starts."""
-        past: set[Value] = set()
-        while True:
-            keras_nodes, keras_starts = self._back([ours], self.partners, self.settled, past=past)
-            torch_starts = self._back(theirs[:1], self.shared, self.settled_in_torch, past=past)[1]
-            met = {
-                v: self.settled[v]
-                for v in keras_starts
-                if v in self.settled and v not in past and self.settled[v][0] in torch_starts
-            }
-            shared = dict(met.values())
-            one_sided = {*keras_starts, *torch_starts} - {*met, *shared}
-            one_sided = {v for v in one_sided if v not in self.partners and v not in self.shared}
-            if not one_sided:
-                break
-            past |= one_sided
-        arrays = ChainMap({}, shared, self.shared, self.computed)
-        nodes = self._back(theirs, ChainMap(shared, self.shared))[0]
-        self.compute(nodes, arrays)
-        self.computed |= arrays.maps[0]
-        keras = Glue(keras_nodes, keras_starts, self.keras, ours, array_of(ours, self.keras))
-        torch = Glue(nodes, torch_starts, arrays, theirs[0], array_of(theirs[0], arrays))
-        return (
-            keras,
-            torch,
-            ChainMap({value: pair[0] for value, pair in met.items()}, self.partners),
-        )
+        return Subgraph(sorted(nodes, key=lambda node: self.node_order[node]), starts)
 
     def rerun(
-        self, glue: Glue, starts: dict[Value, np.ndarray], nodes: dict[Node, Node]
+        self,
+        glue: Glue,
+        *,
+        starts: dict[Value, np.ndarray] | None = None,
+        nodes: dict[Node, Node] | None = None,
     ) -> np.ndarray:
-        """Its result with some starts or nodes replaced."""
-        arrays = ChainMap(dict(starts), glue.arrays)
-        self.compute(glue.nodes, arrays, nodes)
+        """The glue's result with other arrays at some starts, or with some nodes replaced."""
+        arrays = ChainMap(dict(starts or {}), glue.arrays)
+        self._compute(glue.nodes, arrays, replaced=nodes)
         return array_of(glue.end, arrays)
 
-    def distance_when_loud(self, keras: Glue, torch: Glue, partners: Any) -> float:
-        """How far apart the two are on large values of both signs, in whatever order."""
-        starts = [v for v in keras.starts if v.dtype == "float32" and partners[v] in torch.starts]
-
-        def loud(value: Value, array: np.ndarray) -> np.ndarray:
-            # A function of each number alone, so that it is the same in either layout.
-            array = array / (float(self.keras[value].std()) or 1)
-            return LOUD * (np.sin(100 * array) if value in self.partners else array)
-
-        ours = self.rerun(keras, {v: loud(v, keras.arrays[v]) for v in starts}, {})
-        theirs = self.rerun(
-            torch, {partners[v]: loud(v, torch.arrays[partners[v]]) for v in starts}, {}
-        )
-        if ours.size != theirs.size:  # a layer's padding makes up for that
+    def error_on_large_values(self, glue: GluePair) -> float:
+        """How far apart the two results are on large values of both signs, in whatever order."""
+        keras_starts, torch_starts = {}, {}
+        for value in glue.keras.starts:
+            if value.dtype == "float32" and (partner := glue.partners[value]) in glue.torch.starts:
+                keras_starts[value] = self._enlarged(glue.keras.arrays[value], value)
+                torch_starts[partner] = self._enlarged(glue.torch.arrays[partner], value)
+        keras = self.rerun(glue.keras, starts=keras_starts)
+        torch = self.rerun(glue.torch, starts=torch_starts)
+        if keras.size != torch.size:  # a layer's padding makes up for that
             return 0.0
-        return tolerances.relative_error(np.sort(theirs, None), np.sort(ours, None))
+        return tolerances.relative_error(np.sort(torch, None), np.sort(keras, None))
+
+    def _enlarged(self, array: np.ndarray, keras_value: Value) -> np.ndarray:
+        """A function of each number alone, so that it is the same in either layout."""
+        array = array / (float(self.keras[keras_value].std()) or 1)
+        if keras_value in self.partners:  # an input or a layer's result, which may be anything
+            array = np.sin(100 * array)
+        return LARGE * array
+
+    def _compute(
+        self, nodes: list[Node], arrays: Arrays, replaced: dict[Node, Node] | None = None
+    ) -> None:
+        """Run the nodes, and add their results to `arrays`."""
+        replaced = replaced or {}
+        for node in nodes:
+            if self._can_run(node):
+                results = evaluate(replaced.get(node, node), arrays)
+            else:
+                results = [self._stand_in(value) for value in node.outputs]
+            arrays.update(zip(node.outputs, results, strict=True))
+
+    def _can_run(self, node: Node) -> bool:
+        if isinstance(node.op, Unsupported):
+            return False
+        return not self.runnable or node in self.runnable
+
+    def _stand_in(self, value: Value) -> np.ndarray | int:
+        """Noise for what cannot be computed, so that the layers after it can still be tried."""
+        if value.dtype == SIZE:
+            return self.batch_size
+        shape = [size or STAND_IN_LENGTH for size in value.shape]
+        if shape and not value.shape[0]:
+            shape[0] = self.batch_size
+        noise = np.random.default_rng(0).normal(size=shape)
+        return (noise if value.dtype == "float32" else noise > 0).astype(value.dtype)

@@ -1,261 +1,338 @@
-"""Going down two aligned graphs, so that one fault neither hides nor multiplies the next."""
+"""Going down two aligned graphs, and comparing each pair of layers and the glue before it.
 
-import contextlib
+After each pair, PyTorch goes on from Keras's result, so one fault neither hides nor multiplies
+the next.
+"""
+
 import dataclasses
 from collections import ChainMap
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
 from ports import tolerances
-from ports.comparison.models import glue_causes, layer_causes
-from ports.comparison.models.align import Alignment
-from ports.comparison.models.arrangement import Arrangement, Pair, arrangements, as_output
-from ports.comparison.models.findings import TRAINING_CAUSES, Findings, Mismatch
-from ports.comparison.models.heads import logits_cause
-from ports.comparison.models.tensors import Glue, Tensors, array_of
+from ports.comparison.models import glue_causes, heads, layer_causes
+from ports.comparison.models.arrangement import Arrangement, arrangements, as_torch_output
+from ports.comparison.models.findings import Findings, Mismatch
+from ports.comparison.models.matching import Matching
+from ports.comparison.models.pairs import LayerPair
+from ports.comparison.models.sides import Sides
+from ports.comparison.models.tensors import Arrays, Glue, GluePair, Tensors, array_of
 from ports.errors import ModelError
 from ports.frameworks.torch.evaluate import evaluate
-from ports.graph.core import Graph, Node, Unsupported, Value
+from ports.graph.core import Node, Unsupported, Value
 from ports.ops.norm import BatchNorm
-from ports.ops.recurrent import Recurrent
 from ports.report.causes import Cause, Scope
 from ports.report.result import Finding, Layer
-from ports.tolerances import relative_error as distance
+from ports.tolerances import relative_error
 
-# What a layer may differ in and be right, if the steps after it are folded into it.
-FOLDED_CAUSES = (Cause.WEIGHTS, Cause.BIAS)
+# What a layer may differ in and still be right, if the steps after it are folded into it.
+FOLDING_CAUSES = (Cause.WEIGHTS, Cause.BIAS)
 BY_HAND = "Compare the two by hand from the layer before to this one."
-ACROSS_THE_BATCH = "PyTorch's layer runs along the batch, and takes the steps for samples."
 
 
-@dataclasses.dataclass
-class OwnResult:
-    """Of a PyTorch layer that has other weights."""
+@dataclass
+class Trial:
+    """Two layers run on the same input. What could not be computed stays None."""
 
-    array: np.ndarray
-    findings: list[Finding]
-    place: int  # among the layers
+    inputs: Sides[np.ndarray] | None = None
+    torch_result: np.ndarray | None = None
+    error: float | None = None
+    error_map: np.ndarray | None = None
+
+
+@dataclass
+class MaybeFolded:
+    """A PyTorch layer whose weights differ, perhaps since a BatchNorm was folded into them."""
+
+    result: np.ndarray
+    findings: list[Finding]  # to withdraw if so
+    index: int  # in `Walk.layers`
 
 
 class Walk:
     def __init__(
         self,
-        graphs: tuple[Graph, Graph],
-        alignment: Alignment,
-        inputs: tuple[Any, Any],
+        matching: Matching,
+        inputs: Sides[list[np.ndarray]],
         findings: Findings,
-        glue_is_read: bool,
+        compares_glue: bool,
     ) -> None:
-        self.graphs, self.findings, self.glue_is_read = graphs, findings, glue_is_read
-        anchors = *alignment.keras, *alignment.torch
+        """Without `compares_glue`, only the layers are run, each on noise."""
+        self.matching = matching
+        self.findings = findings
+        self.compares_glue = compares_glue
+        alignment = matching.alignment
+        anchors = alignment.keras + alignment.torch
         self.anchors = {anchor.node for anchor in anchors}
-        self.lone = {anchor.node for anchor in anchors if anchor not in alignment.partners}
-        self.tensors = Tensors(graphs, inputs, None if glue_is_read else self.anchors)
+        self.unpaired = {anchor.node for anchor in anchors if anchor not in alignment.partners}
+        self.tensors = Tensors(matching.graphs, inputs, None if compares_glue else self.anchors)
         self.layers: list[Layer] = []
         self.not_compared: list[str] = []
-        self.maybe_folded: dict[Value, OwnResult] = {}
+        self.maybe_folded: dict[Value, MaybeFolded] = {}  # by the layer's output
 
-    def run(self, pairs: list[Pair], logits: bool) -> None:
-        for pair in sorted(pairs, key=lambda pair: self.tensors.places[pair.torch]):
-            if not pair.keras.inputs:
-                self._compare_parameter(pair)
-                continue
+    def run(self, accept_logits: bool) -> None:
+        """With `accept_logits`, a head that only one model has is no finding."""
+        node_order = self.tensors.node_order
+        for pair in sorted(self.matching.pairs, key=lambda pair: node_order[pair.torch]):
+            self._compare_pair(pair)
+        graphs = self.matching.graphs
+        for keras, torch in zip(graphs.keras.outputs, graphs.torch.outputs, strict=False):
             try:
-                self._compare_with_glue(pair) if self.glue_is_read else self._compare_alone(pair)
-            except ModelError:
-                self.not_compared.append(
-                    f"the steps before {pair.torch.origin.name}, whose shapes differ"
-                )
-                self._compare_alone(pair)
-        for ours, theirs in zip(*(graph.outputs for graph in self.graphs), strict=False):
-            try:
-                self._compare_output(ours, theirs, logits)
+                self._compare_outputs(Sides(keras, torch), accept_logits)
             except ModelError:
                 self.not_compared.append("the steps after the last layer, whose shapes differ")
 
-    def _compare_parameter(self, pair: Pair) -> None:
-        link = pair.links[0]
-        if link.keras and link.fits:
-            array = link.to_torch(link.keras.array)
+    def _compare_pair(self, pair: LayerPair) -> None:
+        if not pair.keras.inputs:
+            self._compare_parameters(pair)
+            return
+        try:
+            if self.compares_glue:
+                self._compare_glue_and_layers(pair)
+            else:
+                self._compare_layers(pair, Arrangement(pair))
+        except ModelError:
+            self.not_compared.append(f"the steps before {pair.names.torch}, whose shapes differ")
+            self._compare_layers(pair, Arrangement(pair))
+
+    def _compare_parameters(self, pair: LayerPair) -> None:
+        """For bare parameters, which take no input."""
+        weights = pair.weights[0]
+        if weights.keras and weights.fits:
+            array = weights.to_torch(weights.keras.array)
             self.tensors.share(pair.keras.outputs[0], pair.torch.outputs[0], array)
-        self._enter(pair, [*layer_causes.of_settings(pair, None), *layer_causes.of_weights(pair)])
+        mismatches = [*layer_causes.of_settings(pair, None), *layer_causes.of_weights(pair)]
+        self._record_layers(pair, mismatches, Trial())
 
-    def _compare_with_glue(self, pair: Pair) -> None:
-        keras, torch, partners = self.tensors.glues(pair.keras.inputs[0], pair.torch.uses)
-        near, recurrent = (pair.keras, pair.torch), isinstance(pair.keras.op, Recurrent)
-        ways = arrangements(pair, keras.result, torch.result, pair.is_pointwise or recurrent)
-        errors = {}
-        for way in ways:
-            errors[way] = distance(torch.result, way.apply(keras.result, True))
-            if errors[way] <= tolerances.OUTPUTS:
-                break
-        way = min(errors, key=errors.__getitem__)
-        keras.result = way.apply(keras.result, True)
-        if recurrent and way.places == (1, 0):
-            self.findings.add(
-                Mismatch(Cause.BATCH_FIRST, ACROSS_THE_BATCH, *near, "Pass batch_first=True."), near
-            )
-            self._compare_alone(pair, way)
+    def _compare_glue_and_layers(self, pair: LayerPair) -> None:
+        glue = self.tensors.glue_before(pair.keras.inputs[0], pair.torch.uses)
+        arrangement = _best_arrangement(pair, Sides(glue.keras.result, glue.torch.result))
+        glue.keras.result = arrangement.of_input(glue.keras.result)
+        if pair.is_recurrent and arrangement.swaps_batch_and_steps:
+            message = "PyTorch's layer runs along the batch, and takes the steps for samples."
+            mismatch = Mismatch(Cause.BATCH_FIRST, message, pair.nodes, "Pass batch_first=True.")
+            self.findings.add(mismatch, pair.nodes)
+            self._compare_layers(pair, arrangement)
             return
-        differs = errors[way] > tolerances.OUTPUTS
-        if differs and (error := self._through(pair, way, torch)) <= tolerances.OUTPUTS:
-            # The layer makes up for the difference, by its padding or in its weights.
-            self._report_glue(keras, torch, partners, near, 0.0)
-            self._enter(pair, list(layer_causes.in_training(pair)), error)
-            self._hand_on(pair, way)
-        else:
-            self._report_glue(keras, torch, partners, near, errors[way])
-            if keras.result.ndim == torch.result.ndim:
-                self.tensors.settle(keras, torch)
-            self._compare_alone(pair, way, torch.arrays)
 
-    def _expected(self, pair: Pair, way: Arrangement) -> np.ndarray:
-        return way.apply(self.tensors.keras[pair.keras.outputs[0]], False)
+        error_before = glue.error
+        if error_before > tolerances.OUTPUTS:
+            error_after = self._error_after_layers(pair, arrangement, glue.torch.arrays)
+            if error_after <= tolerances.OUTPUTS:
+                # The layer makes up for the difference, by its padding or in its weights.
+                self._report_glue(glue, pair.nodes, error=0.0)
+                mismatches = list(layer_causes.of_training_settings(pair))
+                self._record_layers(pair, mismatches, Trial(error=error_after))
+                self._share_results(pair, arrangement)
+                return
+        self._report_glue(glue, pair.nodes, error_before)
+        if glue.keras.result.ndim == glue.torch.result.ndim:
+            self.tensors.mark_compared(glue)
+        self._compare_layers(pair, arrangement, glue.torch.arrays)
 
-    def _through(self, pair: Pair, way: Arrangement, torch: Glue) -> float:
-        """The error after the layer, where it gets what PyTorch's own steps give."""
-        with contextlib.suppress(ModelError):
-            return distance(evaluate(pair.torch, torch.arrays)[0], self._expected(pair, way))
-        return np.inf
+    def _keras_result(self, pair: LayerPair, arrangement: Arrangement) -> np.ndarray:
+        return arrangement.of_output(self.tensors.keras[pair.keras.outputs[0]])
 
-    def _compare_alone(
-        self, pair: Pair, way: Arrangement | None = None, arrays: Any = None
+    def _error_after_layers(
+        self, pair: LayerPair, arrangement: Arrangement, torch_arrays: Arrays
+    ) -> float:
+        """Where PyTorch's layer gets what its own glue gave."""
+        try:
+            actual = evaluate(pair.torch, torch_arrays)[0]
+            return relative_error(actual, self._keras_result(pair, arrangement))
+        except ModelError:
+            return np.inf
+
+    def _compare_layers(
+        self, pair: LayerPair, arrangement: Arrangement, torch_arrays: Arrays | None = None
     ) -> None:
-        """Both layers on Keras's input. Without `arrays`, PyTorch's gets no initial state."""
-        way = way or Arrangement(pair)
-        plain = Arrangement(pair) if isinstance(pair.keras.op, Recurrent) else way
-        node = (
-            pair.torch if arrays else dataclasses.replace(pair.torch, inputs=pair.torch.inputs[:1])
+        """Both layers on Keras's input. `torch_arrays` hold any further inputs, such as a state."""
+        # An RNN must get the steps where it looks for them, wherever the glue had put them.
+        trial = self._try(
+            pair, Arrangement(pair) if pair.is_recurrent else arrangement, torch_arrays
         )
-        given = array_of(pair.keras.inputs[0], self.tensors.keras)
-        actual, error, inputs, where = None, None, None, None
-        with contextlib.suppress(ModelError):  # Keras's tensor does not fit the layer
-            inputs = given, plain.apply(given, True)
-            known = ChainMap({node.inputs[0]: inputs[1]}, arrays or {})
-            if all(value in known or value.constant is not None for value in node.uses):
-                actual = evaluate(node, known)[0]
-                error = distance(actual, expected := self._expected(pair, plain))
-                where = _error_map(actual, expected, pair.channels[1], error)
-        causes = [*layer_causes.of_settings(pair, inputs), *layer_causes.of_weights(pair)]
-        if error and error > tolerances.OUTPUTS and all(c.cause in TRAINING_CAUSES for c in causes):
+        mismatches = [*layer_causes.of_settings(pair, trial.inputs), *layer_causes.of_weights(pair)]
+        is_explained = any(mismatch.scope is Scope.INFERENCE for mismatch in mismatches)
+        if trial.error is not None and trial.error > tolerances.OUTPUTS and not is_explained:
             message = "The two layers give other results on one input."
-            causes.append(Mismatch(Cause.UNKNOWN, message, pair.keras, pair.torch, BY_HAND))
-        earlier = len(self.findings.found)
-        self._enter(pair, causes, error, where)
-        found = [f for f in self.findings.found[earlier:] if f.scope == Scope.INFERENCE]
-        if actual is not None and found and all(f.cause in FOLDED_CAUSES for f in found):
-            own = OwnResult(actual, found, len(self.layers) - 1)
-            self.maybe_folded[pair.torch.outputs[0]] = own
-        self._hand_on(pair, way)
+            mismatches.append(Mismatch(Cause.UNKNOWN, message, pair.nodes, BY_HAND))
 
-    def _enter(
-        self, pair: Pair, causes: list[Mismatch], error: float | None = None, where: Any = None
-    ) -> None:
-        for cause in causes:
-            self.findings.add(cause, (pair.keras, pair.torch), error, where)
-        names, kind = (pair.keras.origin.name, pair.torch.origin.name), type(pair.keras.op).__name__
-        self.layers.append(Layer(*names, None if error == np.inf else error, kind))
+        count_before = len(self.findings.found)
+        self._record_layers(pair, mismatches, trial)
+        added = self.findings.found[count_before:]
+        faults = [finding for finding in added if finding.scope is Scope.INFERENCE]
+        only_weights = faults and all(finding.cause in FOLDING_CAUSES for finding in faults)
+        if only_weights and trial.torch_result is not None:
+            layer = MaybeFolded(trial.torch_result, faults, index=len(self.layers) - 1)
+            self.maybe_folded[pair.torch.outputs[0]] = layer
+        self._share_results(pair, arrangement)
 
-    def _hand_on(self, pair: Pair, way: Arrangement) -> None:
-        """PyTorch goes on from Keras's results."""
-        states = (self.tensors.keras[value] for value in pair.keras.outputs[1:])
-        for row in zip(
-            pair.keras.outputs,
-            pair.torch.outputs,
-            (self._expected(pair, way), *states),
-            strict=False,
-        ):
-            self.tensors.share(*row)
+    def _try(self, pair: LayerPair, arrangement: Arrangement, torch_arrays: Arrays | None) -> Trial:
+        node = pair.torch
+        if torch_arrays is None:
+            node, torch_arrays = dataclasses.replace(node, inputs=node.inputs[:1]), {}
+        keras_input = array_of(pair.keras.inputs[0], self.tensors.keras)
+        trial = Trial()
+        with suppress(ModelError):  # Keras's tensor does not fit the layer
+            trial.inputs = Sides(keras_input, arrangement.of_input(keras_input))
+            known = ChainMap({node.inputs[0]: trial.inputs.torch}, torch_arrays)
+            if all(value in known or value.constant is not None for value in node.uses):
+                trial.torch_result = actual = evaluate(node, known)[0]
+                expected = self._keras_result(pair, arrangement)
+                trial.error = relative_error(actual, expected)
+                if trial.error > tolerances.OUTPUTS:
+                    trial.error_map = _error_map(actual, expected, pair.channel_axes.torch)
+        return trial
 
-    def _compare_output(self, ours: Value, theirs: Value, logits: bool) -> None:
-        near = ours.node, theirs.node
-        if (head := logits_cause(ours, theirs)) and not self._agree(ours, theirs):
-            cause, ours, theirs = head
-            if not logits:
-                self.findings.add(cause, near)
-        if self.glue_is_read:
-            keras, torch, partners = self.tensors.glues(ours, [theirs])
-            keras.result = as_output(keras.result, torch.result)
-            self._report_glue(keras, torch, partners, near, distance(torch.result, keras.result))
+    def _record_layers(self, pair: LayerPair, mismatches: list[Mismatch], trial: Trial) -> None:
+        for mismatch in mismatches:
+            self.findings.add(mismatch, pair.nodes, trial.error, trial.error_map)
+        error = None if trial.error == np.inf else trial.error
+        self.layers.append(Layer(*pair.names, error, kind=_title(pair.keras)))
 
-    def _agree(self, ours: Value, theirs: Value) -> bool:
-        """They may, where one has a step after its head that changes nothing."""
-        if not self.glue_is_read:
+    def _share_results(self, pair: LayerPair, arrangement: Arrangement) -> None:
+        """Let PyTorch go on from Keras's result, and from its final states."""
+        keras, torch = pair.keras.outputs, pair.torch.outputs
+        self.tensors.share(keras[0], torch[0], self._keras_result(pair, arrangement))
+        for keras_state, torch_state in zip(keras[1:], torch[1:], strict=False):
+            self.tensors.share(keras_state, torch_state, self.tensors.keras[keras_state])
+
+    def _compare_outputs(self, outputs: Sides[Value], accept_logits: bool) -> None:
+        near = Sides(outputs.keras.node, outputs.torch.node)
+        keras, torch = heads.before_squeeze(outputs.keras), heads.before_squeeze(outputs.torch)
+        both_heads = Sides(heads.head_of(keras), heads.head_of(torch))
+        # The outputs may agree all the same, where a step that changes nothing hides one head.
+        if heads.differ_by_convention(both_heads) and not self._outputs_agree(outputs):
+            if not accept_logits:
+                nodes = Sides(keras.node, torch.node)
+                mismatch = Mismatch(Cause.LOGITS, heads.describe(both_heads), nodes, heads.FIX)
+                self.findings.add(mismatch, near)
+            outputs = Sides(heads.without_head(keras), heads.without_head(torch))
+        if self.compares_glue:
+            glue = self._glue_before_outputs(outputs)
+            self._report_glue(glue, near, glue.error)
+
+    def _outputs_agree(self, outputs: Sides[Value]) -> bool:
+        if not self.compares_glue:
             return False
-        with contextlib.suppress(ModelError):
-            keras, torch, _ = self.tensors.glues(ours, [theirs])
-            error = distance(torch.result, as_output(keras.result, torch.result))
-            return error <= tolerances.OUTPUTS
-        return False
+        try:
+            return self._glue_before_outputs(outputs).error <= tolerances.OUTPUTS
+        except ModelError:
+            return False
 
-    def _report_glue(
-        self, keras: Glue, torch: Glue, partners: Any, near: Any, error: float
-    ) -> None:
-        nodes = *keras.nodes, *torch.nodes
-        unread = [(n.origin.name, n.op.reason) for n in nodes if isinstance(n.op, Unsupported)]
+    def _glue_before_outputs(self, outputs: Sides[Value]) -> GluePair:
+        glue = self.tensors.glue_before(outputs.keras, [outputs.torch])
+        glue.keras.result = as_torch_output(glue.keras.result, glue.torch.result)
+        return glue
+
+    def _report_glue(self, glue: GluePair, near: Sides[Node | None], error: float) -> None:
+        """Add the findings in the glue that leads to the nodes `near`."""
+        unread = [
+            f"the steps through {node.origin.name}: {node.op.reason}"
+            for node in glue.keras.nodes + glue.torch.nodes
+            if isinstance(node.op, Unsupported)
+        ]
         if unread:
-            self.not_compared += (f"the steps through {name}: {why}" for name, why in unread)
+            self.not_compared += unread
             return
-        lone = [node for node in nodes if node in self.lone]
-        causes = list(glue_causes.dropouts(keras, torch))
-        if error > tolerances.OUTPUTS:
-            error = min(error, self._error_if_folded(keras, torch))
-        if error > tolerances.OUTPUTS:
-            found = [_only(node, node in keras.nodes, Cause.MISSING_LAYER) for node in lone]
-            found += glue_causes.explain(keras, torch, partners, self.tensors)
-            shapes = keras.result.shape, torch.result.shape
-            message = (
-                "The steps up to here give other results"
-                + f": {shapes[0]} and {shapes[1]}" * (shapes[0] != shapes[1])
-            )
-            causes += found or [Mismatch(Cause.UNKNOWN, f"{message}.", fix=BY_HAND)]
-        else:
-            # An untrained BatchNorm does nothing until it is trained.
-            causes += (
-                _only(n, n in keras.nodes, Cause.FROZEN)
-                for n in lone
-                if isinstance(n.op, BatchNorm)
-            )
-            if quiet := glue_causes.unlike_ops(keras, torch):
-                error = self.tensors.distance_when_loud(keras, torch, partners)
-                causes += quiet if error > tolerances.PAIR_OUTPUTS else []
-        # What one side lacks is placed at the layer that it should follow.
-        after = self._layer_before(keras) or near[0], self._layer_before(torch) or near[1]
-        for cause in causes:
-            where = _error_map(torch.result, keras.result, 1, error)
-            self.findings.add(cause, after if cause.keras or cause.torch else near, error, where)
 
-    def _error_if_folded(self, keras: Glue, torch: Glue) -> float:
-        """Other weights are right where they make up for the steps after them, as for BatchNorm."""
-        folded = {v: self.maybe_folded[v] for v in torch.starts if v in self.maybe_folded}
-        if not folded:
+        mismatches = glue_causes.of_dropouts(glue)
+        if error > tolerances.OUTPUTS:
+            error = min(error, self._accept_if_folded(glue))
+        if error > tolerances.OUTPUTS:
+            mismatches += self._explain(glue)
+        else:
+            # A new BatchNorm does nothing until it is trained.
+            norms = [node for node in self._unpaired_in(glue) if isinstance(node.op, BatchNorm)]
+            mismatches += [_only_on_one_side(Cause.FROZEN, node, glue) for node in norms]
+            if suspects := glue_causes.unlike_ops(glue):
+                error = self.tensors.error_on_large_values(glue)
+                if error > tolerances.PAIR_OUTPUTS:
+                    mismatches += suspects
+
+        # A mismatch that has a node is placed at the layer that the node follows.
+        layers_before = Sides(
+            self._layer_before(glue.keras) or near.keras,
+            self._layer_before(glue.torch) or near.torch,
+        )
+        error_map = None
+        if error > tolerances.OUTPUTS:
+            error_map = _error_map(glue.torch.result, glue.keras.result, channel_axis=1)
+        for mismatch in mismatches:
+            place = layers_before if any(mismatch.nodes) else near
+            self.findings.add(mismatch, place, error, error_map)
+
+    def _unpaired_in(self, glue: GluePair) -> list[Node]:
+        """An anchor that has no partner is run as part of the glue."""
+        return [node for node in glue.keras.nodes + glue.torch.nodes if node in self.unpaired]
+
+    def _explain(self, glue: GluePair) -> list[Mismatch]:
+        """At least one mismatch, for glue whose results differ."""
+        unpaired = self._unpaired_in(glue)
+        mismatches = [_only_on_one_side(Cause.MISSING_LAYER, node, glue) for node in unpaired]
+        mismatches += glue_causes.explain(glue, self.tensors)
+        if mismatches:
+            return mismatches
+        message = "The steps up to here give other results"
+        keras_shape, torch_shape = glue.keras.result.shape, glue.torch.result.shape
+        if keras_shape != torch_shape:
+            message += f": {keras_shape} and {torch_shape}"
+        return [Mismatch(Cause.UNKNOWN, f"{message}.", fix=BY_HAND)]
+
+    def _accept_if_folded(self, glue: GluePair) -> float:
+        """Withdraw the findings of earlier layers whose other weights make up for this glue.
+
+        Gives the error with those layers' own results, or infinity if they do not make up for it.
+        """
+        starts = [value for value in glue.torch.starts if value in self.maybe_folded]
+        if not starts:
             return np.inf
-        starts = {value: own.array for value, own in folded.items()}
-        error = distance(self.tensors.rerun(torch, starts, {}), keras.result)
+        own_results = {value: self.maybe_folded[value].result for value in starts}
+        result = self.tensors.rerun(glue.torch, starts=own_results)
+        error = relative_error(result, glue.keras.result)
         if error > tolerances.OUTPUTS:
             return np.inf
-        for own in folded.values():
-            self.findings.found[:] = (f for f in self.findings.found if f not in own.findings)
-            self.layers[own.place] = dataclasses.replace(self.layers[own.place], error=error)
+        for value in starts:
+            layer = self.maybe_folded[value]
+            self.findings.withdraw(layer.findings)
+            self.layers[layer.index] = dataclasses.replace(self.layers[layer.index], error=error)
         return error
 
     def _layer_before(self, glue: Glue) -> Node | None:
-        made = (value.node for value in glue.starts if value.node)
-        node = max(made, key=self.tensors.places.__getitem__, default=None)
+        """The latest anchor that feeds the glue."""
+        sources = [value.node for value in glue.starts if value.node]
+        node = max(sources, key=lambda source: self.tensors.node_order[source], default=None)
         while node and node not in self.anchors:
             node = next((value.node for value in node.inputs if value.node), None)
         return node
 
 
-def _only(node: Node, in_keras: bool, slug: Cause) -> Mismatch:
-    message = f"Only {'Keras' if in_keras else 'PyTorch'} has this {type(node.op).__name__}."
-    return Mismatch(slug, message, node, None) if in_keras else Mismatch(slug, message, None, node)
+def _best_arrangement(pair: LayerPair, inputs: Sides[np.ndarray]) -> Arrangement:
+    """The first that makes Keras's input PyTorch's, or else the one that comes closest."""
+    errors = {}
+    for arrangement in arrangements(pair, inputs):
+        errors[arrangement] = relative_error(inputs.torch, arrangement.of_input(inputs.keras))
+        if errors[arrangement] <= tolerances.OUTPUTS:
+            return arrangement
+    return min(errors, key=lambda arrangement: errors[arrangement])
 
 
-def _error_map(actual: np.ndarray, expected: np.ndarray, channels: int, error: float) -> Any:
-    """For images that differ, the largest difference at each pixel."""
-    if actual.ndim == 4 and actual.shape == expected.shape and error > tolerances.OUTPUTS:
-        gaps = np.abs(actual - expected).max((0, channels))
-        return gaps if gaps.any() else None
-    return None
+def _title(node: Node) -> str:
+    """What the report calls this kind of layer."""
+    return type(node.op).__name__
+
+
+def _only_on_one_side(cause: Cause, node: Node, glue: GluePair) -> Mismatch:
+    if node in glue.keras.nodes:
+        return Mismatch(cause, f"Only Keras has this {_title(node)}.", Sides(node, None))
+    return Mismatch(cause, f"Only PyTorch has this {_title(node)}.", Sides(None, node))
+
+
+def _error_map(actual: np.ndarray, expected: np.ndarray, channel_axis: int) -> np.ndarray | None:
+    """The largest difference at each pixel, if these are images."""
+    if actual.ndim != 4 or actual.shape != expected.shape:
+        return None
+    gaps = np.abs(actual - expected).max((0, channel_axis))
+    return gaps if gaps.any() else None

@@ -1,318 +1,199 @@
-"""Why two training setups differ, from the stage at which they part and from their records."""
+"""Why two training setups differ, from the checks that failed and from what is known of each."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from ports.comparison.models.arrangement import Pair
 from ports.comparison.models.heads import head_of
-from ports.comparison.models.layer_causes import differ
-from ports.comparison.models.twins import Reading
-from ports.comparison.training.optimizer_causes import (
-    ASK,
-    MOMENTUM,
-    Explanation,
-    last_resort,
-    of_decay,
-    of_update,
-)
-from ports.comparison.training.steps import Difference
+from ports.comparison.models.matching import Matching
+from ports.comparison.models.pairs import LayerPair
+from ports.comparison.models.sides import Sides
+from ports.comparison.training import loss_causes, optimizer_causes
+from ports.comparison.training.explanation import USE_CONVERT, Explanation
+from ports.comparison.training.steps import Check, Difference
 from ports.conversion.training import SPARSE_GRADIENTS
-from ports.graph.core import Graph
-from ports.graph.training import Optimizer, Setup, Term
+from ports.graph.core import Note
+from ports.graph.optimizers import Optimizer
+from ports.graph.training import Setup, Term
 from ports.ops.dense import Embedding
-from ports.report.causes import Cause, Scope, Stage
-from ports.report.result import Finding
+from ports.report.causes import Cause, Stage
+from ports.report.result import Finding, finite_or_none
 
-SCALE_RATIO = 1.25  # of initial deviations, beyond which they are not one draw's luck
-MIN_SAMPLE = 200
-# A difference in one of these parts of a step says nothing new after one in those.
+ADDED_LOSSES = (Cause.EXTRA_LOSS, Cause.ACTIVITY_REGULARIZER)
+# A difference in one of these checks says nothing new after one in any of those.
 FOLLOWS_FROM = {
-    "gradients": ["loss"],
-    "weights": ["update"],
-    "sparse": ["update", "weights"],
-    "scheduled": ["update", "weights", "penalty"],
-    "later": ["update", "weights", "penalty", "scheduled"],
+    Check.GRADIENTS: {Check.LOSS},
+    Check.IDLE_UPDATE: {Check.UPDATE},
+    Check.SPARSE_UPDATE: {Check.UPDATE, Check.IDLE_UPDATE},
+    Check.SCHEDULED_UPDATE: {Check.UPDATE, Check.IDLE_UPDATE, Check.PENALTY},
+    Check.LATE_UPDATE: {Check.UPDATE, Check.IDLE_UPDATE, Check.PENALTY, Check.SCHEDULED_UPDATE},
 }
-UPDATES = ("update", "weights", "sparse", "scheduled", "later")
-DEFAULT_IGNORED = -100  # PyTorch's
 
 
 @dataclass
-class Records:
-    """What is known of the two setups. Terms are in the order of Keras's outputs."""
+class Facts:
+    """What is known of the two setups. Settings that could not be read are None, or empty."""
 
-    graph: Graph
-    reading: Reading
-    masked: bool  # Keras leaves masked steps out of the loss
-    hooked: bool  # a hook of PyTorch's optimizer may do the decaying
-    keras: Setup | None = None
-    torch: Optimizer | None = None
+    matching: Matching
+    keras_masks_loss: bool  # it leaves masked steps out
+    torch_has_hooks: bool  # on its optimizer, which may do the decaying
+    keras_setup: Setup | None = None
+    torch_optimizer: Optimizer | None = None
+    # The loss on each output, in the order of Keras's outputs.
     keras_terms: list[Term | None] = field(default_factory=list)
     torch_terms: list[Term | None] = field(default_factory=list)
-    apart: bool = False  # PyTorch's loss leaves out the penalties that Keras's has
-    own_methods: list[str] = field(default_factory=list)  # of the Keras model
+    torch_loss_is_stock: bool = False  # it is no more than its terms
+    torch_markers: set[float] = field(default_factory=set)  # targets that its loss may leave out
+    penalties_apart: bool = False  # as in `Steps`
+    keras_own_methods: list[str] = field(default_factory=list)  # such as `train_step`
     rates_agree: bool = True
-    is_stock_loss: bool = False  # PyTorch's is no more than its terms
 
-    def treat_classes_alike(self) -> bool:
-        """Whether both losses are known to."""
-        is_known = self.keras_terms and self.torch_terms and self.is_stock_loss
-        terms = *self.keras_terms, *self.torch_terms
-        return bool(is_known) and not any(term and term.class_weight for term in terms)
+    @property
+    def keras_added_losses(self) -> list[Note]:
+        """A note for each layer that adds a term of its own to Keras's loss."""
+        return [note for note in self.matching.graphs.keras.notes if note.cause in ADDED_LOSSES]
 
-
-def _of_loss(
-    ours: Term, theirs: Term, heads: tuple[str | None, str | None]
-) -> Iterator[Explanation]:
-    if theirs.takes == "logits" and heads[1] in ("softmax", "sigmoid"):
-        message = (
-            f"PyTorch's loss expects logits, and gets the output of a {heads[1]}, so that is "
-            "applied twice."
-        )
-        yield Cause.SOFTMAX_BEFORE_LOSS, message, "Return logits from the model."
-    if ours.takes == "probabilities" and heads[0] is None and ours.kind != "kl":
-        yield (
-            Cause.FROM_LOGITS,
-            "Keras's loss takes the model's logits for probabilities.",
-            "Pass from_logits=True.",
-        )
-    if (
-        theirs.takes == "log-probabilities"
-        and heads[1] != "log_softmax"
-        and theirs.kind == "cross_entropy"
-    ):
-        yield (
-            Cause.FROM_LOGITS,
-            "NLLLoss expects log-probabilities, and does not get them.",
-            "Use CrossEntropyLoss on logits.",
-        )
-    if theirs.broadcasts:
-        message = (
-            "PyTorch broadcasts an output and a target of (N, 1) and (N,) to (N, N); Keras "
-            "aligns them."
-        )
-        yield Cause.BROADCAST, message, "Give the two one shape."
-    if ours.class_weight and theirs.class_weight and theirs.reduction == "mean" and theirs.sparse:
-        message = (
-            "Keras divides a class-weighted loss by the batch size, and PyTorch by the total "
-            "weight."
-        )
-        yield (
-            Cause.CLASS_WEIGHT_DIVISOR,
-            message,
-            'Use reduction="sum", and divide by the batch size.',
-        )
-    elif (
-        theirs.kind == ours.kind
-        and (ours.reduction != theirs.reduction or ours.kind == "kl")
-        and not ours.class_weight
-    ):
-        message = differ(
-            "The reduction",
-            "a mean over samples" if ours.reduction == "mean" else "a sum over samples",
-            f"a {theirs.reduction} over all values",
-        )
-        yield (
-            Cause.LOSS_REDUCTION,
-            message,
-            'Reduce alike. For KL divergence that is reduction="batchmean".',
-        )
-    weighted_alike = ours.reduction == theirs.reduction and ours.kind != "kl"
-    more = ["weight"] if weighted_alike else []
-    named = list(_of_class_weights(ours, theirs))
-    yield from named
-    yield from _loss_settings(ours, theirs, *more, *([] if named else ["class_weight"]))
+    def classes_weigh_alike(self) -> bool:
+        """Whether both losses are known to give every class the same weight."""
+        if not (self.keras_terms and self.torch_terms and self.torch_loss_is_stock):
+            return False
+        return not any(term and term.class_weight for term in self.keras_terms + self.torch_terms)
 
 
-def _of_class_weights(ours: Term, theirs: Term) -> Iterator[Explanation]:
-    """The class whose weights differ most, beyond a factor that all classes share."""
-    given = ours.class_weight or theirs.class_weight
-    if not given or {ours.kind, theirs.kind} != {"cross_entropy"}:
-        return
-    keras, torch = (np.array(term.class_weight or [1.0] * len(given)) for term in (ours, theirs))
-    if len(keras) != len(torch):
-        return
-    counted = np.array([label not in (ours.ignored, theirs.ignored) for label in range(len(given))])
-    scaled = keras * torch[counted].sum(), torch * keras[counted].sum()
-    gaps = np.abs(scaled[0] - scaled[1]) * (counted & ~np.isclose(*scaled, rtol=1e-5, atol=0))
-    if gaps.any():
-        label = int(gaps.argmax())
-        message = differ(f"The weight of class {label}", f"{keras[label]:g}", f"{torch[label]:g}")
-        yield Cause.LOSS, message, "Weigh the classes alike."
+def explain(differences: dict[Check, Difference], facts: Facts) -> Iterator[Finding]:
+    """The findings for the checks that failed."""
+    for check in Check:
+        if check not in differences or differences.keys() & FOLLOWS_FROM.get(check, ()):
+            continue
+        difference = differences[check]
+        stage, pair = _stage_of(check, facts), difference.pair
+        explanations = _from_settings(check, facts)
+        if not explanations and check in (Check.SCHEDULED_UPDATE, Check.LATE_UPDATE):
+            explanations = [_of_later_update(check, difference, facts)]
+        if check in (Check.UPDATE, Check.IDLE_UPDATE) and (doubled := _with_two_biases(facts)):
+            message = (
+                "PyTorch's two biases both train, so their sum moves twice as far as Keras's one."
+            )
+            explanations.append(Explanation(Cause.TWO_BIASES, message, "Freeze bias_hh at zero."))
+            pair = doubled
+        if not explanations:
+            if Check.PENALTY in differences:  # which changes the loss and the update too
+                continue
+            explanations = [_likeliest(stage, difference, facts)]
+        names = pair.names if pair else Sides(None, None)
+        for explanation in explanations:
+            yield explanation.at_layers(stage, names, finite_or_none(difference.error))
 
 
-def _loss_settings(ours: Term, theirs: Term, *more: str) -> Iterator[Explanation]:
-    names = ["kind", "smoothing", *more]
-    if not (ours.ignored is None and theirs.ignored == DEFAULT_IGNORED):
-        names.append("ignored")
-    if ours.kind == theirs.kind:
-        names.append("delta")
-    for name in names:
-        pair = getattr(ours, name), getattr(theirs, name)
-        if pair[0] != pair[1]:
-            what = {"ignored": "ignored label"}.get(name, name.replace("_", " "))
-            yield Cause.LOSS, differ(f"The loss's {what}", *pair), "Use the same loss."
-
-
-def unseen(records: Records) -> Iterator[Finding]:
+def unlike_settings(facts: Facts) -> Iterator[Finding]:
     """Settings that differ, though a few steps may not show it."""
-    found: list[tuple[Stage, Explanation]] = []
-    for ours, theirs in zip(records.keras_terms, records.torch_terms, strict=False):
-        if ours and theirs and not records.own_methods:
-            found += ((Stage.LOSS, cause) for cause in _loss_settings(ours, theirs))
-            if records.is_stock_loss:
-                found += ((Stage.LOSS, cause) for cause in _of_class_weights(ours, theirs))
-    setup, optimizer = records.keras, records.torch
-    if setup and optimizer and (optimizer.weight_decay or not records.hooked):
-        found += (
-            (Stage.UPDATE, cause) for cause in of_decay(setup.optimizer, optimizer, records.apart)
-        )
-    for stage, (slug, message, fix) in found:
-        yield Finding(Scope.TRAINING, slug, None, None, message, fix, stage=stage)
+    for keras, torch in zip(facts.keras_terms, facts.torch_terms, strict=False):
+        if keras and torch and not facts.keras_own_methods:
+            explanations = list(loss_causes.of_settings(keras, torch))
+            if facts.torch_loss_is_stock:
+                explanations += loss_causes.of_class_weights(keras, torch)
+            for explanation in explanations:
+                yield explanation.at(Stage.LOSS)
+    setup, optimizer = facts.keras_setup, facts.torch_optimizer
+    if setup and optimizer and (optimizer.weight_decay or not facts.torch_has_hooks):
+        decays = optimizer_causes.of_decay(setup.optimizer, optimizer, facts.penalties_apart)
+        for explanation in decays:
+            yield explanation.at(Stage.UPDATE)
 
 
-def _of_penalties(records: Records) -> Explanation:
-    if not records.apart:
+def _stage_of(check: Check, facts: Facts) -> Stage:
+    match check:
+        case Check.PENALTY:
+            return Stage.UPDATE if facts.penalties_apart else Stage.LOSS
+        case Check.LOSS:
+            return Stage.LOSS
+        case Check.GRADIENTS:
+            return Stage.GRADIENTS
+        case Check.STATISTICS:
+            return Stage.STATISTICS
+    return Stage.UPDATE
+
+
+def _from_settings(check: Check, facts: Facts) -> list[Explanation]:
+    if check is Check.PENALTY:
+        return [_of_penalties(facts)]
+    if check is Check.LOSS:
+        return _of_losses(facts)
+    if check is Check.SPARSE_UPDATE:
+        return [Explanation(Cause.SPARSE_GRADIENTS, *SPARSE_GRADIENTS)]
+    setup, optimizer = facts.keras_setup, facts.torch_optimizer
+    if _stage_of(check, facts) is Stage.UPDATE and setup and optimizer:
+        return list(optimizer_causes.of_update(setup.optimizer, optimizer, facts.penalties_apart))
+    return []
+
+
+def _of_losses(facts: Facts) -> list[Explanation]:
+    explanations: list[Explanation] = []
+    graphs = facts.matching.graphs
+    outputs = zip(graphs.keras.outputs, graphs.torch.outputs, strict=False)
+    heads = [Sides(head_of(keras), head_of(torch)) for keras, torch in outputs]
+    for keras, torch, their_heads in zip(facts.keras_terms, facts.torch_terms, heads, strict=False):
+        if keras and torch:
+            explanations += loss_causes.of_loss(keras, torch, their_heads)
+    return explanations
+
+
+def _of_penalties(facts: Facts) -> Explanation:
+    if not facts.penalties_apart:
         message = "The two losses penalise the weights otherwise."
-        return Cause.L2_OR_WEIGHT_DECAY, message, "Penalise the same tensors, by the same amounts."
-    if records.torch and records.torch.weight_decay:
+        fix = "Penalise the same tensors, by the same amounts."
+    elif facts.torch_optimizer and facts.torch_optimizer.weight_decay:
         message = (
             "Keras's l2(x) is a weight_decay of 2x, added to the gradient, on the regularised "
             "tensors only."
         )
         fix = "Add x * w.square().sum() to the loss, or use parameter groups."
-        return Cause.L2_OR_WEIGHT_DECAY, message, fix
-    message = "Keras penalises weights, and PyTorch does not."
-    return Cause.L2_OR_WEIGHT_DECAY, message, "Add the penalty to the loss."
+    else:
+        message = "Keras penalises weights, and PyTorch does not."
+        fix = "Add the penalty to the loss."
+    return Explanation(Cause.L2_OR_WEIGHT_DECAY, message, fix)
 
 
-def explain(differences: dict[str, Difference], records: Records) -> Iterator[Finding]:
-    stages = dict.fromkeys(UPDATES, "update")
-    stages["penalty"] = "update" if records.apart else "loss"
-    for part in ("penalty", "loss", "gradients", *UPDATES, "statistics"):
-        if part not in differences or differences.keys() & FOLLOWS_FROM.get(part, ()):
-            continue
-        difference, stage = differences[part], stages.get(part, part)
-        causes, pair = _causes(part, records), difference.pair
-        if part in ("scheduled", "later"):
-            causes = causes or [_of_later_update(part, difference, records)]
-        doubled = [p for p in records.reading.pairs if _has_two_biases(p)]
-        if part in ("update", "weights") and doubled:
-            message = (
-                "PyTorch's two biases both train, so their sum moves twice as far as Keras's one."
-            )
-            causes, pair = (
-                [*causes, (Cause.TWO_BIASES, message, "Freeze bias_hh at zero.")],
-                doubled[0],
-            )
-        if not causes and "penalty" in differences:
-            continue
-        names = (pair.keras.origin.name, pair.torch.origin.name) if pair else (None, None)
-        error = difference.error if math.isfinite(difference.error) else None
-        for slug, message, fix in causes or [_likeliest(stage, difference, records)]:
-            yield Finding(
-                Scope.TRAINING,
-                slug,
-                names[0],
-                names[1],
-                message,
-                fix,
-                error=error,
-                layer=names,
-                stage=Stage(stage),
-            )
-
-
-def _of_later_update(part: str, difference: Difference, records: Records) -> Explanation:
+def _of_later_update(check: Check, difference: Difference, facts: Facts) -> Explanation:
     message = f"The first updates agree, and the one with {difference.about} does not."
-    if part == "later":
-        return Cause.OPTIMIZER, message, "Do in both optimizers what one does only in some steps."
+    if check is Check.LATE_UPDATE:
+        fix = "Do in both optimizers what one does only in some steps."
+        return Explanation(Cause.OPTIMIZER, message, fix)
     message += " The rates are equal there, but a scheduler may also change the momentum or decay."
-    has_momentum = records.keras and records.keras.optimizer.settings.get("momentum")
-    return Cause.SCHEDULE, f"{message} {MOMENTUM}" if has_momentum else message, ASK
+    if facts.keras_setup and facts.keras_setup.optimizer.has_momentum:
+        message += f" {optimizer_causes.UNLIKE_MOMENTUM}"
+    return Explanation(Cause.SCHEDULE, message, USE_CONVERT)
 
 
-def _has_two_biases(pair: Pair) -> bool:
-    return any(link.torch and link.torch.twice for link in pair.links)
+def _with_two_biases(facts: Facts) -> LayerPair | None:
+    """The first layer whose bias PyTorch holds in two parts that both train."""
+    for pair in facts.matching.pairs:
+        if any(weights.torch and weights.torch.twice for weights in pair.weights):
+            return pair
+    return None
 
 
-def _causes(part: str, records: Records) -> list[Explanation]:
-    """Those that the records show."""
-    if part == "penalty":
-        return [_of_penalties(records)]
-    if part == "sparse":
-        return [(Cause.SPARSE_GRADIENTS, *SPARSE_GRADIENTS)]
-    if part in UPDATES and records.keras and records.torch:
-        return list(of_update(records.keras, records.torch, records.apart))
-    if part != "loss":
-        return []
-    outputs = records.graph.outputs, records.reading.graph.outputs
-    rows = zip(records.keras_terms, records.torch_terms, *outputs, strict=False)
-    return [
-        cause
-        for ours, theirs, a, b in rows
-        if ours and theirs
-        for cause in _of_loss(ours, theirs, (head_of(a), head_of(b)))
-    ]
-
-
-def _likeliest(stage: str, difference: Difference, records: Records) -> Explanation:
-    """Where no settings differ."""
-    message = f"The two differ in the {stage}"
-    message += f", with {difference.about}." if difference.about else "."
-    if names := " and ".join(records.own_methods):
-        fix = "Do the same in PyTorch's loss or loop."
-        return Cause.OWN_STEP, f"{message} The Keras model has its own {names}.", fix
-    if stage == "loss" and records.masked:
-        fix = "Leave the same steps out of PyTorch's loss."
-        return Cause.LOSS, f"{message} Keras leaves masked steps out of its loss.", fix
-    embeds = difference.pair and isinstance(difference.pair.torch.op, Embedding)
-    has_padding_row = any(note.cause == Cause.PADDING_ROW for note in records.reading.graph.notes)
-    if stage == "gradients" and embeds and has_padding_row:
+def _likeliest(stage: Stage, difference: Difference, facts: Facts) -> Explanation:
+    """For a difference that no setting explains."""
+    occasion = f", with {difference.about}" if difference.about else ""
+    message = f"The two differ in the {stage}{occasion}."
+    if facts.keras_own_methods:
+        message += f" The Keras model has its own {' and '.join(facts.keras_own_methods)}."
+        return Explanation(Cause.OWN_STEP, message, "Do the same in PyTorch's loss or loop.")
+    if stage is Stage.LOSS and facts.keras_masks_loss:
+        message += " Keras leaves masked steps out of its loss."
+        return Explanation(Cause.LOSS, message, "Leave the same steps out of PyTorch's loss.")
+    if stage is Stage.GRADIENTS and _may_be_padding_row(difference, facts):
         message = "PyTorch never updates the row of its padding_idx, and Keras does."
-        return Cause.PADDING_ROW, message, "Leave out padding_idx, or mask those steps in both."
-    unknown = Cause.UNKNOWN, message, "Mend any other finding first."
-    if stage == "update" and records.keras and records.torch:
-        return next(last_resort(records.keras, records.torch, records.rates_agree), unknown)
-    return unknown
+        fix = "Leave out padding_idx, or mask those steps in both."
+        return Explanation(Cause.PADDING_ROW, message, fix)
+    setup, optimizer = facts.keras_setup, facts.torch_optimizer
+    suspect = None
+    if stage is Stage.UPDATE and setup and optimizer:
+        suspect = optimizer_causes.last_suspect(setup, optimizer, facts.rates_agree)
+    return suspect or Explanation(Cause.UNKNOWN, message, "Mend any other finding first.")
 
 
-def initial_scales(reading: Reading) -> Iterator[Finding]:
-    """For a PyTorch model that still has its initial weights."""
-    for pair in reading.pairs:
-        link = pair.links[0]
-        start = link.keras and link.keras.root.initializer
-        if (
-            start
-            and link.torch
-            and link.torch.array.size >= MIN_SAMPLE
-            and start.kind in ("variance", "uniform")
-        ):
-            first, *_, last = start.arguments
-            ours = (
-                math.sqrt(first / last)
-                if start.kind == "variance"
-                else (last - first) / math.sqrt(12)
-            )
-            if not 1 / SCALE_RATIO < (theirs := float(link.torch.array.std())) / ours < SCALE_RATIO:
-                message = differ(
-                    f"The deviation of the initial {link.role}", f"{ours:.3g}", f"{theirs:.3g}"
-                )
-                names, fix = (
-                    (pair.keras.origin.name, pair.torch.origin.name),
-                    "Initialise it as Keras does: by default, nn.init.xavier_uniform_ and zero "
-                    "biases.",
-                )
-                yield Finding(
-                    Scope.TRAINING,
-                    Cause.INITIAL_SCALE,
-                    names[0],
-                    names[1],
-                    message,
-                    fix,
-                    layer=names,
-                    stage=Stage.START,
-                )
+def _may_be_padding_row(difference: Difference, facts: Facts) -> bool:
+    if not (difference.pair and isinstance(difference.pair.torch.op, Embedding)):
+        return False
+    return any(note.cause is Cause.PADDING_ROW for note in facts.matching.graphs.torch.notes)

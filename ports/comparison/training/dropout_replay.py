@@ -2,59 +2,65 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from ports import tolerances
+from ports.comparison.models.arrangement import MAX_PERMUTATIONS
+
+
+class Draw(NamedTuple):
+    """One call of a Keras dropout."""
+
+    input: np.ndarray
+    uniform: np.ndarray  # the random numbers that made its mask, in the input's shape
 
 
 class Replay:
-    """For each PyTorch dropout, the draws of the Keras dropout whose input is most like its own."""
+    """Gives each PyTorch dropout the numbers of the Keras dropout that had the same input."""
 
     def __init__(self, draws: list[tuple[np.ndarray, np.ndarray]]) -> None:
-        """`draws` has each Keras dropout's input, and the uniform draws that made its mask."""
-        self.waiting = list(draws)
+        self.unused = [Draw(*draw) for draw in draws]
 
     def __call__(self, x: np.ndarray) -> np.ndarray | None:
-        options = [
-            (error, place, drawn)
-            for place, pair in enumerate(self.waiting)
-            for error, drawn in _arranged(*pair, x)
-        ]
-        error, place, drawn = min(options, key=lambda option: option[0], default=(np.inf, 0, None))
-        if error > tolerances.UNSTEADY_OUTPUTS:
+        """The uniform numbers for a dropout on `x`, or None if Keras had no such dropout."""
+        best, best_index, least_error = None, 0, np.inf
+        for index, draw in enumerate(self.unused):
+            for arranged in _arrangements(draw, x):
+                error = _error(arranged.input, x)
+                if error < least_error:
+                    best, best_index, least_error = arranged, index, error
+        if best is None or least_error > tolerances.UNSTEADY_OUTPUTS:
             return None
-        del self.waiting[place]
-        return drawn
+        del self.unused[best_index]
+        return best.uniform
 
 
-def _arranged(
-    seen: np.ndarray, drawn: np.ndarray, x: np.ndarray
-) -> Iterator[tuple[float, np.ndarray]]:
-    """The draws in each arrangement that `x` could have, after how far `seen` then is from `x`."""
-    if seen.shape == x.shape and x.ndim == 2:  # flattened features, in another order
-        for places in _feature_orders(seen, x):
-            yield _distance(seen[:, places], x), drawn[:, places]
-    for order in itertools.islice(itertools.permutations(range(seen.ndim)), 120):
-        if seen.transpose(order).squeeze().shape == x.squeeze().shape:
-            moved, draws = (array.transpose(order).reshape(x.shape) for array in (seen, drawn))
-            yield _distance(moved, x), draws
+def _arrangements(draw: Draw, x: np.ndarray) -> Iterator[Draw]:
+    """The draw in each layout that `x` could have."""
+    if draw.input.shape == x.shape and x.ndim == 2:  # flattened features, in another order
+        for columns in _feature_orders(draw.input, x):
+            yield Draw(draw.input[:, columns], draw.uniform[:, columns])
+    for order in itertools.islice(itertools.permutations(range(draw.input.ndim)), MAX_PERMUTATIONS):
+        moved = draw.input.transpose(order)
+        if moved.squeeze().shape == x.squeeze().shape:
+            yield Draw(moved.reshape(x.shape), draw.uniform.transpose(order).reshape(x.shape))
 
 
-def _feature_orders(seen: np.ndarray, x: np.ndarray) -> Iterator[np.ndarray]:
+def _feature_orders(keras: np.ndarray, torch: np.ndarray) -> Iterator[np.ndarray]:
     """Channels first for each possible number of channels, and then whatever the values suggest."""
-    count = x.shape[1]
-    for channels in range(1, count):
-        if count % channels == 0:
-            yield np.arange(count).reshape(-1, channels).T.ravel()
-    ranks = np.argsort(np.argsort(x.sum(0), kind="stable"))
-    yield np.argsort(seen.sum(0), kind="stable")[ranks]
+    features = torch.shape[1]
+    for channels in range(1, features):
+        if features % channels == 0:
+            yield np.arange(features).reshape(-1, channels).T.ravel()
+    torch_ranks = np.argsort(np.argsort(torch.sum(0), kind="stable"))
+    yield np.argsort(keras.sum(0), kind="stable")[torch_ranks]
 
 
-def _distance(seen: np.ndarray, x: np.ndarray) -> float:
-    """Rounding counts as none, so that the earlier of two fits wins."""
+def _error(keras: np.ndarray, torch: np.ndarray) -> float:
+    as_they_are = tolerances.relative_error(keras, torch)
     # A ReLU may stand on either side of a dropout.
-    error = min(
-        tolerances.relative_error(seen, x), tolerances.relative_error(seen.clip(0), x.clip(0))
-    )
-    return max(error, tolerances.OUTPUTS)
+    after_relu = tolerances.relative_error(keras.clip(0), torch.clip(0))
+    # All errors within rounding count as equal, so that the earlier of two fits wins.
+    return max(min(as_they_are, after_relu), tolerances.OUTPUTS)

@@ -1,244 +1,311 @@
-"""Taking the same steps in Keras and in PyTorch, from equal state, and noting where they part.
+"""Taking the same steps in Keras and in PyTorch, from equal state, and noting where they differ.
 
 Free-running copies drift apart even when they are exact. So before each step PyTorch takes Keras's
 weights, and both optimizers then get Keras's gradients.
 """
 
+import enum
 import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ports import tolerances
 from ports.checking import gradients, steps
-from ports.comparison.models.arrangement import Pair
-from ports.comparison.models.twins import Twins
-from ports.comparison.training.batches import Batch, Form, target_forms
+from ports.comparison.models.follower import Follower
+from ports.comparison.models.pairs import LayerPair, WeightPair
+from ports.comparison.models.sides import Sides
+from ports.comparison.training.batches import Batch
 from ports.comparison.training.dropout_replay import Replay
-from ports.comparison.training.linked_weights import Linked, LinkedWeights
+from ports.comparison.training.paired_weights import KerasArrays, PairedArrays, PairedWeights
+from ports.comparison.training.targets import TargetAdapter, target_adapters
 from ports.errors import ModelError, PortsError
 from ports.frameworks.keras.learner import Learner
 from ports.frameworks.torch.setup import Training
-from ports.graph import mapping
-from ports.graph.core import Weight
 from ports.graph.training import Gradients
 
-Arrays = dict[Weight, np.ndarray]
+MAX_ATTEMPTS = 64  # at finding the form of the targets that PyTorch's loss accepts
+ROUNDINGS = 2  # in an update: the step's, and the decay's
+
+
+class Check(enum.Enum):
+    """What is compared, in the order in which differences are reported."""
+
+    PENALTY = enum.auto()  # the gradients of the regularisers
+    LOSS = enum.auto()
+    GRADIENTS = enum.auto()
+    UPDATE = enum.auto()
+    IDLE_UPDATE = enum.auto()  # from no gradient, which leaves only decay and constraints
+    SPARSE_UPDATE = enum.auto()  # of an embedding, from a batch in which ids repeat
+    SCHEDULED_UPDATE = enum.auto()  # where a schedule changes most
+    LATE_UPDATE = enum.auto()  # in a long run
+    STATISTICS = enum.auto()  # BatchNorm's running means
 
 
 @dataclass
 class Difference:
     error: float
-    pair: Pair | None = None  # the layers at which it is largest
+    pair: LayerPair | None = None  # the layers at which it is largest
     about: str = ""  # what was unusual in the batch or the step
 
 
-class Steps:
-    def __init__(self, twins: Twins, links: LinkedWeights, keras: Learner, torch: Training) -> None:
-        self.twins, self.links, self.keras, self.torch = twins, links, keras, torch
-        self.random = np.random.default_rng(0)
-        self.forms: tuple[Form, ...] = ()
-        self.apart = False  # PyTorch's loss leaves out the penalties that Keras's has
-        # The largest in each part of a step: the loss, the gradients, the update, and so on.
-        self.differences: dict[str, Difference] = {}
-        self.alone: list[str] = []  # weights that learn, and have no partner
-        self.not_compared: list[str] = []
-        self.excess = 0.0  # of PyTorch's running variance
+@dataclass
+class Observations:
+    """What the steps so far have shown."""
 
-    def torch_batch(self, batch: Batch) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        places = self.twins.output_places[: len(batch.targets)]
-        rows = zip(places, self.forms, batch.targets, strict=False)
-        by_place = {place: form(target) for place, form, target in rows}
-        targets = [by_place[place] for place in sorted(by_place)]
-        return self.twins.follower.fed(batch.inputs), targets
+    differences: dict[Check, Difference] = field(default_factory=dict)  # the largest of each check
+    unpaired_learners: list[str] = field(
+        default_factory=list
+    )  # weights that train on one side only
+    not_compared: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Update:
+    """The trained weights after one update by each optimizer, and all weights before it."""
+
+    keras: PairedArrays
+    torch: PairedArrays
+    before: PairedArrays
+
+
+class Steps:
+    def __init__(
+        self, keras: Learner, torch: Training, follower: Follower, weights: PairedWeights
+    ) -> None:
+        self.keras = keras
+        self.torch = torch
+        self.follower = follower
+        self.weights = weights
+        self.random = np.random.default_rng(0)
+        self.target_adapters: tuple[TargetAdapter, ...] = ()
+        # Keras's loss has penalties and PyTorch's has none, so only its optimizer can have them.
+        self.penalties_apart = False
+        self.observed = Observations()
+        self.variance_excess = 0.0  # by which share PyTorch's running variance is larger
 
     def prepare(self, batch: Batch) -> None:
-        """Find the first form of the targets that PyTorch's loss accepts, and its penalties."""
-        self._lend(self.keras.weights())
-        options = map(target_forms, batch.targets, self.twins.follower(batch.inputs))
-        failure = ""
-        for self.forms in itertools.islice(itertools.product(*options), 64):
+        """Find out how PyTorch's loss takes its targets, and whether it holds the penalties."""
+        self._assign_to_both(self.keras.weights())
+        self._choose_target_adapters(batch)
+        # A step of the Keras model's own may leave the penalties out too.
+        keras_may_use_them = self.torch.coupled_decays() or not self.keras.own_methods
+        if keras_may_use_them and self.keras.penalty().gradients:
+            self.penalties_apart = not self.torch.penalty(*self.torch_batch(batch))
+
+    def _choose_target_adapters(self, batch: Batch) -> None:
+        candidates = map(target_adapters, batch.targets, self.follower(batch.inputs))
+        failures = []
+        for adapters in itertools.islice(itertools.product(*candidates), MAX_ATTEMPTS):
+            self.target_adapters = adapters
             try:
                 self.torch.learner.gradients(*self.torch_batch(batch))
-                break
+                return
             except ModelError as error:
-                failure = failure or str(error)
-        else:
-            raise PortsError(
-                f"The PyTorch loss cannot be called as loss(outputs, targets): {failure}"
-            )
-        # A step of the model's own may leave the penalties out too.
-        is_penalised = self.torch.coupled_decays() or not self.keras.own_methods
-        if is_penalised and self.keras.penalty().gradients:
-            self.apart = not self.torch.penalty(*self.torch_batch(batch))
+                failures.append(str(error))
+        raise PortsError(
+            f"The PyTorch loss cannot be called as loss(outputs, targets): {failures[0]}"
+        )
+
+    def torch_batch(self, batch: Batch) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The inputs and the targets, as PyTorch takes them."""
+        rows = zip(self.follower.output_indices, self.target_adapters, batch.targets, strict=False)
+        by_index = {index: adapt(target) for index, adapt, target in rows}
+        targets = [by_index[index] for index in sorted(by_index)]
+        return self.follower.adapt_inputs(batch.inputs), targets
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
+        """Both models and both optimizers end as they began."""
         with self.keras.restoring(), self.torch.restoring():
             yield
 
-    def _lend(self, weights: Arrays) -> Linked:
-        """Both models take these weights of Keras's."""
-        linked, learner = self.links.of_keras(weights), self.torch.learner
+    def _assign_to_both(self, weights: KerasArrays) -> PairedArrays:
+        paired, learner = self.weights.from_keras(weights), self.torch.learner
         self.keras.assign(weights)
-        learner.assign(self.links.into_torch(linked, learner.weights()))
-        return linked
+        learner.assign(self.weights.to_torch(paired, learner.weights()))
+        return paired
 
-    def _note(self, part: str, errors: dict[Any, float], limit: float, about: str = "") -> None:
-        link, error = steps.worst(errors)
-        largest = self.differences[part].error if part in self.differences else 0.0
-        if error > max(limit, largest):
-            self.differences[part] = Difference(error, self.links.pairs.get(link), about)
+    def _penalties_apart(self) -> Gradients:
+        """What Keras's loss has and PyTorch's lacks, to be added to it before comparing."""
+        return self.keras.penalty() if self.penalties_apart else Gradients(0.0, {})
 
-    def _left_out(self) -> Gradients:
-        """Keras's penalties, where PyTorch can have them only in its optimizer."""
-        return self.keras.penalty() if self.apart else Gradients(0.0, {})
+    def _note(self, check: Check, difference: Difference, limit: float = 0.0) -> None:
+        """Keep it, if it is over the limit and the largest of its check so far."""
+        earlier = self.observed.differences.get(check, Difference(0.0))
+        if difference.error > max(limit, earlier.error):
+            self.observed.differences[check] = difference
 
-    def compare_gradients(self, batch: Batch) -> tuple[Gradients, Gradients]:
-        """Gives Keras's and PyTorch's. Raises `ModelError` if either rejects the batch."""
+    def _worst(self, errors: dict[WeightPair, float], about: str = "") -> Difference:
+        pair, error = steps.worst(errors)
+        return Difference(error, self.weights.layers.get(pair), about)
+
+    # The forward and backward pass
+
+    def compare_gradients(self, batch: Batch) -> Sides[Gradients]:
+        """Also the losses and the statistics. Raises `ModelError` if either rejects the batch."""
         weights = self.keras.weights()
-        self._lend(weights)
-        left_out = self._left_out()
+        self._assign_to_both(weights)
+        penalties = self._penalties_apart()
         try:
-            expected = self.keras.gradients(batch.inputs, batch.targets)
-            actual = self._torch_gradients(batch)
+            keras = self.keras.gradients(batch.inputs, batch.targets)
+            torch = self._torch_gradients(batch)
             self._compare_statistics()
         finally:
             self.keras.assign(weights)
-        if math.isnan(expected.loss) and math.isnan(actual.loss):  # neither trains on this
-            return expected, actual
+        both = Sides(keras, torch)
+        if math.isnan(keras.loss) and math.isnan(torch.loss):  # neither trains on this
+            return both
+
         rerun = steps.rerunning(self.keras, batch.inputs, batch.targets)
-        ours = self.links.of_torch(actual.gradients, mapping.gather_one)
-        for link, array in self.links.of_keras(left_out.gradients).items():
-            if link in ours:
-                ours[link] = ours[link] + array
-
-        def shared(found: Gradients) -> Linked:
-            linked = self.links.of_keras(found.gradients)
-            return {link: array for link, array in linked.items() if link in ours}
-
-        theirs = shared(expected)
-        gaps = gradients.judge(ours, theirs, lambda nudge: shared(rerun(nudge)))
-        errors = {link: gap.error for link, gap in gaps.items() if not gap.ok}
-        self._note("gradients", errors, 0, batch.about)
-        self.not_compared += steps.too_noisy(gaps)
-        largest = max((float(np.abs(array).max()) for array in theirs.values()), default=0.0)
-        least = tolerances.GRADIENTS * largest
-        self.alone += self.links.learning_alone(expected.gradients, actual.gradients, least)
+        errors = self._gradient_errors(both, penalties, rerun)
+        self._note(Check.GRADIENTS, self._worst(errors, batch.about))
         # A `train_step` may report any number as its loss, so there the gradients decide.
         if errors or "train_step" not in self.keras.own_methods:
-            self._compare_losses(actual.loss + left_out.loss, expected.loss, rerun, batch.about)
-        return expected, actual
+            self._compare_losses(Sides(keras.loss, torch.loss + penalties.loss), rerun, batch.about)
+        return both
+
+    def agree_on(self, batch: Batch) -> bool:
+        """Whether the losses and gradients do. Nothing is noted."""
+        kept, self.observed = self.observed, Observations()
+        try:
+            with suppress(ModelError), self.restoring():  # one of them never trains on such
+                self.compare_gradients(batch)
+            return not self.observed.differences.keys() & {Check.LOSS, Check.GRADIENTS}
+        finally:
+            self.observed = kept
 
     def _torch_gradients(self, batch: Batch) -> Gradients:
         try:
             return self.torch.learner.gradients(*self.torch_batch(batch), Replay(self.keras.draws))
         except ModelError as error:
-            if not batch.is_odd:
+            if not batch.may_be_rejected:
                 about = f"{batch.about}, which PyTorch rejects: {str(error).rstrip('.')}"
-                self._note("loss", {None: math.inf}, 0, about)
+                self._note(Check.LOSS, Difference(math.inf, about=about))
             raise
 
-    def _compare_losses(
-        self, actual: float, expected: float, rerun: steps.Rerun, about: str
-    ) -> None:
-        if math.isfinite(expected):
-            gap = steps.loss_gap(actual, expected, lambda nudge: rerun(nudge).loss)
-            self._note("loss", {None: gap.error}, gap.limit, about)
-        elif math.isfinite(actual):
-            self._note("loss", {None: math.inf}, 0, about)
+    def _gradient_errors(
+        self, both: Sides[Gradients], penalties: Gradients, rerun: steps.Rerun
+    ) -> dict[WeightPair, float]:
+        """For the gradients that are further apart than rounding explains."""
+        actual = self.weights.from_torch_gradients(both.torch.gradients)
+        for pair, penalty in self.weights.from_keras(penalties.gradients).items():
+            if pair in actual:
+                actual[pair] = actual[pair] + penalty
+
+        def also_in_torch(keras: Gradients) -> PairedArrays:
+            paired = self.weights.from_keras(keras.gradients)
+            return {pair: array for pair, array in paired.items() if pair in actual}
+
+        expected = also_in_torch(both.keras)
+        gaps = gradients.judge(actual, expected, lambda nudge: also_in_torch(rerun(nudge)))
+        self.observed.not_compared += steps.too_noisy(gaps)
+        largest = max((float(np.abs(array).max()) for array in expected.values()), default=0.0)
+        self.observed.unpaired_learners += self.weights.unpaired_learners(
+            both.keras.gradients, both.torch.gradients, threshold=tolerances.GRADIENTS * largest
+        )
+        return {pair: gap.error for pair, gap in gaps.items() if not gap.ok}
+
+    def _compare_losses(self, losses: Sides[float], rerun: steps.Rerun, about: str) -> None:
+        if math.isfinite(losses.keras):
+            gap = steps.loss_gap(losses.torch, losses.keras, lambda nudge: rerun(nudge).loss)
+            self._note(Check.LOSS, Difference(gap.error, about=about), gap.limit)
+        elif math.isfinite(losses.torch):
+            self._note(Check.LOSS, Difference(math.inf, about=about))
 
     def _compare_statistics(self) -> None:
-        """The variance may be larger by n/(n-1), as PyTorch has no option to change."""
-        expected = self.links.of_keras(self.keras.weights())
-        actual = self.links.of_torch(self.torch.learner.weights())
-        for link in (link for link in expected if link.role == "variance"):
-            self.excess = max(self.excess, float(np.max(actual[link] / expected[link])) - 1)
-        if means := {link: array for link, array in expected.items() if link.role == "mean"}:
-            link, _ = steps.worst({k: float(np.linalg.norm(actual[k] - means[k])) for k in means})
-            self._note(
-                "statistics", {link: tolerances.norm_error(actual, means)}, tolerances.OUTPUTS
+        """Only the means must agree: PyTorch's variance is larger by n/(n-1), and has no option."""
+        keras = self.weights.from_keras(self.keras.weights())
+        torch = self.weights.from_torch(self.torch.learner.weights())
+        for pair in keras:
+            if pair.role == "variance":
+                excess = float(np.max(torch[pair] / keras[pair])) - 1
+                self.variance_excess = max(self.variance_excess, excess)
+        if means := {pair: array for pair, array in keras.items() if pair.role == "mean"}:
+            distances = {pair: float(np.linalg.norm(torch[pair] - keras[pair])) for pair in means}
+            difference = Difference(
+                tolerances.norm_error(torch, means), self._worst(distances).pair
             )
-
-    def compare_update(self, real: Arrays, size: float | None) -> None:
-        """From the real gradients, or from made-up ones of this size."""
-        if size:
-            given = steps.made_up(real, size, self.random)
-        else:
-            penalties = self._left_out().gradients
-            given = {w: np.nan_to_num(g - penalties.get(w, 0)) for w, g in real.items()}
-        self._note_update("update", *self._update(given))
-
-    def compare_later_update(self, part: str, like: Arrays, size: float, taken: int) -> None:
-        """From made-up gradients. Only the first update that differs is noted."""
-        if part not in self.differences:
-            self._note_update(part, *self._update(steps.made_up(like, size, self.random)))
-            if part in self.differences:
-                self.differences[part].about = f"{taken:,} steps taken"
-
-    def agree_on(self, batch: Batch) -> bool:
-        """Whether the losses and gradients do. Nothing is noted."""
-        noted = self.differences, self.not_compared, self.alone
-        self.differences, self.not_compared, self.alone = {}, [], []
-        try:
-            with suppress(ModelError), self.restoring():  # one of them never trains on such
-                self.compare_gradients(batch)
-            return not self.differences.keys() & {"loss", "gradients"}
-        finally:
-            self.differences, self.not_compared, self.alone = noted
-
-    def compare_sparse_update(self, batch: Batch) -> None:
-        with self.restoring():
-            found, _ = self.compare_gradients(batch)
-            given = steps.made_up_sparse(found.gradients, self.random)
-            self._note_update("sparse", *self._update(given, sparse=True))
-
-    def _note_update(self, part: str, actual: Linked, expected: Linked, before: Linked) -> None:
-        errors = steps.update_errors(actual, expected, before, 2)  # a decay rounds once more
-        self._note(part, errors, tolerances.UPDATES)
-
-    def _update(self, given: Arrays, sparse: bool = False) -> tuple[Linked, Linked, Linked]:
-        """Gives PyTorch's weights after it, Keras's, and those before it."""
-        before, learner = self._lend(self.keras.weights()), self.torch.learner
-        linked = self.links.of_keras(given)
-        blank = {name: np.zeros_like(array) for name, array in learner.weights().items()}
-        tensors = self.links.into_torch(linked, blank, mapping.scatter_all)
-        actual = self.links.of_torch(learner.apply(tensors))
-        penalties = self._left_out().gradients
-        apply = self.keras.apply_sparse if sparse else self.keras.apply
-        after = self.links.of_keras(apply({w: g + penalties.get(w, 0) for w, g in given.items()}))
-        trained = [link for link in linked if self.links.torch[link].trainable]
-        return {k: actual[k] for k in trained}, {k: after[k] for k in trained}, before
-
-    def _made_up_weights(self, size: float) -> Arrays:
-        """The models' own may be zero, where no penalty shows, or within every constraint."""
-        own = {w: array for w, array in self.keras.weights().items() if w in self.keras.trained}
-        return steps.made_up(own, size, self.random)
-
-    def compare_at_made_up_weights(self) -> None:
-        """Updates from no gradient, which leave only decay and constraints."""
-        for size in (steps.SMALL_WEIGHTS, steps.LARGE_WEIGHTS):
-            with self.restoring():
-                self._lend(weights := self._made_up_weights(size))
-                actual, expected, before = self._update({w: 0 * x for w, x in weights.items()})
-            self._note(
-                "weights", steps.own_scale_errors(actual, expected), steps.CONSTRAINED_WEIGHTS
-            )
-            if size == steps.LARGE_WEIGHTS:  # an idle constraint of Keras's moves small ones
-                self._note_update("weights", actual, expected, before)
+            self._note(Check.STATISTICS, difference, tolerances.OUTPUTS)
 
     def compare_penalties(self, batch: Batch) -> None:
+        """Keras's regularisers, against those in PyTorch's loss or against its weight decay."""
         with self.restoring():
-            self._lend(self._made_up_weights(steps.SMALL_WEIGHTS))
-            expected = self.links.of_keras(self.keras.penalty().gradients)
-            if self.apart:
+            self._assign_to_both(self._made_up_weights(steps.SMALL_WEIGHTS))
+            expected = self.weights.from_keras(self.keras.penalty().gradients)
+            if self.penalties_apart:
                 weights, decays = self.torch.learner.weights(), self.torch.coupled_decays()
                 in_torch = {name: decay * weights[name] for name, decay in decays.items()}
             else:
                 in_torch = self.torch.penalty(*self.torch_batch(batch))
-        actual = self.links.of_torch(in_torch, mapping.gather_one)
-        self._note("penalty", steps.own_scale_errors(actual, expected), tolerances.GRADIENTS)
+        errors = steps.own_scale_errors(self.weights.from_torch_gradients(in_torch), expected)
+        self._note(Check.PENALTY, self._worst(errors), tolerances.GRADIENTS)
+
+    # The update
+
+    def compare_update(self, real: KerasArrays, size: float | None) -> None:
+        """From the real gradients, or from made-up ones of this size."""
+        if size:
+            given = steps.made_up(real, size, self.random)
+        else:
+            penalties = self._penalties_apart().gradients
+            given = {
+                weight: np.nan_to_num(gradient - penalties.get(weight, 0))
+                for weight, gradient in real.items()
+            }
+        self._note_update(Check.UPDATE, self._update(given))
+
+    def compare_later_update(self, check: Check, like: KerasArrays, steps_taken: int) -> None:
+        """From made-up gradients. Only the first update that differs is noted."""
+        if check not in self.observed.differences:
+            update = self._update(steps.made_up(like, 1.0, self.random))
+            self._note_update(check, update, about=f"{steps_taken:,} steps taken")
+
+    def compare_sparse_update(self, batch: Batch) -> None:
+        with self.restoring():
+            real = self.compare_gradients(batch).keras.gradients
+            update = self._update(steps.made_up_sparse(real, self.random), sparse=True)
+            self._note_update(Check.SPARSE_UPDATE, update)
+
+    def compare_idle_updates(self) -> None:
+        for size in (steps.SMALL_WEIGHTS, steps.LARGE_WEIGHTS):
+            with self.restoring():
+                weights = self._made_up_weights(size)
+                self._assign_to_both(weights)
+                update = self._update({weight: np.zeros_like(x) for weight, x in weights.items()})
+            errors = steps.own_scale_errors(update.torch, update.keras)
+            self._note(Check.IDLE_UPDATE, self._worst(errors), steps.CONSTRAINED_WEIGHTS)
+            if size == steps.LARGE_WEIGHTS:  # a constraint of Keras's moves small ones needlessly
+                self._note_update(Check.IDLE_UPDATE, update)
+
+    def _made_up_weights(self, size: float) -> KerasArrays:
+        """The models' own may be zero, where no penalty shows, or within every constraint."""
+        weights = self.keras.weights()
+        trained = {weight: x for weight, x in weights.items() if weight in self.keras.trained}
+        return steps.made_up(trained, size, self.random)
+
+    def _update(self, given: KerasArrays, sparse: bool = False) -> Update:
+        """Let both optimizers take a step from the same weights, with these gradients."""
+        before = self._assign_to_both(self.keras.weights())
+        paired, learner = self.weights.from_keras(given), self.torch.learner
+        for_torch = self.weights.to_torch_gradients(paired, like=learner.weights())
+        torch = self.weights.from_torch(learner.apply(for_torch))
+
+        penalties = self._penalties_apart().gradients
+        for_keras = {weight: x + penalties.get(weight, 0) for weight, x in given.items()}
+        apply = self.keras.apply_sparse if sparse else self.keras.apply
+        keras = self.weights.from_keras(apply(for_keras))
+
+        trained = [pair for pair in paired if self.weights.torch[pair].trainable]
+        return Update(
+            keras={pair: keras[pair] for pair in trained},
+            torch={pair: torch[pair] for pair in trained},
+            before=before,
+        )
+
+    def _note_update(self, check: Check, update: Update, about: str = "") -> None:
+        errors = steps.update_errors(update.torch, update.keras, update.before, ROUNDINGS)
+        self._note(check, self._worst(errors, about), tolerances.UPDATES)
