@@ -19,15 +19,17 @@ class Colour:
     mix: np.ndarray
 
     @property
-    def grey(self) -> bool:
+    def is_grey(self) -> bool:
         return bool(np.ptp(self.mix, axis=0).max() < GREY_ROUNDING)
 
     @property
     def sources(self) -> np.ndarray:
+        """For each output channel, the index in RGB of the colour that it mostly holds."""
         return self.mix.argmax(1)
 
     @property
     def order(self) -> str:
+        """Such as BGR."""
         return "".join("RGB"[source] for source in self.sources)
 
     @property
@@ -48,18 +50,25 @@ class Colour:
         if output.shape[-1] != len(self.span):
             return output
         levels = (output - self.black) / self.span * 255
-        return levels[..., :1] if self.grey else levels[..., self.sources.argsort()]
+        return levels[..., :1] if self.is_grey else levels[..., self.sources.argsort()]
 
 
 def measure_colour(pipeline: Pipeline, probes: Probes) -> Colour | None:
     """None unless it scales and shifts grey, or red, green and blue in some order."""
-    outputs = (pipeline(path) for path in probes.flats)
-    values = np.array([y[len(y) // 2, y.shape[1] // 2] for y in outputs])  # clear of any padding
-    black, span = values[0], values[1] - values[0]
+    values = np.array([_centre(pipeline(path)) for path in probes.flats])
+    black, white = values[:2]
+    span = white - black
     if not (np.isfinite(values).all() and (span > 0).all()):
         return None
     shares = (values - black) / span
-    colour = Colour(black, span, shares[2:5].T)
-    affine = np.abs(COLOURS / 255 @ colour.mix.T - shares).max() < GREY_ROUNDING
-    permutes = sorted(colour.order) == sorted("RGB") and colour.mix.max(1).min() > 0.999
-    return colour if affine and (colour.grey or permutes) else None
+    primaries = shares[2:5]
+    colour = Colour(black, span, mix=primaries.T)
+    is_affine = np.abs(COLOURS / 255 @ colour.mix.T - shares).max() < GREY_ROUNDING
+    only_permutes = sorted(colour.order) == sorted("RGB") and colour.mix.max(1).min() > 0.999
+    return colour if is_affine and (colour.is_grey or only_permutes) else None
+
+
+def _centre(image: np.ndarray) -> np.ndarray:
+    """The pixel that is furthest from any padding."""
+    height, width, _ = image.shape
+    return image[height // 2, width // 2]

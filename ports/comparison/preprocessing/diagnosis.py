@@ -20,71 +20,75 @@ MAX_EXPLAINED = 6  # of the images that differ
 
 @dataclass
 class Diagnosis:
+    """Why the pipelines `a` and `b` differ."""
+
     a: Pipeline
     b: Pipeline
-    example: Path
+    example: Path  # one of the user's images
     differing: list[Path]  # the worst first
     faults: list[Finding] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)
 
     @property
-    def named(self) -> set[str]:
+    def causes(self) -> set[Cause]:
         return {fault.cause for fault in self.faults}
 
     def run(self, folder: Path) -> None:
         a, b = self.a, self.b
-        self.faults += [*_random(a, b, self.example), *_size(a, b, self.example)]
-        probes = Probes(folder, max(min(side(self.example).shape[:2]) for side in (a, b)))
+        self.faults += [*_of_randomness(a, b, self.example), *_of_size(a, b, self.example)]
+        shorter_sides = [min(pipeline(self.example).shape[:2]) for pipeline in (a, b)]
+        probes = Probes(folder, output_side=max(shorter_sides))
         try:
-            self._try(probes)
+            self._compare_on_probes(probes)
             if self.differing:
                 self._explain(Traits(a, probes), Traits(b, probes))
         except PortsError as refusal:  # the user's images worked, so this is no bad input
             why = str(refusal).replace(f"{folder}{os.sep}", "").rstrip(".")
-            self.gaps.append(f"what only probes show, such as EXIF rotation, since {why}")
+            self.not_compared.append(f"what only probes show, such as EXIF rotation, since {why}")
         if self.differing and not self.faults:
             path = self.differing[0]
             self.faults.append(unknown(path, a(path), b(path)))
 
-    def _try(self, probes: Probes) -> None:
+    def _compare_on_probes(self, probes: Probes) -> None:
         """The user's images may be blank, or hold no JPEG."""
         for path in probes.jpeg, probes.turned, probes.decoded, probes.flats[-1]:
             if error(self.a(path), self.b(path)) > TOLERANCE:
                 self.differing.append(path)
-        if Cause.RANDOM not in self.named:
-            self.faults += _random(self.a, self.b, probes.textured)
+        if Cause.RANDOM not in self.causes:
+            self.faults += _of_randomness(self.a, self.b, probes.textured)
 
     def _explain(self, a: Traits, b: Traits) -> None:
         if a.colour and b.colour:
             self.faults += colour_causes(a.colour, b.colour)
-        if Cause.RANDOM in self.named:
-            self.gaps.append("decoding, cropping and resizing, which randomness hides")
+        if Cause.RANDOM in self.causes:
+            self.not_compared.append("decoding, cropping and resizing, which randomness hides")
             return
         self.faults += file_causes(a, b)
-        if Cause.SHAPE not in self.named:
-            self.faults += _size(self.a, self.b, a.probes.textured)
+        if Cause.SHAPE not in self.causes:
+            self.faults += _of_size(self.a, self.b, a.probes.textured)
         if a.geometry and b.geometry:
             self.faults += geometry_causes(a.geometry, b.geometry, a.probes)
 
-        probed = self.named
+        from_probes = self.causes
         for path in self.differing[:MAX_EXPLAINED]:
             with explained(f"Pillow cannot read {path}"):
-                rest = remainder(a, b, path, probed)
-            if rest and rest.cause not in self.named:
+                rest = remainder(a, b, path, from_probes)
+            if rest and rest.cause not in self.causes:
                 self.faults.append(rest)
 
 
-def _random(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
-    for side in a, b:
-        if (size := side.unsteadiness(path)) > TOLERANCE:
-            message = f"{side.name} gives different outputs for one image."
+def _of_randomness(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
+    for pipeline in a, b:
+        size = pipeline.error_between_calls(path)
+        if size > TOLERANCE:
+            message = f"{pipeline.name} gives different outputs for one image."
             yield finding(Cause.RANDOM, message, "Leave augmentation out of the function.", size)
 
 
-def _size(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
-    x, y = a(path).shape[:2], b(path).shape[:2]
-    if x != y:
-        message = f"For {path.name}, the height and width are {x} in A, and {y} in B."
+def _of_size(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
+    in_a, in_b = a(path).shape[:2], b(path).shape[:2]
+    if in_a != in_b:
+        message = f"For {path.name}, the height and width are {in_a} in A, and {in_b} in B."
         fix = (
             "Give both one size, as a pair. Pillow takes the width first, and torchvision takes a "
             "single number for the shorter side."
@@ -92,12 +96,14 @@ def _size(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
         yield finding(Cause.SHAPE, message, fix)
 
 
-def layout(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
-    if (first := a.channels_first(path)) != b.channels_first(path):
-        message = (
-            f"{'A' if first else 'B'} puts channels first, as PyTorch expects, and "
-            f"{'B' if first else 'A'} does not, as Keras expects. This alone is no fault: values "
-            "are compared in one layout."
-        )
-        fix = "None, if each feeds its own framework. Otherwise `x.transpose(2, 0, 1)`."
-        yield finding(Cause.LAYOUT, message, fix)
+def layout_remark(a: Pipeline, b: Pipeline, path: Path) -> Iterator[Finding]:
+    a_is_channels_first = a.channels_first(path)
+    if a_is_channels_first == b.channels_first(path):
+        return
+    first, last = (a, b) if a_is_channels_first else (b, a)
+    message = (
+        f"{first.name} puts channels first, as PyTorch expects, and {last.name} does not, as Keras "
+        "expects. This alone is no fault: values are compared in one layout."
+    )
+    fix = "None, if each feeds its own framework. Otherwise `x.transpose(2, 0, 1)`."
+    yield finding(Cause.LAYOUT, message, fix)

@@ -34,8 +34,7 @@ class Pipeline:
     def channels_first(self, path: Path) -> bool:
         return _channels_first(self._array(path))
 
-    def unsteadiness(self, path: Path) -> float:
-        """The error between repeated calls."""
+    def error_between_calls(self, path: Path) -> float:
         first = np.nan_to_num(self(path))
         return max(error(first, np.nan_to_num(self(path))) for _ in range(REPEATS - 1))
 
@@ -47,7 +46,7 @@ class Pipeline:
                 result = result.detach().cpu().double().numpy()
             array = np.asarray(result).astype(np.float64)  # a copy: a buffer may be used again
         image = array[0] if array.ndim == 4 and len(array) == 1 else array
-        has_channels = image.ndim == 3 and {len(image), image.shape[-1]} & {*CHANNELS}
+        has_channels = image.ndim == 3 and (len(image) in CHANNELS or image.shape[-1] in CHANNELS)
         if not image.size or not (image.ndim == 2 or has_channels):
             got = "None" if result is None else f"an array of shape {array.shape}"
             raise PortsError(f"{self.title} must return one image, and gave {got} for {path}.")
@@ -56,7 +55,8 @@ class Pipeline:
 
 def load(name: str, given: Function) -> Pipeline:
     if callable(given):
-        return Pipeline(name, f"{name} ({getattr(given, '__name__', type(given).__name__)})", given)
+        function_name = getattr(given, "__name__", type(given).__name__)
+        return Pipeline(name, f"{name} ({function_name})", given)
     if not REFERENCE.fullmatch(str(given)):
         raise PortsError(f"{given} names no function. Write file.py:name or package.module:name.")
     _, function = look_up(str(given))
@@ -73,4 +73,6 @@ def error(a: np.ndarray, b: np.ndarray) -> float:
 def _channels_first(array: np.ndarray) -> bool:
     if array.ndim == 2:
         return False
-    return array.shape[-1] != next(n for n in CHANNELS if n in (len(array), array.shape[-1]))
+    first, _, last = array.shape
+    channels = next(count for count in CHANNELS if count in (first, last))
+    return last != channels

@@ -11,15 +11,16 @@ from ports.image_files import FORMATS
 COLOURS = np.array([[0] * 3, [255] * 3, *(255 * np.eye(3, dtype=int)), [128] * 3, [200, 90, 40]])
 FLAT_SHAPE = 301, 403
 SHRINK = 2.3  # enough for antialiasing to show, and little enough to leave texture
-SIDES = 75, 1200
-QUARTER_TURN = 6
+MIN_HEIGHT, MAX_HEIGHT = 75, 1200
+QUARTER_TURN = 6  # as an EXIF orientation
 
 
 class Probes:
     def __init__(self, folder: Path, output_side: int) -> None:
+        """Write them into the folder, at a size that suits outputs with this shorter side."""
         self.folder = folder
-        height = int(np.clip(SHRINK * output_side, *SIDES)) | 1
-        self.shape = height, (height * 4 // 3) | 1
+        height = _odd(int(np.clip(SHRINK * output_side, MIN_HEIGHT, MAX_HEIGHT)))
+        self.shape = height, _odd(height * 4 // 3)
         random = np.random.default_rng(0)
 
         self.flats = [
@@ -54,3 +55,7 @@ class Probes:
         path = self.folder / f"probe-{name}"
         image.save(path, None, compress_level=1, **options)
         return path
+
+
+def _odd(size: int) -> int:
+    return size if size % 2 else size + 1

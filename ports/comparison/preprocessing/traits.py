@@ -11,7 +11,7 @@ from ports.comparison.preprocessing.geometry import Geometry, measure_geometry
 from ports.comparison.preprocessing.pipeline import Pipeline, error
 from ports.comparison.preprocessing.probes import Probes
 from ports.report.causes import Cause, Scope
-from ports.report.result import Finding
+from ports.report.result import Finding, finite_or_none
 
 
 @dataclass
@@ -28,24 +28,23 @@ class Traits:
         return measure_geometry(self.levels, self.probes) if self.colour else None
 
     @cached_property
-    def decoding(self) -> float:
+    def decoder_error(self) -> float:
         """How far its JPEG decoder is from Pillow's."""
-        return self._against_jpeg(self.probes.decoded)
+        return self._error_against_jpeg(self.probes.decoded)
 
     @cached_property
-    def turning(self) -> float:
+    def exif_effect(self) -> float:
         """How much an EXIF orientation changes its output."""
-        return self._against_jpeg(self.probes.turned)
+        return self._error_against_jpeg(self.probes.turned)
 
     def levels(self, path: Path) -> np.ndarray:
         """The output with scale, normalisation and channel order undone, where they are known."""
         output = self.pipeline(path)
         return self.colour.levels(output) if self.colour else output
 
-    def _against_jpeg(self, path: Path) -> float:
+    def _error_against_jpeg(self, path: Path) -> float:
         return error(np.nan_to_num(self.levels(self.probes.jpeg)), np.nan_to_num(self.levels(path)))
 
 
 def finding(cause: Cause, message: str, fix: str, size: float | None = None) -> Finding:
-    measured = float(size) if size is not None and np.isfinite(size) else None
-    return Finding(Scope.INFERENCE, cause, None, None, message, fix, error=measured)
+    return Finding(Scope.INFERENCE, cause, None, None, message, fix, error=finite_or_none(size))
