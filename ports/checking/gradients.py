@@ -119,5 +119,5 @@ def _nudged(array: np.ndarray, amount: float, keeps_zeros: bool = False) -> np.n
     # A new bias puts a row of zeros right on a kink.
     if array.ndim == 1 and not (keeps_zeros or array.any()):
         return np.full_like(array, amount * 1e-9)
-    moved = array * (1 + amount * np.resize(PATTERN, array.shape))
+    moved = array * np.resize(1 + amount * PATTERN, array.shape)
     return np.where(array == np.round(array), array, moved).astype(array.dtype, copy=False)

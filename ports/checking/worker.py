@@ -40,6 +40,11 @@ class Runner:
     send: Callable[[Request], Future[Any]]
     folder: Path = Path()
 
+    def load(self, folder: Path) -> None:
+        """Does not wait. If the port cannot be loaded, the next answer says so."""
+        self.folder = folder
+        self.ask(WrittenPort.load)
+
     def ask(
         self, method: Callable[[WrittenPort, *Arguments], Answer], *arguments: *Arguments
     ) -> Future[Answer]:

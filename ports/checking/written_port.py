@@ -21,6 +21,9 @@ class WrittenPort:
         self._functions = self._adapter.port_functions()
         self._port = self._functions.load(folder)
 
+    def load(self) -> None:
+        """A question that needs no answer, since the first question has the port loaded."""
+
     def outputs(self, arrays: Arrays) -> Arrays:
         return self._functions.outputs(self._port, arrays)
 

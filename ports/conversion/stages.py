@@ -44,7 +44,7 @@ def write_verified(
         _refuse_unsupported(graph, adapter.way_around_unsupported)
     opened.not_compared += add_initializers(graph, opened.model, constructor_of(opened))
     port = ADAPTERS[target.framework].write_port(graph, target.draft, target.keep_layout)
-    runner.folder = target.draft
+    runner.load(target.draft)
     cases = Cases(source, port.plan, given)
     # Both give the port its work at once, so that it does not wait while the source runs.
     checker = backward.Checker(source, port, cases, runner)
