@@ -27,9 +27,10 @@ Arguments = dict[str, Any]
 MISSING = inspect.Parameter.empty
 # Such an argument may load or fetch weights, and leaves no sign of that in the outline.
 LOADS_WEIGHTS = re.compile(r"pretrain|download|checkpoint(_?path)?$|ckpt|^weights?(_path|_file)?$")
-# Names choose only what is tried: never a number for the first, and a fraction for the second.
+# Names choose only what is tried first: nothing, a fraction, or 1, which divides any width.
 NO_NUMBER = re.compile(r"(^|_)(path|file|filename|dir|folder|url|name|device|config|cfg)$")
 FRACTION = re.compile(r"drop|^p$|^rate$|prob|eps|momentum")
+DIVISOR = re.compile(r"heads?$|groups?$|kv")
 FIRST_INTEGER, FIRST_FRACTION = 8, 0.25
 MAX_ROUNDS = 4
 MAX_SECONDS = 3.0
@@ -53,12 +54,23 @@ def find_arguments(
     ):
         return None
     search = Search(framework, model, make)
+    stored = _inner_flags(parameters, search.live) | stored
     for taken in _readings(parameters, stored):
         unknown = {name: item for name, item in parameters.items() if name not in taken}
         arguments = search.complete(known | taken, unknown)
         if arguments is not None:
             return arguments, search.match
     return None
+
+
+def _inner_flags(parameters: dict[str, inspect.Parameter], outline: Outline) -> Arguments:
+    """A flag such as `bidirectional` may be kept only by the modules that it was passed on to."""
+    found = {}
+    for name, parameter in parameters.items():
+        kept = {value for place, value in outline.items() if place[-2:] == (name, "value")}
+        if isinstance(parameter.default, bool) and kept in ({"True"}, {"False"}):
+            found[name] = kept == {"True"}
+    return found
 
 
 def _readings(parameters: dict[str, inspect.Parameter], stored: Arguments) -> Iterator[Arguments]:
@@ -92,6 +104,8 @@ def _first_value(parameter: inspect.Parameter, integer: int) -> int | float | No
         return parameter.default if is_number(parameter.default) else None
     if parameter.annotation in (float, "float"):
         return FIRST_FRACTION
+    if DIVISOR.search(parameter.name):
+        integer = 1
     if parameter.annotation in (int, "int"):
         return integer
     if parameter.annotation is not MISSING or NO_NUMBER.search(parameter.name):
@@ -141,8 +155,8 @@ class Search:
             if better == numbers:
                 better = numbers | derived
             better_outline = self._outline(known | better)
-            if self._fits(better_outline):
-                return known | better if required <= shown else None
+            if self._fits(better_outline) and required <= shown:
+                return known | better
             if better == numbers or better_outline is None:
                 break
             numbers, outline = better, better_outline
@@ -158,6 +172,8 @@ class Search:
         others: list[float]
         if isinstance(value, int):
             others = [2 * value or 1, value // 2, value + 1]
+            # Heads for keys may have no other valid count than that of the heads.
+            others += (n for n in arguments.values() if type(n) is int and value < n <= 64)
         else:
             others = [value / 2 or FIRST_FRACTION, 2 * value]
         if value == 0 and FRACTION.search(name):

@@ -55,6 +55,14 @@ class Stack(nn.Module):
         self.layers.append(nn.Linear(hidden, outputs))
 
 
+class Grouped(nn.Module):
+    def __init__(self, width, heads, kv_heads, bidirectional=False):
+        super().__init__()
+        assert width % heads == 0 and heads % kv_heads == 0
+        self.split = nn.Unflatten(-1, (heads, -1))
+        self.keys = nn.GRU(width, width // heads * kv_heads, bidirectional=bidirectional)
+
+
 class Wrapper(nn.Module):
     def __init__(self, body, widths, pretrained=False):
         super().__init__()
@@ -74,6 +82,8 @@ def constructor(model, **options):
         (Patches, [28, 4, 6, 4.0]),
         (Patches, [8, 2, 6, 1.5]),
         (Stack, [3, 7, 4]),
+        (Grouped, [24, 6, 2, True]),
+        (Grouped, [15, 3, 1, False]),
     ],
 )
 def test_the_arguments_of_a_live_module_are_found(kind, values):
