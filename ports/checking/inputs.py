@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ports.graph.core import Graph, Node, Unsupported, Value
+from ports.ops.adapted import Normalization
 from ports.ops.dense import Embedding
 from ports.ops.elementwise import Elementwise
 from ports.ops.indexing import Gather, OneHot
@@ -62,6 +63,8 @@ def _domain(value: Value, consumers: dict[Value, list[Node]]) -> Domain:
             counts.append(len(op.table.array) if isinstance(op, Embedding) else op.depth)
         elif isinstance(op, Gather) and reached is node.inputs[1]:
             counts.append(node.inputs[0].shape[op.axis] or 1)
+        elif isinstance(op, Normalization):
+            pixels |= 50 < np.abs(np.asarray(op.mean.constant)).max() < 256
         elif isinstance(op, Elementwise):
             largest = np.abs(constants[0]).max() if constants else 1
             pixels |= op.name == "Mul" and 0 < largest < 0.02

@@ -12,7 +12,7 @@ import numpy as np
 from ports.codegen import tree
 from ports.codegen.tree import Argument, Code, Expression, Literal, Name, Variable, variables_in
 from ports.graph.core import Initializer, Node, Origin, Shape, Weight
-from ports.graph.mapping import UNCHANGED, Mapping
+from ports.graph.mapping import UNCHANGED, Mapping, Reshape
 
 MEMBER = Name("member")  # stands for a step's member, until that has a name
 MAX_WRITTEN_CONSTANT = 16  # values; larger constants go in a file beside the code
@@ -56,6 +56,12 @@ class Tensor:
     def of(cls, weight: Weight, mapping: Mapping = UNCHANGED, statistic: bool = False) -> "Tensor":
         initializers = (weight.initializer,) if weight.initializer else ()
         return cls(mapping.to_torch(weight.array), (weight,), initializers, mapping, statistic)
+
+    @classmethod
+    def reshaped(cls, weight: Weight, shape: tuple[int, ...]) -> "Tensor":
+        if weight.array.shape == shape:
+            return cls.of(weight)
+        return cls.of(weight, Mapping((Reshape(weight.array.shape, shape),)))
 
     @classmethod
     def optional(cls, weight: Weight | None) -> "Tensor | None":

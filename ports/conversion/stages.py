@@ -14,6 +14,7 @@ from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
 from ports.graph.core import Graph, Unsupported
 from ports.graph.training import Parts
+from ports.ops.idioms import recognise_idioms
 from ports.report.result import Report
 from ports.sources.constructor import add_initializers, constructor_of
 from ports.sources.given import Given
@@ -43,6 +44,7 @@ def write_verified(
         graph = graph_of(source, given)
         _refuse_unsupported(graph, adapter.way_around_unsupported)
     opened.not_compared += add_initializers(graph, opened.model, constructor_of(opened))
+    recognise_idioms(graph)
     port = ADAPTERS[target.framework].write_port(graph, target.draft, target.keep_layout)
     runner.load(target.draft)
     cases = Cases(source, port.plan, given)

@@ -199,6 +199,8 @@ class Graph:
     # The module tree: each call of a module that has code of its own, as in `Origin.scopes`.
     module_calls: dict[Origin, ModuleCall] = field(default_factory=dict)
     model_call: ModuleCall = field(default_factory=ModuleCall)
+    # The mean and variance that `adapt` gave each Keras `Normalization`, by `Origin.layer`.
+    adapted: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     signature: Signature = field(default_factory=Signature)
 

@@ -30,9 +30,21 @@ from ports.report.causes import Cause
 class Dense(Op):
     kernel: Weight
     bias: Weight | None
+    layout: mapping.Mapping = mapping.UNCHANGED  # from a bare parameter to (inputs, units)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.to_torch(self.kernel.array).shape
+
+    def kernel_tensor(self, way: mapping.Mapping) -> Tensor:
+        """`way` goes on from (inputs, units)."""
+        return Tensor.of(self.kernel, mapping.Mapping((*self.layout.steps, *way.steps)))
+
+    def bias_tensor(self) -> Tensor | None:
+        return Tensor.reshaped(self.bias, self.shape[1:]) if self.bias else None
 
     def to_torch(self, emitter: Emitter) -> None:
-        inputs, units = self.kernel.array.shape
+        inputs, units = self.shape
         order = emitter.order(emitter.x)
         order = order if order[-1] == emitter.x.rank - 1 else source_order(emitter.x.rank)
         held = emitter.plan.placements.get(emitter.x)
@@ -42,14 +54,14 @@ class Dense(Op):
         module = Member.module(
             "nn.Linear",
             {"in_features": inputs, "out_features": units},
-            {"weight": Tensor.of(self.kernel, way), "bias": Tensor.optional(self.bias)},
+            {"weight": self.kernel_tensor(way), "bias": self.bias_tensor()},
             bias=omit_if_default(self.bias is not None, True),
         )
         emitter.give(emitter.apply(module, emitter.get(emitter.x, order)), order)
         emitter.hold_features(None)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        order, units = emitter.order(emitter.x), self.kernel.array.shape[1]
+        order, units = emitter.order(emitter.x), self.shape[1]
         order = order if order[-1] == emitter.x.rank - 1 else source_order(emitter.x.rank)
         x, way = emitter.get(emitter.x, order), mapping.UNCHANGED
         if (
@@ -61,7 +73,7 @@ class Dense(Op):
         layer = emitter.module(
             "layers.Dense",
             {"units": units},
-            {"kernel": Tensor.of(self.kernel, way), "bias": Tensor.optional(self.bias)},
+            {"kernel": self.kernel_tensor(way), "bias": self.bias_tensor()},
             activation=emitter.fuse_activation(order),
             use_bias=omit_if_default(self.bias is not None, True),
         )
@@ -110,20 +122,25 @@ def _feeds_only_dense(emitter: Emitter) -> bool:
 @dataclass(frozen=True)
 class Embedding(Op):
     table: Weight
+    keras_class = "layers.Embedding"
 
-    def to_torch(self, emitter: Emitter) -> None:
+    def torch_module(self) -> Member:
         rows, size = self.table.array.shape
         sizes = {"num_embeddings": rows, "embedding_dim": size}
-        module = Member.module("nn.Embedding", sizes, {"weight": Tensor.of(self.table)})
+        return Member.module("nn.Embedding", sizes, {"weight": Tensor.of(self.table)})
+
+    def keras_layer(self, emitter: KerasEmitter) -> Member:
+        sizes = dict(zip(("input_dim", "output_dim"), self.table.array.shape, strict=True))
+        return emitter.module(self.keras_class, sizes, {"embeddings": Tensor.of(self.table)})
+
+    def to_torch(self, emitter: Emitter) -> None:
         ids = emitter.get(emitter.x)
         if emitter.x.dtype not in ("int32", "int64"):
             ids = ids.method("long")
-        emitter.give(emitter.apply(module, ids))
+        emitter.give(emitter.apply(self.torch_module(), ids))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        sizes = dict(zip(("input_dim", "output_dim"), self.table.array.shape, strict=True))
-        layer = emitter.module("layers.Embedding", sizes, {"embeddings": Tensor.of(self.table)})
-        emitter.give(emitter.apply(layer, emitter.get(emitter.x)))
+        emitter.give(emitter.apply(self.keras_layer(emitter), emitter.get(emitter.x)))
 
 
 @dataclass(frozen=True)

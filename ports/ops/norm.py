@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.program import Member, Role, Tensor
 from ports.codegen.tree import Omittable, compact, omit_if_default
-from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
 from ports.graph.orders import Order, channels_first, channels_last
 from ports.ops.elementwise import compute
@@ -40,7 +40,8 @@ class Norm(Op):
     def write_keras(
         self, emitter: KerasEmitter, kind: str, order: Order, more: Any = None, **options: Any
     ) -> None:
-        tensors = {"gamma": Tensor.optional(self.gamma), "beta": Tensor.optional(self.beta)}
+        weights, sizes = {"gamma": self.gamma, "beta": self.beta}, self.sizes(emitter.x)
+        tensors = {name: Tensor.reshaped(own, sizes) for name, own in weights.items() if own}
         if kind != "RMSNormalization":
             options |= {
                 "center": omit_if_default(bool(self.beta), True),
@@ -59,9 +60,7 @@ class Norm(Op):
         sizes = self.sizes(x)
 
         def tensor(weight: Weight | None, fill: float) -> Tensor:
-            if weight is None:
-                return Tensor.filled(sizes, fill)
-            return Tensor.of(weight, mapping.Mapping((mapping.Reshape(weight.array.shape, sizes),)))
+            return Tensor.reshaped(weight, sizes) if weight else Tensor.filled(sizes, fill)
 
         return {"weight": tensor(self.gamma, 1.0), "bias": tensor(self.beta, 0.0)}
 
@@ -126,6 +125,11 @@ class LayerNorm(Norm):
         emitter.give(emitter.apply(module, emitter.get(emitter.x, order), role=Role.NORM), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
+        if not (self.centred or self.gamma):  # Keras's layer always has a scale
+            order = self.last(emitter)
+            x = emitter.get(emitter.x, order)
+            emitter.give(tree.call("ops.rms_normalization", x, epsilon=self.epsilon), order)
+            return
         kind, usual = ("LayerNormalization", 1e-3) if self.centred else ("RMSNormalization", 1e-6)
         axis = omit_if_default(list(range(-len(self.axes), 0)), [-1])
         self.write_keras(

@@ -1,4 +1,4 @@
-"""Keras's frozen batch normalisation. In PyTorch, `requires_grad=False` still uses the batch."""
+"""Keras's fixed statistics. In PyTorch, a batch norm that is frozen still uses the batch's."""
 
 import torch
 import torch.nn.functional as F
@@ -23,3 +23,18 @@ class FrozenBatchNorm2d(FrozenStatistics, nn.BatchNorm2d):
 
 class FrozenBatchNorm3d(FrozenStatistics, nn.BatchNorm3d):
     pass
+
+
+class Normalization(nn.Module):
+    """Standardises by the statistics of the training data, which are saved with the weights."""
+
+    mean: torch.Tensor
+    variance: torch.Tensor
+
+    def __init__(self, shape: int | tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (x - self.mean) / self.variance.sqrt().clamp(min=1e-7)

@@ -56,6 +56,14 @@ def is_named(layer: Any) -> bool:
     return not generic
 
 
+def adapted_statistics(layer: Any) -> tuple[np.ndarray, np.ndarray] | None:
+    """The mean and variance of a `Normalization` layer, unless its constructor was given them."""
+    stock = stock_class(layer)
+    if stock is None or stock.__name__ != "Normalization" or layer.input_mean is not None:
+        return None
+    return np.asarray(layer.mean), np.asarray(layer.variance)
+
+
 def activation_name(function: Any) -> str | None:
     module = getattr(function, "__module__", None) or ""
     return function.__name__ if re.match(r"(tf_)?keras\.src\.activations", module) else None

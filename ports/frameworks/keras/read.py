@@ -211,6 +211,8 @@ class Reader:
         if not graph.outputs or not all(isinstance(value, Value) for value in graph.outputs):
             raise PortsError("The model must give tensors, and nothing else.")
         for call in self.trace.calls:
+            if statistics := layers.adapted_statistics(call.layer):
+                graph.adapted[call.origin.layer] = statistics
             if not call.whole and call.origin.layer and not call.key[2]:
                 results = [self._value(item) for item in flatten(call.outputs)]
                 graph.layer_outputs[call.key[:2]] = call.origin, results

@@ -113,7 +113,7 @@ def epilogue(member: Member) -> tree.Body:
             MEMBER.attribute(name).method("requires_grad_", False), comment="Keras's layer has none"
         )
         for name, tensor in member.tensors.items()
-        if not tensor.sources
+        if not (tensor.sources or tensor.statistic)
     )
 
 

@@ -1,0 +1,43 @@
+"""Attention as PyTorch's function has it."""
+
+from typing import Any
+
+from keras import layers, ops
+
+
+class DotProductAttention(layers.Layer):
+    """`ops.dot_product_attention`, with dropout on the attention weights in training."""
+
+    def __init__(
+        self, dropout: float, scale: float | None = None, is_causal: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.dropout = layers.Dropout(dropout)
+        self.scale, self.is_causal = scale, is_causal
+
+    def call(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        bias: Any = None,
+        attention_mask: Any = None,
+        training: bool = False,
+    ) -> Any:
+        if not training:
+            return ops.dot_product_attention(
+                query, key, value, bias, attention_mask, self.scale, self.is_causal
+            )
+        scores = ops.einsum("bqhd,bkhd->bhqk", query, key) * (self.scale or key.shape[-1] ** -0.5)
+        if bias is not None:
+            scores += bias
+        if attention_mask is not None:
+            scores = ops.where(attention_mask, scores, -1e38)
+        if self.is_causal:
+            earlier = ops.tril(ops.ones(ops.shape(scores)[-2:], "bool"))
+            scores = ops.where(earlier, scores, -1e38)
+        weights = self.dropout(ops.softmax(scores), training=True)
+        return ops.einsum("bhqk,bkhd->bqhd", weights, value)
+
+    def compute_output_shape(self, query_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        return query_shape
