@@ -105,15 +105,9 @@ def _summand(term: Term, place: int, port: writing.Port, body: list[Statement]) 
         term = dataclasses.replace(term, takes=Scores.LOGITS)
     elif head:
         assert isinstance(head.op, Activation)
-        y = _probabilities(y, head.op, order)
+        y = head.op.code(y, order)
     loss = _reduced(term, y, target, order, body)
     return loss if term.weight == 1 else term.weight * loss
-
-
-def _probabilities(logits: Expression, head: Activation, order: Order) -> Expression:
-    if head.axis is None:
-        return call("torch.sigmoid", logits)
-    return call("F.softmax", logits, dim=order.index(head.axis))
 
 
 def _reduced(
