@@ -13,10 +13,9 @@ from ports.checking.steps import GRADIENT_SIZES
 from ports.errors import PortsError
 from ports.frameworks.structures import flatten
 from ports.graph.core import Value
-from ports.graph.training import Term, made_up_targets, marked
+from ports.graph.training import LossKind, Term, made_up_targets, marked
 
 MAX_STEPS = 20
-ELEMENTWISE_LOSSES = ("binary", "mse", "mae", "huber")
 MANY_ROWS, MANY_VALUES = 1031, 1 << 16  # the bounds of the one large batch
 MAX_CLASS_BATCHES = 8
 ODD_TARGETS = {"NaN": np.nan, "negative": -1, "zero": 0, "soft": 0.7}
@@ -100,7 +99,7 @@ def _cheap_rows(batch: Batch) -> int:
 def count_classes(target: np.ndarray, output: Value, term: Term | None) -> int:
     """Zero where the target names no classes. With no term, only whole numbers are labels."""
     if term:
-        return (output.shape[term.axis] or 0) if term.kind == "cross_entropy" else 0
+        return (output.shape[term.axis] or 0) if term.kind is LossKind.CROSS_ENTROPY else 0
     has_one_per_sample = target.ndim < output.rank or target.shape[-1] == 1
     are_labels = target.dtype.kind in "iu" and has_one_per_sample
     classes = output.shape[-1] or 0
@@ -170,4 +169,4 @@ def _is_defined_alike_on_any_target(term: Term) -> bool:
     On rows of shares they agree only where those sum to one, and class weights mean the same only
     for labels.
     """
-    return term.sparse or (term.kind in ELEMENTWISE_LOSSES and not term.class_weight)
+    return term.sparse or not (term.kind.takes_distributions or term.class_weight)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ports.comparison.models.sides import Sides, differ
 from ports.comparison.training.explanation import Explanation
-from ports.graph.training import Term
+from ports.graph.training import LossKind, Reduction, Scores, Term
 from ports.report.causes import Cause
 
 DEFAULT_IGNORED_LABEL = -100  # PyTorch's
@@ -28,23 +28,27 @@ def of_loss(keras: Term, torch: Term, heads: Sides[str | None]) -> Iterator[Expl
         keras,
         torch,
         # A weight may make up for another reduction.
-        with_weight=keras.reduction == torch.reduction and keras.kind != "kl",
+        with_weight=keras.reduction == torch.reduction and keras.kind is not LossKind.KL,
         with_class_weight=not class_weights,
     )
 
 
 def _of_heads(keras: Term, torch: Term, heads: Sides[str | None]) -> Iterator[Explanation]:
     """Whether each loss gets what it expects from its model."""
-    if torch.takes == "logits" and heads.torch in ("softmax", "sigmoid"):
+    if torch.takes is Scores.LOGITS and heads.torch in ("softmax", "sigmoid"):
         message = (
             f"PyTorch's loss expects logits, and gets the output of a {heads.torch}, so that is "
             "applied twice."
         )
         yield Explanation(Cause.SOFTMAX_BEFORE_LOSS, message, "Return logits from the model.")
-    if keras.takes == "probabilities" and heads.keras is None and keras.kind != "kl":
+    if (
+        keras.takes is Scores.PROBABILITIES
+        and heads.keras is None
+        and keras.kind is not LossKind.KL
+    ):
         message = "Keras's loss takes the model's logits for probabilities."
         yield Explanation(Cause.FROM_LOGITS, message, "Pass from_logits=True.")
-    is_nll_loss = torch.takes == "log-probabilities" and torch.kind == "cross_entropy"
+    is_nll_loss = torch.takes is Scores.LOG_PROBABILITIES and torch.kind is LossKind.CROSS_ENTROPY
     if is_nll_loss and heads.torch != "log_softmax":
         message = "NLLLoss expects log-probabilities, and does not get them."
         yield Explanation(Cause.FROM_LOGITS, message, "Use CrossEntropyLoss on logits.")
@@ -52,15 +56,19 @@ def _of_heads(keras: Term, torch: Term, heads: Sides[str | None]) -> Iterator[Ex
 
 def _of_reduction(keras: Term, torch: Term) -> Iterator[Explanation]:
     if keras.class_weight:
-        if torch.class_weight and torch.reduction == "mean" and torch.sparse:
+        if torch.class_weight and torch.reduction is Reduction.MEAN and torch.sparse:
             message = (
                 "Keras divides a class-weighted loss by the batch size, and PyTorch by the total "
                 "weight."
             )
             fix = 'Use reduction="sum", and divide by the batch size.'
             yield Explanation(Cause.CLASS_WEIGHT_DIVISOR, message, fix)
-    elif keras.kind == torch.kind and (keras.reduction != torch.reduction or keras.kind == "kl"):
-        in_keras = "a mean over samples" if keras.reduction == "mean" else "a sum over samples"
+    elif keras.kind == torch.kind and (
+        keras.reduction != torch.reduction or keras.kind is LossKind.KL
+    ):
+        in_keras = (
+            "a mean over samples" if keras.reduction is Reduction.MEAN else "a sum over samples"
+        )
         message = differ("The reduction", in_keras, f"a {torch.reduction} over all values")
         fix = 'Reduce alike. For KL divergence that is reduction="batchmean".'
         yield Explanation(Cause.LOSS_REDUCTION, message, fix)
@@ -69,7 +77,7 @@ def _of_reduction(keras: Term, torch: Term) -> Iterator[Explanation]:
 def of_class_weights(keras: Term, torch: Term) -> Iterator[Explanation]:
     """The class whose weights differ most, beyond a factor that all classes share."""
     classes = len(keras.class_weight or torch.class_weight or ())
-    if not classes or not keras.kind == torch.kind == "cross_entropy":
+    if not classes or {keras.kind, torch.kind} != {LossKind.CROSS_ENTROPY}:
         return
     in_keras = np.array(keras.class_weight or np.ones(classes))
     in_torch = np.array(torch.class_weight or np.ones(classes))
