@@ -140,6 +140,21 @@ class ModuleCall:
 
 
 @dataclass(frozen=True)
+class LayerSetting:
+    """An attribute of a layer, for the comparer to set beside the other model's."""
+
+    title: str  # begins a sentence
+    cause: Cause  # of a difference in it
+    value: object
+    default: object = None  # what it amounts to in a layer that has no such attribute
+
+
+def as_typed(number: float) -> float:
+    """A setting without the noise of float32: 0.1 for 0.10000000149."""
+    return float(f"{number:.6g}") if isinstance(number, float) else number
+
+
+@dataclass(frozen=True)
 class Op:
     """An operation's attributes. Each subclass stands in its family's file in `ports/ops`."""
 
@@ -154,6 +169,25 @@ class Op:
                 pending.extend(part)
             else:
                 yield part
+
+    # What the comparer asks of an op
+
+    def weights_by_role(self) -> dict[str, Weight | None]:
+        """Its weights, the main one first. Two models are aligned by the ops that name any."""
+        return {}
+
+    def settings(self) -> list[LayerSetting]:
+        """For an op with weights: what else must be the same in the layer it is aligned with."""
+        return []
+
+    @property
+    def is_pointwise(self) -> bool:
+        """For an op with weights: whether it treats every position alike, in whatever order."""
+        return False
+
+    def describe(self) -> str:
+        """For messages. Two activations, pools or the like with one description count as equal."""
+        return type(self).__name__
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.program import Member, Role, Tensor
-from ports.codegen.tree import Expression, omit_if_default
+from ports.codegen.tree import Expression, Omittable, omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
 from ports.graph.orders import Order, channels_first, source_order
@@ -51,6 +51,16 @@ class Activation(Op):
     options: tuple[tuple[str, Any], ...] = ()
     axis: int | None = None
 
+    def describe(self) -> str:
+        options = []
+        for key, value in self.options:
+            if not isinstance(value, Omittable):
+                options.append(f"{key}={value}")
+            elif value.value != value.default:
+                options.append(f"{key}={value.value}")
+        name = "Keras 2's hard_sigmoid" if self.name == "hard_sigmoid_2" else self.name
+        return f"{name}({', '.join(options)})" if options else name
+
     def code(self, x: Expression, order: Order, in_place: bool = False) -> Expression:
         if self.axis is not None:
             return tree.call(ALONG_AN_AXIS[self.name], x, dim=order.index(self.axis))
@@ -86,6 +96,10 @@ class Activation(Op):
 class PReLU(Op):
     slopes: Weight
     axis: int | None  # along which they vary
+    is_pointwise = True
+
+    def weights_by_role(self) -> dict[str, Weight | None]:
+        return {"slopes": self.slopes}
 
     def to_torch(self, emitter: Emitter) -> None:
         order = (

@@ -32,6 +32,15 @@ class Conv(Window):
     part: str = ""  # of a separable convolution
     makes_spare_result = True
 
+    @property
+    def is_pointwise(self) -> bool:
+        no_pads = tuple((0, 0) for _ in self.size)
+        is_unpadded = self.padding in ("valid", "same", no_pads)
+        return {*self.size, *self.strides} == {1} and is_unpadded
+
+    def weights_by_role(self) -> dict[str, Weight | None]:
+        return {"kernel": self.kernel, "bias": self.bias}
+
     def to_torch(self, emitter: Emitter) -> None:
         shape, channels = self.kernel.array.shape, self.channels(emitter.x)
         way = mapping.depthwise_kernel(shape) if self.depthwise else mapping.kernel(len(shape))
@@ -78,6 +87,9 @@ class ConvTranspose(Window):
     kernel: Weight
     bias: Weight | None
     output_padding: tuple[int | None, ...]
+
+    def weights_by_role(self) -> dict[str, Weight | None]:
+        return {"kernel": self.kernel, "bias": self.bias}
 
     def crops(self) -> list[tuple[int, int]]:
         """What is taken from each end of the full result. A negative amount is added."""

@@ -20,6 +20,9 @@ Port = TypeVar("Port", bound=Callable[..., Any])
 class Parameter(Op):
     weight: Weight
 
+    def weights_by_role(self) -> dict[str, Weight | None]:
+        return {"value": self.weight}
+
     def to_torch(self, emitter: Emitter) -> None:
         member, attribute = emitter.plan.owners.get(self.weight, (None, ""))
         if member is None:

@@ -31,6 +31,7 @@ class Dense(Op):
     kernel: Weight
     bias: Weight | None
     layout: mapping.Mapping = mapping.UNCHANGED  # from a bare parameter to (inputs, units)
+    is_pointwise = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,6 +43,9 @@ class Dense(Op):
 
     def bias_tensor(self) -> Tensor | None:
         return Tensor.reshaped(self.bias, self.shape[1:]) if self.bias else None
+
+    def weights_by_role(self) -> dict[str, Weight | None]:
+        return {"kernel": self.kernel, "bias": self.bias}
 
     def to_torch(self, emitter: Emitter) -> None:
         inputs, units = self.shape
@@ -123,6 +127,10 @@ def _feeds_only_dense(emitter: Emitter) -> bool:
 class Embedding(Op):
     table: Weight
     keras_class = "layers.Embedding"
+    is_pointwise = True
+
+    def weights_by_role(self) -> dict[str, Weight | None]:
+        return {"table": self.table}
 
     def torch_module(self) -> Member:
         rows, size = self.table.array.shape

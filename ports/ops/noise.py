@@ -7,7 +7,7 @@ from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.program import Member, Role
 from ports.codegen.tree import omit_if_default
-from ports.graph.core import Op, Value
+from ports.graph.core import Op, Value, as_typed
 from ports.graph.orders import channels_first
 from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch
 from ports.ops.torch_call import TorchCall
@@ -20,6 +20,10 @@ class Noise(Op):
     module: str
     amount: float
     shared_axes: tuple[int, ...] = ()  # along which one draw serves
+
+    def describe(self) -> str:
+        text = f"{self.module.removeprefix('nn.')} at {as_typed(self.amount)}"
+        return f"{text}, shared along {len(self.shared_axes)} axes" if self.shared_axes else text
 
     def to_torch(self, emitter: Emitter) -> None:
         order, rank = emitter.order(emitter.x), emitter.x.rank

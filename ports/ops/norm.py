@@ -12,7 +12,7 @@ from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.program import Member, Role, Tensor
 from ports.codegen.tree import Omittable, compact, omit_if_default
-from ports.graph.core import Op, Value, Weight
+from ports.graph.core import LayerSetting, Op, Value, Weight, as_typed
 from ports.graph.orders import Order, channels_first, channels_last
 from ports.ops.elementwise import compute
 from ports.ops.indexing import ALL, indexed
@@ -32,6 +32,16 @@ class Norm(Op):
     epsilon: float
     gamma: Weight | None
     beta: Weight | None
+
+    @property
+    def is_pointwise(self) -> bool:
+        return len(self.axes) == 1
+
+    def weights_by_role(self) -> dict[str, Weight | None]:
+        return {"scale": self.gamma, "shift": self.beta}
+
+    def settings(self) -> list[LayerSetting]:
+        return [LayerSetting("Epsilon", Cause.EPSILON, as_typed(self.epsilon))]
 
     @property
     def affine(self) -> Omittable:
@@ -73,6 +83,9 @@ class BatchNorm(Norm):
     trains: bool
     makes_spare_result = True
 
+    def weights_by_role(self) -> dict[str, Weight | None]:
+        return {"mean": self.mean, "variance": self.variance, **super().weights_by_role()}
+
     def statistics(self) -> dict[str, Tensor | None]:
         return {
             "running_mean": Tensor.of(self.mean, statistic=True),
@@ -109,6 +122,10 @@ class BatchNorm(Norm):
 class LayerNorm(Norm):
     centred: bool  # false in RMS normalisation
 
+    def settings(self) -> list[LayerSetting]:
+        centring = LayerSetting("Subtracting the mean", Cause.NORM_AXIS, self.centred)
+        return [*super().settings(), centring]
+
     def last(self, emitter: Emitter) -> Order:
         return (*(axis for axis in emitter.order(emitter.x) if axis not in self.axes), *self.axes)
 
@@ -144,6 +161,11 @@ class LayerNorm(Norm):
 @dataclass(frozen=True)
 class GroupNorm(Norm):
     groups: int
+    is_pointwise = False
+
+    def settings(self) -> list[LayerSetting]:
+        groups = LayerSetting("The number of groups", Cause.NORM_AXIS, self.groups)
+        return [*super().settings(), groups]
 
     def to_torch(self, emitter: Emitter) -> None:
         order = channels_first(emitter.x.rank, self.axes[0])

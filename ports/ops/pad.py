@@ -26,6 +26,11 @@ class Pad(Op):
     mode: str = "constant"
     value: float = 0.0
 
+    def describe(self) -> str:
+        pads = ", ".join(str(pair) for pair in dict.fromkeys(self.pads) if any(pair))
+        filling = f"{self.value:g}" if self.mode == "constant" else self.mode
+        return f"{pads} cells of {filling}"
+
     @property
     def is_zeros(self) -> bool:
         return (self.mode, self.value) == ("constant", 0)

@@ -29,6 +29,9 @@ UNPADDED = omit_if_default("valid", "valid")
 class Pool(Window):
     reduction: str  # max or avg
 
+    def describe(self) -> str:
+        return f"{self.reduction} over {compact(self.size)} with stride {compact(self.strides)}"
+
     def to_torch(self, emitter: Emitter) -> None:
         order, pads = self.order(emitter.x.rank), self.pads(emitter.x)
         size, strides = compact(self.size), compact(self.strides)
@@ -77,6 +80,9 @@ class Pool(Window):
 class AdaptivePool(ChannelOp):
     reduction: str
     size: tuple[int, ...]
+
+    def describe(self) -> str:
+        return f"{self.reduction} to {compact(self.size)}"
 
     def to_torch(self, emitter: Emitter) -> None:
         order = self.order(emitter.x.rank)

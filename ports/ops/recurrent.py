@@ -17,7 +17,7 @@ from ports.codegen.tree import (
     omit_if_default,
     one_or_tuple,
 )
-from ports.graph.core import Initializer, Op, Value, Weight
+from ports.graph.core import Initializer, LayerSetting, Op, Value, Weight, as_typed
 from ports.graph.mapping import Location, Mapping, Permute, Reorder
 from ports.ops.activation import FUNCTIONS, canonical
 from ports.ops.indexing import ALL, Flip, Index, along, with_new_axis
@@ -49,6 +49,19 @@ class Recurrent(Op):
     recurrent_dropout: float = 0.0
     mask: Value | None = None
     zero_masked: bool = False
+
+    def weights_by_role(self) -> dict[str, Weight | None]:
+        """Of one direction, since the comparer splits a layer that has two."""
+        ((kernel, recurrent, *bias),) = self.directions
+        return {"kernel": kernel, "recurrent kernel": recurrent, "bias": bias[0] if bias else None}
+
+    def settings(self) -> list[LayerSetting]:
+        return [
+            LayerSetting("The activation", Cause.DIFFERENT_ACTIVATION, self.activation),
+            LayerSetting("The gates' activation", Cause.DIFFERENT_ACTIVATION, self.gate_activation),
+            LayerSetting("Resetting after the matrix product", Cause.GRU_RESET, self.reset_after),
+            LayerSetting("The recurrent dropout", Cause.DROPOUT, as_typed(self.recurrent_dropout)),
+        ]
 
     @property
     def is_stock(self) -> bool:

@@ -25,6 +25,9 @@ class Reduce(Op):
     axes: tuple[int, ...]
     keep: bool
 
+    def describe(self) -> str:
+        return "a global max" if self.method == "amax" else f"a global {self.method}"
+
     def to_torch(self, emitter: Emitter) -> None:
         code, order = emitter.as_held(emitter.x)
         dims = tuple(sorted(order.index(axis) for axis in self.axes))

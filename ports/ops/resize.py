@@ -34,6 +34,11 @@ class Resize(ChannelOp):
     factors: tuple[int, ...] = ()
     align_corners: bool = False
 
+    def describe(self) -> str:
+        # By whole factors, all the ways to take the nearest pixel agree.
+        mode = "nearest" if self.factors and "nearest" in self.mode else self.mode
+        return f"{mode} with aligned corners" if self.align_corners else mode
+
     def to_torch(self, emitter: Emitter) -> None:
         order = self.order(emitter.x.rank)
         code = tree.call(
@@ -72,6 +77,9 @@ class Resize(ChannelOp):
 @dataclass(frozen=True)
 class Resample(ChannelOp):
     """A resize that the target lacks, as one matrix for the rows and one for the columns."""
+
+    def describe(self) -> str:
+        return "bicubic, antialiased or by area"
 
     def to_torch(self, emitter: Emitter) -> None:
         (x, rows, columns), order = emitter.inputs, self.order(4)

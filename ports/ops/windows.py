@@ -8,8 +8,9 @@ from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.program import Role
 from ports.codegen.tree import Expression, Omittable, Variable, compact, omit_if_default
-from ports.graph.core import Op, Value
+from ports.graph.core import LayerSetting, Op, Value
 from ports.graph.orders import Order, channels_first, channels_last, source_order
+from ports.report.causes import Cause
 
 Pads = tuple[tuple[int, int], ...]  # before and after, for each axis
 
@@ -39,6 +40,12 @@ class Window(ChannelOp):
     strides: tuple[int, ...]
     dilation: tuple[int, ...]
     padding: str | Pads  # valid, same or causal
+
+    def settings(self) -> list[LayerSetting]:
+        return [
+            LayerSetting("The stride", Cause.STRIDE, compact(self.strides), default=1),
+            LayerSetting("The dilation", Cause.DILATION, compact(self.dilation), default=1),
+        ]
 
     @property
     def extents(self) -> tuple[int, ...]:

@@ -6,13 +6,12 @@ from typing import TypeAlias
 
 from ports.comparison.models.normal_form import QueryKeyValue
 from ports.graph.core import SIZE, Graph, Node, Op, Value, Weight
-from ports.ops.activation import Activation, PReLU
+from ports.ops.activation import Activation
 from ports.ops.conv import Conv, ConvTranspose
-from ports.ops.custom import Parameter
 from ports.ops.dense import Dense, Einsum, Embedding, MatMul
 from ports.ops.elementwise import Elementwise
 from ports.ops.indexing import Flip
-from ports.ops.norm import BatchNorm, Norm
+from ports.ops.norm import Norm
 from ports.ops.recurrent import Recurrent
 from ports.ops.shape import Join
 
@@ -27,26 +26,6 @@ MAX_ROUTE_OPS = 3
 
 # A major anchor, or the index of one of the graph's inputs or outputs.
 Neighbour: TypeAlias = "Anchor | int"
-
-
-def weights_of(op: Op) -> dict[str, Weight | None]:
-    """An anchor's weights by role, the main one first. Empty for glue."""
-    match op:
-        case Conv() | ConvTranspose() | Dense():
-            return {"kernel": op.kernel, "bias": op.bias}
-        case Embedding():
-            return {"table": op.table}
-        case Recurrent(directions=[(kernel, recurrent, *bias)]):
-            return {"kernel": kernel, "recurrent kernel": recurrent, "bias": next(iter(bias), None)}
-        case BatchNorm():
-            return {"mean": op.mean, "variance": op.variance, "scale": op.gamma, "shift": op.beta}
-        case Norm():
-            return {"scale": op.gamma, "shift": op.beta}
-        case PReLU():
-            return {"slopes": op.slopes}
-        case Parameter():
-            return {"value": op.weight}
-    return {}
 
 
 @dataclass(frozen=True)
@@ -97,7 +76,7 @@ class Anchor:
 
     @property
     def main_weight(self) -> Weight | None:
-        weights = weights_of(self.node.op).values()
+        weights = self.node.op.weights_by_role().values()
         return next((weight for weight in weights if weight), None)
 
     @functools.cached_property
@@ -128,7 +107,7 @@ class Anchor:
 
 def find_anchors(graph: Graph) -> list[Anchor]:
     """The graph's anchors, in data-flow order."""
-    anchors = {node: Anchor(node) for node in graph.nodes if weights_of(node.op)}
+    anchors = {node: Anchor(node) for node in graph.nodes if node.op.weights_by_role()}
     _look_upstream(graph, anchors)
     _look_downstream(graph, anchors)
     return list(anchors.values())

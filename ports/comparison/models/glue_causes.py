@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ports import tolerances
-from ports.codegen.tree import Omittable
 from ports.comparison.models.findings import Mismatch
-from ports.comparison.models.layer_causes import padding_used, plain, same, same_when_sorted
+from ports.comparison.models.layer_causes import padding_used, same, same_when_sorted
 from ports.comparison.models.sides import Sides, differ
 from ports.comparison.models.tensors import Glue, GluePair, Tensors
 from ports.graph.core import Node
@@ -49,38 +48,7 @@ def unlike_ops(glue: GluePair) -> list[Mismatch]:
 
 
 def _describe(node: Node | None) -> str:
-    """Two nodes of one kind do the same if this gives the same for both."""
-    if node is None:
-        return "none"
-    match op := node.op:
-        case Activation():
-            options = []
-            for key, value in op.options:
-                if not isinstance(value, Omittable):
-                    options.append(f"{key}={value}")
-                elif value.value != value.default:
-                    options.append(f"{key}={value.value}")
-            name = "Keras 2's hard_sigmoid" if op.name == "hard_sigmoid_2" else op.name
-            return f"{name}({', '.join(options)})" if options else name
-        case Noise():
-            text = f"{op.module.removeprefix('nn.')} at {plain(op.amount)}"
-            return f"{text}, shared along {len(op.shared_axes)} axes" if op.shared_axes else text
-        case Pool():
-            return f"{op.reduction} over {plain(op.size)} with stride {plain(op.strides)}"
-        case AdaptivePool():
-            return f"{op.reduction} to {plain(op.size)}"
-        case Reduce():
-            return "a global max" if op.method == "amax" else f"a global {op.method}"
-        case Pad():
-            pads = ", ".join(str(pair) for pair in dict.fromkeys(op.pads) if any(pair))
-            filling = f"{op.value:g}" if op.mode == "constant" else op.mode
-            return f"{pads} cells of {filling}"
-        case Resize():
-            mode = "nearest" if op.factors and "nearest" in op.mode else op.mode
-            return f"{mode} with aligned corners" if op.align_corners else mode
-        case Resample():
-            return "bicubic, antialiased or by area"
-    raise TypeError(op)
+    return node.op.describe() if node else "none"
 
 
 def _unmatched(nodes: Sides[list[Node]]) -> list[Sides[Node | None]]:

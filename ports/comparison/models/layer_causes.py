@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,32 +10,12 @@ from ports.codegen.tree import compact
 from ports.comparison.models.findings import Mismatch
 from ports.comparison.models.pairs import LayerPair, WeightPair
 from ports.comparison.models.sides import Sides, differ
-from ports.graph.core import Node, Op, Value
+from ports.graph.core import Node, Op, Value, as_typed
 from ports.ops.conv import ConvTranspose
 from ports.ops.norm import BatchNorm, Norm
 from ports.ops.recurrent import GATES, Recurrent
 from ports.ops.windows import Window
 from ports.report.causes import Cause
-
-
-class Setting(NamedTuple):
-    attribute: str
-    cause: Cause
-    title: str
-    default: int | None = None  # for an op that lacks the attribute
-
-
-SETTINGS = (
-    Setting("strides", Cause.STRIDE, "The stride", default=1),
-    Setting("dilation", Cause.DILATION, "The dilation", default=1),
-    Setting("epsilon", Cause.EPSILON, "Epsilon"),
-    Setting("groups", Cause.NORM_AXIS, "The number of groups"),
-    Setting("centred", Cause.NORM_AXIS, "Subtracting the mean"),
-    Setting("activation", Cause.DIFFERENT_ACTIVATION, "The activation"),
-    Setting("gate_activation", Cause.DIFFERENT_ACTIVATION, "The gates' activation"),
-    Setting("reset_after", Cause.GRU_RESET, "Resetting after the matrix product"),
-    Setting("recurrent_dropout", Cause.DROPOUT, "The recurrent dropout"),
-)
 
 
 def same(a: np.ndarray, b: np.ndarray) -> bool:
@@ -46,15 +25,6 @@ def same(a: np.ndarray, b: np.ndarray) -> bool:
 def same_when_sorted(a: np.ndarray, b: np.ndarray, axis: int | None = None) -> bool:
     """Whether they hold the same values in any order, overall or along one axis."""
     return same(np.sort(a, axis), np.sort(b, axis))
-
-
-def plain(value: object) -> object:
-    """A setting as a person would write it: 2 for (2, 2), and a float without float32's noise."""
-    if isinstance(value, tuple):
-        return compact(value)
-    if isinstance(value, float):
-        return float(f"{value:.6g}")
-    return value
 
 
 def padding_used(op: Window, x: np.ndarray) -> object:
@@ -107,11 +77,13 @@ def _of_shapes(pair: LayerPair) -> Mismatch:
 
 
 def _of_attributes(pair: LayerPair) -> Iterator[Mismatch]:
-    for setting in SETTINGS:
-        keras = plain(getattr(pair.keras.op, setting.attribute, setting.default))
-        torch = plain(getattr(pair.torch.op, setting.attribute, setting.default))
+    in_keras = {setting.title: setting for setting in pair.keras.op.settings()}
+    in_torch = {setting.title: setting for setting in pair.torch.op.settings()}
+    for title, setting in (in_keras | in_torch).items():
+        keras = in_keras[title].value if title in in_keras else setting.default
+        torch = in_torch[title].value if title in in_torch else setting.default
         if keras != torch:
-            yield Mismatch(setting.cause, differ(setting.title, keras, torch), pair.nodes)
+            yield Mismatch(setting.cause, differ(title, keras, torch), pair.nodes)
 
 
 def _of_padding(pair: LayerPair, inputs: Sides[np.ndarray]) -> Iterator[Mismatch]:
@@ -142,9 +114,9 @@ def of_training_settings(pair: LayerPair) -> Iterator[Mismatch]:
         message = f"Only {tracker} uses and tracks the batch's statistics in training."
         fix = "`trainable=False` in Keras is `requires_grad_(False)` and `eval()` in PyTorch."
         yield Mismatch(Cause.FROZEN, message, pair.nodes, fix)
-    elif keras.trains and plain(keras.momentum) != plain(torch.momentum):
+    elif keras.trains and as_typed(keras.momentum) != as_typed(torch.momentum):
         what = "The share of the old statistics that a step keeps"
-        message = differ(what, plain(keras.momentum), plain(torch.momentum))
+        message = differ(what, as_typed(keras.momentum), as_typed(torch.momentum))
         yield Mismatch(Cause.MOMENTUM, message, pair.nodes)
 
 

@@ -4,15 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ports.comparison.models.anchors import Anchor, weights_of
+from ports.comparison.models.anchors import Anchor
 from ports.comparison.models.layouts import Layouts
 from ports.comparison.models.sides import Sides
-from ports.graph.core import Node, Op, Value, Weight
+from ports.graph.core import Node, Value, Weight
 from ports.graph.orders import Order
 from ports.ops.activation import PReLU
-from ports.ops.conv import Conv
 from ports.ops.dense import Dense, Embedding
-from ports.ops.norm import GroupNorm, LayerNorm, Norm
+from ports.ops.norm import LayerNorm, Norm
 from ports.ops.recurrent import Recurrent
 from ports.ops.windows import ChannelOp
 
@@ -107,7 +106,7 @@ class LayerPair:
     @property
     def is_pointwise(self) -> bool:
         """Whether both treat every position alike, so that the positions' order does not matter."""
-        return _is_pointwise(self.keras.op) and _is_pointwise(self.torch.op)
+        return self.keras.op.is_pointwise and self.torch.op.is_pointwise
 
     @property
     def keeps_features(self) -> bool:
@@ -124,9 +123,9 @@ class LayerPair:
         )
 
     def _pair_weights(self) -> list[WeightPair]:
-        torch_weights = weights_of(self.torch.op)
+        torch_weights = self.torch.op.weights_by_role()
         pairs = []
-        for role, keras in weights_of(self.keras.op).items():
+        for role, keras in self.keras.op.weights_by_role().items():
             torch = torch_weights[role]
             if keras is None and torch is None:
                 continue
@@ -143,15 +142,6 @@ def _reordering(values: Sides[Value], layouts: Sides[Layouts]) -> np.ndarray | N
     if len(keras) != len(torch) or np.array_equal(keras, torch):
         return None
     return np.argsort(keras)[torch]
-
-
-def _is_pointwise(op: Op) -> bool:
-    if isinstance(op, Conv):
-        unpadded = op.padding in ("valid", "same", ((0, 0),) * len(op.size))
-        return {*op.size, *op.strides} == {1} and unpadded
-    if isinstance(op, Norm):
-        return len(op.axes) == 1 and not isinstance(op, GroupNorm)
-    return not isinstance(op, Recurrent | ChannelOp)
 
 
 def _channel_axis(node: Node, layouts: Layouts) -> int:

@@ -190,7 +190,7 @@ class Walk:
         for mismatch in mismatches:
             self.findings.add(mismatch, pair.nodes, trial.error, trial.error_map)
         error = None if trial.error == np.inf else trial.error
-        self.layers.append(Layer(*pair.names, error, kind=_title(pair.keras)))
+        self.layers.append(Layer(*pair.names, error, kind=pair.keras.op.describe()))
 
     def _share_results(self, pair: LayerPair, arrangement: Arrangement) -> None:
         """Let PyTorch go on from Keras's result, and from its final states."""
@@ -319,15 +319,10 @@ def _best_arrangement(pair: LayerPair, inputs: Sides[np.ndarray]) -> Arrangement
     return min(errors, key=lambda arrangement: errors[arrangement])
 
 
-def _title(node: Node) -> str:
-    """What the report calls this kind of layer."""
-    return type(node.op).__name__
-
-
 def _only_on_one_side(cause: Cause, node: Node, glue: GluePair) -> Mismatch:
     if node in glue.keras.nodes:
-        return Mismatch(cause, f"Only Keras has this {_title(node)}.", Sides(node, None))
-    return Mismatch(cause, f"Only PyTorch has this {_title(node)}.", Sides(None, node))
+        return Mismatch(cause, f"Only Keras has this {node.op.describe()}.", Sides(node, None))
+    return Mismatch(cause, f"Only PyTorch has this {node.op.describe()}.", Sides(None, node))
 
 
 def _error_map(actual: np.ndarray, expected: np.ndarray, channel_axis: int) -> np.ndarray | None:
