@@ -16,13 +16,15 @@ from benchmarks.timing import interleaved, python
 ROUNDS = 9
 
 
-def seconds(function: Callable[..., Any], *arguments: Any) -> Callable[[], float]:
+def seconds(
+    function: Callable[..., Any], *arguments: Any, clock: Callable[[], float] = time.perf_counter
+) -> Callable[[], float]:
     function(*arguments)
 
     def timed() -> float:
-        start = time.perf_counter()
+        start = clock()
         function(*arguments)
-        return time.perf_counter() - start
+        return clock() - start
 
     return timed
 
