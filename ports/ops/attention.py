@@ -47,9 +47,16 @@ class Attending(Op):
         options = {
             name: omit_if_default(emitter.optional(mask), None) for name, mask in masks.items()
         }
-        causal = omit_if_default(self.causal, False)
-        code = tree.call(MEMBER, *map(emitter.get, emitter.inputs), **options, causal=causal)
-        emitter.give_all(emitter.unpack(code, 2, module))
+        with_weights = _uses_weights(emitter)
+        options["causal"] = omit_if_default(self.causal, False)
+        options["return_weights"] = omit_if_default(with_weights, False)
+        code = tree.call(MEMBER, *map(emitter.get, emitter.inputs), **options)
+        emitter.give_all(emitter.unpack(code, 2 if with_weights else 1, module))
+
+
+def _uses_weights(emitter: Emitter) -> bool:
+    """Without them, PyTorch can take its fused kernel."""
+    return any(map(emitter.is_used, emitter.outputs[1:]))
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,7 @@ class MultiHeadAttention(Attending):
         }
         square = {tensor.array.shape for name, tensor in tensors.items() if "weight" in name}
         # PyTorch's layer gives the weights after dropout, and Keras's those before it.
-        drops_weights = self.dropout and emitter.outputs[1:] and emitter.is_used(emitter.outputs[1])
+        drops_weights = self.dropout and _uses_weights(emitter)
         if square == {(size, size)} and not (self.mask or self.causal or drops_weights):
             self._write_stock(emitter, {"embed_dim": size, "heads": heads}, tensors, options)
             return
@@ -109,7 +116,7 @@ class MultiHeadAttention(Attending):
             stacked[f"in_proj_{part}"] = dataclasses.replace(three[0], array=array, sources=sources)
             stacked[f"out_proj.{part}"] = tensors[f"output.{part}"]
         module = Member.module("nn.MultiheadAttention", sizes, stacked, batch_first=True, **options)
-        weights = "average_attn_weights" if len(emitter.outputs) == 2 else "need_weights"
+        weights = "average_attn_weights" if _uses_weights(emitter) else "need_weights"
         code = tree.call(MEMBER, *map(emitter.get, emitter.inputs), **{weights: False})
         emitter.give_all(emitter.unpack(code, 2, module))
 

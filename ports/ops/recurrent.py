@@ -65,11 +65,10 @@ class Recurrent(Op):
 
     @property
     def is_stock(self) -> bool:
-        activations = ("tanh", "relu") if self.kind == "SimpleRNN" else ("tanh",)
+        # A masked layer also runs over the padding, where a ReLU's state could overflow.
+        activations = ("tanh", "relu") if self.kind == "SimpleRNN" and not self.mask else ("tanh",)
         usual = self.activation in activations and self.gate_activation == "sigmoid"
-        return (
-            usual and self.reset_after and not (self.mask or self.dropout or self.recurrent_dropout)
-        )
+        return usual and self.reset_after and not (self.dropout or self.recurrent_dropout)
 
     def tensors(self, weights: tuple[Weight, ...]) -> dict[str, Tensor]:
         kernel, recurrent, *biases = weights
@@ -96,7 +95,11 @@ class Recurrent(Op):
         sizes = {"input_size": len(first[0].array), "hidden_size": len(first[1].array)}
         bias = omit_if_default(len(first) == 3, True)
         if self.is_stock:
-            self._write_stock(emitter, x, states, sizes, bias)
+            module = self._stock_module(sizes, bias)
+            if self.mask:
+                self._call_masked(emitter, module, x, emitter.get(self.mask), states)
+            else:
+                self._call_stock(emitter, module, x, states)
             return
         options = {
             "activation": omit_if_default(_function(self.activation), Name("torch.tanh")),
@@ -113,29 +116,40 @@ class Recurrent(Op):
         code = tree.call(MEMBER, x, *states, mask=mask)
         emitter.give_all(emitter.unpack(code, len(emitter.outputs), module))
 
-    def _write_stock(
-        self,
-        emitter: Emitter,
-        x: Expression,
-        states: list[Expression],
-        sizes: dict[str, int],
-        bias: Omittable,
-    ) -> None:
+    def _stock_module(self, sizes: dict[str, int], bias: Omittable) -> Member:
         tensors = {
             f"{name}_l0{suffix}": tensor
             for suffix, weights in zip(("", "_reverse"), self.directions, strict=False)
             for name, tensor in self.tensors(weights).items()
         }
-        two_way = len(self.directions) == 2
-        module = Member.module(
+        return Member.module(
             STOCK[self.kind],
             sizes,
             tensors,
             nonlinearity=omit_if_default(self.activation, "tanh"),
             bias=bias,
             batch_first=True,
-            bidirectional=omit_if_default(two_way, False),
+            bidirectional=omit_if_default(len(self.directions) == 2, False),
         )
+
+    def _call_masked(
+        self,
+        emitter: Emitter,
+        module: Member,
+        x: Expression,
+        mask: Expression,
+        states: list[Expression],
+    ) -> None:
+        with_cell = self.kind == "LSTM" and emitter.is_used(emitter.outputs[2])
+        helper = "skip_masked_with_cell" if with_cell else "skip_masked"
+        zero_masked = omit_if_default(self.zero_masked, False)
+        code = tree.call(helper, MEMBER, x, mask, *states, zero_masked=zero_masked)
+        emitter.give_all(emitter.unpack(code, 3 if with_cell else 2, module))
+
+    def _call_stock(
+        self, emitter: Emitter, module: Member, x: Expression, states: list[Expression]
+    ) -> None:
+        two_way = len(self.directions) == 2
         each, arguments = 2 if self.kind == "LSTM" else 1, [x]
         if states:
             rows = (states[place::each] for place in range(each))

@@ -1,6 +1,7 @@
 """Keras's attention layers. A mask is true where attention is allowed, unlike PyTorch's."""
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 
@@ -20,6 +21,28 @@ def attention_weights(
         return (scores - 1e9 * ~mask).softmax(-1)
     weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1)
     return weights * mask if zero_masked else weights
+
+
+def fused_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    causal: bool,
+    zero_masked: bool,
+    dropout: float,
+    scale: float | None = None,
+) -> torch.Tensor:
+    """A query that may attend to nothing gets the mean value, or with `zero_masked` zeros."""
+    if mask is None:
+        return F.scaled_dot_product_attention(query, key, value, None, dropout, causal, scale=scale)
+    allowed = mask.new_ones(query.shape[-2], key.shape[-2])
+    mask = mask & (allowed.tril() if causal else allowed)
+    attends = mask.any(-1, keepdim=True)
+    # A query of zeros that may attend to every key gives them equal weights.
+    query, mask = query * attends, mask | ~attends
+    result = F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+    return result * attends if zero_masked else result
 
 
 class MultiHeadAttention(nn.Module):
@@ -56,16 +79,23 @@ class MultiHeadAttention(nn.Module):
         value: torch.Tensor,
         mask: torch.Tensor | None = None,
         causal: bool = False,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return_weights: bool = False,
+    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
         query, key, value = (
             x.unflatten(2, (self.heads, -1)).transpose(1, 2)
             for x in (self.query(query), self.key(key), self.value(value))
         )
         if mask is not None and mask.ndim == 3:
             mask = mask[:, None]
-        scores = query * self.scale @ key.mT
-        weights = attention_weights(scores, mask, causal, self.zero_masked, self.add_mask)
-        return self.output((self.dropout(weights) @ value).transpose(1, 2).flatten(2)), weights
+        if return_weights or self.add_mask:
+            scores = query * self.scale @ key.mT
+            weights = attention_weights(scores, mask, causal, self.zero_masked, self.add_mask)
+            result = self.dropout(weights) @ value
+        else:
+            rate = self.dropout.p if self.dropout.training else 0.0
+            result = fused_attention(query, key, value, mask, causal, self.zero_masked, rate)
+        result = self.output(result.transpose(1, 2).flatten(2))
+        return (result, weights) if return_weights else result
 
 
 class Attention(nn.Module):
@@ -94,15 +124,28 @@ class Attention(nn.Module):
         mask: torch.Tensor | None = None,
         query_mask: torch.Tensor | None = None,
         causal: bool = False,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        if not self.additive:
-            scores = query @ key.mT * self.scale
-        elif self.gain is None:
-            scores = (self.scale * torch.tanh(query.unsqueeze(-2) + key.unsqueeze(-3))).sum(-1)
+        return_weights: bool = False,
+    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+        if return_weights or self.add_mask or self.additive:
+            scores = self.scores(query, key)
+            weights = attention_weights(scores, mask, causal, self.zero_masked, self.add_mask)
+            weights = self.dropout(weights)
+            result = weights @ value
         else:
-            sums = query.unsqueeze(-2) + key.unsqueeze(-3)
-            scores = self.gain * torch.tanh(self.scale * sums).sum(-1)
-        weights = attention_weights(scores, mask, causal, self.zero_masked, self.add_mask)
-        weights = self.dropout(weights)
-        result = weights @ value
-        return result if query_mask is None else result * query_mask[..., None], weights
+            # The fused kernel wants an axis for the heads.
+            query, key, value = (x.unsqueeze(-3) for x in (query * self.scale, key, value))
+            mask = None if mask is None else mask.unsqueeze(-3)
+            rate = self.dropout.p if self.dropout.training else 0.0
+            result = fused_attention(query, key, value, mask, causal, self.zero_masked, rate, 1.0)
+            result = result.squeeze(-3)
+        if query_mask is not None:
+            result = result * query_mask[..., None]
+        return (result, weights) if return_weights else result
+
+    def scores(self, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        if not self.additive:
+            return query @ key.mT * self.scale
+        sums = query.unsqueeze(-2) + key.unsqueeze(-3)
+        if self.gain is None:
+            return (self.scale * torch.tanh(sums)).sum(-1)
+        return self.gain * torch.tanh(self.scale * sums).sum(-1)

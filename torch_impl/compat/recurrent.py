@@ -1,5 +1,5 @@
-"""Keras's recurrent layers, for what PyTorch's cannot do: masks, other activations, and dropout
-on the state. Weights have PyTorch's layout and gate order."""
+"""Keras's masks for PyTorch's recurrent layers, and a loop for what those cannot do: other
+activations, and dropout on the state. Weights have PyTorch's layout and gate order."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,74 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+
+def skip_masked(
+    rnn: nn.RNNBase,
+    x: torch.Tensor,
+    mask: torch.Tensor,
+    *initial: torch.Tensor,
+    zero_masked: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Run a stock layer on the steps where `mask` is true, as Keras does.
+
+    Gives the outputs and the last state. A masked step repeats the output before it,
+    or with `zero_masked` gives zeros.
+    """
+    start = tuple(state[None] for state in initial)
+    hx = start[0] if len(start) == 1 else start  # an LSTM takes a pair
+    outputs, _ = rnn(real_steps_first(x, mask), hx if initial else None)
+    return restore_steps(outputs, mask, initial, zero_masked)
+
+
+def skip_masked_with_cell(
+    lstm: nn.LSTM,
+    x: torch.Tensor,
+    mask: torch.Tensor,
+    *initial: torch.Tensor,
+    zero_masked: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Also gives the last cell state, which PyTorch shows only at the end of the padding.
+
+    One more input feature marks the padding. It shuts the input gate and opens the forget gate
+    fully, so that the cell holds still.
+    """
+    is_padding = torch.arange(x.shape[1], device=x.device) >= mask.sum(1, keepdim=True)
+    steps = torch.cat([real_steps_first(x, mask), is_padding[..., None].to(x.dtype)], dim=2)
+    hold = x.new_tensor([-1e4, 1e4, 0, 0]).repeat_interleave(lstm.hidden_size)
+    weight_ih, *others = lstm.all_weights[0]
+    weights = [torch.cat([weight_ih, hold[:, None]], dim=1), *others]
+    zeros = x.new_zeros(x.shape[0], lstm.hidden_size)
+    start = [state[None] for state in initial or (zeros, zeros)]
+    # One layer, no dropout, one way, batch first.
+    outputs, _, c = torch.lstm(steps, start, weights, lstm.bias, 1, 0.0, lstm.training, False, True)
+    return *restore_steps(outputs, mask, initial, zero_masked), c[0]
+
+
+def real_steps_first(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Each row's unmasked steps in their order, and then zeros."""
+    numbers = torch.arange(1, x.shape[1] + 1, device=x.device) * mask
+    places = (mask.long().cumsum(1) - 1).clamp(min=0)
+    return take_steps(x, torch.zeros_like(numbers).scatter_add(1, places, numbers))
+
+
+def restore_steps(
+    outputs: torch.Tensor, mask: torch.Tensor, initial: tuple[torch.Tensor, ...], zero_masked: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Undo `real_steps_first`. Gives the outputs and each row's last state."""
+    seen = mask.long().cumsum(1)
+    numbers = torch.cat([seen * mask if zero_masked else seen, seen[:, -1:]], dim=1)
+    outputs, last = take_steps(outputs, numbers).split([mask.shape[1], 1], dim=1)
+    if initial:
+        return outputs, torch.where(seen[:, -1:] > 0, last[:, 0], initial[0])
+    return outputs, last[:, 0]
+
+
+def take_steps(x: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+    """The steps are numbered from 1, and 0 gives zeros. Faster than `gather`."""
+    table = F.pad(x, (0, 0, 1, 0))
+    rows = numbers + torch.arange(x.shape[0], device=x.device)[:, None] * table.shape[1]
+    return table.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)
 
 
 class KerasRecurrent(nn.Module):

@@ -125,6 +125,8 @@ class BothModels:
         if _steps_a_cell_in_a_loop(graph):
             self.unread_glue.append("The PyTorch model steps a cell in a loop")
         normal_form.normalise(graph)
+        if normal_form.mark_rearranged_steps(graph, self.keras_graph):
+            self.unread_glue.append("The PyTorch model rearranges the steps for a recurrent layer")
         return graph
 
     def _layouts(self, graphs: Sides[Graph]) -> Sides[Layouts]:

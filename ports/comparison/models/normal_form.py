@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from ports.graph.core import Graph, Node, Value, Weight
+from ports.graph.core import Graph, Node, Unsupported, Value, Weight
 from ports.graph.orders import source_order
 from ports.ops.activation import Activation
 from ports.ops.attention import LOWEST, MultiHeadAttention
@@ -70,6 +70,27 @@ def _split_in_three(node: Node, dense: Dense, call: Call) -> None:
         parts.append(call.add(part, *node.inputs, shape=(*call.result.shape[:-1], width)))
     node.op = QueryKeyValue(axis=call.result.rank - 1)
     node.inputs = tuple(parts)
+
+
+def mark_rearranged_steps(torch: Graph, keras: Graph) -> bool:
+    """Give an unknown mask to each recurrent layer whose steps are first put in an unknown order.
+
+    That is how a port skips the steps that Keras masks. Says whether there was such a layer.
+    """
+    if not any(isinstance(node.op, Recurrent) and node.op.mask for node in keras.nodes):
+        return False
+    found = False
+    rearranged: set[Value] = set()
+    for node in torch.nodes:
+        if isinstance(node.op, Recurrent):
+            if node.inputs[0] in rearranged:
+                node.op = dataclasses.replace(node.op, mask=Value((None, None), "bool"))
+                found = True
+        elif rearranged.intersection(node.inputs):
+            rearranged.update(node.outputs)
+        elif isinstance(node.op, Unsupported):
+            rearranged.update(value for value in node.outputs if value.dtype == "int64")
+    return found
 
 
 def _call_for(node: Node, graph: Graph) -> Call:

@@ -59,7 +59,7 @@ class Walk:
         findings: Findings,
         compares_glue: bool,
     ) -> None:
-        """Without `compares_glue`, only the layers are run, each on noise."""
+        """Without `compares_glue`, only PyTorch's layers are run, each on Keras's input."""
         self.matching = matching
         self.findings = findings
         self.compares_glue = compares_glue
@@ -67,7 +67,9 @@ class Walk:
         anchors = alignment.keras + alignment.torch
         self.anchors = {anchor.node for anchor in anchors}
         self.unpaired = {anchor.node for anchor in anchors if anchor not in alignment.partners}
-        self.tensors = Tensors(matching.graphs, inputs, None if compares_glue else self.anchors)
+        # The nodes of a Keras graph are right even where it is not whole.
+        trusted = None if compares_glue else {*self.anchors, *matching.graphs.keras.nodes}
+        self.tensors = Tensors(matching.graphs, inputs, trusted)
         self.layers: list[Layer] = []
         self.not_compared: list[str] = []
         self.maybe_folded: dict[Value, MaybeFolded] = {}  # by the layer's output
