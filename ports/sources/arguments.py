@@ -31,9 +31,10 @@ LOADS_WEIGHTS = re.compile(r"pretrain|download|checkpoint(_?path)?$|ckpt|^weight
 NO_NUMBER = re.compile(r"(^|_)(path|file|filename|dir|folder|url|name|device|config|cfg)$")
 FRACTION = re.compile(r"drop|^p$|^rate$|prob|eps|momentum")
 DIVISOR = re.compile(r"heads?$|groups?$|kv")
+DEPTH = re.compile(r"depth|layers|blocks")
 FIRST_INTEGER, FIRST_FRACTION = 8, 0.25
 MAX_ROUNDS = 4
-MAX_SECONDS = 3.0
+MAX_SECONDS, MAX_SCAN_SECONDS = 30.0, 3.0
 USUAL_INTEGERS = (*range(1, 65), *range(72, 1025, 8))
 
 
@@ -106,6 +107,8 @@ def _first_value(parameter: inspect.Parameter, integer: int) -> int | float | No
         return FIRST_FRACTION
     if DIVISOR.search(parameter.name):
         integer = 1
+    elif DEPTH.search(parameter.name):
+        integer = 2  # since each trial makes that many
     if parameter.annotation in (int, "int"):
         return integer
     if parameter.annotation is not MISSING or NO_NUMBER.search(parameter.name):
@@ -207,6 +210,7 @@ class Search:
 
     def _scan(self, arguments: Arguments, names: list[str], unseen: set[str]) -> Arguments | None:
         """For an integer that shows only through a formula, as an image's side in its patches."""
+        self.deadline = min(self.deadline, time.process_time() + MAX_SCAN_SECONDS)
         for value in USUAL_INTEGERS:
             for name in names:
                 if unseen <= {name} and self._fits(self._outline(arguments | {name: value})):

@@ -141,19 +141,19 @@ def test_each_scope_has_the_settings_of_its_module(live, tmp_path):
 @pytest.mark.parametrize("plain", [True, False])
 def test_a_subclassed_keras_model_is_made_again(keras, plain):
     class Inner(keras.layers.Layer):
-        def __init__(self, width, rate=0.5, **options):
+        def __init__(self, width, heads, rate=0.5, **options):
             super().__init__(**options)
             self.dense, self.norm = keras.layers.Dense(width), keras.layers.LayerNormalization()
             self.rest = keras.Sequential([keras.layers.BatchNormalization()])
-            self.attention = keras.layers.MultiHeadAttention(2, 3)
+            self.attention = keras.layers.MultiHeadAttention(heads, 3)
 
         def call(self, x):
             return self.rest(self.norm(self.dense(self.attention(x, x))))
 
     class Net(keras.Model):
-        def __init__(self, depth, width, activation="relu", **options):
+        def __init__(self, depth=1, width=3, heads=1, activation="relu", **options):
             super().__init__(**options)
-            self.blocks = [Inner(width) for _ in range(depth)]
+            self.blocks = [Inner(width, heads) for _ in range(depth)]
             self.activation, self.head = activation, keras.layers.Dense(2)
 
         def call(self, x):
@@ -162,12 +162,12 @@ def test_a_subclassed_keras_model_is_made_again(keras, plain):
             return self.head(x)
 
     activation = "tanh" if plain else keras.activations.tanh  # with which Keras keeps no config
-    model = Net(2, 5, activation, name="net")
+    model = Net(2, 5, 3, activation, name="net")
     model(np.ones((1, 4, 3), "float32"))
     model.compile("adam", "mse")
     found = constructor(model)
-    assert found.arguments == {"depth": 2, "width": 5, "activation": activation}
+    assert found.arguments == {"depth": 2, "width": 5, "heads": 3, "activation": activation}
     assert len(found.make(depth=3).blocks) == 3
-    assert settings_of(model)[id(model.blocks[0])] == {"width": 5, "rate": 0.5}
+    assert settings_of(model)[id(model.blocks[0])] == {"width": 5, "heads": 3, "rate": 0.5}
     model.blocks[0].dense.units = 9
     assert constructor(model) is None

@@ -11,6 +11,7 @@ from ports.errors import ModelError, users_code
 from ports.frameworks.construction import (
     Outline,
     Settings,
+    is_number,
     is_plain,
     named_parameters,
     numbers_in,
@@ -64,11 +65,24 @@ def _is_layer(value: Any) -> bool:
 
 
 def recorded_arguments(model: Any) -> dict[str, Any]:
-    if automatic := getattr(model, "_auto_config", None):
-        config = automatic.config
-    else:
-        config = {k: v for k, v in _own_config(model).items() if k in named_parameters(type(model))}
+    config = _automatic_config(model)
+    if config is None:
+        # `get_config` may give a default only because its base class does.
+        parameters = named_parameters(type(model))
+        config = {
+            name: value
+            for name, value in _own_config(model).items()
+            if name in parameters and repr(value) != repr(parameters[name].default)
+        }
     return copied({name: value for name, value in config.items() if name not in PLUMBING})
+
+
+def _automatic_config(layer: Any) -> dict[str, Any] | None:
+    """What Keras noted of the call. For a Keras 3 model, that is always the defaults."""
+    if keras_version(layer) == 3 and hasattr(layer, "compile"):
+        return None
+    automatic = getattr(layer, "_auto_config", None)
+    return automatic.config if automatic else None
 
 
 def _own_config(layer: Any) -> dict[str, Any]:
@@ -99,6 +113,9 @@ def _entries(place: tuple[Any, ...], value: Any, around: tuple[int, ...]) -> Ite
     if _is_layer(value):
         yield (*place, "class"), type(value).__qualname__
         parts = {k: v for k, v in vars(value).items() if not NOT_FROM_ARGUMENTS.search(k)}
+        for name in named_parameters(type(value)):  # attention keeps `_num_heads`
+            if is_number(private := vars(value).get(f"_{name}")):
+                parts[f"_{name}"] = private
         if layers.stock_class(value) and hasattr(value, "layers"):
             parts["layers"] = [x for x in value.layers if type(x).__name__ != "InputLayer"]
     elif isinstance(value, list | tuple) and value and not is_plain(value):
@@ -123,7 +140,7 @@ def settings_of(model: Any) -> dict[str | int, Settings]:
             parameters = named_parameters(type(layer))
             defaults = {name: parameter.default for name, parameter in parameters.items()}
             # Keras 2 records only what was passed. Without a record, a default may be untrue.
-            known = defaults if getattr(layer, "_auto_config", None) else vars(layer)
+            known = vars(layer) if _automatic_config(layer) is None else defaults
             settings = settings_among(type(layer), known | recorded_arguments(layer))
             found["" if layer is model else id(layer)] = settings
     return found

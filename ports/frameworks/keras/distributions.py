@@ -51,8 +51,10 @@ class Place:
 def start_of(tensor: Tensor, kind: str, path: str, kernel: Shape = ()) -> Start:
     if not tensor.initializers:
         return _constant(0.0)
-    is_as_in_torch = kind == PARAMETER and tensor.mapping.steps == (Permute((0, 1)),)
-    place = Place(tensor.array.shape, kind, path, kernel, kind == "Embedding" or is_as_in_torch)
+    locations = tensor.sources[0].locations
+    steps = [*tensor.mapping.steps, *(step for each in locations for step in each.mapping.steps)]
+    is_as_in_torch = tensor.array.ndim == 2 and all(step == Permute((0, 1)) for step in steps)
+    place = Place(tensor.array.shape, kind, path, kernel, is_as_in_torch)
     return _start(tensor.initializers[0], place)
 
 
@@ -149,7 +151,7 @@ def _layer_size(mode: str, fan: float, place: Place) -> tuple[Expression, float]
         return width, math.prod(place.kernel[1:])
     if place.kind in RECURRENT:
         return (LAYER.attribute("units"), fan) if mode == "units" else None
-    if place.path not in ("kernel", "bias"):
+    if place.path not in ("kernel", "bias") or place.is_transposed:
         return None
     if place.kind.startswith("Depthwise"):
         window = call("math.prod", LAYER.attribute("kernel_size"))

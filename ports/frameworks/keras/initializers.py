@@ -120,6 +120,8 @@ def _kind(member: Member) -> str:
         inner = member.arguments[0].value
         assert isinstance(inner, tree.Call) and isinstance(inner.function, Name)
         return inner.function.text.removeprefix("layers.")
+    if member.kind == "layers.ReversibleEmbedding":
+        return "Embedding"  # its base class
     return member.kind.removeprefix("layers.") if member.kind.startswith("layers.") else ""
 
 

@@ -93,9 +93,9 @@ def outline(model: nn.Module) -> Outline:
             if not nn.parameter.is_lazy(tensor):
                 found.update(numbers_in((path, name, "shape"), tuple(tensor.shape)))
         for name, value in vars(module).items():
+            found.update(numbers_in((path, name, "value"), value))
             if name.startswith("_") or name == "training":
                 continue
-            found.update(numbers_in((path, name, "value"), value))
             if isinstance(value, bool | str):
                 found[path, name, "value"] = str(value)
             elif inspect.isroutine(value):

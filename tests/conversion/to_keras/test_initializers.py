@@ -12,6 +12,7 @@ from ports import sources
 from ports.frameworks.host import borrowed
 from ports.frameworks.keras import write
 from ports.frameworks.loaded import execute
+from ports.ops.idioms import recognise_idioms
 from ports.sources.constructor import add_initializers, constructor_of
 from ports.sources.given import Given
 from ports.sources.reading import graph_of
@@ -113,6 +114,7 @@ def written(model, shape, folder):
         opened, given = sources.open_model(model, sources.Options()), Given(shape, None)
         graph = graph_of(sources.source_of(opened, given), given)
         assumed = add_initializers(graph, model, constructor_of(opened))
+        recognise_idioms(graph)
         (folder / "port").mkdir()
         write.write(graph, folder / "port", keep_layout=False)
     return execute(folder / "port/model.py").build, graph, assumed
@@ -124,7 +126,13 @@ def complaints(graph):
 
 @pytest.mark.parametrize(
     ("make", "shape"),
-    [(images, "3,6,6"), (Kaiming, "3,6,6"), (Sequences, "5:int64"), (ByHand, "7,48")],
+    [
+        (images, "3,6,6"),
+        (Kaiming, "3,6,6"),
+        (Sequences, "5:int64"),
+        (ByHand, "7,48"),
+        (Tied, "5:int64"),
+    ],
 )
 def test_each_weight_has_the_distribution_of_a_new_source(make, shape, tmp_path):
     keras.utils.set_random_seed(0)
