@@ -27,6 +27,14 @@ class WrittenPort:
     def outputs(self, arrays: Arrays) -> Arrays:
         return self._functions.outputs(self._port, arrays)
 
+    def outputs_of_new(
+        self, arguments: dict[str, int | float], weights: dict[str, np.ndarray], arrays: Arrays
+    ) -> Arrays:
+        """Of the model that `build(**arguments)` gives."""
+        return self._functions.outputs(
+            self._functions.build(self._port.folder, arguments, weights), arrays
+        )
+
     def run(self, arrays: Arrays, expected: list[Expected]) -> Result:
         return self._functions.run(self._port, arrays, expected)
 

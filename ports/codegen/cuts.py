@@ -4,7 +4,6 @@ import functools
 from collections import Counter
 from dataclasses import dataclass
 
-from ports.codegen.names import identifier
 from ports.codegen.plan import Plan
 from ports.codegen.program import MEMBER, Block, Member, Role, Step
 from ports.codegen.spans import CONTAINERS, Span
@@ -16,13 +15,16 @@ from ports.graph.core import ModuleCall, Origin
 class Cut:
     span: Span
     block: Block
+    arguments: list[Variable] | None = None  # where they are not the block's inputs themselves
 
     def call(self, block: Member | None = None) -> Step:
         """The step that stands for it. It calls another `block` where that is the same module."""
         span, scopes = self.span, self.block.steps[0].origin.scopes
         origin = Origin(span.name, "", -1, scopes[:-1] if span.scope else scopes, span.named)
-        target, value = one_or_tuple(self.block.outputs), call(MEMBER, *self.block.inputs)
-        return Step(target, value, origin, block or self.block, Role.BLOCK)
+        value = call(MEMBER, *(self.arguments or self.block.inputs))
+        return Step(
+            one_or_tuple(self.block.outputs), value, origin, block or self.block, Role.BLOCK
+        )
 
 
 @dataclass
@@ -47,8 +49,11 @@ class Cutter:
         made = dict.fromkeys(variable for step in inside for variable in step.outputs)
         used = dict.fromkeys(variable for step in inside for variable in step.inputs)
         inputs = [variable for variable in used if variable not in made]
-        module = self.plan.graph.module_calls.get(span.scope) if span.scope else None
-        names = self.plan.names_in(module or ModuleCall())
+        is_module = span.scope is not None and span.scope.kind not in CONTAINERS
+        module = ModuleCall()
+        if span.scope and is_module:
+            module = self.plan.graph.module_calls.get(span.scope, module)
+        names = self.plan.names_in(module)
         places = {variable: place for place, variable in enumerate(names)}
         inputs.sort(key=lambda variable: places.get(variable, len(places)))  # as the author's
         block = Block(
@@ -59,11 +64,11 @@ class Cutter:
             steps=inside,
             inputs=inputs,
             outputs=[variable for variable in made if self.last_use.get(variable, 0) >= span.stop],
-            is_module=span.scope is not None and span.scope.kind not in CONTAINERS,
+            is_module=is_module,
             is_class=self.plan.uses_classes and self._is_class(inside[0]),
             prefix=span.prefix,
-            names={variable: identifier(name, "x") for variable, name in names.items()},
-            settings=module.settings if module else {},
+            names=names,
+            settings=module.settings,
             specs=self.plan.specs,
         )
         return Cut(span, block)

@@ -13,8 +13,6 @@ from ports.codegen.tree import Expression, Length, Variable, call, expression, o
 from ports.graph.core import SIZE, Node, Origin, Size, Value
 from ports.graph.orders import Order, source_order
 
-IMAGE_AXES = ("depth", "height", "width")
-
 
 class Emitter(ABC):
     """`TorchEmitter` and `KerasEmitter` add what each framework spells in its own way."""
@@ -80,15 +78,9 @@ class Emitter(ABC):
 
     def length(self, value: Value, axis: int) -> Expression:
         code, order = self.as_held(value)
-        return Length(self.shape(code), order.index(axis), self._axis_name(value, axis))
-
-    def _axis_name(self, value: Value, axis: int) -> str:
-        if axis == 0 and value.rank > 1:
-            return "batch"
-        open_axes = [place for place in range(1, value.rank) if value.shape[place] is None]
-        if value.rank > 3 and len(open_axes) in (2, 3) and axis in open_axes:
-            return IMAGE_AXES[open_axes.index(axis) - len(open_axes)]
-        return "length"
+        is_sequence = axis > 0 and value.shape[1:].count(None) == 1
+        name = "length" if is_sequence else self.plan.axis_name(value, axis)
+        return Length(self.shape(code), order.index(axis), name)
 
     def leading_order(self, values: tuple[Value, ...]) -> Order:
         """The order of the largest value, for the others to follow."""
@@ -103,6 +95,9 @@ class Emitter(ABC):
             usual = self.image_order(rank)
             if any(usual == self.order(v) or usual in self.plan.moves.get(v, ()) for v in full):
                 return usual
+        if rank == 3:  # the order that a branch's last layer gave is the one that the next wants
+            layers = [v for v in full if v.node and v.node.op.keeps_open_axes]
+            return self.order(layers[-1] if layers else full[0])
         return self.order(full[0])
 
     def operand(self, value: Value, order: Order) -> Expression:

@@ -34,12 +34,12 @@ class Fitter:
         return None
 
     def _costing(self, cost: int, wanted: Column) -> Iterator[Term]:
+        for term in self._terms(cost - 1):
+            yield from _with_a_constant(term, wanted)
         plain = self._terms(cost)
         yield from plain
         if not all(isinstance(value, int) for value in wanted):
             yield from (root for term in plain for root in _roots(term))
-        for term in self._terms(cost - 1):
-            yield from _with_a_constant(term, wanted)
         for term in self._terms(cost - 2):
             yield from _with_two_constants(term, wanted)
 

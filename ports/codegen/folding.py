@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 
 from ports.codegen import loops, spans, wrapping
+from ports.codegen.aliases import unaliased
 from ports.codegen.cuts import Cut, Cutter, identity
 from ports.codegen.plan import Plan
 from ports.codegen.program import Block, Member, Role, Step
@@ -18,11 +19,8 @@ MIN_CHAINS = 12  # fewer read better flat, under their own names
 Finder = Callable[[Cutter], Iterable[Span]]
 
 
-def fold(plan: Plan, looped: frozenset[str] = frozenset()) -> Block:
-    """The whole model, from the innermost modules outwards.
-
-    Runs of steps that have a form in `looped` become a loop, even where that saves nothing.
-    """
+def fold(plan: Plan, looped: loops.Looped = frozenset()) -> Block:
+    """The whole model, from the innermost modules outwards."""
     steps = plan.steps
     for depth in range(max((len(step.origin.scopes) for step in steps), default=0), -1, -1):
         if depth == 0 and plan.is_functional:
@@ -44,6 +42,7 @@ def fold(plan: Plan, looped: frozenset[str] = frozenset()) -> Block:
         outputs=[variable for end in plan.outputs for variable in variables_in(end.code)],
         is_class=not plan.is_functional,
         names=plan.names_in(plan.graph.model_call),
+        settings=plan.graph.model_call.settings,
         specs=plan.specs,
     )
     return loops.stacked(plan, model)
@@ -113,7 +112,7 @@ def _is_ours_to_cut(steps: list[Step], span: Span, depth: int) -> bool:
 def _fold_modules(plan: Plan, steps: list[Step], depth: int) -> list[Step]:
     cutter = Cutter(plan, _hoisted(Cutter(plan, steps), depth))
     calls: dict[Span, list[Step]] = {}
-    for group in _by_form(map(cutter.cut, spans.scopes(cutter.steps, depth))):
+    for group in _by_form(unaliased([*map(cutter.cut, spans.scopes(cutter.steps, depth))])):
         cuts = _self_contained(cutter, group)
         if cuts and _stays_a_unit(cuts):
             calls |= _calls(plan, cuts)
@@ -131,30 +130,14 @@ def _stays_a_unit(cuts: list[Cut]) -> bool:
 
 
 def _hoisted(cutter: Cutter, depth: int) -> list[Step]:
-    """The steps, with those that keep calls of one class from being alike put before the calls."""
-    by_class: dict[str, list[Cut]] = {}
-    for span in spans.scopes(cutter.steps, depth):
-        by_class.setdefault(span.title, []).append(cutter.cut(span))
-    changes: dict[Span, list[Step]] = {}
-    for cuts in by_class.values():
-        shared = cutter.shared_members(cuts)
-        moves = [_moves_of_inputs(cut.block) for cut in cuts]
-        moves_differ = len({tuple(step.form for step in own) for own in moves}) > 1
-        for cut, own in zip(cuts, moves, strict=True):
-            steps = cut.block.steps
-            out = [step for step in steps if step.role is Role.BARE and step.member in shared]
-            if moves_differ:
-                out += own
-            inside = [step for step in steps if step not in out]
-            changes[cut.span] = [*(_in_scope(step, depth - 1) for step in out), *inside]
+    """The steps, such that a parameter which several modules use is passed to each."""
+    cuts = [*map(cutter.cut, spans.scopes(cutter.steps, depth))]
+    shared, changes = cutter.shared_members(cuts), dict[Span, list[Step]]()
+    for cut in cuts:
+        out = [step for step in cut.block.steps if step.role is Role.BARE and step.member in shared]
+        inside = [step for step in cut.block.steps if step not in out]
+        changes[cut.span] = [*(_in_scope(step, depth - 1) for step in out), *inside]
     return cutter.replaced(changes)
-
-
-def _moves_of_inputs(block: Block) -> list[Step]:
-    """Those after which it has no more use for the input as it came."""
-    others = {v for step in block.steps if step.role is not Role.MOVE for v in step.inputs}
-    moves = (step for step in block.steps if step.role is Role.MOVE)
-    return [s for s in moves if s.inputs[0] in block.inputs and s.inputs[0] not in others]
 
 
 def _in_scope(step: Step, depth: int) -> Step:

@@ -3,38 +3,52 @@
 import dataclasses
 import itertools
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 
 from ports.codegen import spans
 from ports.codegen.cuts import Cut, Cutter
 from ports.codegen.names import list_item
 from ports.codegen.plan import Plan
-from ports.codegen.program import MEMBER, Block, Member, Role, Stack, Step, form_of
+from ports.codegen.program import (
+    MEMBER,
+    Block,
+    Member,
+    Role,
+    Stack,
+    Step,
+    Turn,
+    form_of,
+    members_of,
+)
 from ports.codegen.spans import Span
 from ports.codegen.tree import Code, Literal, Variable, call, one_or_tuple
 
 MAX_PERIOD = 64  # steps
 MIN_REPEATED_STEPS = 12  # that an unasked loop must save
 
+# The turns that become a loop even where that saves nothing. With None, all that repeat do.
+Looped = frozenset[Turn] | None
 
-def fold_periods(plan: Plan, steps: list[Step], depth: int, looped: frozenset[str]) -> list[Step]:
+
+def fold_periods(plan: Plan, steps: list[Step], depth: int, looped: Looped) -> list[Step]:
     """Make a block of each turn of a loop that the source had, so that `stacked` finds it."""
     cutter, calls = Cutter(plan, steps), dict[Span, list[Step]]()
-    for turns in periods(cutter, depth, looped):
-        for cut in turns:
-            first = cut.block.steps[0]
-            is_one_call = len(cut.block.steps) == 1 and _is_plain_call(first)
-            calls[cut.span] = [
-                dataclasses.replace(first, role=Role.BLOCK) if is_one_call else cut.call()
-            ]
-            if member := calls[cut.span][0].member:
-                member.is_turn = True
+    for cut in itertools.chain.from_iterable(_runs(cutter, depth, looped)):
+        step, *others = cut.block.steps
+        if others or not _is_plain_call(step):
+            step = cut.call()
+        assert step.member
+        step.member.turn = _turn(cut)
+        calls[cut.span] = [dataclasses.replace(step, role=Role.BLOCK)]
     return cutter.replaced(calls)
 
 
-def periods(cutter: Cutter, depth: int, looped: frozenset[str] | None) -> Iterator[list[Cut]]:
-    """Runs of alike cuts that have a form in `looped`, or are long. With None, every run."""
+def _turn(cut: Cut) -> Turn:
+    return Turn(cut.block.form, len(cut.block.steps))
+
+
+def _runs(cutter: Cutter, depth: int, looped: Looped) -> Iterator[list[Cut]]:
     steps, start = cutter.steps, 0
     while start < len(steps):
         found: list[Cut] = []
@@ -50,12 +64,13 @@ def _can_begin_a_turn(step: Step, depth: int) -> bool:
     return len(step.origin.scopes) == depth and bool(step.member and step.member.has_weights)
 
 
-def _periods(steps: list[Step], start: int, looped: frozenset[str] | None) -> Iterator[int]:
-    """Lengths after which the steps begin again. Any will do for a loop that may have one turn."""
+def _periods(steps: list[Step], start: int, looped: Looped) -> Iterator[int]:
+    """Lengths after which the steps begin again, or of a loop that may have just one turn."""
+    asked = {turn.length for turn in looped or ()}
     for period in range(1, min(MAX_PERIOD, len(steps) - start) + 1):
-        again = steps[start + period : start + 2 * period]
-        alike = map(_is_alike, steps[start : start + period], again)
-        if looped or (len(again) == period and all(alike)):
+        pairs = ((steps[i], steps[i + period]) for i in range(start, start + period))
+        fits = start + 2 * period <= len(steps)
+        if period in asked or (fits and all(itertools.starmap(_is_alike, pairs))):
             yield period
 
 
@@ -69,7 +84,7 @@ def _turns(cutter: Cutter, start: int, period: int) -> list[Cut]:
         inside = steps[first : first + period]
         if any(step.origin.scopes != steps[start].origin.scopes for step in inside):
             break
-        prefix = spans.common_prefix([s for s in inside if s.member and s.member.has_weights])
+        prefix = _name_of_turn(inside)
         cut = cutter.cut(
             Span(first, first + period, prefix or "block", "Block", prefix, bool(prefix))
         )
@@ -86,22 +101,23 @@ def _turns(cutter: Cutter, start: int, period: int) -> list[Cut]:
     return turns
 
 
-def _is_wanted(turns: list[Cut], looped: frozenset[str] | None) -> bool:
+def _name_of_turn(steps: list[Step]) -> str:
+    weighted = [step for step in steps if step.member and step.member.has_weights]
+    (first, *_) = members_of(weighted) or [Member("")]
+    return spans.common_prefix(weighted) or (first.name if first.named else "")
+
+
+def _is_wanted(turns: list[Cut], looped: Looped) -> bool:
     if not turns or looped is None:
         return len(turns) > 1
-    block = turns[0].block
-    if block.form in looped:
+    if _turn(turns[0]) in looped:
         return True
-    has_branches = any(len({*step.inputs}) > 1 for step in block.steps)
+    block = turns[0].block
+    has_branches = len(block.steps) > 1 and any(len({*step.inputs}) > 1 for step in block.steps)
     are_equal = all(_data(cut.block) == _data(block) for cut in turns)
-    saved = (len(turns) - 1) * len(block.steps)
-    is_list = bool(list_item(turns[0].span.prefix)) and len(turns) > 1
-    return (
-        len(block.steps) > 1
-        and has_branches
-        and are_equal
-        and (is_list or saved >= MIN_REPEATED_STEPS)
-    )
+    is_long = (len(turns) - 1) * len(block.steps) >= MIN_REPEATED_STEPS
+    is_list = len(turns) > 1 and list_item(block.prefix) is not None
+    return has_branches and are_equal and (is_long or is_list)
 
 
 def stacked(plan: Plan, block: Block) -> Block:
@@ -109,16 +125,16 @@ def stacked(plan: Plan, block: Block) -> Block:
     uses = Counter(variable for step in block.steps for variable in step.inputs)
     uses.update(block.outputs)
     calls = Counter(step.member for step in block.steps)
-    rows: list[list[Step]] = []
-    for step in block.steps:
-        can_loop = all(_can_loop(each, calls) for each in (step, *(rows[-1][-1:] if rows else ())))
-        if rows and can_loop and _continues(plan, rows[-1], step, uses):
-            rows[-1].append(step)
-        else:
-            rows.append([step])
-    steps = []
-    for row in rows:
-        steps += [_loop(row)] if _can_loop(row[0], calls) and _is_worth_a_loop(row) else row
+    steps: list[Step] = []
+    for can_loop, group in itertools.groupby(block.steps, lambda step: _can_loop(step, calls)):
+        waiting = deque(group)
+        while waiting:
+            row = [waiting.popleft()]
+            while can_loop and waiting and _continues(plan, row, waiting[0], uses):
+                row.append(waiting.popleft())
+            if len(row) == 2 and any(_strides(*_members(row)) or ()):  # two make no progression
+                waiting.appendleft(row.pop())
+            steps += [_loop(row)] if can_loop and _is_worth_a_loop(row) else row
     return dataclasses.replace(block, steps=steps)
 
 
@@ -152,7 +168,8 @@ def _continues(plan: Plan, row: list[Step], step: Step, uses: Counter[Variable])
     carried = _carried(last, step)
     if carried is None or (row[1:] and carried != _carried(*row[:2])):
         return False
-    if list_item(members[0].name) and not _counts_up(members[-2], members[-1]):
+    is_list = any(list_item(member.name) for member in members)
+    if is_list and not _counts_up(members[-2], members[-1]):
         return False
     strides = _strides(members[-2], members[-1])
     if strides is None or strides != _strides(*members[:2]):
@@ -206,10 +223,8 @@ def _strides(a: Member, b: Member) -> list[int] | None:
 
 def _is_worth_a_loop(row: list[Step]) -> bool:
     """One item of a list is a loop too, since there may be more at another depth."""
-    members = _members(row)
-    if len(row) == 1:
-        return members[0].is_turn or bool(list_item(members[0].name))
-    return len(row) > 2 or not any(_strides(*members) or ())
+    first = _members(row)[0]
+    return len(row) > 1 or first.turn is not None or list_item(first.name) is not None
 
 
 def _loop(row: list[Step]) -> Step:

@@ -4,16 +4,20 @@ Each op asks for its inputs in the order of axes that it needs, or takes them as
 are moved only where two needs conflict.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from ports.codegen.names import identifier
 from ports.codegen.program import Member, Spec, Step
 from ports.codegen.tree import Expression, Variable
 from ports.graph.core import Graph, ModuleCall, Node, Value, Weight
 from ports.graph.orders import Order
 
 Features = tuple[tuple[int, ...], Order]  # the shape before a flatten, and the order it was held in
+Border = tuple[str, tuple[int, ...]]  # a module's class, and the ranks of the tensors that it takes
+Orders = tuple[Order, ...]  # of those tensors
 
 
 class LayoutConflictError(Exception):
@@ -41,6 +45,8 @@ class Placement:
 class Plan:
     graph: Graph
     absorb_flatten: bool = True
+    border_orders: dict[Border, Orders] = field(default_factory=dict)  # that are asked for
+    seen_orders: dict[Border, Counter[Orders]] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     inputs: list[Placement] = field(default_factory=list)
     outputs: list[Placement] = field(default_factory=list)
@@ -67,16 +73,34 @@ class Plan:
 
     def describe(self, code: Expression, value: Value, order: Order) -> None:
         if isinstance(code, Variable):
-            self.specs[code] = Spec(tuple(value.shape[axis] for axis in order), value.dtype)
+            shape = tuple(value.shape[axis] for axis in order)
+            self.specs[code] = Spec(
+                shape, value.dtype, tuple(self.axis_name(value, a) for a in order)
+            )
+
+    def axis_name(self, value: Value, axis: int) -> str:
+        """What it is likely to be, where images are in the source's usual layout."""
+        if value.rank == 4:
+            image = (
+                ("channels", "height", "width")
+                if self.is_functional
+                else ("height", "width", "channels")
+            )
+            return ("batch", *image)[axis]
+        names = ("batch", "length", "features")
+        return names[axis] if axis < min(value.rank, 3) and value.rank > 1 else "size"
 
     def names_in(self, call: ModuleCall) -> dict[Variable, str]:
         """The variables that hold what a module's author named, its arguments first."""
         named = [(value, name) for name, value in call.arguments.items()]
         found: dict[Variable, str] = {}
         for value, name in [*named, *call.local_names.items()]:
+            while value not in self.placements and value.node and value.node.op.only_relabels:
+                value = value.node.inputs[0]  # it was merged with a later transpose
             if value in self.placements:
-                moved = [step.target for step in self.moves.get(value, {}).values()]
+                moves = self.moves.get(value, {}).values()
+                moved = [variable for step in moves for variable in step.inputs + step.outputs]
                 for code in (self.placements[value].code, *moved):
                     if isinstance(code, Variable):
-                        found.setdefault(code, name)
+                        found.setdefault(code, identifier(name, "x"))
         return found

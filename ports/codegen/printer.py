@@ -31,7 +31,9 @@ def _expression(code: tree.Expression | None) -> Any:
         case tree.Variable(hint):  # only in messages, and to measure a line
             return ast.Name(hint or "x")
         case tree.Literal(int() | float() as number) if str(number).startswith("-"):
-            return ast.UnaryOp(ast.USub(), ast.Constant(-number))
+            return ast.UnaryOp(ast.USub(), _expression(tree.Literal(-number)))
+        case tree.Literal(float(number)) if number >= 1e6 and float(f"{number:.0e}") == number:
+            return ast.Name(f"{number:.0e}".replace("e+0", "e"))  # 1e9
         case tree.Literal(value):
             return ast.Constant(value)
         case tree.Attribute(owner, name):

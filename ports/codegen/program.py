@@ -40,6 +40,15 @@ class Spec:
 
     shape: Shape
     dtype: str
+    axis_names: tuple[str, ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The steps that a loop repeats."""
+
+    form: str
+    length: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +97,7 @@ class Member:
     named: bool = True  # by a person
     part: str = ""  # which of its layer's members it is
     source: str = ""  # the layer's name in the source
-    is_turn: bool = False  # it is what one turn of a loop in the source made
+    turn: Turn | None = None  # where one turn of a loop in the source made it
 
     @staticmethod
     def module(

@@ -135,6 +135,8 @@ class Body:
         if outer.loop or len(printed(value)) > WIDTH:
             return False
         name = self._name_of(inner)
+        if inner.role is Role.MOVE:  # which the author never wrote
+            name = None
         if name and name != self._name_of(outer):
             return False
         if self.follows_author and not name:
@@ -164,10 +166,13 @@ class Naming:
         self.given = {variable: Name(name) for variable, name in body.inputs.items()}
         self.holders = {name: variable for variable, name in body.inputs.items()}
         self.input_names = set(body.inputs.values())
-        targets = (v for line in lines for v in variables_in(line.target))
-        authors = {body.names[v] for v in targets if v in body.names}
-        self.spare = [name for name in SHORT_NAMES if name not in authors]
-        self.namespace = Namespace({*body.reserved, *self.input_names, *SHORT_NAMES, *authors})
+        self.assignments: dict[str, list[int]] = {}  # the lines that the author gave each name in
+        for index, line in enumerate(lines):
+            for variable in filter(body.names.__contains__, variables_in(line.target)):
+                self.assignments.setdefault(body.names[variable], []).append(index)
+        self.namespace = Namespace(
+            {*body.reserved, *self.input_names, *SHORT_NAMES, *self.assignments}
+        )
 
     def statements(self, index: int, line: Line) -> Iterator[tree.Statement]:
         targets = variables_in(line.target)
@@ -197,21 +202,41 @@ class Naming:
         if variable not in self.last_use:
             self.given[variable] = UNUSED
             return
-        free = (name for name in self._candidates(variable, line) if self._is_free(name, index))
-        hint = self.wanted.get(variable) or identifier(line.hint, "value").lower()
-        self._give(variable, next(free, None) or self.namespace.claim(hint))
+        wanted = self.wanted.get(variable)
+        if wanted and self._is_free(wanted, index):
+            self._give(variable, wanted)
+        elif (
+            wanted
+            and line.role is not Role.MOVE
+            and wanted not in (*self.input_names, *SHORT_NAMES)
+        ):
+            self._give(variable, self.namespace.claim(wanted))
+        else:
+            spare = (
+                name
+                for name in self._spare_names(variable, line)
+                if self._can_lend(name, variable, index)
+            )
+            hint = identifier(line.hint, "value").lower()
+            self._give(variable, next(spare, None) or self.namespace.claim(hint))
 
-    def _candidates(self, variable: Variable, line: Line) -> Iterator[str]:
-        if name := self.wanted.get(variable):
-            yield name
-            return
-        # A step on the way to something that the author named.
-        heirs = variables_in(self.lines[self.last_use[variable]].target)
-        if len(heirs) == 1 and heirs[0] in self.wanted:
-            yield self.wanted[heirs[0]]
-        yield from self.spare
-        used = (self.given[v].text for v in variables_in(line.value))
-        yield from (name for name in used if name not in self.input_names or name in SHORT_NAMES)
+    def _spare_names(self, variable: Variable, line: Line) -> Iterator[str]:
+        used = [self.given[operand].text for operand in variables_in(line.value)]
+        user = self.lines[self.last_use[variable]]
+        heirs = [self.wanted[heir] for heir in variables_in(user.target) if heir in self.wanted]
+        # On the way from one value of a name to its next, or to the start of a loop.
+        yield from (name for name in heirs if name in used or user.loop)
+        if "x" in self.input_names and "x" in used:  # and then a branch may keep x to the end
+            yield from (name for name in ("x", *heirs[:1]) if len(variables_in(user.value)) == 1)
+        yield from SHORT_NAMES
+        yield from (name for name in used if name not in self.input_names)
+
+    def _can_lend(self, name: str, variable: Variable, index: int) -> bool:
+        """Whether it is free, and the author does not need it while the variable lives."""
+        later = self.assignments.get(name, ())
+        return self._is_free(name, index) and not any(
+            index <= n < self.last_use[variable] for n in later
+        )
 
     def _is_free(self, name: str, index: int) -> bool:
         return name not in self.holders or self.last_use.get(self.holders[name], -1) <= index

@@ -25,6 +25,10 @@ class UnfollowedError(Exception):
     """The code varies with the model's hyper-parameters in a way that no formula gives."""
 
 
+class UnlikeError(UnfollowedError):
+    """The code takes other steps at other values of the hyper-parameters."""
+
+
 @dataclass(frozen=True)
 class Setting(Name):
     """A parameter of the constructor, where code uses it."""
@@ -76,7 +80,7 @@ class Table:
         own = [
             Parameter(printed(setting), tuple(map(Literal, column)), positional=True)
             for setting, column in self._settings.items()
-            if setting in self._used
+            if setting in self._used or self.is_closed
         ]
         return own + sorted(self._added.values(), key=lambda added: not added.positional)
 
@@ -103,14 +107,11 @@ class Table:
 
     def common_body(self, bodies: Sequence[Sequence[AnyCode]]) -> list[AnyCode]:
         if len({*map(len, bodies)}) > 1:
-            raise UnfollowedError
+            raise UnlikeError
         return [self.common(column) for column in zip(*bodies, strict=True)]
 
     def _handed_down(self, column: Sequence[Code], name: str) -> Setting:
-        if not self.is_closed:
-            return self._parameter(column, name)
-        self._used.add(Setting(name))
-        return Setting(name)
+        return Setting(name) if self.is_closed else self._parameter(column, name)
 
     def _argument(self, column: Sequence[Argument], name: str) -> Argument:
         first = column[0]

@@ -30,7 +30,6 @@ from ports.codegen.tree import (
 )
 
 INDEX = Name("i")
-AXIS_NAMES = {3: ("batch", "length", "features")}  # by rank
 LOCAL_NAMES = {"self", "name", "kwargs", "i", "x", "y", "z"}
 
 
@@ -180,10 +179,10 @@ class Templates:
             if len({*map(len, shapes)}) > 1:
                 continue
             shape = tree.substituted(self.dialect.shape, {MEMBER: inputs[0]})
-            names = AXIS_NAMES.get(len(shapes[0]), ())
+            names = specs[0].axis_names if specs[0] else ()
             for axis, sizes in enumerate(zip(*shapes, strict=True)):
                 if all(sizes):
-                    found[tree.Length(shape, axis, names[axis] if names else "size")] = sizes
+                    found[tree.Length(shape, axis, names[axis])] = sizes
         return found
 
     def _name_members(self, template: Template) -> None:
@@ -272,7 +271,8 @@ def _relative(member: Member, prefix: str, several: bool) -> str:
     if prefix and re.match(re.escape(prefix) + r"[_/.-].", name):
         return name[len(prefix) + 1 :]
     if several and (name == prefix or not member.named):
-        return member.part or short_name(member.kind) or "blocks"
+        first = member.items[0] if isinstance(member, Stack) else member
+        return member.part or short_name(first.kind) or "block"
     return name
 
 

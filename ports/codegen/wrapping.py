@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from ports.codegen.cuts import Cutter
+from ports.codegen.loops import stacked
 from ports.codegen.names import class_name
 from ports.codegen.plan import Plan
 from ports.codegen.program import Member, Role, Step, members_of
@@ -28,7 +29,9 @@ def wrapped(plan: Plan, steps: list[Step]) -> list[Step]:
         assert isinstance(first_input, Variable)
         # A layer needs an input, to give it a place in the model.
         inputs = cut.block.inputs or [first_input]
-        cut.block = dataclasses.replace(cut.block, inputs=inputs, is_class=True, names=names)
+        block = dataclasses.replace(cut.block, inputs=inputs, is_class=True, names=names)
+        block.settings = plan.graph.model_call.settings
+        cut.block = stacked(plan, block)
         calls[cut.span] = [cut.call()]
     return cutter.replaced(calls)
 
@@ -103,5 +106,4 @@ def _name(steps: list[Step], names: dict[Variable, str]) -> str:
     wanted = [member.name for member in tensors if member.part != "constant"]
     wanted += (names.get(variable, "") for variable in steps[-1].outputs)
     telling = (name for name in wanted if len(name) >= MIN_TELLING_NAME)
-    op = type(steps[-1].node.op).__name__ if steps[-1].node else "output"
-    return next(telling, f"{op.lower()}_layer")
+    return next(telling, steps[-1].node.op.title if steps[-1].node else "step")

@@ -11,6 +11,7 @@ from ports.checking.cases import Case, Cases
 from ports.checking.judge import Difference, Judge, View
 from ports.checking.worker import PortRaisedError, Runner
 from ports.checking.written_port import WrittenPort
+from ports.codegen.plan import Plan
 from ports.errors import MismatchError
 from ports.framework import Framework
 from ports.frameworks.loaded import Result, sample
@@ -57,9 +58,7 @@ class Verifier:
 
     def check_outputs(self, case: Case, outputs: list[np.ndarray]) -> None:
         titles = (f"{place} ({end.name})" for place, end in enumerate(self.judge.report.outputs))
-        views: list[View] = [
-            functools.partial(_arranged, order=order) for order in self.port.output_orders
-        ]
+        views = output_views(self.port.plan)
         self.judge.require(case, dict(zip(titles, outputs, strict=True)), views)
 
     def check_layers(self, case: Case, result: Result) -> None:
@@ -94,6 +93,10 @@ class Verifier:
     def _run(self, case: Case, probes: list[layers.Probe]) -> Future[Result]:
         expected = [probe.expected for probe in probes]
         return self.runner.ask(WrittenPort.run, self.inputs(case.arrays), expected)
+
+
+def output_views(plan: Plan) -> list[View]:
+    return [functools.partial(_arranged, order=end.order) for end in plan.outputs]
 
 
 def _arranged(output: np.ndarray, order: Order) -> np.ndarray:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ports.frameworks.opened import CustomObjects, Opened
     from ports.frameworks.rehearsal import Rehearsal
     from ports.frameworks.source import InputSpecs, Source
-    from ports.frameworks.writing import Port
+    from ports.frameworks.writing import Draft, Port
     from ports.graph.core import Graph
     from ports.graph.signature import Shapes, Signature
     from ports.graph.training import Parts, Setup
@@ -99,7 +99,10 @@ class Adapter(Protocol[OwnSource]):
 
     # Writing a port in this framework
 
-    def write_port(self, graph: Graph, folder: Path, keep_layout: bool) -> Port: ...
+    def draft_port(self, graphs: list[Graph], keep_layout: bool) -> Draft:
+        """One piece of code for the source and its variants. Or else `UnfollowedError`."""
+
+    def write_port(self, draft: Draft, folder: Path) -> Port: ...
 
     def write_setup(self, setup: Setup, port: Port, folder: Path) -> None: ...
 

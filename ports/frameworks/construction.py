@@ -30,6 +30,9 @@ class Construction(Protocol):
     def without_values(self) -> AbstractContextManager[Any]:
         """Around a construction whose weights need only shapes."""
 
+    def building_quickly(self) -> AbstractContextManager[Any]:
+        """Around the first call of a model that is only tried."""
+
     def recorded_arguments(self, model: Any) -> dict[str, Any]:
         """Those that the model is known to have been given."""
 

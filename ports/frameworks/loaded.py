@@ -87,6 +87,11 @@ class PortFunctions(Protocol):
 
     def load(self, folder: Path) -> LoadedPort: ...
 
+    def build(
+        self, folder: Path, arguments: dict[str, Any], weights: dict[str, np.ndarray]
+    ) -> LoadedPort:
+        """From the port's `build`, with these weights."""
+
     def outputs(self, port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]: ...
 
     def run(self, port: LoadedPort, arrays: list[np.ndarray], expected: list[Expected]) -> Result:

@@ -1,26 +1,39 @@
 """What the two code writers share."""
 
+import dataclasses
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ports.codegen.folding import fold
+from ports.codegen.loops import Looped
+from ports.codegen.lowering import planned
 from ports.codegen.names import Namespace, identifier
-from ports.codegen.plan import LayoutConflictError, Placement, Plan
+from ports.codegen.plan import Placement, Plan
 from ports.codegen.program import Block, Tensor
 from ports.codegen.source_file import SourceFile
+from ports.codegen.table import UnlikeError
 from ports.codegen.templates import Templates
 from ports.codegen.tree import Expression, Statement, expression, one_or_tuple
-from ports.errors import PortsError
+from ports.frameworks.classifier import open_the_classes
 from ports.graph.core import Graph, Value, Weight
 from ports.graph.mapping import Location, scatter
 from ports.graph.orders import Order
 from ports.ops.dense import Dense
 from ports.ops.shape import Reshape, Transpose
 from ports.ops.windows import ChannelOp
+
+
+@dataclass
+class PortVariant:
+    """What the port's `build` needs to be the source at other hyper-parameters."""
+
+    plan: Plan
+    arguments: dict[str, int | float]
+    weights: dict[str, np.ndarray]
 
 
 @dataclass
@@ -32,6 +45,9 @@ class Port:
     # Where the port keeps each weight: by state dict key, or in Keras as layer/place.
     locations: dict[Weight, tuple[Location, ...]] = field(default_factory=dict)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # The arguments of `build`, each with the source's value and then those of the variants.
+    hyperparameters: dict[str, list[int | float]] = field(default_factory=dict)
+    variant: PortVariant | None = None
 
     @property
     def input_orders(self) -> list[Order]:
@@ -84,33 +100,54 @@ class Constants:
 
 @dataclass
 class Draft:
-    """A port's code, before it is written."""
+    """A port's code, before it is written. The plans after the first are those of variants."""
 
-    plan: Plan
+    plans: list[Plan]
     templates: Templates
     constants: Constants
     file: SourceFile
     code: list[Statement]
 
-    def port(self) -> Port:
-        return Port(self.plan)
+    def port(self, tensors_of: Callable[[Block], dict[str, Tensor]]) -> Port:
+        """`tensors_of` gives a model's tensors, under the names that the port has for them."""
+        root, port = self.templates.root, Port(self.plans[0])
+        for name, tensor in tensors_of(root.block).items():
+            port.keep(name, tensor)
+        for place, parameter in enumerate(root.parameters):
+            port.hyperparameters[parameter.name] = [
+                [*m.settings.values()][place] for m in root.instances
+            ]
+        if self.plans[1:]:
+            arguments = {name: values[-1] for name, values in port.hyperparameters.items()}
+            weights = {
+                name: tensor.array for name, tensor in tensors_of(root.instances[-1]).items()
+            }
+            port.variant = PortVariant(self.plans[-1], arguments, weights)
+        return port
 
 
-def folded(graph: Graph, lower: Callable[[Plan], None]) -> tuple[list[Plan], list[Block]]:
-    plan = planned(graph, lower)
-    return [plan], [fold(plan)]
+def folded(graphs: list[Graph], lower: Callable[[Plan], None]) -> tuple[list[Plan], list[Block]]:
+    """The source, and its variants at other hyper-parameters, in blocks of the same forms."""
 
+    def fold_each(looped: Looped) -> tuple[list[Plan], list[Block]]:
+        plans = [planned(graph, lower) for graph in graphs]
+        return plans, [fold(plan, looped) for plan in plans]
 
-def planned(graph: Graph, lower: Callable[[Plan], None]) -> Plan:
-    """Flatten goes into the dense kernels, unless a shared kernel would then have two forms."""
-    with suppress(LayoutConflictError):
-        lower(plan := Plan(graph))
-        return plan
-    try:
-        lower(plan := Plan(graph, absorb_flatten=False))
-    except LayoutConflictError as conflict:
-        raise PortsError(f"{conflict} shares a weight that would need two forms.") from None
-    return plan
+    if len(graphs) == 1:
+        plan = planned(graphs[0], lower)
+        classes = open_the_classes(plan)
+        return [plan], [dataclasses.replace(fold(plan), settings=classes)]
+    plans, models = fold_each(frozenset())
+    if len({model.form for model in models}) > 1:  # some steps may repeat with the depth
+        first, *others = (
+            Counter(m.turn for m in model.walk() if m.turn) for model in fold_each(None)[1]
+        )
+        plans, models = fold_each(
+            frozenset(turn for other in others for turn in (other - first) + (first - other))
+        )
+    if len({model.form for model in models}) > 1:
+        raise UnlikeError
+    return plans, models
 
 
 def is_image(value: Value, plan: Plan, channels_last: bool) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -157,6 +157,20 @@ def as_typed(number: float) -> float:
 @dataclass(frozen=True)
 class Op:
     """An operation's attributes. Each subclass stands in its family's file in `ports/ops`."""
+
+    # Facts that an op states where they hold for it.
+    keeps_open_axes: ClassVar[bool] = False  # its first result has those of its first input
+    only_relabels: ClassVar[bool] = False  # its result is its input, with the axes in another order
+
+    @property
+    def makes_spare_result(self) -> bool:
+        """Whether its backward pass does without its result, which may then be overwritten."""
+        return False
+
+    @property
+    def title(self) -> str:
+        """A name for a layer that does only this."""
+        return f"{type(self).__name__.lower()}_layer"
 
     def parts(self) -> Iterator[Any]:
         """Every attribute, with tuples and slices opened."""

@@ -40,8 +40,7 @@ FUNCTIONS = {
 }
 ALONG_AN_AXIS = {"softmax": "F.softmax", "log_softmax": "F.log_softmax"}
 NAMES = {*FUNCTIONS, *ALONG_AN_AXIS, "linear", "swish"}
-# These may overwrite the result of an op that `makes_spare_result`: one that its own backward pass
-# does not need.
+# These may overwrite the result of an op that `makes_spare_result`.
 IN_PLACE = ("relu", "relu6")
 
 
@@ -50,6 +49,8 @@ class Activation(Op):
     name: str
     options: tuple[tuple[str, Any], ...] = ()
     axis: int | None = None
+
+    keeps_open_axes = True
 
     def describe(self) -> str:
         options = []
@@ -70,8 +71,8 @@ class Activation(Op):
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
         before = emitter.x.node and emitter.x.node.op
-        is_spare = getattr(before, "makes_spare_result", False) and emitter.is_private(emitter.x)
-        in_place = self.name in IN_PLACE and emitter.x.rank > 3 and is_spare
+        is_spare = before and before.makes_spare_result and emitter.is_private(emitter.x)
+        in_place = bool(is_spare) and self.name in IN_PLACE and emitter.x.rank > 3
         emitter.give(self.code(x, order, in_place), order, role=Role.ACTIVATION)
 
     def as_argument(self, order: tuple[int, ...]) -> str | None:
@@ -100,6 +101,8 @@ class PReLU(Op):
 
     def weights_by_role(self) -> dict[str, Weight | None]:
         return {"slopes": self.slopes}
+
+    keeps_open_axes = True
 
     def to_torch(self, emitter: Emitter) -> None:
         order = (

@@ -42,6 +42,8 @@ class Attending(Op):
     zero_masked: bool  # what a query gets that may attend to nothing: zeros, or the mean value
     add_mask: bool  # as a large negative number, which lets a gradient reach such a query
 
+    keeps_open_axes = True
+
     def call_helper(self, emitter: Emitter, module: Member, **more: Value | None) -> None:
         masks = {"mask": self.mask, **more}
         options = {

@@ -30,7 +30,10 @@ class Conv(Window):
     bias: Weight | None
     depthwise: bool = False
     part: str = ""  # of a separable convolution
-    makes_spare_result = True
+
+    @property
+    def makes_spare_result(self) -> bool:
+        return True
 
     @property
     def is_pointwise(self) -> bool:

@@ -33,6 +33,8 @@ class Dense(Op):
     layout: mapping.Mapping = mapping.UNCHANGED  # from a bare parameter to (inputs, units)
     is_pointwise = True
 
+    keeps_open_axes = True
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.layout.to_torch(self.kernel.array).shape
@@ -131,6 +133,8 @@ class Embedding(Op):
 
     def weights_by_role(self) -> dict[str, Weight | None]:
         return {"table": self.table}
+
+    keeps_open_axes = True
 
     def torch_module(self) -> Member:
         rows, size = self.table.array.shape

@@ -182,6 +182,8 @@ class Guarded(Elementwise):
 class Cast(Op):
     dtype: str
 
+    keeps_open_axes = True
+
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
         if emitter.x.dtype == SIZE:

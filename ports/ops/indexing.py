@@ -49,6 +49,8 @@ class Index(Op):
 class Flip(Op):
     axes: tuple[int, ...]
 
+    keeps_open_axes = True
+
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
         emitter.give(x.method("flip", *map(order.index, self.axes)), order)
@@ -119,7 +121,19 @@ def indexed(call: Call, x: Value, items: list[Item]) -> Value:
             shape.append(1)
     if all(item == ALL for item in items):
         return x
+    if (
+        x.node
+        and isinstance(before := x.node.op, Index)
+        and _only_adds_axes(*before.items, *items)
+        and x.node.origin.scopes == call.origin.scopes
+    ):
+        earlier = iter(before.items)  # `x[:, None][:, :, None]` is `x[:, None, None]`
+        x, items = x.node.inputs[0], [item and next(earlier) for item in items]
     return call.add(Index(tuple(items)), x, shape=tuple(shape), dtype=x.dtype)
+
+
+def _only_adds_axes(*items: Item) -> bool:
+    return all(item is None or item == ALL for item in items)
 
 
 def along(call: Call, x: Value, axis: int, item: Item) -> Value:

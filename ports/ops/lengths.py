@@ -6,25 +6,15 @@ from ports.graph.core import Graph, Node, Size, Value
 from ports.graph.formulas import UNKNOWN, Formula, larger, smaller
 from ports.graph.signature import Condition
 from ports.ops import sizes
-from ports.ops.activation import Activation, PReLU
-from ports.ops.attention import Attending
 from ports.ops.augmentation import Augmentation
 from ports.ops.conv import ConvTranspose
-from ports.ops.dense import Dense, Embedding, Flatten
-from ports.ops.elementwise import Cast, Elementwise
-from ports.ops.indexing import ALL, Flip, Index
-from ports.ops.noise import Noise
-from ports.ops.norm import Norm
+from ports.ops.dense import Flatten
+from ports.ops.elementwise import Elementwise
+from ports.ops.indexing import ALL, Index
 from ports.ops.pad import Pad
-from ports.ops.recurrent import Recurrent
-from ports.ops.reduce import Cumsum, Reduce
+from ports.ops.reduce import Reduce
 from ports.ops.shape import Join, Transpose
 from ports.ops.windows import Window
-
-# The open axes of their first result are those of their first input.
-KEEP_OPEN_AXES = (
-    Activation, PReLU, Attending, Cast, Cumsum, Dense, Embedding, Flip, Noise, Norm, Recurrent
-)  # fmt: skip
 
 
 class Lengths:
@@ -77,7 +67,7 @@ class Lengths:
                 return self.of_axis(x, 0)
             case Window() if not isinstance(op, ConvTranspose):
                 return _slid(op, self.of_axis(x, axis), op.order(x.rank).index(axis) - 2)
-        follows = isinstance(op, KEEP_OPEN_AXES) and (axis == 0 or value is value.node.outputs[0])
+        follows = op.keeps_open_axes and (axis == 0 or value is value.node.outputs[0])
         return self.of_axis(x, axis) if follows and axis < x.rank else UNKNOWN
 
 

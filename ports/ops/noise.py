@@ -21,6 +21,8 @@ class Noise(Op):
     amount: float
     shared_axes: tuple[int, ...] = ()  # along which one draw serves
 
+    keeps_open_axes = True
+
     def describe(self) -> str:
         text = f"{self.module.removeprefix('nn.')} at {as_typed(self.amount)}"
         return f"{text}, shared along {len(self.shared_axes)} axes" if self.shared_axes else text

@@ -33,6 +33,8 @@ class Norm(Op):
     gamma: Weight | None
     beta: Weight | None
 
+    keeps_open_axes = True
+
     @property
     def is_pointwise(self) -> bool:
         return len(self.axes) == 1
@@ -81,7 +83,10 @@ class BatchNorm(Norm):
     mean: Weight
     variance: Weight
     trains: bool
-    makes_spare_result = True
+
+    @property
+    def makes_spare_result(self) -> bool:
+        return True
 
     def weights_by_role(self) -> dict[str, Weight | None]:
         return {"mean": self.mean, "variance": self.variance, **super().weights_by_role()}

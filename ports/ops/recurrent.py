@@ -50,6 +50,8 @@ class Recurrent(Op):
     mask: Value | None = None
     zero_masked: bool = False
 
+    keeps_open_axes = True
+
     def weights_by_role(self) -> dict[str, Weight | None]:
         """Of one direction, since the comparer splits a layer that has two."""
         ((kernel, recurrent, *bias),) = self.directions

@@ -59,6 +59,8 @@ class Cumsum(Op):
     exclusive: bool
     reverse: bool
 
+    keeps_open_axes = True
+
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
         dim = order.index(self.axis)

@@ -19,6 +19,7 @@ from ports.graph.orders import Order, source_order, without
 from ports.ops.reduce import Reduce
 from ports.ops.registry import Call, RefusedError, axes, reads, sizes
 from ports.ops.sizes import known
+from ports.ops.windows import ChannelOp
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,10 @@ class Reshape(Op):
     def to_torch(self, emitter: Emitter) -> None:
         before, after = _orders(emitter, emitter.x, emitter.outputs[0])
         shape = [emitter.size(self.shape[axis]) for axis in after] or [expression(())]
-        emitter.give(emitter.get(emitter.x, before).method("reshape", *shape), after)
+        code = emitter.get(emitter.x, before).method("reshape", *shape)
+        if _becomes_a_sequence(emitter, after):
+            code, after = emitter.move(emitter.step(code), after), source_order(3)
+        emitter.give(code, after)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         (result,) = emitter.outputs
@@ -41,6 +45,13 @@ class Reshape(Op):
         else:
             shape = tuple(emitter.size(self.shape[axis]) for axis in after)
             emitter.give(tree.call("ops.reshape", x, shape), after)
+
+
+def _becomes_a_sequence(emitter: Emitter, order: Order) -> bool:
+    """Whether an image's pixels become steps, which the layers after it want features last."""
+    users = emitter.plan.consumers.get(emitter.outputs[0], ())
+    stays_an_image = any(isinstance(node.op, ChannelOp | Reshape | Transpose) for node in users)
+    return emitter.x.rank > 3 and order == (0, 2, 1) and not stays_an_image
 
 
 def _lengths(*values: Value) -> list[list[tuple[int, ...]]] | None:
@@ -98,6 +109,8 @@ class Transpose(Op):
         emitter.give(x, tuple(self.axes.index(axis) for axis in order))
 
     to_keras = to_torch
+
+    only_relabels = True
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,18 @@ class Length(Op):
     axis: int
 
     def to_torch(self, emitter: Emitter) -> None:
-        emitter.give(emitter.length(emitter.x, self.axis))
+        # From the earliest tensor that has it, so that a function reads each size once.
+        x = emitter.x
+        while (node := x.node) and node.op.keeps_open_axes and x is node.outputs[0]:
+            earlier = node.inputs[0]
+            is_open = self.axis < earlier.rank and earlier.shape[self.axis] is None
+            is_at_hand = (
+                node.origin.scopes == emitter.origin.scopes and earlier in emitter.plan.placements
+            )
+            if not (is_open and is_at_hand):
+                break
+            x = earlier
+        emitter.give(emitter.length(x, self.axis))
 
     to_keras = to_torch
 
@@ -55,6 +66,10 @@ class Create(Op):
     function: str  # arange or full
     sizes: tuple[Size, ...]
     fill: Any = None
+
+    @property
+    def title(self) -> str:
+        return "positions" if self.function == "arange" else "filled"
 
     def arguments(self, emitter: Emitter) -> tuple[object, ...]:
         sizes = tuple(map(emitter.size, self.sizes))

@@ -19,6 +19,11 @@ def show_conversion(report: Report, out: Path) -> None:
         say(f"  takes {_endpoint(report, end)}")
     for end in report.outputs:
         say(f"  gives {_endpoint(report, end)}")
+    if report.hyperparameters:
+        arguments = (f"{each.name}={each.value}" for each in report.hyperparameters)
+        say(f"  build({', '.join(arguments)}) gives a new model")
+    if report.fixed_arguments:
+        say(f"  the code has the source's {', '.join(report.fixed_arguments)} built in")
     _show_checks(report)
     if report.training:
         _show_training(report.training, out)

@@ -86,6 +86,15 @@ class Training:
     not_in_the_file: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Hyperparameter:
+    """An argument of a port's `build`."""
+
+    name: str
+    value: int | float  # the source's, and so the default
+    checked_at: list[int | float]  # other values, at which the source was made and read
+
+
 @dataclass
 class Report:
     ok: bool
@@ -102,6 +111,8 @@ class Report:
     inputs: list[Endpoint] = field(default_factory=list)
     outputs: list[Endpoint] = field(default_factory=list)
     trainable_parameters: int | None = None
+    hyperparameters: list[Hyperparameter] = field(default_factory=list)
+    fixed_arguments: list[str] = field(default_factory=list)  # the source's, which `build` lacks
     models: list[str] = field(default_factory=list)  # in a comparison
     carried: str | None = None  # which model was lent the other's weights
     only_weights_differ: bool = False  # with the other's weights, the port would be equal

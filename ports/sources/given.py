@@ -11,7 +11,7 @@ import numpy as np
 from ports.errors import PortsError, explained
 from ports.files import leading_bytes
 from ports.frameworks.source import InputSpecs
-from ports.frameworks.structures import flatten, mapped
+from ports.frameworks.structures import flatten, in_order, mapped
 from ports.graph.core import Shape, Value
 
 SHAPE = re.compile(r"((\??\d+|\?)([,x](\??\d+|\?))*)?(:(float32|int32|int64|uint8|bool))?")
@@ -50,6 +50,30 @@ class Given:
             other.arrays = mapped(lambda x: x.transpose(axes(x.ndim)), self.arrays)
         other.specs = mapped(lambda v: Value(shape(v.shape), v.dtype, v.name), self.specs)
         other.hints = [*map(shape, self.hints)]
+        return other
+
+    def resized(self, inputs: list[Value], sizes: dict[int, int]) -> "Given":
+        """For a model like one that has these inputs, with new lengths for fixed axes, by the old.
+
+        Its tables may be shorter, so the example's ids become zeros and ones.
+        """
+
+        def shape(value: Value, lengths: Shape) -> Shape:
+            pairs = zip(value.shape, lengths, strict=True)
+            return tuple(sizes.get(fixed or 0, length) for fixed, length in pairs)
+
+        def array(value: Value, example: np.ndarray) -> np.ndarray:
+            lengths = [length or 0 for length in shape(value, example.shape)]
+            resized = np.resize(example, lengths)
+            are_ids = resized.dtype != bool and np.array_equal(resized, resized.round())
+            return np.minimum(resized, 1) if are_ids else resized
+
+        other = Given(None, None)
+        specs = [Value(shape(value, value.shape), value.dtype, value.name) for value in inputs]
+        other.specs = {spec.name: spec for spec in specs} if isinstance(self.specs, dict) else specs
+        other.hints = [*map(shape, inputs, self.hints)]
+        if self.arrays:
+            other.arrays = [*map(array, inputs, in_order(self.arrays, inputs))]
         return other
 
     def _parse(self, shape: OneShape) -> Value:

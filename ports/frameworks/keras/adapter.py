@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ports.frameworks.onnx import Exporter, Names
     from ports.frameworks.rehearsal import Rehearsal
     from ports.frameworks.source import InputSpecs
-    from ports.frameworks.writing import Port
+    from ports.frameworks.writing import Draft, Port
     from ports.graph.core import Graph
 
 
@@ -131,10 +131,15 @@ class KerasAdapter:
             yield "class weights (pass --class-weight)"
         yield "callbacks, such as ReduceLROnPlateau, and sample weights (add them to your loop)"
 
-    def write_port(self, graph: Graph, folder: Path, keep_layout: bool) -> Port:
+    def draft_port(self, graphs: list[Graph], keep_layout: bool) -> Draft:
         from ports.frameworks.keras import write
 
-        return write.write(graph, folder, keep_layout)
+        return write.drafted(graphs, keep_layout)
+
+    def write_port(self, draft: Draft, folder: Path) -> Port:
+        from ports.frameworks.keras import write
+
+        return write.write(draft, folder)
 
     def write_setup(self, setup: Setup, port: Port, folder: Path) -> None:
         from ports.frameworks.keras import write_training

@@ -3,8 +3,9 @@
 import copy
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ports.errors import ModelError, users_code
@@ -27,6 +28,13 @@ OF_KERAS = re.compile(r"(tf_)?keras\.src\.")
 NOT_FROM_ARGUMENTS = re.compile(r"^_|^(name|build|call|loss)$|axis|axes|seed|_execution$|^jit_")
 
 without_values = nullcontext  # a subclassed model has no weights until it is called
+
+
+def building_quickly() -> AbstractContextManager[None]:
+    """Keras 3 traces a layer before its first call, anew at each depth. The call alone will do."""
+    module = sys.modules.get("keras.src.layers.layer")
+    patch = module, "might_have_unbuilt_state", lambda layer: False
+    return layers.patched([patch] if module else [])
 
 
 def is_stock(model: Any) -> bool:
@@ -116,6 +124,9 @@ def _entries(place: tuple[Any, ...], value: Any, around: tuple[int, ...]) -> Ite
         for name in named_parameters(type(value)):  # attention keeps `_num_heads`
             if is_number(private := vars(value).get(f"_{name}")):
                 parts[f"_{name}"] = private
+        if not is_stock(value) and (automatic := getattr(value, "_auto_config", None)):
+            given = automatic.config.items()
+            parts["arguments"] = {name: item for name, item in given if is_number(item)}
         if layers.stock_class(value) and hasattr(value, "layers"):
             parts["layers"] = [x for x in value.layers if type(x).__name__ != "InputLayer"]
     elif isinstance(value, list | tuple) and value and not is_plain(value):

@@ -16,7 +16,6 @@ from ports.frameworks import writing
 from ports.frameworks.keras import initializers
 
 NAME, MODEL = Name("name"), Name("model")
-DRAW = Name("draw_weights")  # which `load` has no use for
 UNNAMED_INPUTS = ("", "input", "args")
 
 
@@ -140,9 +139,6 @@ class BuildFunction(LayerFunction):
         if self.initialize:
             given = (Name(parameter.name) for parameter in self.initialize.parameters)
             start: tree.Statement = Evaluate(call(self.initialize.name, *given))
-            if self.is_used_to_load:
-                parameters.append(tree.Parameter(DRAW.text, Name("bool"), Literal(True)))
-                start = tree.If(DRAW, (start,))
             body += Assign(MODEL, last.value), start
             last = Return(MODEL)
         about = f"A new model: {writing.signature(self.plans[0], self.input_names)}."
@@ -171,9 +167,8 @@ class BuildFunction(LayerFunction):
         file = HERE / "model.keras"
         body: tree.Body = (Return(call("keras.saving.load_model", file)),)
         if self.is_used_to_load:
-            options = {DRAW.text: False} if self.initialize else {}
             body = (
-                Assign(MODEL, call("build", **options)),
+                Assign(MODEL, call("build")),
                 Evaluate(MODEL.method("load_weights", file)),
                 Return(MODEL),
             )

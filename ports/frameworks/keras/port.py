@@ -1,7 +1,7 @@
 """Saving a written Keras port with its weights, and running what was saved."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,19 +20,19 @@ from ports.frameworks.loaded import Expected, LoadedPort, Recorder, Result, exec
 from ports.frameworks.structures import flatten
 
 
-def _save(folder: Path) -> None:
+def build(folder: Path, arguments: dict[str, Any], weights: Mapping[str, np.ndarray]) -> LoadedPort:
     with users_code():
-        model = execute(folder / "model.py").build()
-    by_name = {layer.name: layer for layer in model.layers}
-    with np.load(folder.parent / STAGED_WEIGHTS) as staged:
-        for name, keys in itertools.groupby(staged.files, lambda key: key.rpartition("/")[0]):
-            by_name[name].set_weights([staged[key] for key in keys])
-    model.save(folder / "model.keras")
+        model = execute(folder / "model.py").build(**arguments)
+        by_name = {layer.name: layer for layer in model.layers}
+        for name, keys in itertools.groupby(weights, lambda key: key.rpartition("/")[0]):
+            by_name[name].set_weights([weights[key] for key in keys])
+    return LoadedPort(folder, model)
 
 
 def load(folder: Path) -> LoadedPort:
     with with_working_cache():
-        _save(folder)
+        with np.load(folder.parent / STAGED_WEIGHTS) as staged:
+            build(folder, {}, staged).model.save(folder / "model.keras")
         with users_code():
             return LoadedPort(folder, execute(folder / "model.py").load())
 

@@ -9,7 +9,9 @@ import numpy as np
 
 from ports.codegen import tree
 from ports.codegen.conditions import SizeChecks
+from ports.codegen.constants import recognised
 from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.lowering import emit
 from ports.codegen.names import class_name, input_names
 from ports.codegen.plan import Placement, Plan
 from ports.codegen.program import (
@@ -24,6 +26,7 @@ from ports.codegen.source_file import HERE
 from ports.codegen.templates import Templates
 from ports.codegen.tree import SELF, Expression, Name, call
 from ports.errors import PortsError
+from ports.framework import Framework
 from ports.frameworks import writing
 from ports.frameworks.keras import classes, initializers
 from ports.frameworks.keras.functions import BuildFunction, LayerFunction
@@ -52,34 +55,41 @@ PLAIN_OPS = (
 )  # fmt: skip
 
 
-def write(graph: Graph, folder: Path, keep_layout: bool) -> Port:
-    port = draft(graph, keep_layout)
-    templates = port.templates
+def write(draft: Draft, folder: Path) -> Port:
+    templates, model = draft.templates, draft.templates.root.block
     title = f"{templates.root.name}, ported from PyTorch. `load()` gives the trained model."
-    port.file.write(folder / "model.py", title, port.code)
+    draft.file.write(folder / "model.py", title, draft.code)
+    weights = {name: tensor.array for name, tensor in _tensors(templates, model).items()}
+    np.savez(folder.parent / STAGED_WEIGHTS, allow_pickle=False, **weights)
+    if draft.constants.stored:
+        np.savez(folder / "constants.npz", allow_pickle=False, **draft.constants.stored)
+    port = draft.port(functools.partial(_tensors, templates))
+    for name, layer in _layers(templates, model):
+        for path, member in templates.walk(layer, name):
+            if member.tensors:
+                port.layer_names.setdefault(member.source, path)
+    return port
 
-    layers = list(_layers(templates, templates.root.block))
+
+def _tensors(templates: Templates, model: Block) -> dict[str, Tensor]:
+    """Each under its layer's name and its place among that layer's weights."""
+    layers = list(_layers(templates, model))
     if clashes := [
         name for name, count in Counter(name for name, _ in layers).items() if count > 1
     ]:
         raise PortsError(f"Two layers would both be named {clashes[0]} in Keras. Rename one.")
-    written, weights = port.port(), {}
-    for name, layer in layers:
-        for path, member in templates.walk(layer, name):
-            if member.tensors:
-                written.layer_names.setdefault(member.source, path)
-        for place, tensor in enumerate(_weights(layer)):
-            weights[f"{name}/{place}"] = tensor.array
-            written.keep(f"{name}/{place}", tensor)
-    np.savez(folder.parent / STAGED_WEIGHTS, allow_pickle=False, **weights)
-    if port.constants.stored:
-        np.savez(folder / "constants.npz", allow_pickle=False, **port.constants.stored)
-    return written
+    return {
+        f"{name}/{place}": tensor
+        for name, layer in layers
+        for place, tensor in enumerate(_weights(layer))
+    }
 
 
-def draft(graph: Graph, keep_layout: bool) -> Draft:
+def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
+    """The first graph is the source's. Any others are the same at other hyper-parameters."""
+    graph = graphs[0]
     constants, file = Constants(), source_file(class_name(graph.name, "Model"))
-    plans, models = writing.folded(graph, functools.partial(_lower, constants, keep_layout))
+    plans, models = writing.folded(graphs, functools.partial(_lower, constants, keep_layout))
     state_shapes(plans, models)
     templates = Templates(
         models, classes.dialect({*file.taken_names, CHECK_SIZES, initializers.FUNCTION})
@@ -93,7 +103,7 @@ def draft(graph: Graph, keep_layout: bool) -> Draft:
     build = BuildFunction(templates, plans)
     if build.initialize:
         code.append(build.initialize)
-    return Draft(plans[0], templates, constants, file, [*code, build.code(), build.loader()])
+    return Draft(plans, templates, constants, file, [*code, build.code(), build.loader()])
 
 
 def _layers(templates: Templates, block: Block, prefix: str = "") -> Iterator[tuple[str, Member]]:
@@ -136,9 +146,7 @@ def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
         plan.take(value, channels_last(value.rank) if is_image else source_order(value.rank))
     if graph.signature.conditions:
         _pass_through_checks(KerasEmitter(plan, Origin("check_sizes", "", 0)))
-    for node in graph.nodes:
-        if node not in plan.fused:
-            KerasEmitter(plan, node.origin, node).emit()
+    emit(plan, graph.nodes, KerasEmitter)
 
     emitter = KerasEmitter(plan, Origin("output", "", 0, named=False))
     for value in graph.outputs:
@@ -157,7 +165,10 @@ def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
 
 
 def _constant(constants: Constants, member: Member) -> Expression:
+    """Its first value. The saved weights have the source's own."""
     array = member.tensors[""].array
+    if pattern := recognised(array, Framework.KERAS):
+        return pattern.expression
     if array.size > MAX_WRITTEN_CONSTANT:
         return call("np.load", HERE / "constants.npz")[constants.store(member.name, array)]
     return call("np.array", array, array.dtype.name)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ports.frameworks.rehearsal import Rehearsal
     from ports.frameworks.source import InputSpecs
     from ports.frameworks.torch.run import Source
-    from ports.frameworks.writing import Port
+    from ports.frameworks.writing import Draft, Port
     from ports.graph.core import Graph
 
 
@@ -125,10 +125,15 @@ class TorchAdapter:
         elif parts.steps_per_epoch == 1:
             yield "when the scheduler steps: here after every batch (else pass --steps-per-epoch)"
 
-    def write_port(self, graph: Graph, folder: Path, keep_layout: bool) -> Port:
+    def draft_port(self, graphs: list[Graph], keep_layout: bool) -> Draft:
         from ports.frameworks.torch import write
 
-        return write.write(graph, folder, keep_layout)
+        return write.drafted(graphs, keep_layout)
+
+    def write_port(self, draft: Draft, folder: Path) -> Port:
+        from ports.frameworks.torch import write
+
+        return write.write(draft, folder)
 
     def write_setup(self, setup: Setup, port: Port, folder: Path) -> None:
         from ports.frameworks.torch import write_training

@@ -67,7 +67,9 @@ class ModuleClass(Definition):
             value = code.arguments[0].value
             return tree.Evaluate(SELF.method("register_buffer", name, value, persistent=persistent))
         elif isinstance(code, tree.Call) and member.kind == PARAMETER:
-            code = call("nn.Parameter", tree.Call(Name("torch.zeros"), code.arguments))
+            shape = code.arguments[0].value
+            sizes = shape.items if isinstance(shape, tree.Tuple) and shape.items else (shape,)
+            code = call("nn.Parameter", call("torch.zeros", *sizes))
         return super().making(member, name, code)
 
     def looping(

@@ -4,7 +4,7 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -72,6 +72,10 @@ def _constructor_locals(module: nn.Module, frame: FrameType | None) -> dict[str,
     while frame and frame.f_code is not code:
         frame = frame.f_back
     return dict(frame.f_locals) if frame else {}
+
+
+def building_quickly() -> AbstractContextManager[None]:
+    return nullcontext()  # a module has its weights from the start
 
 
 def without_values() -> torch.device:

@@ -170,25 +170,43 @@ def _case(rules: tuple[Rule, ...], kinds: list[str], groups_test: str) -> If:
 
 def initialize(templates: Templates, model: Block) -> list[tree.Statement]:
     """A loop for what most modules of a kind share, then the exceptions."""
+    parts = {member: _modules_in(member) for member in model.walk() if not member.is_bare}
     starts = {
-        member: {name: _start(member, name, tensor) for name, tensor in member.tensors.items()}
-        for member in model.walk()
-        if member.tensors and not member.is_bare
+        module: {name: _start(module, name, tensor) for name, tensor in module.tensors.items()}
+        for modules in parts.values()
+        for module in modules.values()
     }
     by_kind: dict[str, list[Member]] = {}
-    for member in starts:
-        by_kind.setdefault(member.kind, []).append(member)
+    for module in starts:
+        by_kind.setdefault(module.kind, []).append(module)
     cases: dict[tuple[tuple[Rule, ...], str], list[str]] = {}
-    left = {member: dict(own) for member, own in starts.items()}
     for kind, alike in by_kind.items():
-        for group, groups_test in _groups(alike, starts):
-            if rules := _rules([starts[member] for member in group]):
+        for group, groups_test in list(_groups(alike, starts)):
+            if rules := _rules([starts[module] for module in group]):
                 cases.setdefault((rules, groups_test), []).append(kind)
-            for member, rule in itertools.product(group, rules):
-                if left[member].get(rule.tensor) == rule.start:
-                    del left[member][rule.tensor]
+            for module, rule in itertools.product(group, rules):
+                if starts[module].get(rule.tensor) == rule.start:
+                    del starts[module][rule.tensor]
+    left = {
+        member: {
+            joined(path, name): start
+            for path, module in modules.items()
+            for name, start in starts[module].items()
+        }
+        for member, modules in parts.items()
+    }
     usual = [_case(rules, kinds, groups_test) for (rules, groups_test), kinds in cases.items()]
     return [*_for_modules(usual), *_exceptions(templates, model, left)]
+
+
+def _modules_in(member: Member) -> dict[str, Member]:
+    """By path. A tensor such as `query.weight` is that of an attention layer's own `nn.Linear`."""
+    found: dict[str, Member] = {}
+    for name, tensor in member.tensors.items():
+        path, _, own_name = name.rpartition(".")
+        module = Member("nn.Linear") if path else Member(member.kind, member.arguments)
+        found.setdefault(path, module).tensors[own_name] = tensor
+    return found
 
 
 def _exceptions(

@@ -27,7 +27,9 @@ class Learner:
     ) -> Gradients:
         """In training mode, with nothing random but the dropout that `draws` gives masks to."""
         device = next(self.model.parameters()).device
-        tensors = ([torch.tensor(x, device=device) for x in xs] for xs in (inputs, targets))
+        tensors = (
+            [torch.tensor(x, device=device).contiguous() for x in xs] for xs in (inputs, targets)
+        )
         with steady(self.model, draws):
             found = differentiated(self.model, self.backward, *tensors)
         zeros = {

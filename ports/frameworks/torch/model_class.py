@@ -16,8 +16,10 @@ from ports.frameworks.torch.classes import MODULE, SHAPE, TENSOR, ModuleClass
 from ports.graph.core import Node, Value
 from ports.graph.orders import channels_first
 from ports.ops.activation import Activation
+from ports.ops.conv import Conv
 
 DEEP_CNN = 16  # convolutions
+NARROW = 16  # channels
 UNNAMED_INPUT = re.compile(r"((input(_layer)?|keras_tensor)(_\d+)?)?")
 LOSSES = {"softmax": "`CrossEntropyLoss`", "sigmoid": "`BCEWithLogitsLoss`"}
 
@@ -26,6 +28,12 @@ def head_of(output: Value) -> Node | None:
     """The softmax or sigmoid that ends an output."""
     op = output.node and output.node.op
     return output.node if isinstance(op, Activation) and op.name in LOSSES else None
+
+
+def _is_narrow_shortcut(conv: Conv) -> bool:
+    """With the channels last, PyTorch's backward pass of such a layer can corrupt its memory."""
+    *window, inputs, _ = conv.kernel.array.shape
+    return max(window) == 1 and max(conv.strides) > 1 and inputs < NARROW
 
 
 class ModelClass(ModuleClass):
@@ -111,11 +119,13 @@ class ModelClass(ModuleClass):
 
     def _memory_format(self) -> list[tree.Statement]:
         """For a deep CNN with flat outputs, so that the format shows nowhere outside."""
-        convolutions = sum(member.kind == "nn.Conv2d" for member in self.block.walk())
+        convolutions = [node.op for node in self.graph.nodes if isinstance(node.op, Conv)]
         takes_an_image = [end.order for end in self.plan.inputs] == [channels_first(4)]
         is_flat = all(output.rank <= 2 for output in self.graph.outputs)
         is_float = self.graph.inputs[0].dtype == "float32"
-        if not (takes_an_image and is_flat and is_float and convolutions >= DEEP_CNN):
+        if not (takes_an_image and is_flat and is_float and len(convolutions) >= DEEP_CNN):
+            return []
+        if any(map(_is_narrow_shortcut, convolutions)):
             return []
         x = Name(self.input_names[0])
         moved = x.method("contiguous", memory_format=Name("torch.channels_last"))

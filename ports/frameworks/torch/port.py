@@ -21,6 +21,13 @@ def load(folder: Path) -> LoadedPort:
         return LoadedPort(folder, execute(folder / "model.py").load())
 
 
+def build(folder: Path, arguments: dict[str, Any], weights: dict[str, np.ndarray]) -> LoadedPort:
+    with users_code():
+        model = execute(folder / "model.py").build(**arguments)
+        model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+    return LoadedPort(folder, model.eval())
+
+
 def outputs(port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]:
     with torch.no_grad(), users_code():
         results = port.model(*map(torch.tensor, arrays))

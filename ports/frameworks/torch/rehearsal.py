@@ -68,7 +68,8 @@ class Rehearsal(rehearsal.Rehearsal):
 
 
 def _leaves(arrays: Arrays) -> list[torch.Tensor]:
-    return [torch.tensor(x, requires_grad=x.dtype.kind == "f") for x in arrays]
+    # Contiguous, since PyTorch can crash going back through a narrow convolution otherwise.
+    return [torch.tensor(x.copy("C"), requires_grad=x.dtype.kind == "f") for x in arrays]
 
 
 def _copied(tensor: torch.Tensor) -> np.ndarray:

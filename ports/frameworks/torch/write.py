@@ -7,12 +7,15 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from ports.codegen import tree
+from ports.codegen.constants import recognised
+from ports.codegen.lowering import emit
 from ports.codegen.plan import Placement, Plan
-from ports.codegen.program import BUFFER, MAX_WRITTEN_CONSTANT, Member, joined
+from ports.codegen.program import BUFFER, MAX_WRITTEN_CONSTANT, Block, Member, Tensor, joined
 from ports.codegen.source_file import HERE
 from ports.codegen.templates import Templates
 from ports.codegen.torch_emitter import TorchEmitter
 from ports.codegen.tree import Expression, Name, call, omit_if_default
+from ports.framework import Framework
 from ports.frameworks import writing
 from ports.frameworks.torch import classes, initializers
 from ports.frameworks.torch.model_class import ModelClass, head_of
@@ -25,33 +28,42 @@ from ports.ops.custom import Registered
 INFERRED_DTYPES = ("float32", "int32", "int64", "bool")
 
 
-def write(graph: Graph, folder: Path, keep_layout: bool) -> Port:
-    port = draft(graph, keep_layout)
-    title = f"{port.templates.root.name}, ported from Keras. `load()` gives the trained model."
-    port.file.write(folder / "model.py", title, port.code)
-    written, state = port.port(), {}
-    for path, member in port.templates.walk(port.templates.root.block):
-        if path:
-            written.layer_names.setdefault(member.source, path)
-        for name, tensor in member.tensors.items():
-            written.keep(joined(path, name), tensor)
-            state[joined(path, name)] = np.asarray(tensor.array, order="C")
-        if "running_mean" in member.tensors:
-            state[joined(path, "num_batches_tracked")] = np.zeros((), np.int64)
+def write(draft: Draft, folder: Path) -> Port:
+    templates, model = draft.templates, draft.templates.root.block
+    title = f"{templates.root.name}, ported from Keras. `load()` gives the trained model."
+    draft.file.write(folder / "model.py", title, draft.code)
+    tensors = _tensors(templates, model).items()
+    state = {name: np.asarray(tensor.array, order="C") for name, tensor in tensors}
     save_file(state, folder / "weights.safetensors")
-    if port.constants.stored:
-        save_file(port.constants.stored, folder / "constants.safetensors")
-    return written
+    if draft.constants.stored:
+        save_file(draft.constants.stored, folder / "constants.safetensors")
+    port = draft.port(functools.partial(_tensors, templates))
+    for path, member in templates.walk(model):
+        if path:
+            port.layer_names.setdefault(member.source, path)
+    return port
 
 
-def draft(graph: Graph, keep_layout: bool) -> Draft:
+def _tensors(templates: Templates, model: Block) -> dict[str, Tensor]:
+    """Its state dict."""
+    found: dict[str, Tensor] = {}
+    for path, member in templates.walk(model):
+        found |= {joined(path, name): tensor for name, tensor in member.tensors.items()}
+        if "running_mean" in member.tensors:
+            found[joined(path, "num_batches_tracked")] = Tensor(np.zeros((), np.int64))
+    return found
+
+
+def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
+    """The first graph is the source's. Any others are the same at other hyper-parameters."""
+    graph = graphs[0]
     constants = Constants()
     file = source_file(node.op.port for node in graph.nodes if isinstance(node.op, Registered))
-    plans, models = writing.folded(graph, functools.partial(_lower, constants, keep_layout))
+    plans, models = writing.folded(graphs, functools.partial(_lower, constants, keep_layout))
     templates = Templates(models, classes.dialect(file.taken_names))
     model = ModelClass(templates, plans[0])
     inner = [classes.ModuleClass(templates, template).code() for template in templates.inner]
-    return Draft(plans[0], templates, constants, file, [*inner, model.code(), *model.functions()])
+    return Draft(plans, templates, constants, file, [*inner, model.code(), *model.functions()])
 
 
 def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
@@ -59,9 +71,8 @@ def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
     for value in graph.inputs:
         is_image = not keep_layout and writing.is_image(value, plan, channels_last=True)
         plan.take(value, channels_first(value.rank) if is_image else source_order(value.rank))
-    for node in graph.nodes:
-        if node not in heads or node.outputs[0] in plan.consumers:
-            TorchEmitter(plan, node.origin, node).emit()
+    nodes = (node for node in graph.nodes if node not in heads or node.outputs[0] in plan.consumers)
+    emit(plan, nodes, TorchEmitter)
 
     emitter = TorchEmitter(plan, Origin("output", "", 0, named=False))
     for value, head in zip(graph.outputs, heads, strict=True):
@@ -78,8 +89,13 @@ def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
 
 
 def _constant(constants: Constants, member: Member) -> Expression:
-    """The code that makes a buffer, which then need not be among the weights."""
-    array = member.tensors.pop("").array
+    """The code that makes a buffer. Where that is exact, the weights need not hold it too."""
+    array = member.tensors[""].array
+    pattern = recognised(array, Framework.TORCH)
+    if not pattern or pattern.is_exact:
+        member.tensors.clear()
+    if pattern:
+        return pattern.expression
     if array.size > MAX_WRITTEN_CONSTANT:
         stored = call("load_file", HERE / "constants.safetensors")
         return stored[constants.store(member.name, array)]

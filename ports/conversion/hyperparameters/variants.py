@@ -1,0 +1,97 @@
+"""The source, made with other values of its hyper-parameters."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ports import sources
+from ports.codegen.table import UnlikeError
+from ports.conversion.hyperparameters.trial_values import Numbers
+from ports.conversion.reading import Reading, complete
+from ports.errors import ModelError, PortsError
+from ports.frameworks.host import unnoticed
+from ports.frameworks.source import Source
+from ports.graph.core import Graph, Shape, Unsupported
+from ports.sources.constructor import Constructor
+from ports.sources.given import Given
+from ports.sources.reading import graph_of
+
+
+@dataclass
+class Variant:
+    values: Numbers  # those that differ from the source's
+    opened: sources.Opened
+    source: Source
+    given: Given
+    constructor: Constructor
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """Raises `UnlikeError` where it cannot be read as the source was."""
+        try:
+            graph = graph_of(self.source, self.given)
+            if any(isinstance(node.op, Unsupported) for node in graph.nodes):
+                raise UnlikeError
+            complete(graph, self.opened, self.constructor)
+        except (PortsError, ModelError) as error:
+            raise UnlikeError from error
+        return graph
+
+
+@dataclass
+class Maker:
+    original: Reading
+    constructor: Constructor
+
+    @functools.cached_property
+    def usual(self) -> Numbers:
+        """A rate of zero or a negative axis says what the model is, and not how large."""
+        return {
+            name: value
+            for name, value in self.constructor.arguments.items()
+            if (type(value) is int and value >= 0) or (type(value) is float and 0 < value < np.inf)
+        }
+
+    def variant(self, values: Numbers) -> Variant | None:
+        """None unless the source takes these values, and then runs."""
+        sizes = {int(self.usual[n]): int(values[n]) for n in values if n in self._input_sizes}
+        return self._made(values, sizes)
+
+    def _made(self, values: Numbers, sizes: dict[int, int]) -> Variant | None:
+        """`sizes` are the new lengths of the inputs' fixed axes, by the old."""
+        graph, constructor = self.original.graph, self.constructor
+        given = self.original.given.resized(graph.inputs, sizes)
+        try:
+            opened = sources.Opened(constructor.make(**values))
+            with unnoticed(), constructor.framework.building_quickly():
+                source = sources.source_of(opened, given)
+                pairs = zip(source.inputs, graph.signature.traced_at, strict=True)
+                source.run([_ones(value.shape, traced, value.dtype) for value, traced in pairs])
+        except (PortsError, ModelError):
+            return None
+        own = dataclasses.replace(
+            constructor,
+            arguments=constructor.arguments | values,
+            passed=constructor.passed | values,
+            watched=opened.model,
+        )
+        return Variant(values, opened, source, given, own)
+
+    @functools.cached_property
+    def _input_sizes(self) -> set[str]:
+        """The arguments that say how long an input's axis is, as `image_size` does."""
+        lengths = {size for value in self.original.graph.inputs for size in value.shape}
+        found = set()
+        for name, size in self.usual.items():
+            if isinstance(size, int) and size in lengths:
+                doubled: Numbers = {name: 2 * size}
+                if not self._made(doubled, {}) and self._made(doubled, {size: 2 * size}):
+                    found.add(name)
+        return found
+
+
+def _ones(shape: Shape, traced: tuple[int, ...], dtype: str) -> np.ndarray:
+    """With the open axes as long as they were in the trace."""
+    return np.ones([fixed or length for fixed, length in zip(shape, traced, strict=True)], dtype)

@@ -1,0 +1,51 @@
+"""From an opened model to the graph that a port is written from."""
+
+from dataclasses import dataclass
+
+from ports import sources
+from ports.checking import effects
+from ports.errors import PortsError, listed
+from ports.frameworks.adapter import ADAPTERS
+from ports.frameworks.source import Source
+from ports.graph.core import Graph, Unsupported
+from ports.ops.idioms import recognise_idioms
+from ports.sources.constructor import Constructor, add_initializers, add_settings, constructor_of
+from ports.sources.given import Given
+from ports.sources.reading import graph_of
+
+
+@dataclass
+class Reading:
+    source: Source
+    given: Given
+    graph: Graph
+    constructor: Constructor | None
+
+
+def read(opened: sources.Opened, given: Given) -> Reading:
+    source = sources.source_of(opened, given)
+    with effects.stateless(source, given):
+        graph = graph_of(source, given)
+        _refuse_unsupported(graph, ADAPTERS[opened.framework].way_around_unsupported)
+    constructor = constructor_of(opened)
+    complete(graph, opened, constructor)
+    return Reading(source, given, graph, constructor)
+
+
+def complete(graph: Graph, opened: sources.Opened, constructor: Constructor | None) -> None:
+    """Add what a trace does not show, and a reader of the port will want."""
+    opened.not_compared += add_initializers(graph, opened.model, constructor)
+    recognise_idioms(graph)
+    add_settings(graph, opened.model, constructor)
+    graph.model_call.settings = {}  # until they are known to hold in the port
+
+
+def _refuse_unsupported(graph: Graph, way_out: str) -> None:
+    problems: dict[tuple[str, str], None] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, Unsupported):
+            name, kind, place = node.origin.name, node.origin.kind, node.origin.place
+            problems[f"{name} ({', '.join(filter(None, (kind, place)))})", node.op.reason] = None
+    if problems:
+        lines = [f"{layer}: {why}" for layer, why in problems]
+        raise PortsError("These layers cannot be ported exactly:", *listed(lines, 100), way_out)
