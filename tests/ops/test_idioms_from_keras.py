@@ -122,6 +122,22 @@ def test_masked_attention_has_the_gradient_of_a_row_that_is_all_padding():
     assert_close(ours.grad, tape.gradient(loss, theirs), tolerances.GRADIENTS, "the gradient")
 
 
+def test_masks_that_leave_each_query_a_key_need_no_helper():
+    distances = np.abs(np.arange(5) - np.arange(5)[:, None]).astype(np.float32)
+
+    def spellings(own, x):
+        scores = [x @ ops.swapaxes(x, 1, 2) for _ in range(3)]
+        windowed = ops.where(distances < 2, scores[0], -1e9)
+        biased = (scores[1] - distances) * 0.5
+        both = ops.where(distances < 3, scores[2] - distances, -np.inf)
+        return [ops.softmax(each) @ x for each in (windowed, biased, both)]
+
+    inputs = keras.Input((5, 6))
+    ported = port(keras.Model(inputs, Custom(spellings)(inputs)), noise(3, 5, 6))
+    assert ported.code.count("F.scaled_dot_product_attention") == 3
+    assert "softmax" not in ported.code
+
+
 def test_a_masked_softmax_layer_gives_zeros_to_a_row_that_is_all_padding():
     def attend(x, mask):
         allowed = ops.logical_and(mask[:, None] > 0, mask[:, :, None] > 0)

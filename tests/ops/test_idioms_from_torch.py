@@ -81,7 +81,7 @@ def test_norms_are_layers():
         return (
             net.norm(x),
             net.g1 * x / torch.sqrt(1e-6 + (x * x).sum(-1, keepdim=True) / 6),
-            x * (x.square().mean(2, True) + 1e-3) ** -0.5 * (1 + net.g2),
+            x * (x.square().mean(2).unsqueeze(2) + 1e-3) ** -0.5 * (1 + net.g2),
             (x - mean) / (x.var(-1, unbiased=False, keepdim=True) + 1e-5).sqrt() * net.g3 + net.b3,
             net.g4 * (centred / torch.sqrt(spread + 1e-6)) + net.b4[:, None],
         )
@@ -169,12 +169,13 @@ def test_masked_attention_agrees_on_a_row_that_is_all_padding():
             (q @ k.mT + (1 - keys) * -1e4).softmax(-1) @ v,
             F.scaled_dot_product_attention(q, k, v, keys.bool()),
             F.scaled_dot_product_attention(q, k, v, window),
+            (x @ x.mT).masked_fill(mask[:, None] == 0, -1e9).softmax(-1) @ x,
         )
 
     net = Net(spellings, qkv=nn.Linear(6, 18), drop=nn.Dropout(0.25))
     mask = (np.arange(50) < np.array([[0], [7], [50]])).astype(np.int64)
     ported, ops = port(net, (None, 6), (None,), arrays=[noise(3, 50, 6), mask])
-    assert ops.count("DotProductAttention") == 4 and "is_causal=True" not in ported.code
+    assert ops.count("DotProductAttention") == 5 and "is_causal=True" not in ported.code
 
 
 def test_near_misses_of_attention_stay():

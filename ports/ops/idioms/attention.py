@@ -211,7 +211,7 @@ def _with_masks(around: Surroundings, scores: Scores, call: Call) -> DotProductA
         terms = [_scaled(call, bias, factor) for bias, factor in scores.biases]
         bias = functools.reduce(functools.partial(compute, call, "AddV2"), terms)
         if mask := _mask(call, scores.conditions):
-            bias = compute(call, "SelectV2", mask, bias, -math.inf)
+            bias = _blocked_outside(call, mask, bias)
         return DotProductAttention(bias=bias)
 
     causal, others = False, []
@@ -270,15 +270,27 @@ def _mask(call: Call, conditions: list[Condition]) -> Value | None:
     return mask
 
 
+def _blocked_outside(call: Call, mask: Value, bias: Value) -> Value:
+    if mask.constant is None or bias.constant is None:
+        return compute(call, "SelectV2", mask, bias, -math.inf)
+    return _constant(np.where(mask.constant, bias.constant, np.float32(-np.inf)), "bias")
+
+
 def _negated(call: Call, mask: Value) -> Value:
     if mask.constant is None:
         return compute(call, "LogicalNot", mask, dtype="bool")
-    negated = Value.of(~mask.constant)
-    negated.name = "allowed"
-    return negated
+    return _constant(~mask.constant, "allowed")
+
+
+def _constant(array: np.ndarray, name: str) -> Value:
+    value = Value.of(array)
+    value.name = name
+    return value
 
 
 def _scaled(call: Call, bias: Value, factor: float) -> Value:
     if factor == 1:
         return bias
+    if bias.constant is not None:
+        return _constant(bias.constant * np.float32(factor), "bias")
     return compute(call, "Neg", bias) if factor == -1 else compute(call, "Mul", bias, factor)

@@ -46,7 +46,7 @@ class Surroundings:
         found = [self.node.inputs[0]]
         for value in found:
             node = self.maker(value)
-            is_formula = node and isinstance(node.op, Elementwise | Activation | Reduce)
+            is_formula = node and isinstance(node.op, Elementwise | Activation | Reduce | Index)
             if node and is_formula and len(found) < MAX_NEIGHBOURS:
                 found += [x for x in dict.fromkeys(node.inputs) if x not in found]
         return [value for value in reversed(found) if value.constant is None]

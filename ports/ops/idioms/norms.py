@@ -1,5 +1,6 @@
 """Layer and RMS normalisation that are written out, around a square root."""
 
+import dataclasses
 import math
 
 from ports.graph.core import Node, Value, Weight
@@ -14,6 +15,7 @@ from ports.ops.idioms.matching import (
     varies_along,
 )
 from ports.ops.idioms.polynomials import Expansion, NotPolynomialError, Polynomial
+from ports.ops.indexing import ALL, Index
 from ports.ops.norm import LayerNorm
 from ports.ops.reduce import Reduce
 
@@ -38,6 +40,10 @@ class Statistics(Expansion):
         name = elementwise_name(node)
         if isinstance(node.op, Reduce):
             return self._reduced(node.op, node.inputs[0])
+        before = self.around.maker(node.inputs[0]) if node.inputs else None
+        if before and isinstance(before.op, Reduce) and _restores_axes(node, before.op):
+            self.steps.append(before)
+            return self._reduced(dataclasses.replace(before.op, keep=True), before.inputs[0])
         if name == "StopGradient" and self.expand(node.inputs[0]).equals(MEAN):
             return DETACHED_MEAN
         is_floor = name == "Maximum" and number(node.inputs[1]) == 0
@@ -70,6 +76,12 @@ class Statistics(Expansion):
             case "var":
                 return _mean(inner**2) - _mean(inner) ** 2
         raise NotPolynomialError
+
+
+def _restores_axes(node: Node, reduction: Reduce) -> bool:
+    """As in `x.mean(-1).unsqueeze(-1)`."""
+    items = tuple(None if axis in reduction.axes else ALL for axis in range(node.outputs[0].rank))
+    return not reduction.keep and node.op == Index(items)
 
 
 def _mean(polynomial: Polynomial) -> Polynomial:
