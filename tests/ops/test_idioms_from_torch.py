@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ports.conversion import stages
+from ports.conversion import reading
 from ports.graph.core import Graph
 from ports.ops.idioms import recognise_idioms
 from tests.conversion.to_keras.porting import Net, check
@@ -27,7 +27,7 @@ def port(model, *shapes, arrays=None):
         recognise_idioms(graph)
         graphs.append(graph)
 
-    with mock.patch.object(stages, "recognise_idioms", recognise):
+    with mock.patch.object(reading, "recognise_idioms", recognise):
         ported = check(model, *shapes, arrays=arrays)
     assert {finding.cause for finding in ported.report.findings} <= {"initializer"}
     assert ported.report.gradient_error is not None
