@@ -42,22 +42,31 @@ class DotProductAttention(Op):
         rate = tree.Conditional(
             tree.expression(self.dropout), tree.SELF.attribute("training"), tree.expression(0.0)
         )
-        dropout = omit_if_default(rate if self.dropout else 0.0, 0.0)
-        code = tree.call(self._torch_function(), *operands, dropout_p=dropout, **self.options)
-        emitter.give(code)
+        dropout = rate if self.dropout else 0.0
+        if self._mask_needs_helper():
+            options = {"causal": self.causal, "zero_masked": False, "dropout": dropout}
+            scale = self.options["scale"]
+            emitter.give(tree.call("fused_attention", *operands, **options, scale=scale))
+            return
+        function = "F.scaled_dot_product_attention"
+        if self._bias_needs_helper():
+            function = "biased_attention"
+        dropout_p = omit_if_default(dropout, 0.0)
+        emitter.give(tree.call(function, *operands, dropout_p=dropout_p, **self.options))
 
-    def _torch_function(self) -> str:
-        """PyTorch's own, unless a query may be left with no key, or there are two masks."""
-        if self.mask:
-            fixed = self.mask.constant
-            may_block = fixed is None or not fixed.any(-1).all()
-            if self.causal or (self.averages_blocked and may_block):
-                return "masked_attention"
-        if self.bias:
-            fixed = self.bias.constant
-            if fixed is None or fixed.max(-1).min() <= LOWEST_SAFE_BIAS:
-                return "biased_attention"
-        return "F.scaled_dot_product_attention"
+    def _mask_needs_helper(self) -> bool:
+        """PyTorch's function takes one mask, and gives zeros to a query that has no keys."""
+        if self.mask is None:
+            return False
+        fixed = self.mask.constant
+        may_block = fixed is None or not fixed.any(-1).all()
+        return self.causal or (self.averages_blocked and may_block)
+
+    def _bias_needs_helper(self) -> bool:
+        if self.bias is None:
+            return False
+        fixed = self.bias.constant
+        return fixed is None or bool(fixed.max(-1).min() <= LOWEST_SAFE_BIAS)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         if emitter.x.rank == 4:

@@ -112,7 +112,7 @@ def test_masked_attention_has_the_gradient_of_a_row_that_is_all_padding():
     x, mask = noise(3, 7, 6), (np.arange(7) < np.array([[0], [3], [7]])).astype(np.int32)
     model = model_of(lambda *given: Custom(added)(*given) + Custom(fused)(*given), x, mask)
     ported = port(model, x, mask)
-    assert ported.code.count("biased_attention(") == ported.code.count("masked_attention(") == 2
+    assert ported.code.count("biased_attention(") == ported.code.count("fused_attention(") == 2
 
     ours, theirs = torch.tensor(x, requires_grad=True), tf.constant(x)
     ported.model(ours, torch.tensor(mask)).square().sum().backward()
@@ -145,7 +145,7 @@ def test_a_masked_softmax_layer_gives_zeros_to_a_row_that_is_all_padding():
 
     x, mask = noise(3, 7, 6), (np.arange(7) < np.array([[0], [3], [7]])).astype(np.int32)
     ported = port(model_of(attend, x, mask), x, mask)
-    assert "dropout_p=0.25 if self.training else 0.0" in ported.code
+    assert "dropout=0.25 if self.training else 0.0" in ported.code
 
 
 def test_bare_and_tied_tables_are_embeddings():

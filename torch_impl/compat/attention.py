@@ -45,6 +45,21 @@ def fused_attention(
     return result * attends if zero_masked else result
 
 
+def biased_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bias: torch.Tensor,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+) -> torch.Tensor:
+    """The fused kernel gives wrong gradients where a bias such as -1e9 covers all keys."""
+    if not torch.compiler.is_compiling() and (bias.amax(-1) > -100).all():
+        return F.scaled_dot_product_attention(query, key, value, bias, dropout_p, scale=scale)
+    scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
+    return F.dropout((scores + bias).softmax(-1), dropout_p) @ value
+
+
 class MultiHeadAttention(nn.Module):
     """Unlike in `nn.MultiheadAttention`, the size of a head is free."""
 
