@@ -16,7 +16,7 @@ from ports.errors import Defect, MismatchError, ModelError, PortsError
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.host import RECURSION_LIMIT
-from ports.frameworks.process import prepare, use_huge_pages, use_onednn, without_extras
+from ports.frameworks.process import prepare, use_onednn, without_extras
 
 Arguments = TypeVarTuple("Arguments")
 Answer = TypeVar("Answer")
@@ -108,7 +108,6 @@ def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a registered port may print
     prepare()
-    use_huge_pages()
     use_onednn(False)
     sys.setrecursionlimit(RECURSION_LIMIT)
     server = Server(Framework(sys.argv[1]))

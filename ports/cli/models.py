@@ -22,7 +22,7 @@ from ports.cli.flags import (
 from ports.cli.records import with_records
 from ports.errors import PortsError
 from ports.files import new_file
-from ports.frameworks.process import silenced, use_huge_pages, use_onednn
+from ports.frameworks.process import silenced, use_onednn
 from ports.report.terminal import say
 
 if TYPE_CHECKING:
@@ -44,7 +44,6 @@ def convert(
     force: Force = False,
 ) -> None:
     """Write a model as source of the other framework, and verify it."""
-    use_huge_pages()
     use_onednn(False)
     options = opening.keywords() | asdict(setup)
     from ports import conversion
@@ -68,7 +67,6 @@ def export(
     force: Force = False,
 ) -> None:
     """Export a model or a run to ONNX, and check the file."""
-    use_huge_pages()
     use_onednn(False)
     options = opening.keywords()
     from ports.conversion.export import export_onnx
@@ -131,7 +129,6 @@ def compare(
     force: Force = False,
 ) -> None:
     """Say where and why a hand-written port differs."""
-    use_huge_pages()
     use_onednn(False)
     options = opening.keywords() | asdict(setup)
     from ports import comparison
@@ -156,7 +153,6 @@ def transfer(
     force: Force = False,
 ) -> None:
     """Fill a hand-written model with its twin's weights, and compare the two."""
-    use_huge_pages()
     use_onednn(False)
     options = opening.keywords()
     from ports.comparison.transfer import transfer_weights

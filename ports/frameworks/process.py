@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import gc
-import mmap
 import os
 import platform
 import sys
@@ -12,9 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
-DEFAULT_MMAP_MAX = 65536
-HEAP_BYTES = 1900 << 20  # of addresses: memory is taken only as it is used
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 KERAS_EXTRAS = ("jax", "matplotlib", "pandas", "scipy", "sklearn")
 
 _owned = False
@@ -42,32 +39,6 @@ def prepare() -> None:
         # Python keeps a .pyc that a size limit cut short, and every later import of it fails.
         if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
             sys.dont_write_bytecode = True
-
-
-def use_huge_pages() -> None:
-    """For checking a model, whose tensors would else be faulted in 4 kB at a time.
-
-    This grows the heap, marks it for huge pages, and keeps it for later allocations.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return
-    import resource
-
-    if any(
-        resource.getrlimit(limit)[0] != resource.RLIM_INFINITY
-        for limit in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
-    ):
-        return  # unused addresses would count against it
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype = ctypes.c_void_p
-    libc.mallopt(M_TRIM_THRESHOLD, HEAP_BYTES + (100 << 20))
-    libc.mallopt(M_MMAP_MAX, 0)  # so that the block comes from the heap
-    block = libc.malloc(ctypes.c_size_t(HEAP_BYTES))
-    libc.mallopt(M_MMAP_MAX, DEFAULT_MMAP_MAX)
-    if block:
-        page = ctypes.c_void_p(block - block % mmap.PAGESIZE)
-        libc.madvise(page, ctypes.c_size_t(HEAP_BYTES), mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(block))
 
 
 def prefer_keras_2() -> None:
