@@ -8,7 +8,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -147,13 +147,7 @@ def _build(
         if saved.major == 2 and "module" not in screened.config:
             return keras.models.model_from_json(text, custom)
         return keras.saving.deserialize_keras_object(screened.config, custom, safe_mode=not trust)
-    with ExitStack() as stack:
-        if saved.major == 3:
-            from ports.frameworks.keras.saving import with_working_cache
-
-            stack.enter_context(with_working_cache())
-        config = text if screened.edited else None
-        staged = stack.enter_context(_staged(saved.path, f".{saved.form}", config))
+    with _staged(saved.path, f".{saved.form}", text if screened.edited else None) as staged:
         return keras.models.load_model(str(staged), custom, compile=False, safe_mode=not trust)
 
 

@@ -14,7 +14,6 @@ from tensorflow.python.framework import op_callbacks
 from ports.errors import our_code, users_code
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.listener import listening
-from ports.frameworks.keras.saving import with_working_cache
 from ports.frameworks.keras.write import STAGED_WEIGHTS
 from ports.frameworks.loaded import Expected, LoadedPort, Recorder, Result, execute
 from ports.frameworks.structures import flatten
@@ -30,11 +29,10 @@ def build(folder: Path, arguments: dict[str, Any], weights: Mapping[str, np.ndar
 
 
 def load(folder: Path) -> LoadedPort:
-    with with_working_cache():
-        with np.load(folder.parent / STAGED_WEIGHTS) as staged:
-            build(folder, {}, staged).model.save(folder / "model.keras")
-        with users_code():
-            return LoadedPort(folder, execute(folder / "model.py").load())
+    with np.load(folder.parent / STAGED_WEIGHTS) as staged:
+        build(folder, {}, staged).model.save(folder / "model.keras")
+    with users_code():
+        return LoadedPort(folder, execute(folder / "model.py").load())
 
 
 def outputs(port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]:
