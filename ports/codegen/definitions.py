@@ -1,6 +1,9 @@
 """What the classes and functions of both frameworks have in common, as code."""
 
 import functools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, TypeGuard
 
 from ports.codegen import tree
 from ports.codegen.names import Namespace
@@ -43,16 +46,20 @@ class Definition:
         ]
 
     @functools.cached_property
-    def kept_settings(self) -> dict[Setting, Expression]:
-        """The attributes for the parameters that a class needs after it is made."""
+    def kept_settings(self) -> dict[Expression, Expression]:
+        """The attributes for what a class needs of its parameters after it is made."""
         if not self.block.is_class:
             return {}
         codes = [*(step.value for step in self.template.steps), *self.template.shapes.values()]
-        used = {node.text for code in codes for node in code.walk() if isinstance(node, Setting)}
+        counts = Counter(node for code in codes for node in code.walk() if _is_formula(node))
+        repeated = [formula for formula, count in counts.items() if count > 1]
+        used = dict.fromkeys(part for code in codes for part in _kept_parts(code, repeated))
+        settings = (Setting(parameter.name) for parameter in self.template.parameters)
+        wanted: dict[Expression, str] = {each: each.text for each in settings if each in used}
+        wanted |= {formula: _formula_name(formula) for formula in repeated if formula in used}
         taken = {*self.templates.dialect.taken_attributes, *self.template.attributes.values()}
         namespace = Namespace(taken)
-        names = (parameter.name for parameter in self.template.parameters if parameter.name in used)
-        return {Setting(name): SELF.attribute(namespace.claim(name)) for name in names}
+        return {code: SELF.attribute(namespace.claim(name)) for code, name in wanted.items()}
 
     def constructor(self) -> list[tree.Statement]:
         """The statements that follow `super().__init__()`."""
@@ -81,7 +88,7 @@ class Definition:
         inputs = dict(zip(block.inputs, self.input_names, strict=True))
         has_locals = any(variable not in inputs for variable in block.names)
         follows_author = block.is_class and (block.is_module or has_locals)
-        body = Body(inputs, block.names, self.reserved, follows_author)
+        body = Body(inputs, block.names, block.specs, self.reserved, follows_author)
         return body.statements(lines, result or tree.one_or_tuple(block.outputs))
 
     def line(self, step: Step) -> Line:
@@ -108,8 +115,30 @@ class Definition:
         return turn, Loop(turn, items, carried(step, stack))
 
     def with_attributes(self, code: AnyCode) -> AnyCode:
-        return tree.substituted(code, self.kept_settings) if self.kept_settings else code
+        kept: dict[Any, Expression] = self.kept_settings
+        return tree.rewritten(code, kept.get) if kept else code
 
 
 def carried(step: Step, stack: Stack) -> tuple[Variable, ...]:
     return tuple(step.inputs[place] for place in stack.carried)
+
+
+def _is_formula(code: tree.Code) -> TypeGuard[tree.Operation]:
+    """Whether it computes with the constructor's parameters alone."""
+    kinds = {type(node) for node in code.walk()}
+    return {tree.Operation, Setting} <= kinds <= {tree.Operation, Setting, tree.Literal}
+
+
+def _kept_parts(code: tree.Code, formulas: list[tree.Operation]) -> Iterator[tree.Code]:
+    if isinstance(code, Setting) or code in formulas:
+        yield code
+    else:
+        for child in code.children:
+            yield from _kept_parts(child, formulas)
+
+
+def _formula_name(formula: tree.Operation) -> str:
+    last = formula.operands[-1]
+    if formula.operator == "//" and isinstance(last, Setting) and "head" in last.text:
+        return "head_dim"
+    return "scale" if isinstance(last, tree.Literal) and last.kind is float else "size"

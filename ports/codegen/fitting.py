@@ -10,6 +10,7 @@ from ports.codegen.tree import Expression, call, expression, operation
 
 Column = tuple[float, ...]  # a number for each row
 MAX_COST = 4  # a formula's cost is the count of its names and constants
+USUAL_STRIDES = (2, 4, 8, 16, 32)  # as in `(image_size // 16) ** 2`
 FLOAT32_DIGITS = 1e-6
 
 
@@ -36,15 +37,14 @@ class Fitter:
     def _costing(self, cost: int, wanted: Column) -> Iterator[Term]:
         for term in self._terms(cost - 1):
             yield from _with_a_constant(term, wanted)
+        for term in self._terms(cost - 2):
+            yield from _with_two_constants(term, wanted)
         plain = self._terms(cost)
         yield from plain
         if not all(isinstance(value, int) for value in wanted):
             yield from (root for term in plain for root in _roots(term))
-        for term in self._terms(cost - 2):
-            yield from _with_two_constants(term, wanted)
 
     def _terms(self, cost: int) -> list[Term]:
-        """Those without constants."""
         if cost == 1:
             return self._singles
         return self._pairs if cost == 2 else self._triples if cost == 3 else []
@@ -56,6 +56,9 @@ class Fitter:
     @functools.cached_property
     def _pairs(self) -> list[Term]:
         pairs = list(_combined(self.columns, self._singles))
+        for term, stride in itertools.product(self.columns, USUAL_STRIDES):
+            if all(isinstance(value, int) for value in term.values):
+                pairs.append(_applied(term, term.code // stride, stride.__rfloordiv__))
         return _distinct(itertools.chain(pairs, map(_squared, pairs)))
 
     @functools.cached_property
@@ -88,6 +91,8 @@ def _squared(term: Term) -> Term:
 
 def _combined(left: list[Term], right: list[Term]) -> Iterator[Term]:
     for a, b in itertools.product(left, right):
+        if a is b:
+            continue
         pairs = list(zip(a.values, b.values, strict=True))
         products = tuple(x * y for x, y in pairs)
         if all(isinstance(product, int) for product in products):
@@ -119,7 +124,7 @@ def _with_a_constant(term: Term, wanted: Column) -> Iterator[Term]:
                 ratio = float(f"{want / divisor:.7g}")
                 yield _applied(base, expression(ratio) * base.code, ratio.__mul__)
     elif isinstance(have, int):
-        if want % have == 0:
+        if want % have == 0 and want // have > 0:
             yield _applied(term, expression(want // have) * term.code, (want // have).__mul__)
         if (divisor := have // want) > 1:
             yield _applied(term, operation("//", term.code, divisor), divisor.__rfloordiv__)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ports.codegen import tree
 from ports.codegen.names import Namespace, identifier
 from ports.codegen.printer import printed
-from ports.codegen.program import Role
+from ports.codegen.program import Role, Spec
 from ports.codegen.tree import (
     Expression,
     Length,
@@ -50,6 +50,7 @@ class Body:
 
     inputs: dict[Variable, str]
     names: dict[Variable, str]  # that the source's author chose
+    specs: dict[Variable, Spec]
     reserved: set[str]
     follows_author: bool  # whose lines these are: nest what they did not name
 
@@ -159,7 +160,7 @@ class Naming:
     """Gives variables their names line by line. A name is free again after its last use."""
 
     def __init__(self, body: Body, lines: list[Line]) -> None:
-        self.wanted, self.lines = body.names, lines
+        self.wanted, self.specs, self.lines = body.names, body.specs, lines
         self.last_use = {
             v: index for index, line in enumerate(lines) for v in variables_in(line.value)
         }
@@ -223,11 +224,12 @@ class Naming:
     def _spare_names(self, variable: Variable, line: Line) -> Iterator[str]:
         used = [self.given[operand].text for operand in variables_in(line.value)]
         user = self.lines[self.last_use[variable]]
-        heirs = [self.wanted[heir] for heir in variables_in(user.target) if heir in self.wanted]
-        # On the way from one value of a name to its next, or to the start of a loop.
-        yield from (name for name in heirs if name in used or user.loop)
-        if "x" in self.input_names and "x" in used:  # and then a branch may keep x to the end
-            yield from (name for name in ("x", *heirs[:1]) if len(variables_in(user.value)) == 1)
+        for heir in filter(self.wanted.__contains__, variables_in(user.target)):
+            # It is on the way from one value of a name to its next, or is an early form of one.
+            is_alike = self.specs.get(variable, self.specs.get(heir)) == self.specs.get(heir)
+            is_all_it_takes = [*reads_values(user.value)] == [variable] or user.loop
+            if self.wanted[heir] in used or (is_alike and is_all_it_takes):
+                yield self.wanted[heir]
         yield from SHORT_NAMES
         yield from (name for name in used if name not in self.input_names)
 

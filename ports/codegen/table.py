@@ -24,6 +24,9 @@ OPERAND_NAMES = {"*": "scale", "/": "divisor", "+": "offset", "-": "offset", "**
 class UnfollowedError(Exception):
     """The code varies with the model's hyper-parameters in a way that no formula gives."""
 
+    def __init__(self, rows: Sequence[int] = ()) -> None:
+        self.rows = rows  # in which it differs from the first
+
 
 class UnlikeError(UnfollowedError):
     """The code takes other steps at other values of the hyper-parameters."""
@@ -135,8 +138,10 @@ class Table:
 
     def _parameter(self, column: Sequence[Code], name: str) -> Setting:
         values = tuple(code for code in column if isinstance(code, Expression))
-        if self.is_closed or len(values) < len(column) or any(map(tree.variables_in, values)):
-            raise UnfollowedError
+        if self.is_closed:
+            raise UnfollowedError([row for row, code in enumerate(column) if code != column[0]])
+        if len(values) < len(column) or any(map(tree.variables_in, values)):
+            raise UnlikeError
         if values not in self._added:
             if name == "size" and isinstance(values[0], tree.Tuple):
                 name = "shape"

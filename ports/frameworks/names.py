@@ -121,6 +121,8 @@ def add_module_calls(
                 call.arguments[name] = values[0]
         for record, name in names.local_names():
             for value in values_of(record):
+                while value not in used and value.node and value.node.op.only_relabels:
+                    value = value.node.inputs[0]  # it was merged with a later transpose
                 if value in used and value not in call.arguments.values():
                     call.local_names.setdefault(value, name)
         if not origin.layer:

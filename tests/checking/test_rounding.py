@@ -41,7 +41,12 @@ def test_each_layer_of_a_deep_model_is_judged_on_the_sources_input(make):
 
 
 def test_a_fault_that_the_piled_up_rounding_would_hide(monkeypatch):
-    monkeypatch.setitem(activation.FUNCTIONS, "softsign", "1.001 * F.softsign")
+    right = activation.Activation.code
+
+    def slightly_off(op, *arguments):
+        return right(op, *arguments) * 1.001 if op.name == "softsign" else right(op, *arguments)
+
+    monkeypatch.setattr(activation.Activation, "code", slightly_off)
     with pytest.raises(ports.MismatchError, match=f"first layer that differs is d{DEPTH - 1}"):
         convert(deep_keras())
 

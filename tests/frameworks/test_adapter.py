@@ -17,7 +17,7 @@ for framework, adapter in ADAPTERS.items():
     folder = pathlib.Path(framework)
     folder.mkdir()
     graph = Graph("net", [x], [y], nodes=[y.node], signature=signature_taking([x]))
-    adapter.write_port(graph, folder, keep_layout=False)
+    adapter.write_port(adapter.draft_port([graph], keep_layout=False), folder)
     assert (folder / "model.py").is_file()
 """
 

@@ -9,7 +9,7 @@ from tests.conversion.to_keras.porting import Net, check
 
 
 def rates(ported):
-    return sorted(layer.rate for layer in ported.model.layers if hasattr(layer, "rate"))
+    return sorted(layer.rate for layer in ported.model._flatten_layers() if hasattr(layer, "rate"))
 
 
 def attending(net, x):

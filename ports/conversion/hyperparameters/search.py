@@ -1,8 +1,6 @@
 """Finding the arguments that one piece of code can follow."""
 
-import dataclasses
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 
 from ports.codegen.table import UnfollowedError, UnlikeError
 from ports.conversion.hyperparameters.trial_values import (
@@ -31,6 +29,7 @@ class Search:
         self.ratios = SMALLER if weights > LARGE_MODEL else AROUND
         self.chooser = Chooser(self.usual, dict.fromkeys(self.usual, Range(self.ratios)))
         self.singles: dict[str, Variant] = {}  # in each, that argument alone differs
+        self.cleared: set[str] = set()  # of suspicion
         self.followed: list[str] = []
         self.variants: list[Variant] = []
 
@@ -46,8 +45,7 @@ class Search:
         self.chooser.ranges |= dict.fromkeys(tied, ranges[0])
         for name in tied:
             self._vary_alone(name, ranges)
-        # The largest first: the heads can vary more freely once the width does.
-        self._extend(sorted(self.singles, key=self.usual.__getitem__, reverse=True))
+        self._vary_together(list(self.singles))
 
     def draft(self, names: list[str], variants: list[Variant]) -> Draft:
         graphs = [self.maker.original.graph, *(variant.graph for variant in variants)]
@@ -62,41 +60,62 @@ class Search:
         for candidate in ranges:
             self.chooser.ranges[name] = candidate
             if variant := self.maker.variant(self.chooser.trials([name])[0]):
-                if self._takes_the_same_steps(name, variant):
+                if self._takes_the_same_steps(name, [variant]):
                     self.singles[name] = variant
                 return True
         return False
 
-    def _takes_the_same_steps(self, name: str, variant: Variant) -> bool:
+    def _takes_the_same_steps(self, name: str, variants: list[Variant]) -> bool:
         try:
-            self.draft([name], [variant])
+            self.draft([name], variants)
         except (PortsError, UnlikeError):
             return False
         except UnfollowedError:
             return True  # one variant is too few to show every formula
         return True
 
-    def _extend(self, names: list[str]) -> None:
-        """Try them all at once, which mostly works; and else each half."""
-        if not names:
-            return
-        together = [*self.followed, *names]
-        if joint := self._vary_together(together):
-            variants = [*(self.singles[name] for name in together), *joint]
-            with suppress(PortsError, UnfollowedError):
-                self.draft(together, variants)
-                self.followed, self.variants = together, variants
-                return
-        if len(names) > 1:
-            self._extend(names[: len(names) // 2])
-            self._extend(names[len(names) // 2 :])
+    def _vary_together(self, names: list[str]) -> None:
+        """Follow these, less each one that keeps the rest from being followed."""
+        while names:
+            singles, culprits = [self.singles[name] for name in names], list[str]()
+            for joint in self._joint_variants(names):
+                try:
+                    self.draft(names, singles + joint)
+                except UnfollowedError as error:
+                    # After the source's own row, each argument has the one in which it varies alone.
+                    culprits = [names[row - 1] for row in error.rows if row <= len(names)]
+                    if culprits:
+                        break
+                except PortsError:
+                    continue
+                else:
+                    self.followed, self.variants = names, singles + joint
+                    return
+            names.remove(
+                min(culprits, key=self.usual.__getitem__) if culprits else self._suspect(names)
+            )
 
-    def _vary_together(self, names: list[str]) -> list[Variant]:
-        ranges = self.chooser.ranges
-        cautious = {n: dataclasses.replace(ranges[n], tied=True, aligned=True) for n in ranges}
+    def _suspect(self, names: list[str]) -> str:
+        """Where no single variant shows the fault: the first that fails at more values of its own."""
+        for name in names:
+            if name not in self.cleared:
+                self.cleared.add(name)
+                if not any(
+                    self._takes_the_same_steps(name, joint)
+                    for joint in self._joint_variants([name])
+                ):
+                    return name
+        return names[-1]
+
+    def _joint_variants(self, names: list[str]) -> Iterator[list[Variant]]:
+        """At freely chosen values, and then at ones that are more like the source's."""
+        ratios = LARGER if self.ratios == AROUND else self.ratios
+        cautious = {
+            name: Range(LARGER if own.ratios == LARGER else ratios, tied=True, aligned=True)
+            for name, own in self.chooser.ranges.items()
+        }
         for chooser in (self.chooser, Chooser(self.usual, cautious)):
             made = (self.maker.variant(values) for values in chooser.trials(names)[1:])
             variants = [variant for variant in made if variant]
             if len(variants) == TRIALS - 1:
-                return variants
-        return []
+                yield variants

@@ -58,12 +58,20 @@ class Chooser:
         related = [
             size for size in integers.values() if _divides(size, value) or _divides(value, size)
         ]
+        # Two patches of an image stay two or more, even where they need not fit it exactly.
+        now = integers | trial
+        least = 2 * max(
+            (now[n] for n, size in integers.items() if _divides(size, value)), default=0
+        )
+        larger = (size for n, size in integers.items() if n not in varied and _divides(value, size))
+        most = min(larger, default=math.inf) / 2
 
         def drawbacks(size: int) -> tuple[float, ...]:
             misfits = sum(not _divides(size, multiple) for multiple in multiples)
             if not own.tied and varied == [name]:  # alone, it is to show that it has no ties
                 misfits = sum(_divides(size, n) or _divides(n, size) for n in related)
-            return size == value, misfits, size in taken, abs(size - aim)
+            is_too_close = not least <= size <= most
+            return size == value, misfits, is_too_close, size in taken, abs(size - aim)
 
         return min(range(first * step, (first + 2 * CANDIDATES) * step, step), key=drawbacks)
 

@@ -18,6 +18,8 @@ from ports.sources.constructor import Constructor
 from ports.sources.given import Given
 from ports.sources.reading import graph_of
 
+MAX_GROWTH, SMALL = 3, 256  # an argument grows at most that many times, or to that size
+
 
 @dataclass
 class Variant:
@@ -56,6 +58,8 @@ class Maker:
 
     def variant(self, values: Numbers) -> Variant | None:
         """None unless the source takes these values, and then runs."""
+        if any(value > max(MAX_GROWTH * self.usual[name], SMALL) for name, value in values.items()):
+            return None
         sizes = {int(self.usual[n]): int(values[n]) for n in values if n in self._input_sizes}
         return self._made(values, sizes)
 

@@ -39,6 +39,7 @@ from ports.ops.activation import Activation, PReLU
 from ports.ops.conv import Conv, ConvTranspose
 from ports.ops.dense import Dense, Flatten
 from ports.ops.elementwise import Elementwise
+from ports.ops.indexing import Index
 from ports.ops.noise import Noise
 from ports.ops.norm import Norm
 from ports.ops.pad import Pad
@@ -51,7 +52,7 @@ STAGED_WEIGHTS = "staged.npz"  # beside the folder, until `model.keras` is made 
 CHECK_SIZES = "CheckSizes"
 PLAIN_OPS = (
     Conv, ConvTranspose, Pool, AdaptivePool, Reduce, Resize, Pad, Norm, Activation, PReLU, Noise,
-    Dense, Flatten, Join,
+    Dense, Flatten, Join, Index,
 )  # fmt: skip
 
 

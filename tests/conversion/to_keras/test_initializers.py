@@ -116,7 +116,7 @@ def written(model, shape, folder):
         assumed = add_initializers(graph, model, constructor_of(opened))
         recognise_idioms(graph)
         (folder / "port").mkdir()
-        write.write(graph, folder / "port", keep_layout=False)
+        write.write(write.drafted([graph], keep_layout=False), folder / "port")
     return execute(folder / "port/model.py").build, graph, assumed
 
 
