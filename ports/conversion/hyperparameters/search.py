@@ -1,5 +1,6 @@
 """Finding the arguments that one piece of code can follow."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 
 from ports.codegen.table import UnfollowedError, UnlikeError
@@ -27,7 +28,9 @@ class Search:
         self.maker, self.drafter, self.usual = maker, drafter, maker.usual
         weights = sum(weight.array.size for weight in maker.original.graph.weights())
         self.ratios = SMALLER if weights > LARGE_MODEL else AROUND
-        self.chooser = Chooser(self.usual, dict.fromkeys(self.usual, Range(self.ratios)))
+        self.chooser = Chooser(
+            self.usual, dict.fromkeys(self.usual, Range(self.ratios)), maker.lengths
+        )
         self.singles: dict[str, Variant] = {}  # in each, that argument alone differs
         self.cleared: set[str] = set()  # of suspicion
         self.followed: list[str] = []
@@ -114,7 +117,7 @@ class Search:
             name: Range(LARGER if own.ratios == LARGER else ratios, tied=True, aligned=True)
             for name, own in self.chooser.ranges.items()
         }
-        for chooser in (self.chooser, Chooser(self.usual, cautious)):
+        for chooser in (self.chooser, dataclasses.replace(self.chooser, ranges=cautious)):
             made = (self.maker.variant(values) for values in chooser.trials(names)[1:])
             variants = [variant for variant in made if variant]
             if len(variants) == TRIALS - 1:

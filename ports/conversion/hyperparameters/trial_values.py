@@ -26,6 +26,7 @@ class Range:
 class Chooser:
     usual: Numbers
     ranges: dict[str, Range]
+    avoided: set[int]  # the lengths of the inputs' axes: equal sizes may take other steps
 
     def trials(self, varied: list[str]) -> list[Numbers]:
         """In each, every varied number differs from its usual value, and from the other numbers."""
@@ -38,7 +39,7 @@ class Chooser:
                     trial[name] = _other_float(value, ratio * (1 - len(trial) / 50))
                 else:
                     aim = value + 1 + turn if value < SMALL_COUNT else value * ratio
-                    taken = {*trial.values(), *(earlier[name] for earlier in found)}
+                    taken = {*self.avoided, *trial.values(), *(earlier[name] for earlier in found)}
                     trial[name] = self._integer(name, aim, trial, varied, taken)
             found.append(trial)
         return found

@@ -56,6 +56,11 @@ class Maker:
             if (type(value) is int and value >= 0) or (type(value) is float and 0 < value < np.inf)
         }
 
+    @property
+    def lengths(self) -> set[int]:
+        """Of the inputs' fixed axes."""
+        return {size for value in self.original.graph.inputs for size in value.shape if size}
+
     def variant(self, values: Numbers) -> Variant | None:
         """None unless the source takes these values, and then runs."""
         if any(value > max(MAX_GROWTH * self.usual[name], SMALL) for name, value in values.items()):
@@ -86,10 +91,9 @@ class Maker:
     @functools.cached_property
     def _input_sizes(self) -> set[str]:
         """The arguments that say how long an input's axis is, as `image_size` does."""
-        lengths = {size for value in self.original.graph.inputs for size in value.shape}
         found = set()
         for name, size in self.usual.items():
-            if isinstance(size, int) and size in lengths:
+            if isinstance(size, int) and size in self.lengths:
                 doubled: Numbers = {name: 2 * size}
                 if not self._made(doubled, {}) and self._made(doubled, {size: 2 * size}):
                     found.add(name)

@@ -13,6 +13,7 @@ from tensorflow.python.framework import op_callbacks
 
 from ports.errors import our_code, users_code
 from ports.frameworks.keras import layers
+from ports.frameworks.keras.construction import building_quickly
 from ports.frameworks.keras.listener import listening
 from ports.frameworks.keras.write import STAGED_WEIGHTS
 from ports.frameworks.loaded import Expected, LoadedPort, Recorder, Result, execute
@@ -20,7 +21,7 @@ from ports.frameworks.structures import flatten
 
 
 def build(folder: Path, arguments: dict[str, Any], weights: Mapping[str, np.ndarray]) -> LoadedPort:
-    with users_code():
+    with building_quickly(), users_code():  # `load` runs it as a user would
         model = execute(folder / "model.py").build(**arguments)
         by_name = {layer.name: layer for layer in model.layers}
         for name, keys in itertools.groupby(weights, lambda key: key.rpartition("/")[0]):
