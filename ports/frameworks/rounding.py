@@ -16,10 +16,10 @@ MAX_COUNT = 1 << 16  # whole numbers below this may be ids or counts, which noth
 SATURATING = """celu cos elu erf erfc expm gelu gru lstm mish selu sigmoid silu softplus swish tanh
     tanhshrink logsigmoid logsoftmax"""
 ROUNDING = f"""{SATURATING} activation add addcmul addmm attention average avg baddbmm bilinear bmm
-    conv cumsum dense div divide dot einsum exp iadd imul interpolate isub itruediv linear log
-    logsumexp matmul mean mm mul multiply norm normalization normalize pow power prod radd rescaling
-    resize resizing rmul rnn rsqrt rsub sampling similarity sin softmax sqrt square std sub subtract
-    sum tan truediv var"""
+    conv cumprod cumsum dense div divide dot einsum exp iadd imul interpolate isub itruediv linear
+    log logsumexp matmul mean mm mul multiply norm normalization normalize pow power prod radd
+    rescaling resize resizing rmul rnn rsqrt rsub sampling similarity sin softmax sqrt square std
+    sub subtract sum tan truediv var"""
 
 LONG_SUMS = "mean norm normalization std sum var"
 SHORT_SUM = 32  # the root of a length up to which the last bits cover that

@@ -13,7 +13,7 @@ from ports.ops.dense import Einsum, MatMul
 from ports.ops.elementwise import Cast, Elementwise, Triangle
 from ports.ops.idioms.matching import elementwise_name, number
 from ports.ops.indexing import Gather, Index
-from ports.ops.reduce import Cumsum, Reduce
+from ports.ops.reduce import Cumprod, Cumsum, Reduce, Sort
 from ports.ops.shape import Join, Repeat, Reshape, Transpose
 from ports.ops.sizes import Arithmetic, Create, Length
 
@@ -22,8 +22,8 @@ OWN_INVERSE = ("LogicalNot", "Neg")
 OPPOSITES = {"Equal": "NotEqual", "NotEqual": "Equal"}
 # These give one result, and the same for the same inputs.
 PURE = (
-    Activation, Arithmetic, Cast, Create, Cumsum, Einsum, Elementwise, Gather, Index, Join, Length,
-    MatMul, Parameter, Reduce, Repeat, Reshape, Transpose, Triangle,
+    Activation, Arithmetic, Cast, Create, Cumprod, Cumsum, Einsum, Elementwise, Gather, Index, Join,
+    Length, MatMul, Parameter, Reduce, Repeat, Reshape, Sort, Transpose, Triangle,
 )  # fmt: skip
 
 

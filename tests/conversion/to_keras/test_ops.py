@@ -62,6 +62,11 @@ ROWS = {
         x.norm(dim=1), x.norm(1, 2), F.normalize(x), x.logsumexp(1), x.cumsum(1), x.prod(1),
         F.cosine_similarity(x, x + 1), (x > 1).any(1), F.local_response_norm(x, 3),
     ]),
+    "cumprod": (OPEN_IMAGE, lambda x: [x.cumprod(1), torch.cumprod(x.relu(), -1)]),
+    "sort": (OPEN_IMAGE, lambda x: [
+        x.sort(1).values, torch.sort(x)[0], *x.relu().sort(dim=1, descending=True, stable=True),
+        (x > 0).long().sort(2, descending=True).values,
+    ]),
     "open reductions": (OPEN_IMAGE, lambda x: [
         x.var((2, 3)), x.sum(3) / x.size(3), F.avg_pool2d(x, x.shape[2:]), x.flatten(2).mean(2),
     ]),

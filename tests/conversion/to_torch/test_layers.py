@@ -133,6 +133,8 @@ KERAS_OPS = {
     "slices": lambda x: [x[:, 1:-2:2, 3], x[..., ::-1], x[:, None, -1, 5:1:-2]],
     "reductions": lambda x: [ops.sum(x, (1, 3)), ops.min(x, 2, keepdims=True), ops.var(x, -1)],
     "products": lambda x: [ops.prod(x, (2, 3)), ops.cumsum(x, 1), ops.logsumexp(x, 1)],
+    "cumprod": lambda x: [ops.cumprod(x, 1), ops.cumprod(ops.relu(x), -1)],
+    "sort": lambda x: [ops.sort(x, 1), ops.sort(x), ops.argsort(ops.relu(x), 2)],
     "argmax": lambda x: ops.cast(ops.argmax(x, -1), "float32") + ops.norm(x, axis=-1),
     "axes": lambda x: ops.squeeze(ops.expand_dims(ops.transpose(x, (0, 2, 3, 1)), 2), 2),
     "joins": lambda x: [ops.stack([x, -x], 2), *ops.split(x, 2, -1), *ops.split(x, [2, 5], 1)],

@@ -238,7 +238,7 @@ class Cumulative(keras.layers.Layer):
         self.scale = self.add_weight(name="scale", shape=shape[-1:])
 
     def call(self, x):
-        return tf.math.cumprod(x**self.power, axis=1) * self.scale
+        return tf.math.cumprod(x**self.power, axis=1, reverse=True) * self.scale
 
 
 class CumulativePort(nn.Module):
@@ -251,14 +251,14 @@ class CumulativePort(nn.Module):
 
 
 def running_product(x):
-    return x.cumprod(1)
+    return x.flip(1).cumprod(1).flip(1)
 
 
 def test_a_registered_port(monkeypatch):
     def function(x):
         return Cumulative(2)(keras.layers.Conv2D(4, 1)(x))
 
-    with pytest.raises(ports.PortsError, match=r"\(Cumulative\).*Cumprod"):
+    with pytest.raises(ports.PortsError, match=r"\(Cumulative\).*runs backwards"):
         check(keras, function, (3, 5, 2))
     monkeypatch.setitem(REGISTERED, "Cumulative", None)
     ports.register(Cumulative, arguments=lambda layer: {"channels": 4, "power": layer.power})(
