@@ -117,7 +117,7 @@ class Templates:
     def _name_templates(self) -> None:
         taken = self.dialect.taken_names
         namespace, plainest = Namespace(taken, separator=""), dict[str, Block]()
-        by_size = sorted(self.inner, key=lambda template: len(template.block.members))
+        by_size = sorted(self.inner, key=lambda t: len(t.block.members) if t.block.is_module else 0)
         for template in (self.root, *by_size):
             block = template.block
             name = class_name(block.kind, "Model" if template is self.root else "Block")
