@@ -28,7 +28,8 @@ class Definition:
     @functools.cached_property
     def input_names(self) -> list[str]:
         block, namespace = self.block, Namespace(self.reserved)
-        chosen = {v: namespace.claim(block.names[v]) for v in block.inputs if v in block.names}
+        named = (v for v in block.inputs if block.names.get(v, "self") not in self.reserved)
+        chosen = {variable: namespace.claim(block.names[variable]) for variable in named}
         for variable in block.inputs:
             if variable not in chosen:
                 spec = block.specs.get(variable)

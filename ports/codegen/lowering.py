@@ -9,7 +9,7 @@ from ports.codegen.emitter import Emitter
 from ports.codegen.plan import Border, LayoutConflictError, Orders, Placement, Plan
 from ports.codegen.spans import CONTAINERS
 from ports.errors import PortsError
-from ports.graph.core import Graph, Node, Origin, Value
+from ports.graph.core import Graph, Node, Origin, Value, Weight
 
 
 def planned(graph: Graph, lower: Callable[[Plan], None]) -> Plan:
@@ -51,13 +51,17 @@ def emit(plan: Plan, nodes: Iterable[Node], emitter: type[Emitter]) -> None:
 
 
 def _entering_values(graph: Graph) -> dict[Origin, dict[Value, None]]:
-    """For each call of a module, the tensors from outside whose axes may be in some order."""
+    """For each call of a module with weights, the tensors from outside that have a layout."""
+    layers = (node for node in graph.nodes if any(isinstance(p, Weight) for p in node.op.parts()))
+    modules = {
+        scope for node in layers for scope in node.origin.scopes if scope.kind not in CONTAINERS
+    }
     found: dict[Origin, dict[Value, None]] = {}
     for node in graph.nodes:
         for value in node.uses:
             made_in = value.node.origin.scopes if value.node else ()
             for scope in node.origin.scopes if value.rank > 2 and value.constant is None else ():
-                if scope not in made_in and scope.kind not in CONTAINERS:
+                if scope in modules and scope not in made_in:
                     found.setdefault(scope, {})[value] = None
     return found
 

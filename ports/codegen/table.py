@@ -67,7 +67,7 @@ class Table:
                 if len({*column}) > 1 or is_closed:
                     self._settings[Setting(self._namespace.claim(identifier(name, "n")))] = column
         self._used: set[Code] = set()
-        self._added: dict[tuple[Expression, ...], Parameter] = {}
+        self._added: dict[tuple[Code, ...], Parameter] = {}
         self._fitter = Fitter(self._settings)
 
     @contextmanager
@@ -130,7 +130,8 @@ class Table:
             return first
         numbers: list[Any] = [c.value for c in column if isinstance(c, Literal) and c.is_number]
         if len(numbers) == len(column):
-            return self._fitter.fit(tuple(numbers))
+            added = self._added.get(tuple(column))
+            return Setting(added.name) if added else self._fitter.fit(tuple(numbers))
         if not (_is_data(first) and _have_one_shape(column)):
             return None
         items = [*map(self._formula, zip(*(code.children for code in column), strict=True))]

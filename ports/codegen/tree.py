@@ -58,6 +58,9 @@ def rewritten(code: AnyCode, change: Callable[[Code], Code | None]) -> AnyCode:
 class Expression(Code):
     __iter__ = None  # or Python would iterate by indexing, without end
 
+    def __neg__(self) -> "Expression":
+        return operation("-", self)
+
     def __add__(self, other: object) -> "Expression":
         return operation("+", self, other)
 

@@ -51,6 +51,7 @@ class Activation(Op):
     axis: int | None = None
 
     keeps_open_axes = True
+    is_pure = True
 
     def describe(self) -> str:
         options = []

@@ -20,6 +20,8 @@ Port = TypeVar("Port", bound=Callable[..., Any])
 class Parameter(Op):
     weight: Weight
 
+    is_pure = True
+
     def weights_by_role(self) -> dict[str, Weight | None]:
         return {"value": self.weight}
 

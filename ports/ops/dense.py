@@ -157,6 +157,8 @@ class Embedding(Op):
 
 @dataclass(frozen=True)
 class MatMul(Op):
+    is_pure = True
+
     def to_torch(self, emitter: Emitter) -> None:
         a, b = map(emitter.get, emitter.inputs)
         emitter.give(a @ b)
@@ -168,6 +170,8 @@ class MatMul(Op):
 @dataclass(frozen=True)
 class Einsum(Op):
     equation: str
+
+    is_pure = True
 
     def to_torch(self, emitter: Emitter) -> None:
         emitter.give(tree.call("torch.einsum", self.equation, *map(emitter.get, emitter.inputs)))

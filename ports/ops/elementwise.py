@@ -106,6 +106,8 @@ class Elementwise(Op):
 
     name: str
 
+    is_pure = True
+
     @property
     def makes_spare_result(self) -> bool:
         return self.name == "AddV2"
@@ -183,6 +185,7 @@ class Cast(Op):
     dtype: str
 
     keeps_open_axes = True
+    is_pure = True
 
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
@@ -199,6 +202,8 @@ class Cast(Op):
 class Triangle(Op):
     lower: int | None  # how many diagonals are kept on each side; None for all
     upper: int | None
+
+    is_pure = True
 
     def to_torch(self, emitter: Emitter) -> None:
         x = emitter.get(emitter.x)

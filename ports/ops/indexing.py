@@ -22,6 +22,8 @@ Item = Size | slice | None
 class Index(Op):
     items: tuple[Item, ...]  # one for each axis, and None for each new one
 
+    is_pure = True
+
     def to_torch(self, emitter: Emitter) -> None:
         if None in self.items:
             x, items, order = emitter.get(emitter.x), list(self.items), None
@@ -80,6 +82,8 @@ class Roll(Op):
 class Gather(Op):
     axis: int
     pointwise: bool = False  # with an index for each value of the result
+
+    is_pure = True
 
     def to_torch(self, emitter: Emitter) -> None:
         x, indices = map(emitter.get, emitter.inputs)

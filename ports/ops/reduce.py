@@ -25,6 +25,8 @@ class Reduce(Op):
     axes: tuple[int, ...]
     keep: bool
 
+    is_pure = True
+
     def describe(self) -> str:
         return "a global max" if self.method == "amax" else f"a global {self.method}"
 
@@ -60,6 +62,7 @@ class Cumsum(Op):
     reverse: bool
 
     keeps_open_axes = True
+    is_pure = True
 
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
@@ -80,6 +83,7 @@ class Cumprod(Op):
     axis: int
 
     keeps_open_axes = True
+    is_pure = True
 
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
@@ -99,6 +103,7 @@ class Sort(Op):
     indices: bool
 
     keeps_open_axes = True
+    is_pure = True
 
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)

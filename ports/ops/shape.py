@@ -26,6 +26,8 @@ from ports.ops.windows import ChannelOp
 class Reshape(Op):
     shape: tuple[Size, ...]
 
+    is_pure = True
+
     def to_torch(self, emitter: Emitter) -> None:
         before, after = _orders(emitter, emitter.x, emitter.outputs[0])
         shape = [emitter.size(self.shape[axis]) for axis in after] or [expression(())]
@@ -111,12 +113,15 @@ class Transpose(Op):
     to_keras = to_torch
 
     only_relabels = True
+    is_pure = True
 
 
 @dataclass(frozen=True)
 class Join(Op):
     axis: int
     stack: bool = False
+
+    is_pure = True
 
     def lowered(self, emitter: Emitter) -> tuple[list[Expression], int, Order | None]:
         order = None if self.stack else emitter.leading_order(emitter.inputs)
@@ -171,6 +176,8 @@ class Split(Op):
 class Repeat(Op):
     method: str  # repeat, by these counts; or expand, to these sizes
     amounts: tuple[Size, ...]
+
+    is_pure = True
 
     def to_torch(self, emitter: Emitter) -> None:
         same_rank = emitter.x.rank == len(self.amounts)

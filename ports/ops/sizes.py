@@ -28,6 +28,8 @@ STAND_IN = -(2**30)
 class Length(Op):
     axis: int
 
+    is_pure = True
+
     def to_torch(self, emitter: Emitter) -> None:
         # From the earliest tensor that has it, so that a function reads each size once.
         x = emitter.x
@@ -50,6 +52,8 @@ class Arithmetic(Op):
     sign: str
     operands: tuple[Size, Size]
 
+    is_pure = True
+
     def to_torch(self, emitter: Emitter) -> None:
         a, b = map(emitter.size, self.operands)
         emitter.give(
@@ -66,6 +70,8 @@ class Create(Op):
     function: str  # arange or full
     sizes: tuple[Size, ...]
     fill: Any = None
+
+    is_pure = True
 
     @property
     def title(self) -> str:

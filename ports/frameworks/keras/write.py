@@ -54,6 +54,7 @@ PLAIN_OPS = (
     Conv, ConvTranspose, Pool, AdaptivePool, Reduce, Resize, Pad, Norm, Activation, PReLU, Noise,
     Dense, Flatten, Join, Index,
 )  # fmt: skip
+MERGES = Elementwise("AddV2"), Elementwise("Mul")
 
 
 def write(draft: Draft, folder: Path) -> Port:
@@ -128,12 +129,14 @@ def _weights(layer: Member) -> Iterator[Tensor]:
 
 
 def _is_plain_cnn(graph: Graph) -> bool:
-    """Its modules only call stock layers, and add or join the results. They become functions, as in
-    `keras.applications`, and its file opens with Keras alone."""
+    """Whether its modules only call stock layers and merge the results.
+
+    They then become functions, as in `keras.applications`, and its file opens with Keras alone.
+    """
 
     def is_plain(node: Node) -> bool:
         takes_tensors = all(value.constant is None and value.rank for value in node.uses)
-        return takes_tensors and (isinstance(node.op, PLAIN_OPS) or node.op == Elementwise("AddV2"))
+        return takes_tensors and (isinstance(node.op, PLAIN_OPS) or node.op in MERGES)
 
     has_convolutions = any(isinstance(node.op, Conv | ConvTranspose) for node in graph.nodes)
     return has_convolutions and all(is_plain(node) for node in graph.nodes if node.origin.scopes)

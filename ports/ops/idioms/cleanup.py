@@ -6,25 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ports.graph.core import SIZE, Graph, Node, Value
-from ports.ops.activation import Activation
-from ports.ops.custom import Parameter
-from ports.ops.dense import Einsum, MatMul
-from ports.ops.elementwise import Cast, Elementwise, Triangle
+from ports.graph.core import SIZE, Graph, Node, Op, Value
+from ports.ops.elementwise import Cast, Elementwise
 from ports.ops.idioms.matching import elementwise_name, number
-from ports.ops.indexing import Gather, Index
-from ports.ops.reduce import Cumprod, Cumsum, Reduce, Sort
-from ports.ops.shape import Join, Repeat, Reshape, Transpose
-from ports.ops.sizes import Arithmetic, Create, Length
+from ports.ops.shape import Transpose
 
 IDEMPOTENT = ("LogicalAnd", "LogicalOr", "BitwiseAnd", "Maximum", "Minimum")
 OWN_INVERSE = ("LogicalNot", "Neg")
 OPPOSITES = {"Equal": "NotEqual", "NotEqual": "Equal"}
-# These give one result, and the same for the same inputs.
-PURE = (
-    Activation, Arithmetic, Cast, Create, Cumprod, Cumsum, Einsum, Elementwise, Gather, Index, Join,
-    Length, MatMul, Parameter, Reduce, Repeat, Reshape, Sort, Transpose, Triangle,
-)  # fmt: skip
 
 
 def drop_idle_steps(graph: Graph) -> None:
@@ -36,7 +25,7 @@ def drop_repeated_steps(graph: Graph) -> None:
     earlier: dict[Hashable, Value] = {}
 
     def first_result(node: Node) -> Value | None:
-        if not isinstance(node.op, PURE) or node.outputs[0] in graph.outputs:
+        if not node.op.is_pure or node.outputs[0] in graph.outputs:
             return _simplified(node)
         place = node.origin.scopes, node.origin.layer
         key = place, _key(node.op), _key(node.inputs), node.outputs[0].dtype
@@ -92,7 +81,7 @@ def _key(item: Any) -> Hashable:
     if isinstance(item, Value):
         array = item.constant
         return item if array is None else (array.shape, array.dtype, array.tobytes())
-    if isinstance(item, PURE):
+    if isinstance(item, Op) and item.is_pure:
         return type(item).__name__, _key(tuple(vars(item).values()))
     if isinstance(item, slice):
         return "slice", _key((item.start, item.stop, item.step))
