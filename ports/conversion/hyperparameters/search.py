@@ -85,7 +85,7 @@ class Search:
                 try:
                     self.draft(names, singles + joint)
                 except UnfollowedError as error:
-                    # After the source's own row, each argument has the one in which it varies alone.
+                    # After the source's row, each argument has one in which it varies alone.
                     culprits = [names[row - 1] for row in error.rows if row <= len(names)]
                     if culprits:
                         break
@@ -99,7 +99,7 @@ class Search:
             )
 
     def _suspect(self, names: list[str]) -> str:
-        """Where no single variant shows the fault: the first that fails at more values of its own."""
+        """Where no variant shows whose fault it is: the first that fails at more values alone."""
         for name in names:
             if name not in self.cleared:
                 self.cleared.add(name)
