@@ -17,6 +17,7 @@ from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order
 from ports.frameworks.thresholds import Thresholds
 from ports.graph.signature import Shapes
+from ports.ops.branch import Branch
 from ports.sources.given import Given
 from ports.sources.sizes import BATCH_SIZES, refuse_large, shapes_to_try
 
@@ -59,6 +60,7 @@ class Cases:
     def __init__(self, source: Source, plan: Plan, given: Given) -> None:
         self.source, self.plan, self.graph, self.given = source, plan, plan.graph, given
         self.domains = inputs.domains(self.graph)
+        self.has_branches = any(isinstance(node.op, Branch) for node in self.graph.nodes)
         # Of the source, and of any other model that the caller watches.
         self.thresholds = Thresholds(lengths=set(self.graph.signature.thresholds))
         self._ordinary: list[Case] = []
@@ -105,7 +107,7 @@ class Cases:
             except ModelError as error:
                 failure = failure or str(error)
                 continue
-            if case.outputs and all(_is_usable(output) for output in case.outputs):
+            if case.outputs and all(is_usable(output) for output in case.outputs):
                 return case
             failure = "its outputs are empty or not finite"
         try:
@@ -204,11 +206,11 @@ class Cases:
         if not all(map(np.array_equal, arrays, plain.arrays)):
             with suppress(ModelError):  # what one model takes for padding, the source may reject
                 padded = self.run(arrays)
-                plain = padded if all(map(_is_usable, padded.outputs)) else plain
+                plain = padded if all(map(is_usable, padded.outputs)) else plain
         return [first, plain]
 
 
-def _is_usable(output: np.ndarray) -> bool:
+def is_usable(output: np.ndarray) -> bool:
     """Masking may leave infinities."""
     return bool(np.isfinite(output).any() and not np.isnan(output).any())
 

@@ -109,7 +109,7 @@ def find(source: Source, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> 
     found = Effects()
     if not _has_own_code(source):
         return found
-    norms = [node.op for node in graph.nodes if isinstance(node.op, BatchNorm)]
+    norms = [node.op for node in graph.all_nodes() if isinstance(node.op, BatchNorm)]
     locations = [weight.locations for op in norms for weight in (op.mean, op.variance)]
     # The port updates these too.
     statistics = {id(rehearsal.tensors[location.name]) for (location,) in locations}

@@ -34,7 +34,7 @@ class Observer:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.probes = plan, list[Probe]()
         self.cost, self.saw_nothing_left = 0, False
-        made = {value for node in plan.graph.nodes for value in node.outputs}
+        made = {value for node in plan.graph.all_nodes() for value in node.outputs}
         self._unseen = {value for value in made & plan.placements.keys() if value.dtype != SIZE}
 
     def __call__(self, key: CallKey, results: list[Any]) -> list[np.ndarray | None] | None:

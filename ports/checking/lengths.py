@@ -59,7 +59,7 @@ class Lengths:
         return [threshold, threshold + 1 + threshold // 4] if threshold > 1 else []
 
     def _lengths(self) -> Iterator[int]:
-        steps_one_by_one = any(isinstance(node.op, Recurrent) for node in self.graph.nodes)
+        steps_one_by_one = any(isinstance(node.op, Recurrent) for node in self.graph.all_nodes())
         if self.is_sequence:
             yield from SHORT
         limits = sorted(self.limits - self.cuts) if self.is_sequence else []
@@ -85,7 +85,7 @@ class Lengths:
         growth = max(math.prod(shape) / math.prod(usual[1:]) for shape, usual in pairs)
         attends = any(
             isinstance(node.op, Attending) or node.outputs[0].shape[1:].count(None) > 1
-            for node in self.graph.nodes
+            for node in self.graph.all_nodes()
         )
         too_long = attends and self.is_sequence and length > MAX_ATTENDED_LENGTH
         return growth * self.row_cost <= cost and not too_long

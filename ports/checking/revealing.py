@@ -89,7 +89,9 @@ class Revealing:
 
     def _accepted(self, groups: Groups) -> Iterator[Case]:
         """One case of all these rows or, if the source rejects that, one of each that it takes."""
-        if case := groups and self._joined(groups):
+        # In one batch, the most extreme rows would choose the side of a branch for all.
+        keeps_apart = self.cases.has_branches and len(groups) > 1
+        if groups and not keeps_apart and (case := self._joined(groups)):
             yield case
         elif len(groups) > 1:
             for about, arrays in groups.items():

@@ -12,6 +12,7 @@ from ports.frameworks.thresholds import Thresholds
 
 SCALES = (30.0, 1e-3)
 MORE_SCALES = (5.0, 200.0, 1e3, 0.05)
+MILD_SCALES = (1.0, 3.0, 0.3, 10.0, 0.1)
 # Limits outside this range stand for zero or infinity, as in `log(x + 1e-12)` and in masks.
 SMALLEST_LIMIT, LARGEST_LIMIT = 1e-6, 1e8
 MAX_MARKERS = 6
@@ -49,6 +50,14 @@ class Variations:
         yield Variation("of both signs", self._of_both_signs, essential=False)
         if 0 not in self.thresholds.markers:  # a row that is all padding means nothing
             yield Variation("of zeros", self._zeros, essential=False)
+
+    def shifts(self) -> Iterator[Variation]:
+        """They move a whole batch's mean, size and extremes, which a branch may go by."""
+        for scale in MILD_SCALES:
+            about = f"{scale:g} times the usual size"
+            yield Variation(about, functools.partial(self._scaled, scale))
+            yield Variation(f"{about}, all positive", functools.partial(self._of_one_sign, scale))
+            yield Variation(f"{about}, all negative", functools.partial(self._of_one_sign, -scale))
 
     def paddings(self) -> Iterator[Variation]:
         for marker in self._markers():
@@ -96,6 +105,11 @@ class Variations:
         if array.dtype.kind in "iu" and array.max() <= 1:  # made up, with nothing to go by
             return self._instead(array, domain, scale * self.random.random(array.shape))
         return self._instead(array, domain, scale * array.astype(np.float64))
+
+    def _of_one_sign(self, scale: float, array: np.ndarray, domain: Domain) -> np.ndarray:
+        if not self._is_quantity(array, domain):
+            return array
+        return self._instead(array, domain, scale * np.abs(array, dtype=np.float64))
 
     def _of_both_signs(self, array: np.ndarray, domain: Domain) -> np.ndarray:
         if not self._is_quantity(array, domain) or array.min() < 0:

@@ -1,10 +1,12 @@
 """What the worker's process can be asked to do with a written port."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from ports.checking.coverage import Side, sides_taken
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.learner import Learner
@@ -38,7 +40,22 @@ class WrittenPort:
     def run(self, arrays: Arrays, expected: list[Expected]) -> Result:
         return self._functions.run(self._port, arrays, expected)
 
+    def sides(
+        self, classes: list[str], method: Callable[..., object], arguments: tuple[object, ...]
+    ) -> set[Side]:
+        """Those that the branches of these classes take during another of these methods."""
+        with sides_taken(self._port.folder / "model.py", classes) as found:
+            method(self, *arguments)
+        return found
+
     # As a `Rehearsal`
+
+    def outputs_in_training(self, arrays: Arrays) -> Arrays:
+        rehearsal = self._adapter.port_rehearsal(self._port)
+        try:
+            return rehearsal.call(arrays, training=True)
+        finally:
+            rehearsal.state.restore()
 
     def backward(
         self, arrays: Arrays, cotangents: Cotangents, adjustments: tuple[Adjustment, ...]

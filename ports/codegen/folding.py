@@ -8,7 +8,7 @@ from ports.codegen import loops, spans, wrapping
 from ports.codegen.aliases import unaliased
 from ports.codegen.cuts import Cut, Cutter, identity
 from ports.codegen.plan import Plan
-from ports.codegen.program import Block, Member, Role, Step
+from ports.codegen.program import MEMBER, Block, Member, Role, Step
 from ports.codegen.spans import Span
 from ports.codegen.tree import variables_in
 
@@ -134,10 +134,16 @@ def _hoisted(cutter: Cutter, depth: int) -> list[Step]:
     cuts = [*map(cutter.cut, spans.scopes(cutter.steps, depth))]
     shared, changes = cutter.shared_members(cuts), dict[Span, list[Step]]()
     for cut in cuts:
-        out = [step for step in cut.block.steps if step.role is Role.BARE and step.member in shared]
+        out = [step for step in cut.block.steps if _names_a_tensor(step) and step.member in shared]
         inside = [step for step in cut.block.steps if step not in out]
         changes[cut.span] = [*(_in_scope(step, depth - 1) for step in out), *inside]
     return cutter.replaced(changes)
+
+
+def _names_a_tensor(step: Step) -> bool:
+    """And not a layer, for a region to call."""
+    is_layer = step.value == MEMBER and step.member is not None and not step.member.is_bare
+    return step.role is Role.BARE and not is_layer
 
 
 def _in_scope(step: Step, depth: int) -> Step:

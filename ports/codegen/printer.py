@@ -64,6 +64,8 @@ def _expression(code: tree.Expression | None) -> Any:
             return ast.DictComp(_expression(key), _expression(value), [loop])
         case tree.Conditional(chosen, condition, otherwise):
             return ast.IfExp(*map(_expression, (condition, chosen, otherwise)))
+        case tree.Choice(condition):  # only in messages, and to measure a line
+            return _expression(tree.Conditional(tree.Name("..."), condition, tree.Name("...")))
         case tree.FormattedString(parts):
             return ast.JoinedStr([*map(_formatted, parts)])
     raise TypeError(f"{type(code).__name__} has no text.")

@@ -30,7 +30,7 @@ class Role(enum.Enum):
     BLOCK = enum.auto()  # calls a folded block, or a stack of them
     MOVE = enum.auto()  # changes the order of axes
     PRELUDE = enum.auto()  # pads or flattens for the layer that follows
-    BARE = enum.auto()  # only names a parameter or a buffer
+    BARE = enum.auto()  # only names a parameter, a buffer, or a layer that a region calls
     HELPER = enum.auto()  # calls a function that reads its input's sizes
 
 
@@ -155,6 +155,11 @@ class Step:
         return variables_in(self.target)
 
     @functools.cached_property
+    def variables(self) -> list[Variable]:
+        """Each mention of one, within its suites too."""
+        return [node for node in self.value.walk() if isinstance(node, Variable)] + self.outputs
+
+    @functools.cached_property
     def form(self) -> str:
         """Equal for steps that differ only in their variables and their numbers."""
         return digest(form_of(self.target), form_of(self.value))
@@ -188,7 +193,7 @@ class Block(Member):
         places = {member: place for place, member in enumerate(self.members)}
         steps = []
         for step in self.steps:
-            variables = [numbers.setdefault(v, len(numbers)) for v in step.inputs + step.outputs]
+            variables = [numbers.setdefault(v, len(numbers)) for v in step.variables]
             steps.append((step.form, variables, step.member and places[step.member]))
         return digest(
             self.kind if self.is_module else "",

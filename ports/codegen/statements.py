@@ -1,14 +1,16 @@
 """From steps to the statements of a function: short steps are nested, and variables get names."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ports.codegen import tree
 from ports.codegen.names import Namespace, identifier
 from ports.codegen.printer import printed
 from ports.codegen.program import Role, Spec
 from ports.codegen.tree import (
+    Choice,
     Expression,
     Length,
     Name,
@@ -46,15 +48,19 @@ class Line:
 
 @dataclass
 class Body:
-    """The statements of one function."""
+    """The statements of one function, or of one side of a branch in it."""
 
     inputs: dict[Variable, str]
     names: dict[Variable, str]  # that the source's author chose
     specs: dict[Variable, Spec]
     reserved: set[str]
     follows_author: bool  # whose lines these are: nest what they did not name
+    kept: frozenset[Variable] = frozenset()  # the inputs that code after these statements needs
 
-    def statements(self, lines: list[Line], result: Expression) -> list[tree.Statement]:
+    def statements(
+        self, lines: list[Line], result: Expression, target: Expression | None = None
+    ) -> list[tree.Statement]:
+        """They return the result, or assign it to `target`."""
         self.names = {v: name for v, name in self.names.items() if name not in self.reserved}
         lines = self._with_named_lengths([*lines, Line(UNUSED, result)])
         *lines, last = self._nested(lines)
@@ -64,7 +70,12 @@ class Body:
         found = [
             item for index, line in enumerate(lines) for item in naming.statements(index, line)
         ]
-        return [*found, tree.Return(substituted(last.value, naming.given))]
+        if isinstance(last.value, Choice):
+            return [*found, *naming.branching(len(lines), last.value, target)]
+        result = substituted(last.value, naming.given)
+        if target is None:
+            return [*found, tree.Return(result)]
+        return [*found, *_assignments(target, result)]
 
     def _with_named_lengths(self, lines: list[Line]) -> list[Line]:
         """`batch, length = x.shape[:2]`, where a size is used twice or outlives its tensor."""
@@ -72,8 +83,9 @@ class Body:
         counts = Counter(node for _, node in uses if isinstance(node, Length))
         last_read = {v: index for index, line in enumerate(lines) for v in reads_values(line.value)}
         by_tensor: dict[Variable, dict[Length, Variable]] = {}
+        visible = {*self.inputs, *(v for line in lines for v in variables_in(line.target))}
         for index, node in uses:
-            if isinstance(node, Length):
+            if isinstance(node, Length) and visible.issuperset(variables_in(node)):
                 tensor = variables_in(node)[0]
                 if counts[node] > 1 or last_read.get(tensor, -1) < index:
                     by_tensor.setdefault(tensor, {}).setdefault(node, Variable())
@@ -109,7 +121,7 @@ class Body:
         for line in lines:
             for variable in dict.fromkeys(variables_in(line.value)):
                 inner = made.get(variable)
-                if not inner or inner.loop:
+                if not inner or inner.loop or isinstance(inner.value, Choice):
                     continue
                 is_free = inner.role is Role.BARE and not (
                     line.loop and variable in line.loop.carried
@@ -133,6 +145,8 @@ class Body:
         return self.names.get(line.target) if isinstance(line.target, Variable) else None
 
     def _reads_well(self, inner: Line, outer: Line, value: Expression) -> bool:
+        if isinstance(outer.value, Choice) and inner.target != outer.value.condition:
+            return False  # on one of the sides, the inner line would not always run
         if outer.loop or len(printed(value)) > WIDTH:
             return False
         name = self._name_of(inner)
@@ -156,14 +170,28 @@ class Body:
         return True
 
 
+def _assignments(target: Expression, value: Expression) -> list[tree.Assign]:
+    """One for each name that changes; or one for all, where a value needs an earlier name."""
+    pairs = [(target, value)]
+    if isinstance(target, tree.Tuple) and isinstance(value, tree.Tuple):
+        pairs = list(zip(target.items, value.items, strict=True))
+    found = [tree.Assign(name, item) for name, item in pairs if name not in (item, UNUSED)]
+    for first, later in itertools.combinations(found, 2):
+        if first.target in later.value.walk():
+            return [tree.Assign(target, value)]
+    return found
+
+
 class Naming:
     """Gives variables their names line by line. A name is free again after its last use."""
 
     def __init__(self, body: Body, lines: list[Line]) -> None:
         self.wanted, self.specs, self.lines = body.names, body.specs, lines
+        self.body = body
         self.last_use = {
             v: index for index, line in enumerate(lines) for v in variables_in(line.value)
         }
+        self.last_use |= dict.fromkeys(body.kept, len(lines))
         self.given = {variable: Name(name) for variable, name in body.inputs.items()}
         self.holders = {name: variable for variable, name in body.inputs.items()}
         self.input_names = set(body.inputs.values())
@@ -177,6 +205,11 @@ class Naming:
 
     def statements(self, index: int, line: Line) -> Iterator[tree.Statement]:
         targets = variables_in(line.target)
+        if isinstance(line.value, Choice):
+            for variable in targets:
+                self._name(variable, index, line)
+            yield from self.branching(index, line.value, substituted(line.target, self.given))
+            return
         if not line.loop:
             value = substituted(line.value, self.given)
             for variable in targets:
@@ -198,6 +231,28 @@ class Naming:
             substituted(line.target, self.given), substituted(line.value, self.given | inside)
         )
         yield tree.For(line.loop.target, line.loop.iterable, (turn,))
+
+    def branching(self, index: int, choice: Choice, target: Expression | None) -> Iterator[tree.If]:
+        """Each side returns its result, or assigns it to `target`."""
+        results = variables_in(self.lines[index].target)
+        alive = {
+            variable: name.text
+            for variable, name in self.given.items()
+            if self.last_use.get(variable, -1) >= index and variable not in results
+        }
+        kept = frozenset(variable for variable in alive if self.last_use[variable] > index)
+
+        def side(suite: tree.Suite) -> tree.Body:
+            lines = [Line(line.target, line.value) for line in suite.body]
+            body = replace(self.body, inputs=alive, kept=kept)
+            return tuple(body.statements(lines, suite.result, target))
+
+        condition = substituted(choice.condition, self.given)
+        then, otherwise = side(choice.then), side(choice.otherwise)
+        if then:
+            yield tree.If(condition, then, otherwise)
+        elif otherwise:
+            yield tree.If(tree.operation("not", condition), otherwise)
 
     def _name(self, variable: Variable, index: int, line: Line) -> None:
         if variable not in self.last_use:

@@ -19,6 +19,7 @@ from ports.codegen.tree import AnyCode, Argument, Code, Expression, Literal, Nam
 # Such parameters come first, and are passed by position.
 SIZE_NAME = re.compile(r"^(?!kernel|pool).*(channels|features|filters|units|size|dim|shape)")
 OPERAND_NAMES = {"*": "scale", "/": "divisor", "+": "offset", "-": "offset", "**": "power"}
+OPERAND_NAMES |= dict.fromkeys(("<", "<=", ">", ">="), "threshold")
 
 
 class UnfollowedError(Exception):

@@ -264,6 +264,23 @@ class Assign(Statement):
 
 
 @dataclass(frozen=True)
+class Suite(Code):
+    """Assignments to variables that nothing else sees, and what they come to."""
+
+    body: tuple[Assign, ...]
+    result: Expression
+
+
+@dataclass(frozen=True)
+class Choice(Expression):
+    """The result of one of two suites. `statements` makes an `If` of it."""
+
+    condition: Expression
+    then: Suite
+    otherwise: Suite
+
+
+@dataclass(frozen=True)
 class Evaluate(Statement):
     value: Expression
 
@@ -411,8 +428,14 @@ def compact(values: tuple[Any, ...]) -> Any:
 
 
 def variables_in(code: Code) -> list[Variable]:
-    """In order, and once for each use."""
-    return [node for node in code.walk() if isinstance(node, Variable)]
+    """In order, and once for each use. Those that a suite in it assigns are left out."""
+    if isinstance(code, Variable):
+        return [code]
+    found = [variable for child in code.children for variable in variables_in(child)]
+    if isinstance(code, Suite):
+        own = {variable for line in code.body for variable in variables_in(line.target)}
+        return [variable for variable in found if variable not in own]
+    return found
 
 
 def reads_values(code: Code) -> Iterator[Variable]:

@@ -21,7 +21,7 @@ Tensors = dict[Any, np.ndarray]  # by weight, or by the place of an input or an 
 
 def _noted(graph: Graph, cause: Cause) -> list[Node]:
     layers = {note.layer for note in graph.notes if note.cause == cause}
-    return [node for node in graph.nodes if node.origin.name in layers]
+    return [node for node in graph.all_nodes() if node.origin.name in layers]
 
 
 def values_per_channel(norm: BatchNorm, x: Value, rows: int) -> int:

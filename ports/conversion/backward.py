@@ -12,7 +12,7 @@ import numpy as np
 
 from ports import tolerances
 from ports.checking import effects, gradients
-from ports.checking.cases import Cases
+from ports.checking.cases import Case, Cases
 from ports.checking.gradients import Gap
 from ports.checking.worker import Runner
 from ports.checking.written_port import WrittenPort
@@ -50,19 +50,22 @@ class Settled(Exception):
 
 
 class Checker:
-    """The port starts on its passes when this is made."""
+    """The port starts on its passes when this is made. `sides` take each side of its branches."""
 
-    def __init__(self, source: Source, port: Port, cases: Cases, runner: Runner) -> None:
+    def __init__(
+        self, source: Source, port: Port, cases: Cases, runner: Runner, sides: list[Case]
+    ) -> None:
         self.source, self.port, self.graph, self.runner = source, port, port.plan.graph, runner
         batches = trials.batches_for(port, cases)
         self.ordinary = trials.ordinary(batches)
+        self.ordinary += (trial for case in sides for trial in trials.ordinary([case]))
         self.at_zero = trials.with_a_row_of_zeros(port, batches[0])
         self.asked = [(trial, self._ask(trial)) for trial in (*self.ordinary, *self.at_zero)]
         self.framework, self.rehearsal = source.framework, effects.rehearsal_of(source)
         self.outcome = Outcome()
         self.layers = {  # the last layer to use each weight
             part: node.origin.name
-            for node in self.graph.nodes
+            for node in self.graph.all_nodes()
             for part in node.op.parts()
             if isinstance(part, Weight)
         }

@@ -12,7 +12,7 @@ from ports.conversion.reading import read
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.host import borrowed
-from ports.graph.core import Graph, Op, Value, Weight
+from ports.graph.core import Graph, Op, Region, Value, Weight
 from ports.sources.given import Given, InputShape
 
 
@@ -48,6 +48,8 @@ def _attributes(op: Op) -> Iterator[str]:
         value = getattr(op, field.name)
         if isinstance(value, Weight):
             yield f"{field.name}={list(value.array.shape)}"
+        elif isinstance(value, Region):
+            yield f"{field.name}=[{', '.join(type(node.op).__name__ for node in value.nodes)}]"
         elif value != field.default:
             yield f"{field.name}={value!r}"
 

@@ -42,7 +42,7 @@ def complete(graph: Graph, opened: sources.Opened, constructor: Constructor | No
 
 def _refuse_unsupported(graph: Graph, way_out: str) -> None:
     problems: dict[tuple[str, str], None] = {}
-    for node in graph.nodes:
+    for node in graph.all_nodes():
         if isinstance(node.op, Unsupported):
             name, kind, place = node.origin.name, node.origin.kind, node.origin.place
             problems[f"{name} ({', '.join(filter(None, (kind, place)))})", node.op.reason] = None

@@ -7,7 +7,7 @@ from pathlib import Path
 from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.worker import Runner
-from ports.conversion import backward, hyperparameters, training
+from ports.conversion import backward, branches, hyperparameters, training
 from ports.conversion.reading import read
 from ports.conversion.verify import Verifier
 from ports.errors import PortsError
@@ -41,16 +41,17 @@ def write_verified(
     port, source = writer.write_port(draft, target.draft), original.source
     runner.load(target.draft)
     cases = Cases(source, port.plan, given)
+    sides = branches.side_cases(port, cases, runner)
     # Both give the port its work at once, so that it does not wait while the source runs.
-    checker = backward.Checker(source, port, cases, runner)
+    checker = backward.Checker(source, port, cases, runner, sides.training)
     verifier = Verifier(source, port, cases, runner)
     in_training = checker.check()  # first, for the notes that it makes
-    report = verifier.verify()
+    report = verifier.verify(sides.inference)
     report.training_error = in_training.output_error
     report.gradient_error = in_training.gradient_error
     if variants:
-        hyperparameters.prove(port, variants[-1], runner)
+        report.not_compared += hyperparameters.prove(port, variants[-1], runner)
     hyperparameters.add_to_report(report, original, port, variants)
     training.carry(opened, parts, port, cases, runner, report)
-    report.not_compared += [*in_training.not_compared, *opened.not_compared]
+    report.not_compared += [*sides.not_compared, *in_training.not_compared, *opened.not_compared]
     return report

@@ -23,6 +23,10 @@ OBSTACLES = (
 )  # fmt: skip
 # Notes that the check has settled.
 CARRIED = (Cause.REGULARIZER, Cause.CONSTRAINT, Cause.MERGED_BIASES)
+IDLE_SIDE = (
+    "the model has a branch. For weights that the side taken does not use, Keras's optimizers step "
+    "on a gradient of zero, and PyTorch's take no step"
+)
 SPARSE_GRADIENTS = (
     "Keras's optimizer gets an embedding's gradient as one row for each id in the batch. Where ids "
     "repeat or are absent, it takes another step than PyTorch's, which gets their sum.",
@@ -41,6 +45,8 @@ def carry(
             return
         if note := next((note for note in graph.notes if note.cause in OBSTACLES), None):
             raise UnportableError(f"the port trains otherwise at {note.layer} ({note.cause})")
+        if cases.has_branches:
+            raise UnportableError(IDLE_SIDE)
         batches = cases.for_training()
         with adapter.read_setup(opened, source, graph, batches[0].arrays, parts) as teacher:
             ADAPTERS[opened.framework.other].write_setup(teacher.setup, port, folder)

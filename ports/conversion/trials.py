@@ -42,7 +42,7 @@ def batches_for(port: Port, cases: Cases) -> list[Case]:
 
 def _two_rows_suffice(cases: Cases) -> bool:
     """Whether the first two rows of the second case make a batch that shows as much as all."""
-    for node in cases.graph.nodes:
+    for node in cases.graph.all_nodes():
         # Two values are normalised to -1 and 1 whatever they are, so no gradient gets through.
         if isinstance(node.op, BatchNorm) and values_per_channel(node.op, node.inputs[0], 2) <= 2:
             return False
@@ -61,7 +61,8 @@ def ordinary(batches: list[Case]) -> list[Trial]:
 
 def with_a_row_of_zeros(port: Port, case: Case) -> list[Trial]:
     """None for a large model that has no step whose slope is infinite there."""
-    names = (node.op.name for node in port.plan.graph.nodes if isinstance(node.op, Elementwise))
+    nodes = port.plan.graph.all_nodes()
+    names = (node.op.name for node in nodes if isinstance(node.op, Elementwise))
     if port.trainable_parameters > LARGE_MODEL and set(names).isdisjoint(SINGULAR_AT_ZERO):
         return []
     arrays = [np.concatenate([np.zeros_like(x[:1]), x[1:]]) for x in case.arrays]

@@ -33,14 +33,22 @@ class Verifier:
         self.errors: dict[str, float] = {}  # by the source's layer
         self.ordinary = [(case, self._run(case, [])) for case in (cases[0], cases[1])]
 
-    def verify(self) -> Report:
-        """The report of a port that agrees. One that does not raises `MismatchError`."""
+    def verify(self, sides: list[Case]) -> Report:
+        """The report of a port that agrees. One that does not raises `MismatchError`.
+
+        `sides` take each side of its branches.
+        """
         further = self.judge.further_cases()
         first = [*itertools.islice(further, 1)]  # while the port works
         for case, answer in self.ordinary:
             result = answer.result()
             _check_counts(self.port, case, result)
             self.judge.count(case)
+            self.check_layers(case, result)
+            self.check_outputs(case, result.outputs)
+        for case in sides:
+            result = self._run(case, []).result()
+            self.judge.report.checked_rows += len(case.arrays[0])
             self.check_layers(case, result)
             self.check_outputs(case, result.outputs)
         answers = self.judge.answers(itertools.chain(first, further), self.outputs, PortRaisedError)

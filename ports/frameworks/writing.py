@@ -48,6 +48,7 @@ class Port:
     # The arguments of `build`, each with the source's value and then those of the variants.
     hyperparameters: dict[str, list[int | float]] = field(default_factory=dict)
     variant: PortVariant | None = None
+    classes: list[str] = field(default_factory=list)  # that were generated, as helpers are not
 
     @property
     def input_orders(self) -> list[Order]:
@@ -111,6 +112,7 @@ class Draft:
     def port(self, tensors_of: Callable[[Block], dict[str, Tensor]]) -> Port:
         """`tensors_of` gives a model's tensors, under the names that the port has for them."""
         root, port = self.templates.root, Port(self.plans[0])
+        port.classes = [template.name for template in (root, *self.templates.inner)]
         for name, tensor in tensors_of(root.block).items():
             port.keep(name, tensor)
         for place, parameter in enumerate(root.parameters):

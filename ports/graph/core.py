@@ -173,13 +173,19 @@ class Op:
         """A name for a layer that does only this."""
         return f"{type(self).__name__.lower()}_layer"
 
+    @property
+    def regions(self) -> list["Region"]:
+        return [item for item in vars(self).values() if isinstance(item, Region)]
+
     def parts(self) -> Iterator[Any]:
-        """Every attribute, with tuples and slices opened."""
+        """Every attribute, with tuples and slices opened. A region stands for what it uses."""
         pending = [getattr(self, item.name) for item in dataclasses.fields(self)]
         while pending:
             part = pending.pop()
             if isinstance(part, slice):
                 part = part.start, part.stop
+            if isinstance(part, Region):
+                part = *part.outer_values(), *weights_of(part.nodes)
             if isinstance(part, tuple):
                 pending.extend(part)
             else:
@@ -221,8 +227,48 @@ class Node:
 
     @property
     def uses(self) -> list[Value]:
-        """Its inputs, and the sizes and masks among its attributes."""
+        """Its inputs, the sizes and masks among its attributes, and what its regions take."""
         return [*self.inputs, *(part for part in self.op.parts() if isinstance(part, Value))]
+
+
+@dataclass(eq=False)
+class Region:
+    """Nodes that run only when the op that holds them says so.
+
+    They may use any value that was made before that op. Only `results` leave the region.
+    """
+
+    nodes: list[Node]
+    results: list[Value]
+
+    def outer_values(self) -> list[Value]:
+        made = {value for node in self.nodes for value in node.outputs}
+        used = [*(value for node in self.nodes for value in node.uses), *self.results]
+        return [value for value in dict.fromkeys(used) if value not in made]
+
+
+def walk(nodes: list[Node]) -> Iterator[Node]:
+    """Each node, followed by those in its regions."""
+    for node in nodes:
+        yield node
+        for region in node.op.regions:
+            yield from walk(region.nodes)
+
+
+def weights_of(nodes: list[Node]) -> list[Weight]:
+    parts = (part for node in nodes for part in node.op.parts())
+    return list(dict.fromkeys(part for part in parts if isinstance(part, Weight)))
+
+
+def _pruned(nodes: list[Node], results: list[Value]) -> list[Node]:
+    needed, kept = set(results), []
+    for node in reversed(nodes):
+        if needed.intersection(node.outputs):
+            for region in node.op.regions:
+                region.nodes = _pruned(region.nodes, region.results)
+            needed.update(node.uses)
+            kept.append(node)
+    return kept[::-1]
 
 
 @dataclass(frozen=True)
@@ -263,23 +309,23 @@ class Graph:
         pairs = zip(names, self.outputs, strict=True)
         self.signature.outputs = [TensorType(name, out.dtype, out.shape) for name, out in pairs]
 
+    def all_nodes(self) -> list[Node]:
+        """With those inside regions."""
+        return list(walk(self.nodes))
+
     def weights(self) -> list[Weight]:
-        parts = (part for node in self.nodes for part in node.op.parts())
-        return list(dict.fromkeys(part for part in parts if isinstance(part, Weight)))
+        return weights_of(self.nodes)
 
     def prune(self) -> None:
         """Drop the nodes that no output depends on."""
-        needed, kept = set(self.outputs), []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.outputs):
-                needed.update(node.uses)
-                kept.append(node)
-        self.nodes = kept[::-1]
+        self.nodes = _pruned(self.nodes, self.outputs)
 
     def consumers(self) -> dict[Value, list[Node]]:
+        """A node with regions is a consumer of their results, and of all that they take."""
         found: dict[Value, list[Node]] = {}
-        for node in self.nodes:
-            for value in node.uses:
+        for node in self.all_nodes():
+            results = [value for region in node.op.regions for value in region.results]
+            for value in node.uses + results:
                 found.setdefault(value, []).append(node)
         return found
 

@@ -5,6 +5,7 @@ from ports.ops import (
     arithmetic,
     attention,
     augmentation,
+    branch,
     conv,
     custom,
     dense,
@@ -24,5 +25,5 @@ from ports.ops import (
 
 FAMILIES = (
     *(conv, pool, dense, norm, activation, noise, recurrent, attention, resize, augmentation),
-    *(elementwise, arithmetic, reduce, shape, rearrange, pad, indexing, sizes, custom),
+    *(elementwise, arithmetic, reduce, shape, rearrange, pad, indexing, sizes, branch, custom),
 )

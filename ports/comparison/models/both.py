@@ -50,6 +50,7 @@ class BothModels:
         self.keras, given = self._open_keras(given)
         self.keras_graph = self._read_keras(given)
         self.cases = Cases(self.keras, Plan(self.keras_graph), given)
+        normal_form.close_branches(self.keras_graph)
         normal_form.normalise(self.keras_graph)
 
         self.torch = TorchSource(self.opened.torch.model, unknown_inputs(self.keras))

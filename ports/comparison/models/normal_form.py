@@ -5,11 +5,13 @@ import math
 
 import numpy as np
 
-from ports.graph.core import Graph, Node, Unsupported, Value, Weight
+from ports.graph.core import Graph, Node, Unsupported, Value, Weight, weights_of
 from ports.graph.orders import source_order
 from ports.ops.activation import Activation
 from ports.ops.attention import LOWEST, MultiHeadAttention
+from ports.ops.branch import Branch
 from ports.ops.conv import Conv, ConvTranspose
+from ports.ops.custom import Parameter
 from ports.ops.dense import Dense, Einsum, MatMul
 from ports.ops.elementwise import Elementwise, Triangle, compute
 from ports.ops.indexing import Flip, Index, with_new_axis
@@ -27,6 +29,20 @@ OPEN_LENGTH = 1 << 20  # stands in for the length of an open axis
 @dataclasses.dataclass(frozen=True)
 class QueryKeyValue(Join):
     """Attention's three projections, side by side."""
+
+
+def close_branches(graph: Graph) -> None:
+    """The comparer does not follow a branch. It sees only the weights and tensors that go in."""
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        if isinstance(node.op, Branch):
+            call = Call("", {}, {}, node.origin, graph=graph)
+            inputs = [value for value in node.uses if value.constant is None]
+            for weight in dict.fromkeys(part.root for part in weights_of([node])):
+                shape = weight.array.shape
+                inputs.append(call.add(Parameter(weight), shape=shape, dtype="float32"))
+            node.op, node.inputs = Unsupported("it branches on a tensor's value"), tuple(inputs)
+        graph.nodes.append(node)
 
 
 def normalise(graph: Graph) -> None:

@@ -6,16 +6,17 @@ Each argument first varies alone, which shows for certain what depends on it; th
 The written `build` is at last run at the values of the last variant, against the source.
 """
 
-from ports.checking.cases import Cases
+from ports.checking.cases import Case, Cases
 from ports.checking.judge import Judge
 from ports.checking.worker import Runner
 from ports.checking.written_port import WrittenPort
+from ports.conversion import branches
 from ports.conversion.hyperparameters.search import Drafter, Search
 from ports.conversion.hyperparameters.variants import Maker, Variant
 from ports.conversion.reading import Reading
 from ports.conversion.verify import output_views
 from ports.errors import MismatchError
-from ports.frameworks.writing import Draft, Port
+from ports.frameworks.writing import Draft, Port, PortVariant
 from ports.report.result import Hyperparameter, Report
 
 
@@ -28,18 +29,35 @@ def draft_with_arguments(original: Reading, draft: Drafter) -> tuple[Draft, list
     return search.draft(search.followed, search.variants), search.variants
 
 
-def prove(port: Port, variant: Variant, runner: Runner) -> None:
-    """Raise unless the written `build` gives the variant's outputs, when it has its weights."""
+def prove(port: Port, variant: Variant, runner: Runner) -> list[str]:
+    """Raise unless the written `build` gives the variant's outputs, when it has its weights.
+
+    Gives what could not be compared.
+    """
     built = port.variant
     assert built
     cases = Cases(variant.source, built.plan, variant.given)
-    arrays = [
-        x.transpose(end.order) for x, end in zip(cases[1].arrays, built.plan.inputs, strict=True)
+    _prove_on(cases[1], cases, built, runner)
+    if not cases.has_branches:
+        return []
+    found = branches.coverage_of(
+        port, cases, runner, WrittenPort.outputs_of_new, built.arguments, built.weights
+    )
+    for case in found.cases:
+        _prove_on(case, cases, built, runner)
+    return [
+        f"other arguments of `build` in {branches.describe(side, port)}, since no input was found "
+        "for that"
+        for side in found.missed
     ]
+
+
+def _prove_on(case: Case, cases: Cases, built: PortVariant, runner: Runner) -> None:
+    arrays = [x.transpose(end.order) for x, end in zip(case.arrays, built.plan.inputs, strict=True)]
     answer = runner.ask(WrittenPort.outputs_of_new, built.arguments, built.weights, arrays)
     outputs, judge = answer.result(), Judge(cases, Report(ok=True))
     for place, (output, view) in enumerate(zip(outputs, output_views(built.plan), strict=True)):
-        if found := judge.difference(cases[1], place, output, view):
+        if found := judge.difference(case, place, output, view):
             raise MismatchError(
                 "Verification failed, and nothing was written.",
                 f"With the arguments {built.arguments}, output {place} differs {found.words}.",

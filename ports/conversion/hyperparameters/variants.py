@@ -34,7 +34,7 @@ class Variant:
         """Raises `UnlikeError` where it cannot be read as the source was."""
         try:
             graph = graph_of(self.source, self.given)
-            if any(isinstance(node.op, Unsupported) for node in graph.nodes):
+            if any(isinstance(node.op, Unsupported) for node in graph.all_nodes()):
                 raise UnlikeError
             complete(graph, self.opened, self.constructor)
         except (PortsError, ModelError) as error:

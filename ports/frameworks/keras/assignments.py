@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
+from ports.frameworks.keras.branches import unique_name
 from ports.frameworks.keras.trace import Trace
 
 
@@ -28,7 +29,7 @@ def influential(trace: Trace) -> set[str]:
     pending = [end for end in ends if tf.is_symbolic_tensor(end)]
     found: set[str] = set()
     while pending:
-        if (tensor := pending.pop()).name not in found:
-            found.add(tensor.name)
+        if unique_name(tensor := pending.pop()) not in found:
+            found.add(unique_name(tensor))
             pending += tensor.op.inputs
     return found

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ports.frameworks.keras.branches import unique_name
 from ports.frameworks.keras.open_sizes import SIGNS, Decision, OpenSize
 from ports.graph.core import Graph, Node, Note, Origin, Value
 from ports.graph.formulas import UNKNOWN, Formula
@@ -37,13 +38,13 @@ class Conditions:
                 require(self.graph, condition)
 
     def from_assertion(self, op: tf.Operation, origin: Origin) -> None:
-        value, place = self.values.get(op.inputs[0].name), origin.name
+        value, place = self.values.get(unique_name(op.inputs[0])), origin.name
         while value and value.node and isinstance(value.node.op, Reduce | Index):
             value = value.node.inputs[0]
         if value and value.constant is not None:
             return
         match value and value.node:
-            case Node(Elementwise(name), operands) if name in RELATIONS:
+            case Node(Elementwise(name), operands) if name in RELATIONS and op.graph is self.traced:
                 a, b = map(self.lengths.of_size, operands)
                 if a.is_known and b.is_known:
                     return require(self.graph, _compared(a, RELATIONS[name], b, place))
@@ -54,7 +55,7 @@ class Conditions:
 
     def from_nodes(self) -> None:
         """Keras resizes an image that is smaller than the crop, and the port does not."""
-        for node in self.graph.nodes:
+        for node in self.graph.all_nodes():
             if isinstance(node.op, CenterCrop):
                 for axis, size in enumerate(node.outputs[0].shape):
                     if size and node.inputs[0].shape[axis] is None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import tensorflow as tf
 from ports.errors import ModelError, PortsError, explained
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.assignments import assigned, influential
+from ports.frameworks.keras.branches import is_assertion, is_side, sides_of, unique_name
 from ports.frameworks.keras.conditions import Conditions
 from ports.frameworks.keras.names import SLICES_AND_CASTS, constant_name, tensors_of
 from ports.frameworks.keras.open_sizes import LIBRARIES, Watcher
@@ -22,7 +23,7 @@ from ports.frameworks.keras.weights import Weights
 from ports.frameworks.names import add_module_calls
 from ports.frameworks.raising import is_deliberate
 from ports.frameworks.structures import flatten, output_keys
-from ports.graph.core import Graph, Node, Note, Origin, Unsupported, Value, signature_taking
+from ports.graph.core import Graph, Node, Note, Origin, Region, Unsupported, Value, signature_taking
 from ports.graph.signature import Shapes
 from ports.ops import sizes
 from ports.ops.activation import Activation
@@ -31,6 +32,7 @@ from ports.ops.registry import READERS, Call, RefusedError
 from ports.report.causes import Cause
 
 TRAINING_ONLY = ("Dropout", "Gaussian", "Random")
+OwnedOp = tuple[tf.Operation, LayerCall | None]  # with the innermost call around it
 
 
 def read(source: Source, shapes: Shapes | None = None) -> Graph:
@@ -106,7 +108,7 @@ def _refuse_writes(inference: Trace, weights: Weights, graph: Graph) -> None:
     """Unless nothing depends on the variable, as on a counter of calls or a metric."""
     captured = {inner.name: outer for outer, inner in inference.graph.captures}
     used = set(graph.weights())
-    for op, call in zip(inference.graph.get_operations(), _owners(inference), strict=True):
+    for op, call in _owned_ops(inference, inference.graph):
         for handle in assigned(op) if call and not call.whole else ():
             weight = weights.by_handle.get(id(captured.get(handle.name)))
             if call and (weight in used or handle.name in influential(inference)):
@@ -139,12 +141,20 @@ def read_layers(source: Source) -> Graph:
     return graph
 
 
-def _owners(trace: Trace) -> list[LayerCall | None]:
-    """The innermost call around each op."""
-    owners: list[LayerCall | None] = [None] * trace.graph.version
+def _owned_ops(trace: Trace, graph: tf.Graph, around: LayerCall | None = None) -> list[OwnedOp]:
+    """`around` is the call that the whole graph is in, if it is a side of a branch."""
+    owners = [around] * graph.version
     for call in trace.calls:
-        owners[call.start : call.stop] = [call] * (call.stop - call.start)
-    return owners
+        if call.graph is graph:
+            owners[call.start : call.stop] = [call] * (call.stop - call.start)
+    return list(zip(graph.get_operations(), owners, strict=True))
+
+
+def _with_sides(trace: Trace, ops: list[OwnedOp]) -> Iterator[OwnedOp]:
+    for op, call in ops:
+        yield op, call
+        for side in sides_of(op):
+            yield from _with_sides(trace, _owned_ops(trace, side, call))
 
 
 def _differing(inference: Trace, training: Trace) -> list[Origin]:
@@ -152,8 +162,9 @@ def _differing(inference: Trace, training: Trace) -> list[Origin]:
 
     def contents(trace: Trace) -> Counter[tuple[Key, Any]]:
         found: Counter[tuple[Key, Any]] = Counter()
-        for op, call in zip(trace.graph.get_operations(), _owners(trace), strict=True):
-            if call and not call.whole and op.type not in ("Identity", "Placeholder"):
+        for op, call in _with_sides(trace, _owned_ops(trace, trace.graph)):
+            is_step = op.type not in ("Identity", "Placeholder") and not sides_of(op)
+            if call and not call.whole and is_step:
                 value = op.get_attr("value").SerializeToString() if op.type == "Const" else None
                 found[call.key, (op.type, value)] += 1
         for call in trace.calls:
@@ -186,6 +197,8 @@ class Reader:
         self.assertions: list[tuple[tf.Operation, Origin]] = []
         self.values = {t.name: v for t, v in zip(trace.inputs, source.inputs, strict=True)}
         self.captured = {inner.name: outer for outer, inner in trace.graph.captures}
+        self.outer: dict[str, tf.Tensor] = {}  # what each input of a side stands for
+        self.read_graphs: set[tf.Graph] = set()
         self.root = Origin(source.model.name, type(source.model).__name__, 0, named=False)
 
     def _name_inputs(self) -> None:
@@ -197,23 +210,18 @@ class Reader:
                 value.name = value.name or names.get(id(tensor), "")
 
     def read(self, raises: Callable[[int], bool], shapes: Shapes) -> Graph:
-        for index, (op, call) in enumerate(
-            zip(self.trace.graph.get_operations(), _owners(self.trace), strict=True)
-        ):
-            if not (call and call.whole):
-                self._read_op(op, call.origin if call else self.root)
-            elif index == call.stop - 1:
-                self._read_layer(call, call.whole)
-
+        self._read_ops(self.trace.graph)
         graph, outputs = self.graph, self.trace.outputs
         graph.output_keys = output_keys(outputs)
         graph.outputs = [self._value(tensor) for tensor in flatten(outputs)]
         if not graph.outputs or not all(isinstance(value, Value) for value in graph.outputs):
             raise PortsError("The model must give tensors, and nothing else.")
+        uncounted = self._uncounted_layers()
         for call in self.trace.calls:
             if statistics := layers.adapted_statistics(call.layer):
                 graph.adapted[call.origin.layer] = statistics
-            if not call.whole and call.origin.layer and not call.key[2]:
+            is_counted = call.origin.layer not in uncounted and not call.key[2]
+            if not call.whole and call.origin.layer and is_counted:
                 results = [self._value(item) for item in flatten(call.outputs)]
                 graph.layer_outputs[call.key[:2]] = call.origin, results
                 last = getattr(results[0], "node", None) if results else None
@@ -233,6 +241,40 @@ class Reader:
         conditions.settle(shapes)
         return graph
 
+    def _read_ops(self, graph: tf.Graph, around: LayerCall | None = None) -> None:
+        self.read_graphs.add(graph)
+        for index, (op, call) in enumerate(_owned_ops(self.trace, graph, around)):
+            if not (call and call.whole):
+                self._read_op(op, call)
+            elif index == call.stop - 1:
+                self._read_layer(call, call.whole)
+
+    def _region(self, op: tf.Operation, side: tf.Graph, around: LayerCall | None) -> Region:
+        for inner, outer in zip(side.inputs, op.inputs[1:], strict=True):
+            self.outer[unique_name(inner)] = self._outermost(outer)
+        outer_nodes, self.graph.nodes = self.graph.nodes, []
+        self._read_ops(side, around)
+        region = Region(self.graph.nodes, [*map(self._value, side.outputs)])
+        self.graph.nodes = outer_nodes
+        return region
+
+    def _outermost(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self.outer.get(unique_name(tensor), tensor)
+
+    def _has_mask(self, tensor: tf.Tensor) -> bool:
+        tensor = self._outermost(tensor)
+        if getattr(tensor, "_keras_mask", None) is not None:
+            return True
+        return tensor.op.type == "Identity" and self._has_mask(tensor.op.inputs[0])
+
+    def _uncounted_layers(self) -> set[int]:
+        """Those whose calls a real run may number otherwise, since it takes only one side."""
+        calls = self.trace.calls
+        repeated = {call.origin.layer for call in calls if call.key[1] > 1}
+        on_a_side = {call.origin.layer for call in calls if is_side(call.graph)}
+        unread = {call.origin.layer for call in calls if call.graph not in self.read_graphs}
+        return (repeated & on_a_side) | unread
+
     def _values_of(self, record: Any) -> list[Value]:
         tensors = [tensor for tensor in tensors_of(record) if tensor.graph is self.trace.graph]
         return [self.values[tensor.name] for tensor in tensors if tensor.name in self.values]
@@ -248,9 +290,10 @@ class Reader:
             return Value.of(item)
         if not isinstance(item, tf.Tensor):
             return item
-        if item.name in self.captured and item.name not in self.values:
-            self.values[item.name] = Value.of(self.captured[item.name])
-        return self.values[item.name]
+        name = unique_name(self._outermost(item))
+        if name in self.captured and name not in self.values:
+            self.values[name] = Value.of(self.captured[name])
+        return self.values[name]
 
     def _apply(
         self, call: Call, outputs: list[tf.Tensor], read: Callable[[Call], list[Value]]
@@ -265,7 +308,7 @@ class Reader:
             inputs = [v for v in tf.nest.flatten(call.arguments) if isinstance(v, Value)]
             inputs = [value for value in inputs if value.constant is None]
             results = call.add_many(Unsupported(str(refusal)), inputs, call.results)
-        self.values.update(zip((tensor.name for tensor in outputs), results, strict=True))
+        self.values.update(zip(map(unique_name, outputs), results, strict=True))
 
     def _read_layer(self, traced: LayerCall, whole: Call) -> None:
         layer = traced.layer
@@ -293,14 +336,15 @@ class Reader:
 
         self._apply(call, tf.nest.flatten(traced.outputs), read)
 
-    def _read_op(self, op: tf.Operation, origin: Origin) -> None:
-        # TensorFlow puts an assertion in a branch, where its message holds floats.
-        if op.type == "Assert" or (op.type == "If" and "AssertGuard" in op.name):
+    def _read_op(self, op: tf.Operation, owner: LayerCall | None) -> None:
+        origin = owner.origin if owner else self.root
+        if is_assertion(op):
             self.assertions.append((op, origin))
         if op.type == "Placeholder" or not op.outputs:
             return
         if op.type == "Const":
-            self.values[op.outputs[0].name] = Value.of(tf.make_ndarray(op.get_attr("value")))
+            array = tf.make_ndarray(op.get_attr("value"))
+            self.values[unique_name(op.outputs[0])] = Value.of(array)
             return
         arguments = {str(i): self._operand(tensor, origin) for i, tensor in enumerate(op.inputs)}
         for value in arguments.values():
@@ -308,13 +352,26 @@ class Reader:
         call = Call(
             f"tf.{op.type}", {}, arguments, origin, evaluate=functools.partial(_evaluate, op)
         )
-        self._apply(call, list(op.outputs), functools.partial(_read_raw, op))
+        if sides_of(op):
+            self._apply(call, list(op.outputs), functools.partial(self._read_branch, op, owner))
+        else:
+            self._apply(call, list(op.outputs), functools.partial(_read_raw, op))
+
+    def _read_branch(self, op: tf.Operation, owner: LayerCall | None, call: Call) -> list[Value]:
+        if owner and owner.key in self.trace.stepwise:
+            raise RefusedError("it branches inside TimeDistributed, and so anew for each step")
+        then, otherwise = (self._region(op, side, owner) for side in sides_of(op))
+        if any(self._has_mask(result) for side in sides_of(op) for result in side.outputs):
+            raise RefusedError("a side of its branch gives a mask, which only eager calls keep")
+        call.options = {"then": then, "otherwise": otherwise}
+        return READERS[call.kind](call)
 
     def _operand(self, tensor: tf.Tensor, origin: Origin) -> Value:
-        if tensor.dtype != tf.resource or tensor.name not in self.captured:
+        name = unique_name(self._outermost(tensor))
+        if tensor.dtype != tf.resource or name not in self.captured:
             return self._value(tensor)
         call = Call("variable", {}, {}, origin, graph=self.graph)
-        weight = self.weights.by_handle.get(id(self.captured[tensor.name]))
+        weight = self.weights.by_handle.get(id(self.captured[name]))
         if weight is None:
             unknown = Unsupported("it uses a variable that is not among the model's weights")
             return call.add(unknown, shape=(), dtype="float32")
@@ -343,7 +400,7 @@ def _read_raw(op: tf.Operation, call: Call) -> list[Value]:
             return constants
     if results := sizes.on_sizes(call):
         return results
-    if call.kind not in READERS:
+    if call.kind not in READERS or is_assertion(op):
         raise RefusedError(f"it uses TensorFlow's {op.type}, which has no port")
     for attribute in op.op_def.attr:
         if "type" not in attribute.type:  # the types show in the values

@@ -129,7 +129,9 @@ class Training:
             if changed := [layer.name for layer, was in then.items() if layer.trainable != was]:
                 clause = f"`fit` ignores that {changed[0]}.trainable was set after `compile`"
                 yield Surprise(Cause.FROZEN, clause)
-        is_random = any(isinstance(node.op, Noise | Augmentation) for node in self.graph.nodes)
+        is_random = any(
+            isinstance(node.op, Noise | Augmentation) for node in self.graph.all_nodes()
+        )
         if is_random and not getattr(model, "_call_has_training_arg", True):
             clause = "`fit` leaves dropout off, as the model's `call` takes no `training`"
             yield Surprise(Cause.DROPOUT, clause)

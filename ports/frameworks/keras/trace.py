@@ -15,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from ports.errors import our_code, users_code
-from ports.frameworks.keras import layers
+from ports.frameworks.keras import branches, layers
 from ports.frameworks.keras.names import attribute_paths, has_own_call, watch_call
 from ports.frameworks.keras.open_sizes import Decision, Watcher
 from ports.frameworks.names import CallNames
@@ -32,6 +32,7 @@ class LayerCall:
     layer: Any
     key: Key
     origin: Origin
+    graph: tf.Graph  # the model's, or that of a side of a branch
     start: int  # its ops are those of the graph from `start` up to `stop`
     stop: int = 0
     outputs: Any = None
@@ -153,7 +154,8 @@ class Tracer:
         self._look()
         self.counts[id(layer), self.distributed] += 1
         key = id(layer), self.counts[id(layer), self.distributed], self.distributed
-        call = LayerCall(layer, key, self._origin(layer), self.result.graph.version)
+        graph = tf.compat.v1.get_default_graph()
+        call = LayerCall(layer, key, self._origin(layer), graph, graph.version)
         self.result.calls.append(call)
         if self.distributed and any(_calls_each_step(around.layer) for around in self.open):
             self.result.stepwise.add(key)
@@ -184,8 +186,11 @@ class Tracer:
             return dataclasses.replace(origin, scopes=(*around.scopes, origin))
         return origin
 
+    def _is_read(self, graph: tf.Graph | None) -> bool:
+        return branches.is_within(graph, self.result.graph)
+
     def _on_call(self, layer: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.inside_whole or tf.compat.v1.get_default_graph() is not self.result.graph:
+        if self.inside_whole or not self._is_read(tf.compat.v1.get_default_graph()):
             return run(*args, **kwargs)
         call = self._begin(layer)
         kind, options = self.records[id(layer)]
@@ -208,7 +213,7 @@ class Tracer:
                 call.outputs = self._cut_out(
                     call, Call(kind, options, given, call.origin), run, bound
                 )
-        call.stop = self.result.graph.version
+        call.stop = call.graph.version
         self.open.pop()
         return call.outputs
 
@@ -218,7 +223,7 @@ class Tracer:
         for name, item in list(whole.arguments.items()):
             if hasattr(item, "assign"):  # a layer may give back its weight as it is
                 whole.arguments[name] = tf.identity(tf.convert_to_tensor(item))
-                call.start = self.result.graph.version
+                call.start = call.graph.version
             mask = getattr(item, "_keras_mask", None)  # attention takes its masks from its tensors
             if mask is not None and whole.arguments.get(f"{name}_mask") is None:
                 whole.arguments[f"{name}_mask"] = mask
@@ -251,10 +256,11 @@ class Tracer:
     def _stand_in(self, call: LayerCall, whole: Call, specs: Any) -> Any:
         """Placeholders for the results, as a call of its own within `call`."""
         outputs = tf.nest.map_structure(lambda s: tf.compat.v1.placeholder(s.dtype, s.shape), specs)
-        stop = self.result.graph.version
+        graph = tf.compat.v1.get_default_graph()
+        stop = graph.version
         start = stop - 1 if whole.kind == "activation" else call.start
         inner = LayerCall(
-            call.layer, call.key, call.origin, start, stop, outputs, call.training, whole
+            call.layer, call.key, call.origin, graph, start, stop, outputs, call.training, whole
         )
         self.result.calls.append(inner)
         return outputs
@@ -263,7 +269,7 @@ class Tracer:
         name = layers.activation_name(function)
         if self.inside_whole or name == "linear":
             return x
-        symbolic = isinstance(x, tf.Tensor) and getattr(x, "graph", None) is self.result.graph
+        symbolic = isinstance(x, tf.Tensor) and self._is_read(getattr(x, "graph", None))
         if args or kwargs or name not in activation.NAMES or not symbolic:
             return function(x, *args, **kwargs)
         call = self.open[-1]

@@ -119,7 +119,7 @@ class ModelClass(ModuleClass):
 
     def _memory_format(self) -> list[tree.Statement]:
         """For a deep CNN with flat outputs, so that the format shows nowhere outside."""
-        convolutions = [node.op for node in self.graph.nodes if isinstance(node.op, Conv)]
+        convolutions = [node.op for node in self.graph.all_nodes() if isinstance(node.op, Conv)]
         takes_an_image = [end.order for end in self.plan.inputs] == [channels_first(4)]
         is_flat = all(output.rank <= 2 for output in self.graph.outputs)
         is_float = self.graph.inputs[0].dtype == "float32"

@@ -58,7 +58,9 @@ def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
     """The first graph is the source's. Any others are the same at other hyper-parameters."""
     graph = graphs[0]
     constants = Constants()
-    file = source_file(node.op.port for node in graph.nodes if isinstance(node.op, Registered))
+    file = source_file(
+        node.op.port for node in graph.all_nodes() if isinstance(node.op, Registered)
+    )
     plans, models = writing.folded(graphs, functools.partial(_lower, constants, keep_layout))
     templates = Templates(models, classes.dialect(file.taken_names))
     model = ModelClass(templates, plans[0])

@@ -93,9 +93,7 @@ def _replace_results(graph: Graph, equal_value: Callable[[Node], Value | None]) 
     instead: dict[Value, Value] = {}
     for node in graph.nodes:
         if instead and not instead.keys().isdisjoint(node.uses):
-            node.inputs = _replaced(node.inputs, instead)
-            attributes = {name: _replaced(item, instead) for name, item in vars(node.op).items()}
-            node.op = dataclasses.replace(node.op, **attributes)
+            _replace_uses(node, instead)
         value = equal_value(node)
         if value and value is not node.outputs[0]:
             instead[node.outputs[0]] = value
@@ -105,6 +103,16 @@ def _replace_results(graph: Graph, equal_value: Callable[[Node], Value | None]) 
             call.local_names.setdefault(instead.get(value, value), name)
         call.arguments = {name: instead.get(value, value) for name, value in call.arguments.items()}
     graph.prune()
+
+
+def _replace_uses(node: Node, instead: dict[Value, Value]) -> None:
+    node.inputs = _replaced(node.inputs, instead)
+    attributes = {name: _replaced(item, instead) for name, item in vars(node.op).items()}
+    node.op = dataclasses.replace(node.op, **attributes)
+    for region in node.op.regions:
+        region.results = [instead.get(value, value) for value in region.results]
+        for inner in region.nodes:
+            _replace_uses(inner, instead)
 
 
 def _replaced(item: Any, instead: dict[Value, Value]) -> Any:
