@@ -76,32 +76,55 @@ class MultiHeadAttention(Attending):
         return found
 
     def to_torch(self, emitter: Emitter) -> None:
-        query, key, value, output = (kernel.array.shape for kernel in self.kernels)
-        size, heads, key_dim = query
-        tensors = self.tensors()
+        size, heads, key_dim = self.kernels[0].array.shape
+        sizes, tensors = {"embed_dim": size, "heads": heads}, self.tensors()
         options = {
             "dropout": omit_if_default(self.dropout, 0.0),
             "bias": omit_if_default(bool(self.biases), True),
         }
-        square = {tensor.array.shape for name, tensor in tensors.items() if "weight" in name}
-        # PyTorch's layer gives the weights after dropout, and Keras's those before it.
-        drops_weights = self.dropout and _uses_weights(emitter)
-        if square == {(size, size)} and not (self.mask or self.causal or drops_weights):
-            self._write_stock(emitter, {"embed_dim": size, "heads": heads}, tensors, options)
+        # All of a model's attention layers get one class, so that equal blocks are alike.
+        layers = [
+            (node.op, any(map(emitter.is_used, node.outputs[1:])))
+            for node in emitter.plan.graph.nodes
+            if isinstance(node.op, MultiHeadAttention)
+        ]
+        if all(op._fits_stock(with_weights) for op, with_weights in layers):
+            self._write_stock(emitter, sizes, tensors, options)
             return
-        module = Member.module(
-            "MultiHeadAttention",
-            {"embed_dim": size, "heads": heads, "key_dim": key_dim},
-            {**tensors},
-            value_dim=omit_if_default(value[2] if value[2] != key_dim else None, None),
-            key_size=omit_if_default(key[0] if key[0] != size else None, None),
-            value_size=omit_if_default(value[0] if value[0] != size else None, None),
-            output_size=omit_if_default(output[2] if output[2] != size else None, None),
-            zero_masked=omit_if_default(self.zero_masked and bool(self.mask), False),
-            add_mask=omit_if_default(self.add_mask and bool(self.mask), False),
-            **options,
-        )
+        kind = "MultiHeadAttention"
+        if any(with_weights or not op._is_usual() for op, with_weights in layers):
+            kind = "GeneralMultiHeadAttention"
+            options = {
+                **{name: omit_if_default(n, None) for name, n in self._unusual_sizes().items()},
+                "zero_masked": omit_if_default(self.zero_masked and bool(self.mask), False),
+                "add_mask": omit_if_default(self.add_mask and bool(self.mask), False),
+                **options,
+            }
+        module = Member.module(kind, {**sizes, "key_dim": key_dim}, tensors, **options)
         self.call_helper(emitter, module)
+
+    def _unusual_sizes(self) -> dict[str, int | None]:
+        """None for each that is as in the query's projection."""
+        query, key, value, output = (kernel.array.shape for kernel in self.kernels)
+        size, _, key_dim = query
+        return {
+            "value_dim": value[2] if value[2] != key_dim else None,
+            "key_size": key[0] if key[0] != size else None,
+            "value_size": value[0] if value[0] != size else None,
+            "output_size": output[2] if output[2] != size else None,
+        }
+
+    def _is_usual(self) -> bool:
+        """Whether the short helper has its sizes, and treats its mask as it does."""
+        masks_as_keras_3 = not self.add_mask and self.zero_masked == (self.dropout > 0)
+        return not any(self._unusual_sizes().values()) and (masks_as_keras_3 or not self.mask)
+
+    def _fits_stock(self, with_weights: bool) -> bool:
+        size, heads, key_dim = self.kernels[0].array.shape
+        is_square = heads * key_dim == size and not any(self._unusual_sizes().values())
+        # PyTorch's layer gives the weights after dropout, and Keras's those before it.
+        drops_weights = self.dropout and with_weights
+        return is_square and not (self.mask or self.causal or drops_weights)
 
     def _write_stock(
         self,
@@ -202,11 +225,13 @@ def _is_plain(call: Call) -> bool:
 def multi_head(call: Call, *, dropout: float, softmax_robust_masking: bool = False) -> list[Value]:
     given = call.arguments
     query, value = given["query"], given["value"]
-    masks = [
-        with_new_axis(call, _as_bool(call, given[name]), axis)
+    # The key's mask is often the value's, and then counts once.
+    implicit = dict.fromkeys(
+        (given[name], axis)
         for name, axis in (("query_mask", 2), ("value_mask", 1), ("key_mask", 1))
         if given.get(name) is not None
-    ]
+    )
+    masks = [with_new_axis(call, _as_bool(call, mask), axis) for mask, axis in implicit]
     if (explicit := given.get("attention_mask")) is not None:
         masks.append(_as_bool(call, explicit))
 

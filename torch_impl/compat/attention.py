@@ -1,5 +1,7 @@
 """Keras's attention layers. A mask is true where attention is allowed, unlike PyTorch's."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -23,6 +25,18 @@ def attention_weights(
     return weights * mask if zero_masked else weights
 
 
+def prepare_mask(
+    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor, causal: bool, zero_masked: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A query with no key to attend to gets the mean value, or with `zero_masked` zeros."""
+    allowed = mask.new_ones(query.shape[-2], key.shape[-2])
+    mask = mask & (allowed.tril() if causal else allowed)
+    if zero_masked:
+        return query, mask
+    attends = mask.any(-1, keepdim=True)
+    return query * attends, mask | ~attends  # a query of zeros weighs all keys alike
+
+
 def fused_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -33,16 +47,10 @@ def fused_attention(
     dropout: float,
     scale: float | None = None,
 ) -> torch.Tensor:
-    """A query that may attend to nothing gets the mean value, or with `zero_masked` zeros."""
     if mask is None:
         return F.scaled_dot_product_attention(query, key, value, None, dropout, causal, scale=scale)
-    allowed = mask.new_ones(query.shape[-2], key.shape[-2])
-    mask = mask & (allowed.tril() if causal else allowed)
-    attends = mask.any(-1, keepdim=True)
-    # A query of zeros that may attend to every key gives them equal weights.
-    query, mask = query * attends, mask | ~attends
-    result = F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
-    return result * attends if zero_masked else result
+    query, mask = prepare_mask(query, key, mask, causal, zero_masked)
+    return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
 
 
 def biased_attention(
@@ -61,7 +69,41 @@ def biased_attention(
 
 
 class MultiHeadAttention(nn.Module):
-    """Unlike in `nn.MultiheadAttention`, the size of a head is free."""
+    """Keras's layer: a head may have any size, and a mask is true where it allows."""
+
+    def __init__(
+        self, embed_dim: int, heads: int, key_dim: int, dropout: float = 0.0, bias: bool = True
+    ) -> None:
+        super().__init__()
+        self.query = nn.Linear(embed_dim, heads * key_dim, bias)
+        self.key = nn.Linear(embed_dim, heads * key_dim, bias)
+        self.value = nn.Linear(embed_dim, heads * key_dim, bias)
+        self.output = nn.Linear(heads * key_dim, embed_dim, bias)
+        self.dropout = nn.Dropout(dropout)
+        self.heads, self.zero_masked = heads, dropout > 0  # as in Keras 3
+
+    def forward(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        mask: torch.Tensor | None = None,
+        causal: bool = False,
+    ) -> torch.Tensor:
+        q, k, v = map(self.split_heads, (self.query(query), self.key(key), self.value(value)))
+        if mask is not None:
+            mask = mask[:, None] if mask.ndim == 3 else mask
+            q, mask = prepare_mask(q, k, mask, causal, self.zero_masked)
+        rate = self.dropout.p if self.dropout.training else 0.0
+        x = F.scaled_dot_product_attention(q, k, v, mask, rate, causal and mask is None)
+        return self.output(x.transpose(1, 2).flatten(2))
+
+    def split_heads(self, x: torch.Tensor) -> torch.Tensor:
+        return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
+
+
+class GeneralMultiHeadAttention(MultiHeadAttention):
+    """Each projection may have its own size, and it can give the attention weights."""
 
     def __init__(
         self,
@@ -77,14 +119,11 @@ class MultiHeadAttention(nn.Module):
         zero_masked: bool = False,
         add_mask: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(embed_dim, heads, key_dim, dropout, bias)
         values = heads * (value_dim or key_dim)
-        self.query = nn.Linear(embed_dim, heads * key_dim, bias)
         self.key = nn.Linear(key_size or embed_dim, heads * key_dim, bias)
         self.value = nn.Linear(value_size or embed_dim, values, bias)
         self.output = nn.Linear(values, output_size or embed_dim, bias)
-        self.dropout = nn.Dropout(dropout)
-        self.heads, self.scale = heads, key_dim**-0.5
         self.zero_masked, self.add_mask = zero_masked, add_mask
 
     def forward(
@@ -95,21 +134,15 @@ class MultiHeadAttention(nn.Module):
         mask: torch.Tensor | None = None,
         causal: bool = False,
         return_weights: bool = False,
-    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-        query, key, value = (
-            x.unflatten(2, (self.heads, -1)).transpose(1, 2)
-            for x in (self.query(query), self.key(key), self.value(value))
-        )
+    ) -> Any:
+        if not (return_weights or self.add_mask):
+            return super().forward(query, key, value, mask, causal)
+        q, k, v = map(self.split_heads, (self.query(query), self.key(key), self.value(value)))
         if mask is not None and mask.ndim == 3:
             mask = mask[:, None]
-        if return_weights or self.add_mask:
-            scores = query * self.scale @ key.mT
-            weights = attention_weights(scores, mask, causal, self.zero_masked, self.add_mask)
-            result = self.dropout(weights) @ value
-        else:
-            rate = self.dropout.p if self.dropout.training else 0.0
-            result = fused_attention(query, key, value, mask, causal, self.zero_masked, rate)
-        result = self.output(result.transpose(1, 2).flatten(2))
+        scores = q * q.shape[-1] ** -0.5 @ k.mT
+        weights = attention_weights(scores, mask, causal, self.zero_masked, self.add_mask)
+        result = self.output((self.dropout(weights) @ v).transpose(1, 2).flatten(2))
         return (result, weights) if return_weights else result
 
 

@@ -66,7 +66,18 @@ def test_attention_with_queries_that_attend_to_nothing(k, causal):
             layers.Attention(use_scale=True)([x, x], mask=[mask, mask], use_causal_mask=causal),
         ]
 
-    assert "return_weights=True" not in port_and_compare(k, function)
+    code = port_and_compare(k, function)
+    assert "return_weights=True" not in code
+    assert ("GeneralMultiHeadAttention" in code) == (k is not keras)  # Keras 2 adds its masks
+
+
+def test_one_masked_attention_layer_gives_all_of_them_the_short_helper():
+    def function(x, mask):
+        x = keras.layers.MultiHeadAttention(2, 2)(x, x)
+        return [keras.layers.MultiHeadAttention(2, 2)(x, x, attention_mask=mask[:, :, None])]
+
+    code = port_and_compare(keras, function)
+    assert "nn.MultiheadAttention" not in code and "return_weights" not in code
 
 
 def test_the_comparer_finds_no_fault_in_a_masked_port_but_sees_a_dropped_mask():
