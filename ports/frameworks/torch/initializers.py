@@ -40,7 +40,24 @@ class Rule:
 
     tensor: str
     start: Start
-    may_be_none: bool
+
+
+def _by_fan(scale: float, mode: str, form: str) -> Expression:
+    """PyTorch's own function, where it has one."""
+    if form == "truncated_normal":
+        return call("variance_scaling_", MEMBER, scale=scale, mode=mode)
+    distribution = "uniform" if form == "uniform" else "normal"
+    gain = operation("**", scale, 0.5)
+    if mode == "fan_avg":
+        option = omit_if_default(None if scale == 1 else gain, None)
+        return call(f"nn.init.xavier_{distribution}_", MEMBER, gain=option)
+    filling = call(
+        f"nn.init.kaiming_{distribution}_",
+        MEMBER,
+        mode=omit_if_default(mode, "fan_in"),
+        nonlinearity="relu" if scale == 2 else "linear",
+    )
+    return filling if scale in (1, 2) else filling.attribute("data").method("mul_", gain)
 
 
 def _variance(shape: tuple[int, ...], scale: float, mode: str, form: str, fan: float) -> Expression:
@@ -50,16 +67,7 @@ def _variance(shape: tuple[int, ...], scale: float, mode: str, form: str, fan: f
         fan_in, fan_out = shape[1] * window, shape[0] * window
         fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
         if name := next((name for name in (mode, *fans) if fans[name] == fan), None):
-            if (scale, name, form) == (1, "fan_avg", "uniform"):
-                return call("nn.init.xavier_uniform_", MEMBER)
-            distribution = omit_if_default(form, "truncated_normal")
-            return call(
-                "variance_scaling_",
-                MEMBER,
-                scale=round(scale, 7),
-                mode=name,
-                distribution=distribution,
-            )
+            return _by_fan(round(scale, 7), name, form)
     std = math.sqrt(scale / fan)
     if form == "uniform":
         return _filling(Initializer("uniform", (-std * 3**0.5, std * 3**0.5)), shape)
@@ -126,9 +134,9 @@ def _rules(modules: list[Starts]) -> tuple[Rule, ...]:
     rules = []
     for name in dict.fromkeys(name for starts in modules for name in starts):
         counts = Counter(starts[name] for starts in modules if name in starts)
-        may_be_none = counts.total() < len(modules)  # a module without a bias has it as None
-        if () not in counts and (name == "bias" or not may_be_none):
-            rules.append(Rule(name, counts.most_common(1)[0][0], may_be_none))
+        is_in_all = counts.total() == len(modules)  # a module without a bias has it as None
+        if () not in counts and (is_in_all or name == "bias"):
+            rules.append(Rule(name, counts.most_common(1)[0][0]))
     return tuple(rules)
 
 
@@ -155,7 +163,8 @@ def _is_instance(kinds: Sequence[str]) -> Expression:
     return call("isinstance", MODULE, either)
 
 
-def _case(rules: tuple[Rule, ...], kinds: list[str], groups_test: str) -> If:
+def _case(rules: tuple[Rule, ...], modules: list[Member], groups_test: str) -> If:
+    kinds = list(dict.fromkeys(module.kind for module in modules))
     condition, body = _is_instance(kinds), list[tree.Statement]()
     if groups_test:
         condition = operation(
@@ -164,7 +173,8 @@ def _case(rules: tuple[Rule, ...], kinds: list[str], groups_test: str) -> If:
     for rule in rules:
         tensor = MODULE.attribute(rule.tensor)
         filling = _applied(rule.start, tensor)
-        body += [If(operation("is not", tensor, None), filling)] if rule.may_be_none else filling
+        is_in_all = all(rule.tensor in module.tensors for module in modules)
+        body += filling if is_in_all else [If(operation("is not", tensor, None), filling)]
     return If(condition, tuple(body))
 
 
@@ -179,11 +189,11 @@ def initialize(templates: Templates, model: Block) -> list[tree.Statement]:
     by_kind: dict[str, list[Member]] = {}
     for module in starts:
         by_kind.setdefault(module.kind, []).append(module)
-    cases: dict[tuple[tuple[Rule, ...], str], list[str]] = {}
-    for kind, alike in by_kind.items():
+    cases: dict[tuple[tuple[Rule, ...], str], list[Member]] = {}
+    for alike in by_kind.values():
         for group, groups_test in list(_groups(alike, starts)):
             if rules := _rules([starts[module] for module in group]):
-                cases.setdefault((rules, groups_test), []).append(kind)
+                cases.setdefault((rules, groups_test), []).extend(group)
             for module, rule in itertools.product(group, rules):
                 if starts[module].get(rule.tensor) == rule.start:
                     del starts[module][rule.tensor]
@@ -195,7 +205,7 @@ def initialize(templates: Templates, model: Block) -> list[tree.Statement]:
         }
         for member, modules in parts.items()
     }
-    usual = [_case(rules, kinds, groups_test) for (rules, groups_test), kinds in cases.items()]
+    usual = [_case(rules, group, groups_test) for (rules, groups_test), group in cases.items()]
     return [*_for_modules(usual), *_exceptions(templates, model, left)]
 
 

@@ -104,6 +104,22 @@ def test_initial_weights(k, initializer):
             ), name
 
 
+def test_variance_scaling_that_is_not_truncated_needs_no_helper():
+    layers = [keras.Input((60,))]
+    for scale, mode, distribution in [
+        (2.0, "fan_out", "untruncated_normal"),
+        (3.0, "fan_in", "uniform"),
+        (0.3, "fan_avg", "untruncated_normal"),
+    ]:
+        start = keras.initializers.VarianceScaling(scale, mode, distribution)
+        layers.append(keras.layers.Dense(30 * 3 ** (len(layers) % 2), kernel_initializer=start))
+    ported = convert(keras.Sequential(layers))
+    assert "variance_scaling_" not in ported.code
+    fresh = ported.fresh().state_dict()
+    for name, theirs in ported.model.state_dict().items():
+        assert fresh[name].std().item() == pytest.approx(theirs.std().item(), rel=0.1), name
+
+
 RANDOM_LAYERS = [
     ("Dropout", {"rate": 0.3}),
     ("Dropout", {"rate": 0.4, "noise_shape": (None, 1, 7, 1)}),
