@@ -3,22 +3,17 @@
 import numpy as np
 
 
-def inverse_frequencies(width: int, base: float = 10000, endpoint: bool = False) -> np.ndarray:
-    """One for each pair of channels, falling from 1 towards 1 / base; with `endpoint`, to it."""
-    exponents = np.arange(0, width, 2) / (width - 2 if endpoint else width)
-    return (base**-exponents).astype("float32")
+def inverse_frequencies(width: int, base: float = 10000) -> np.ndarray:
+    """One for each pair of channels, falling from 1 towards 1 / base."""
+    return (base ** -(np.arange(0, width, 2) / width)).astype("float32")
 
 
-def position_angles(
-    length: int, width: int, base: float = 10000, endpoint: bool = False
-) -> np.ndarray:
-    return np.arange(length, dtype="float32")[:, None] * inverse_frequencies(width, base, endpoint)
+def position_angles(length: int, width: int, base: float = 10000) -> np.ndarray:
+    return np.arange(length, dtype="float32")[:, None] * inverse_frequencies(width, base)
 
 
-def sinusoids(
-    length: int, width: int, base: float = 10000, endpoint: bool = False, interleaved: bool = True
-) -> np.ndarray:
+def sinusoids(length: int, width: int, base: float = 10000, interleaved: bool = True) -> np.ndarray:
     """A row for each position: sines and cosines in turn, or else all the sines first."""
-    angles = position_angles(length, width, base, endpoint)
+    angles = np.arange(length)[:, None] / base ** (np.arange(0, width, 2) / width)
     waves = np.stack([np.sin(angles), np.cos(angles)], axis=2 if interleaved else 1)
-    return waves.reshape(length, -1)[:, :width]
+    return waves.reshape(length, -1)[:, :width].astype("float32")

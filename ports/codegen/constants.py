@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ports.codegen.frequencies import Frequencies, frequencies_of
-from ports.codegen.tree import Expression, Name, call, omit_if_default
+from ports.codegen.tree import Expression, Name, call, omit_if_default, operation
 from ports.framework import Framework
 
 RANGE_DTYPES = ("int32", "int64", "float32", "float64")
@@ -146,15 +146,11 @@ def _triangle(matrix: np.ndarray, spelling: Spelling) -> Pattern | None:
 
 def _table(function: str, frequencies: Frequencies, *length: int, **options: object) -> Expression:
     """A call of a helper of `compat/positions.py`."""
-    base = frequencies.base
-    return call(
-        function,
-        *length,
-        frequencies.width,
-        base=omit_if_default(int(base) if base.is_integer() and base < 1e9 else base, USUAL_BASE),
-        endpoint=omit_if_default(frequencies.endpoint, False),
-        **options,
-    )
+    width, number = frequencies.width, frequencies.base
+    base: object = int(number) if number.is_integer() and number < 1e9 else number
+    if frequencies.endpoint:  # this base makes the last frequency one over the source's base
+        base = operation("**", base, operation("/", width, operation("-", width, 2)))
+    return call(function, *length, width, base=omit_if_default(base, USUAL_BASE), **options)
 
 
 def _inverse_frequencies(vector: np.ndarray, spelling: Spelling) -> Pattern | None:

@@ -14,7 +14,7 @@ INVERSES = {"sin": math.asin, "cos": math.acos, "angles": float}
 
 @dataclass(frozen=True)
 class Frequencies:
-    """The arguments of `inverse_frequencies`, in the `compat` folders."""
+    """One for each pair of channels, falling from 1 towards 1 / base; with `endpoint`, to it."""
 
     width: int
     base: float

@@ -53,7 +53,7 @@ EXACT = {
 ROUNDED = {
     "tutorial": lambda n, m: tutorial(n, m)[:, None],
     "odd": lambda n, m: tutorial(n, m + 1)[None],
-    "whisper": whisper,
+    "whisper": lambda n, m: whisper(n, m + 2),  # at 6 it is the usual table with a base of 1e6
     "halves": lambda n, m: torch.cat([angles(n, m, 1234).sin(), angles(n, m, 1234).cos()], 1),
     "frequencies": lambda n, m: angles(n, m, 5e5)[1][None, :, None],
     "angles": angles,
