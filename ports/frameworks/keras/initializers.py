@@ -1,7 +1,8 @@
 """The code that starts a Keras port as its source starts.
 
-`initialize` has a rule for each kind of layer, which holds at any width and depth. A
-layer that starts otherwise has an initializer among its arguments, and the rule passes it by.
+`initialize` has a rule for each kind of layer, or for each name of a weight, which holds at any
+width and depth. A layer that starts otherwise has an initializer among its arguments, and the
+rule passes it by.
 """
 
 import re
@@ -42,6 +43,7 @@ class Slot:
 
 
 BIAS = Slot("bias", "zeros", "bias_initializer")
+RULED_NAMES = "kernel", "bias", "embeddings"  # of weights that a rule may find by name alone
 PROJECTIONS = "query_dense", "key_dense", "value_dense", "output_dense"
 
 
@@ -110,8 +112,64 @@ def rules(model: Block) -> list[tree.Statement]:
         for member in members
         if member is not model
     )
+    if is_nested and (by_name := _rules_by_name(members)):
+        return [tree.For(WEIGHT, MODEL.attribute("weights"), by_name)]
     layers = call("layers_in", MODEL) if is_nested else MODEL.attribute("layers")
     return [tree.For(LAYER, layers, tuple(cases))]
+
+
+def _rules_by_name(members: list[Member]) -> tree.Body:
+    """Where a weight's name settles how it starts, the port need not find the inner layers."""
+    if not all(map(_has_telling_names, members)):
+        return ()
+    found: dict[str, set[tree.Body]] = {}
+    for (_, slot), uses in _uses(members).items():
+        found.setdefault(slot.path, set()).update(_statements(slot, use.start) for use in uses)
+    if any(len(starts) > 1 for starts in found.values()):
+        return ()
+    return _cases_by_name({name: start for name, (start,) in found.items() if start})
+
+
+def _has_telling_names(member: Member) -> bool:
+    """Whether a rule by name would take none of its weights for another's."""
+    if member.is_bare:
+        return not any(name in member.name.lower() for name in RULED_NAMES)
+    if member.tensors and not _kind(member):
+        return False
+    return all(tensor.initializers and "." not in slot.path for slot, tensor in _slots(member))
+
+
+def _cases_by_name(starts: dict[str, tree.Body]) -> tree.Body:
+    """Nothing if a start needs more of its layer than the shape of the kernel."""
+    name_of_weight, kernel_shape = WEIGHT.attribute("name"), LAYER.attribute("kernel.shape")
+    sizes, _ = _sizes_and_rest(starts.get("kernel", ()))
+    cases = []
+    if sizes:
+        own_sizes = tuple(
+            tree.rewritten(line, lambda code: distributions.SHAPE if code == kernel_shape else None)
+            for line in sizes
+        )
+        cases.append(tree.If(operation("==", name_of_weight, "kernel"), own_sizes))
+    names_by_body: dict[tree.Body, list[str]] = {}
+    for name, start in sorted(starts.items(), reverse=True):
+        needed, body = _sizes_and_rest(start)
+        # A bias comes right after its kernel, so the kernel's sizes still hold.
+        if name not in RULED_NAMES or (needed and (needed != sizes or name == "embeddings")):
+            return ()
+        names_by_body.setdefault(body, []).append(name)
+    for body, names in names_by_body.items():
+        test = operation("in", name_of_weight, tuple(names))
+        if len(names) == 1:
+            test = operation("==", name_of_weight, names[0])
+        if cases and cases[-1].condition == test:
+            body = cases.pop().body + body
+        cases.append(tree.If(test, body))
+    return () if LAYER.text in tree.global_names(*cases) else tuple(cases)
+
+
+def _sizes_and_rest(start: tree.Body) -> tuple[tree.Body, tree.Body]:
+    sizes = tuple(line for line in start if isinstance(line, tree.Assign))
+    return sizes, start[len(sizes) :]
 
 
 def _kind(member: Member) -> str:
@@ -216,8 +274,7 @@ def _body(slots: dict[Slot, list[Use]], layer_count: int) -> tree.Body:
             statements = _for_each(rule, tree.Tuple(tuple(weights)))
         else:
             statements = tuple(tree.substituted(line, {WEIGHT: weights[0]}) for line in rule)
-        sizes = tuple(line for line in statements if isinstance(line, tree.Assign))
-        statements = statements[len(sizes) :]
+        sizes, statements = _sizes_and_rest(statements)
         if sizes and sizes != latest:
             body += sizes
             latest = sizes
@@ -243,5 +300,5 @@ def _conditions(slot: Slot, uses: list[Use], layer_count: int) -> tuple[Expressi
 
 
 def _for_each(rule: tree.Body, weights: Expression) -> tree.Body:
-    sizes = tuple(line for line in rule if isinstance(line, tree.Assign))
-    return *sizes, tree.For(WEIGHT, weights, rule[len(sizes) :])
+    sizes, rest = _sizes_and_rest(rule)
+    return *sizes, tree.For(WEIGHT, weights, rest)

@@ -87,6 +87,23 @@ class ByHand(nn.Module):
         return self.lstm(x @ self.projection)[0]
 
 
+class Shifted(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.block, self.bias = Block(width), nn.Parameter(torch.ones(width))
+
+    def forward(self, x):
+        return self.block(x) + self.bias
+
+
+def nested():
+    return nn.Sequential(nn.Embedding(30, 48), Block(48), nn.Linear(48, 200))
+
+
+def with_a_bare_bias():
+    return nn.Sequential(nn.Linear(48, 64), Shifted(64))
+
+
 def images():
     return nn.Sequential(
         *(nn.Conv2d(3, 64, 3), nn.BatchNorm2d(64), nn.PReLU(64), nn.Conv2d(64, 128, 3, groups=64)),
@@ -132,6 +149,8 @@ def complaints(graph):
         (Sequences, "5:int64"),
         (ByHand, "7,48"),
         (Tied, "5:int64"),
+        (nested, "5:int64"),
+        (with_a_bare_bias, "7,48"),
     ],
 )
 def test_each_weight_has_the_distribution_of_a_new_source(make, shape, tmp_path):
@@ -150,6 +169,11 @@ def test_each_weight_has_the_distribution_of_a_new_source(make, shape, tmp_path)
             assert abs(ours.std() - theirs.std()) <= 2 * error, key
             assert np.abs(ours).max() == pytest.approx(np.abs(theirs).max(), rel=0.3), key
             assert np.array_equal(ours == 0, theirs == 0), key
+
+
+def test_rules_go_by_name_where_that_is_enough(tmp_path):
+    written(nested(), "5:int64", tmp_path)
+    assert "for weight in model.weights:" in (tmp_path / "port/model.py").read_text()
 
 
 def test_a_tied_language_model_learns(tmp_path):
