@@ -4,7 +4,7 @@ import itertools
 import keyword
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 def identifier(name: str, fallback: str) -> str:
@@ -39,6 +39,15 @@ def list_item(name: str) -> tuple[str, int] | None:
 
 def unnumbered(name: str) -> str:
     return re.sub(r"_\d+$", "", name)
+
+
+def shared_words(names: Collection[str]) -> str:
+    """`block1` for `block1_conv` and `block1_norm`."""
+    if len(names) < 2:
+        return ""
+    words = zip(*(re.findall(r"[^_.]*[_.]", name) for name in names), strict=False)
+    shared = itertools.takewhile(lambda column: len({*column}) == 1, words)
+    return "".join(column[0] for column in shared)[:-1]
 
 
 def input_names(count: int) -> list[str]:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ports.codegen.names import unnumbered
+from ports.codegen.names import shared_words, unnumbered
 from ports.codegen.program import Role, Step
 from ports.codegen.tree import Variable
 from ports.graph.core import Origin
@@ -140,8 +140,4 @@ def diamonds(
 def common_prefix(steps: list[Step]) -> str:
     """The words that the names of all their members start with."""
     names = [step.member.name for step in steps if step.member and step.member.named]
-    if len(names) < 2:
-        return ""
-    words = zip(*(re.findall(r"[^_.]*[_.]", name) for name in names), strict=False)
-    shared = itertools.takewhile(lambda column: len({*column}) == 1, words)
-    return "".join(column[0] for column in shared)[:-1]
+    return shared_words(names)

@@ -35,6 +35,8 @@ def read(opened: sources.Opened, given: Given) -> Reading:
 def complete(graph: Graph, opened: sources.Opened, constructor: Constructor | None) -> None:
     """Add what a trace does not show, and a reader of the port will want."""
     opened.not_compared += add_initializers(graph, opened.model, constructor)
+    if constructor and constructor.shows_functions:
+        constructor.framework.add_function_scopes(graph, opened.model)
     recognise_idioms(graph)
     add_settings(graph, opened.model, constructor)
     graph.model_call.settings = {}  # until they are known to hold in the port

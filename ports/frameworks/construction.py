@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from ports.graph.core import Origin
+from ports.graph.core import Graph, Origin
 
 Settings = dict[str, int | float]
 # What a constructor left at each place in a model: a class, an attribute, a size or a length.
@@ -37,6 +37,12 @@ class Construction(Protocol):
         """Those that the model is known to have been given."""
 
     def outline(self, model: Any) -> Outline: ...
+
+    def knows_its_functions(self, model: Any) -> bool:
+        """Whether plain functions joined its layers, and were watched."""
+
+    def add_function_scopes(self, graph: Graph, model: Any) -> None:
+        """Enter the calls of those functions in the model's graph."""
 
     def knows_its_settings(self, model: Any) -> bool: ...
 

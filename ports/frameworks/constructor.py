@@ -20,6 +20,8 @@ class Constructor:
     # A model of these arguments whose construction was watched. It may have no values.
     watched: Any = field(default=None, repr=False)
     assumed: list[str] = field(default_factory=list)  # defaults that the model does not confirm
+    # The source's functions were watched. A variant's always are, but it must be read alike.
+    shows_functions: bool = False
 
     def make(self, **changes: object) -> Any:
         """A new model. Raises `PortsError` or `ModelError` where the user's code fails."""

@@ -53,10 +53,11 @@ def open_code(reference: str, arguments: Arguments, flag: str) -> Opened:
 
 
 def _watched(make: Callable[[], Any]) -> Any:
-    """A PyTorch model forgets how it was made, and making a big one again is dear."""
-    if "torch" not in sys.modules:
-        return make()
-    return ADAPTERS[Framework.TORCH].construction().watched(make)
+    """A model forgets how it was made, and making a big one again is dear."""
+    for library in ("torch", "tensorflow"):
+        if library in sys.modules:
+            make = functools.partial(ADAPTERS[FRAMEWORKS[library]].construction().watched, make)
+    return make()
 
 
 def _with_new_lists(item: Any) -> Any:

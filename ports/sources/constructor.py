@@ -18,7 +18,9 @@ def constructor_of(opened: Opened) -> Constructor | None:
     framework = _construction(opened.model)
     if opened.make_again:
         arguments = _with_defaults(framework, opened.maker, opened.args)
-        return Constructor(arguments, framework, opened.make_again, opened.args, opened.model)
+        made = Constructor(arguments, framework, opened.make_again, opened.args, opened.model)
+        made.shows_functions = framework.knows_its_functions(opened.model)
+        return made
     if framework.is_stock(opened.model):
         return None
     kind = type(opened.model)
@@ -64,7 +66,7 @@ def add_settings(graph: Graph, model: Any, constructor: Constructor | None = Non
     graph.model_call.settings = settings.get("", {})
     for scope in dict.fromkeys(scope for node in graph.nodes for scope in node.origin.scopes):
         call = graph.module_calls.setdefault(scope, ModuleCall())
-        call.settings = dict(settings.get(framework.key_of(scope), {}))
+        call.settings.update(settings.get(framework.key_of(scope), {}))
 
 
 def add_initializers(graph: Graph, model: Any, constructor: Constructor | None) -> list[str]:

@@ -4,7 +4,7 @@ import copy
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,7 +18,7 @@ from ports.frameworks.construction import (
     numbers_in,
     settings_among,
 )
-from ports.frameworks.keras import layers
+from ports.frameworks.keras import function_calls, function_scopes, layers
 from ports.frameworks.opened import keras_version
 from ports.graph.core import Origin
 
@@ -28,6 +28,9 @@ OF_KERAS = re.compile(r"(tf_)?keras\.src\.")
 NOT_FROM_ARGUMENTS = re.compile(r"^_|^(name|build|call|loss)$|axis|axes|seed|_execution$|^jit_")
 
 without_values = nullcontext  # a subclassed model has no weights until it is called
+watched = function_calls.watched
+knows_its_functions = function_scopes.is_watched
+add_function_scopes = function_scopes.add_function_scopes
 
 
 def building_quickly() -> AbstractContextManager[None]:
@@ -45,10 +48,6 @@ def make_like(model: Any, /, **arguments: Any) -> Any:
     made = type(model)(**arguments)
     setattr(made, "name" if keras_version(model) == 3 else "_name", model.name)
     return made
-
-
-def watched(make: Callable[[], Any]) -> Any:
-    return make()
 
 
 def copied(arguments: dict[str, Any]) -> dict[str, Any]:

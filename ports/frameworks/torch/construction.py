@@ -15,7 +15,7 @@ from ports.frameworks.construction import Outline, Settings, numbers_in, setting
 from ports.frameworks.torch.copies import Detaching
 from ports.frameworks.torch.draws import DrawListener
 from ports.frameworks.torch.load import unwrapped
-from ports.graph.core import Origin
+from ports.graph.core import Graph, Origin
 
 PLUMBING: tuple[str, ...] = ()
 # The records are attributes of the module, so that its copies have them too.
@@ -105,6 +105,14 @@ def outline(model: nn.Module) -> Outline:
             elif inspect.isroutine(value):
                 found[path, name, "value"] = value.__name__
     return found
+
+
+def knows_its_functions(model: Any) -> bool:
+    return False
+
+
+def add_function_scopes(graph: Graph, model: Any) -> None:
+    """Only modules join a PyTorch model's layers, and they are scopes already."""
 
 
 def knows_its_settings(model: nn.Module) -> bool:
