@@ -15,6 +15,7 @@ from ports.ops.idioms import (
     embeddings,
     modules,
     norms,
+    patches,
     statistics,
 )
 from ports.ops.idioms.rewriting import apply_idiom
@@ -27,6 +28,7 @@ IDIOMS = (
     norms.layer_norm,
     activations.activation,
     attention.attention,
+    patches.patches,
 )
 
 
