@@ -7,10 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Member, Role, Tensor
+from ports.codegen.program import MEMBER, Member, Role, Tensor
 from ports.codegen.tree import Expression, omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
@@ -146,13 +148,39 @@ class Embedding(Op):
         return emitter.module(self.keras_class, sizes, {"embeddings": Tensor.of(self.table)})
 
     def to_torch(self, emitter: Emitter) -> None:
-        ids = emitter.get(emitter.x)
-        if emitter.x.dtype not in ("int32", "int64"):
-            ids = ids.method("long")
-        emitter.give(emitter.apply(self.torch_module(), ids))
+        module = emitter.adopt(self.torch_module())
+        if count := _count_of_positions(emitter.x):
+            device = MEMBER.attribute("weight.device")
+            positions = emitter.step(tree.call("torch.arange", count, device=device), module)
+            ids = _with_rank(positions, emitter.x.rank)
+        elif emitter.x.dtype in ("int32", "int64"):
+            ids = emitter.get(emitter.x)
+        else:
+            ids = emitter.get(emitter.x).method("long")
+        emitter.give(emitter.apply(module, ids))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        emitter.give(emitter.apply(self.keras_layer(emitter), emitter.get(emitter.x)))
+        if count := _count_of_positions(emitter.x):
+            ids: Expression = emitter.step(
+                _with_rank(tree.call("ops.arange", count), emitter.x.rank)
+            )
+            emitter.plan.describe(ids, emitter.x, source_order(emitter.x.rank))
+        else:
+            ids = emitter.get(emitter.x)
+        emitter.give(emitter.apply(self.keras_layer(emitter), ids))
+
+
+def _count_of_positions(ids: Value) -> int | None:
+    """`n`, if the ids are the constant `arange(n)`, perhaps after axes of length 1."""
+    array = ids.constant
+    if array is None or array.ndim == 0 or array.size != array.shape[-1]:
+        return None
+    return array.size if np.array_equal(array.ravel(), np.arange(array.size)) else None
+
+
+def _with_rank(vector: Expression, rank: int) -> Expression:
+    new_axes = [tree.NONE] * (rank - 1)
+    return vector[tree.one_or_tuple(new_axes)] if new_axes else vector
 
 
 @dataclass(frozen=True)
