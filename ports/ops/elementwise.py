@@ -12,7 +12,7 @@ import numpy as np
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.tree import Expression, Name, operation
+from ports.codegen.tree import Expression, Name, omit_if_default, operation
 from ports.graph.core import SIZE, Op, Value
 from ports.ops.activation import Activation
 from ports.ops.registry import Call, RefusedError, is_last, reads
@@ -208,14 +208,18 @@ class Triangle(Op):
     def to_torch(self, emitter: Emitter) -> None:
         x = emitter.get(emitter.x)
         if self.lower is not None:
-            x = x.method("triu", -self.lower)
-        emitter.give(x if self.upper is None else x.method("tril", self.upper))
+            x = x.method("triu", omit_if_default(-self.lower, 0))
+        if self.upper is not None:
+            x = x.method("tril", omit_if_default(self.upper, 0))
+        emitter.give(x)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x = emitter.get(emitter.x)
         if self.lower is not None:
-            x = tree.call("ops.triu", x, -self.lower)
-        emitter.give(x if self.upper is None else tree.call("ops.tril", x, self.upper))
+            x = tree.call("ops.triu", x, omit_if_default(-self.lower, 0))
+        if self.upper is not None:
+            x = tree.call("ops.tril", x, omit_if_default(self.upper, 0))
+        emitter.give(x)
 
 
 def _simplest(value: Value, name: str, rank: int) -> Value:

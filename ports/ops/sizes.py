@@ -10,7 +10,7 @@ import numpy as np
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.tree import Expression, operation
+from ports.codegen.tree import Expression, Name, omit_if_default, operation
 from ports.graph.core import SIZE, Op, Shape, Size, Value
 from ports.ops.registry import Call, RefusedError, numbers, reads, reads_torch, sizes
 from ports.ops.torch_call import TorchCall
@@ -22,6 +22,7 @@ SIGNS |= {"Maximum": "max", "Minimum": "min"}
 # These only move their first operands about, whatever those are.
 MOVES = "StridedSlice Slice Pack Unpack ConcatV2 GatherV2 Reshape ExpandDims Squeeze Identity Cast"
 STAND_IN = -(2**30)
+FILLED_WITH = {0: "zeros", 1: "ones"}
 
 
 @dataclass(frozen=True)
@@ -77,24 +78,26 @@ class Create(Op):
     def title(self) -> str:
         return "positions" if self.function == "arange" else "filled"
 
-    def arguments(self, emitter: Emitter) -> tuple[object, ...]:
+    def _call(self, emitter: Emitter, library: str, **options: object) -> Expression:
         sizes = tuple(map(emitter.size, self.sizes))
-        return sizes if self.fill is None else (sizes, self.fill)
+        if self.function == "arange":
+            return tree.call(f"{library}.arange", *sizes, **options)
+        if self.fill in FILLED_WITH:
+            return tree.call(f"{library}.{FILLED_WITH[self.fill]}", sizes, **options)
+        return tree.call(f"{library}.full", sizes, self.fill, **options)
 
     def to_torch(self, emitter: Emitter) -> None:
         device, dtype = emitter.as_held(emitter.x)[0].attribute("device"), emitter.outputs[0].dtype
-        code: Expression = tree.call(
-            f"torch.{self.function}", *self.arguments(emitter), device=device
-        )
-        if dtype == "float32" and not isinstance(self.fill, float):
-            code = code.method("float")
-        elif dtype == "bool" and not isinstance(self.fill, bool):
-            code = code.method("bool")
-        emitter.give(code)
+        usual = "float32" if self.fill in FILLED_WITH or isinstance(self.fill, float) else "int64"
+        if dtype == "int32":  # PyTorch's indices are longer
+            dtype = "int64"
+        option = omit_if_default(Name(f"torch.{dtype}"), Name(f"torch.{usual}"))
+        emitter.give(self._call(emitter, "torch", dtype=option, device=device))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         dtype = emitter.outputs[0].dtype.replace("64", "32")
-        emitter.give(tree.call(f"ops.{self.function}", *self.arguments(emitter), dtype=dtype))
+        option = omit_if_default(dtype, "float32") if self.fill in FILLED_WITH else dtype
+        emitter.give(self._call(emitter, "ops", dtype=option))
 
 
 def packed(items: Any) -> Value:

@@ -13,6 +13,7 @@ from ports.ops.idioms import (
     cleanup,
     dense,
     embeddings,
+    masks,
     modules,
     norms,
     patches,
@@ -29,6 +30,7 @@ IDIOMS = (
     activations.activation,
     attention.attention,
     patches.patches,
+    masks.boolean_triangle,
 )
 
 
@@ -42,3 +44,4 @@ def recognise_idioms(graph: Graph) -> None:
     modules.replace_by_layers(graph, set(graph.nodes) - as_read)
     cleanup.drop_repeated_steps(graph)
     cleanup.pass_on_names(graph)
+    masks.name_masks(graph)

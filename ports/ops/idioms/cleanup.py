@@ -8,7 +8,7 @@ import numpy as np
 
 from ports.graph.core import SIZE, Graph, Node, Op, Value
 from ports.ops.elementwise import Cast, Elementwise
-from ports.ops.idioms.matching import elementwise_name, number
+from ports.ops.idioms.matching import both_orders, elementwise_name, number
 from ports.ops.shape import Transpose
 
 IDEMPOTENT = ("LogicalAnd", "LogicalOr", "BitwiseAnd", "Maximum", "Minimum")
@@ -52,8 +52,10 @@ def _simplified(node: Node) -> Value | None:
             return node.inputs[0]
         name = "LogicalNot"
         node.op, node.inputs = Elementwise(name), node.inputs[:1]
-    if name in IDEMPOTENT and node.inputs[0] is node.inputs[1]:
-        return node.inputs[0]
+    if name in IDEMPOTENT:
+        for kept, other in both_orders(node.inputs):
+            if _chained(other, node) <= _chained(kept, node):
+                return kept
     before = node.inputs[0].node if node.inputs else None
     if before is None or before.origin.scopes != node.origin.scopes:
         return None
@@ -66,6 +68,21 @@ def _simplified(node: Node) -> Value | None:
             return before.inputs[0]
         node.inputs = before.inputs
     return None
+
+
+def _chained(operand: Value, node: Node) -> set[Value]:
+    """The operands of a chain of the node's op: `a` and `b` for the first of `(a & b) & c`."""
+    found, pending = set[Value](), [operand]
+    seen = {operand}
+    while pending:
+        value = pending.pop()
+        maker = value.node
+        if maker and maker.op == node.op and maker.origin.scopes == node.origin.scopes:
+            pending += set(maker.inputs) - seen
+            seen.update(maker.inputs)
+        else:
+            found.add(value)
+    return found
 
 
 def _is_lossless_cast(node: Node) -> bool:
