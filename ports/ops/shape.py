@@ -30,8 +30,13 @@ class Reshape(Op):
 
     def to_torch(self, emitter: Emitter) -> None:
         before, after = _orders(emitter, emitter.x, emitter.outputs[0])
-        shape = [emitter.size(self.shape[axis]) for axis in after] or [expression(())]
-        code = emitter.get(emitter.x, before).method("reshape", *shape)
+        x = emitter.get(emitter.x, before)
+        if merged := _merged_axes(emitter.x, before, emitter.outputs[0], after):
+            ends = merged[:1] if merged[1] == len(before) - 1 else merged
+            code = x.method("flatten", *tree.axis_numbers(ends))
+        else:
+            shape = [emitter.size(self.shape[axis]) for axis in after] or [expression(())]
+            code = x.method("reshape", *shape)
         if _becomes_a_sequence(emitter, after):
             code, after = emitter.move(emitter.step(code), after), source_order(3)
         emitter.give(code, after)
@@ -42,7 +47,11 @@ class Reshape(Op):
         x, lengths = emitter.get(emitter.x, before), _lengths(emitter.x, result)
         rest = [result.shape[axis] or -1 for axis in after[1:]]
         keeps_batch = rest and before and lengths and lengths[0][before[0]] == lengths[1][after[0]]
-        if keeps_batch and rest.count(-1) <= 1 and not emitter.in_a_class:
+        merged = _merged_axes(emitter.x, before, result, after)
+        if merged and merged[0] == 1 and len(rest) > 1 and -1 not in rest:
+            # Unlike `ops.reshape`, the layer tells TensorFlow what length the -1 stands for.
+            emitter.give(emitter.layer("layers.Reshape", x, {"shape": (-1, *rest[1:])}), after)
+        elif keeps_batch and rest.count(-1) <= 1 and not emitter.in_a_class:
             emitter.give(emitter.layer("layers.Reshape", x, {"shape": tuple(rest)}), after)
         else:
             shape = tuple(emitter.size(self.shape[axis]) for axis in after)
@@ -63,6 +72,20 @@ def _lengths(*values: Value) -> list[list[tuple[int, ...]]] | None:
     rest = {(value.shape[:1], math.prod(size or 0 for size in value.shape[1:])) for value in values}
     if len(rest) == 1 and rest.pop()[1]:  # only the batch is open, and it stays
         return [[(size or 2,) for size in value.shape] for value in values]
+    return None
+
+
+def _merged_axes(x: Value, before: Order, y: Value, after: Order) -> tuple[int, int] | None:
+    """The first and the last of the axes, as held, that become one, if a reshape does no more."""
+    lengths, lost = _lengths(x, y), x.rank - y.rank
+    if not lengths or lost < 1:
+        return None
+    old = [(x.shape[axis], lengths[0][axis]) for axis in before]
+    new = [(y.shape[axis], lengths[1][axis]) for axis in after]
+    for first in reversed(range(y.rank)):
+        last = first + lost
+        if old[:first] == new[:first] and old[last + 1 :] == new[first + 1 :]:
+            return first, last
     return None
 
 
