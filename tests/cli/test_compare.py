@@ -128,6 +128,9 @@ def test_an_ambiguous_alignment_is_said_and_a_map_settles_it():
     assert np.array_equal(port.b.bias.detach(), model.get_layer("p").bias)
     with pytest.raises(library.PortsError, match="names c,"):
         library.compare(model, port, mapping={"p": "c"})
+    normed = Net(lambda net, x: net.norm(net.a(x)), a=nn.Linear(4, 3), norm=nn.LayerNorm(3))
+    with pytest.raises(library.PortsError, match=r"p \(Dense\) with norm \(LayerNorm\)"):
+        library.compare(model, normed, mapping={"p": "norm"})
 
 
 class Branching(keras.Model):

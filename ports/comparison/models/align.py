@@ -40,6 +40,12 @@ def align(graphs: Sides[Graph], layer_map: dict[str, str]) -> Alignment:
         in_keras = _named(keras_name, alignment.keras)
         in_torch = _named(torch_name, alignment.torch)
         for keras, torch in zip(in_keras, in_torch, strict=False):
+            if keras.family != torch.family:
+                kinds = type(keras.node.op).__name__, type(torch.node.op).__name__
+                raise PortsError(
+                    f"The map pairs {keras_name} ({kinds[0]}) with {torch_name} ({kinds[1]}), "
+                    "which is another kind of layer."
+                )
             alignment.pair(keras, torch)
     Aligner(alignment).run()
     return alignment
