@@ -35,7 +35,9 @@ class Pool(Window):
     def to_torch(self, emitter: Emitter) -> None:
         order, pads = self.order(emitter.x.rank), self.pads(emitter.x)
         size, strides = compact(self.size), compact(self.strides)
-        if self.reduction == "avg" and (pads is None or any(a != b for a, b in pads)):
+        is_uneven = pads is None or any(a != b for a, b in pads)
+        ceil_mode = is_uneven and self._ceil_mode_is_same(emitter.x)
+        if self.reduction == "avg" and is_uneven and not ceil_mode:
             x = emitter.get(emitter.x, order)
             if isinstance(self.padding, str):
                 emitter.give(tree.call("avg_pool_same", x, size, strides), order)
@@ -47,16 +49,34 @@ class Pool(Window):
             )
             emitter.give(sums / counts, order)
             return
-        x, padding = self.padded(emitter, -math.inf)
+        if ceil_mode:
+            x, padding = emitter.get(emitter.x, order), tuple(before for before, _ in pads or ())
+        else:
+            x, padding = self.padded(emitter, -math.inf)
         code = tree.call(
             f"F.{self.reduction}_pool{len(self.size)}d",
             x,
             size,
             stride=omit_if_default(strides, size),
             padding=omit_if_default(compact(padding), 0),
+            ceil_mode=omit_if_default(ceil_mode, False),
             count_include_pad=omit_if_default(self.reduction == "max" or not any(padding), True),
         )
         emitter.give(code, order)
+
+    def _ceil_mode_is_same(self, x: Value) -> bool:
+        """Whether a last window that overhangs does what 'same' does with its odd cell."""
+        pads = self.pads(x)
+        if self.padding != "same" or pads is None:
+            return False
+        sides = zip(self.spatial(x), self.size, self.strides, pads, strict=True)
+        for length, size, stride, (before, _) in sides:
+            if length is None or length < size:
+                return False
+            windows = math.ceil((length + 2 * before - size) / stride) + 1
+            if windows != math.ceil(length / stride):
+                return False
+        return True
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         """Padding never counts: it does not win a maximum, and is no part of an average."""
