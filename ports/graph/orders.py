@@ -16,6 +16,11 @@ def channels_last(rank: int, channels: int = 1) -> Order:
     return (*(axis for axis in range(rank) if axis != channels), channels)
 
 
+def written_axis(place: int, rank: int) -> int:
+    """-1 for the last of more than two axes, so that a reader need not count them."""
+    return -1 if rank > 2 and place == rank - 1 else place
+
+
 def without(order: Order, axes: list[int] | tuple[int, ...]) -> Order:
     """The order that is left when these source axes are gone."""
     kept = [axis for axis in order if axis not in axes]

@@ -10,7 +10,7 @@ from ports.codegen.program import Member, Role, Tensor
 from ports.codegen.tree import Expression, Omittable, omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Op, Value, Weight
-from ports.graph.orders import Order, channels_first, source_order
+from ports.graph.orders import Order, channels_first, source_order, written_axis
 from ports.ops.registry import Call, RefusedError, reads, reads_torch
 from ports.ops.torch_call import TorchCall
 
@@ -65,7 +65,8 @@ class Activation(Op):
 
     def code(self, x: Expression, order: Order, in_place: bool = False) -> Expression:
         if self.axis is not None:
-            return tree.call(ALONG_AN_AXIS[self.name], x, dim=order.index(self.axis))
+            dim = written_axis(order.index(self.axis), len(order))
+            return tree.call(ALONG_AN_AXIS[self.name], x, dim=dim)
         inplace = omit_if_default(in_place, False)
         return tree.call(FUNCTIONS[self.name], x, **dict(self.options), inplace=inplace)
 

@@ -9,7 +9,7 @@ from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.tree import compact, omit_if_default
 from ports.graph.core import Op, Value
-from ports.graph.orders import without
+from ports.graph.orders import Order, without, written_axis
 from ports.ops.elementwise import Guarded, compute, converted
 from ports.ops.registry import Call, RefusedError, axes, numbers, reads, reads_torch
 from ports.ops.sizes import arithmetic, lengths_of, product
@@ -27,12 +27,18 @@ class Reduce(Op):
 
     is_pure = True
 
+    def places(self, order: Order) -> tuple[int, ...]:
+        """Of its axes, in a tensor that is held in this order."""
+        if len(self.axes) == 1:
+            return (written_axis(order.index(self.axes[0]), len(order)),)
+        return tuple(sorted(order.index(axis) for axis in self.axes))
+
     def describe(self) -> str:
         return "a global max" if self.method == "amax" else f"a global {self.method}"
 
     def to_torch(self, emitter: Emitter) -> None:
         code, order = emitter.as_held(emitter.x)
-        dims = tuple(sorted(order.index(axis) for axis in self.axes))
+        dims = self.places(order)
         options = {"correction": 0} if self.method == "var" else {}
         keepdim = omit_if_default(self.keep, False)
         # `prod` takes one axis at a time.
@@ -42,10 +48,7 @@ class Reduce(Op):
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        axes, keep = (
-            tuple(sorted(order.index(axis) for axis in self.axes)),
-            omit_if_default(self.keep, False),
-        )
+        axes, keep = self.places(order), omit_if_default(self.keep, False)
         spatial = axes == tuple(range(1, len(order) - 1)) and len(order) in (3, 4, 5)
         if spatial and self.method in ("mean", "amax") and emitter.x.dtype == "float32":
             kind = "Average" if self.method == "mean" else "Max"

@@ -15,7 +15,7 @@ from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.program import Role
 from ports.codegen.tree import Expression, Variable, expression
 from ports.graph.core import Op, Size, Value
-from ports.graph.orders import Order, source_order, without
+from ports.graph.orders import Order, source_order, without, written_axis
 from ports.ops.reduce import Reduce
 from ports.ops.registry import Call, RefusedError, axes, reads, sizes
 from ports.ops.sizes import known
@@ -149,7 +149,8 @@ class Join(Op):
     def lowered(self, emitter: Emitter) -> tuple[list[Expression], int, Order | None]:
         order = None if self.stack else emitter.leading_order(emitter.inputs)
         parts = [emitter.get(value, order) for value in emitter.inputs]
-        return parts, self.axis if order is None else order.index(self.axis), order
+        place = self.axis if order is None else order.index(self.axis)
+        return parts, written_axis(place, emitter.outputs[0].rank), order
 
     def to_torch(self, emitter: Emitter) -> None:
         parts, dim, order = self.lowered(emitter)
@@ -170,7 +171,7 @@ class Split(Op):
 
     def to_torch(self, emitter: Emitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        dim = order.index(self.axis)
+        dim = written_axis(order.index(self.axis), len(order))
         if self.unstack:
             self._give(emitter, x.method("unbind", dim), without(order, [self.axis]))
         elif self.lengths:
@@ -180,7 +181,7 @@ class Split(Op):
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        axis = order.index(self.axis)
+        axis = written_axis(order.index(self.axis), len(order))
         if self.unstack:
             self._give(emitter, tree.call("ops.unstack", x, axis=axis), without(order, [self.axis]))
         else:

@@ -85,3 +85,23 @@ def test_merging_axes_mentions_no_size():
         [(None, 12, 5), (None, 8, 5)],
         ((None, 12, 5), (None, 8, 5)),
     )
+
+
+def test_the_last_axis_is_minus_one():
+    def along_the_last(x):
+        joined = ops.concatenate(ops.split(ops.softmax(x), 2, axis=2)[::-1], axis=2)
+        return ops.sum(ops.stack([joined, x], axis=3), axis=3)
+
+    assert check(keras, along_the_last, (3, 4)).code.count("dim=-1") == 5
+    net = Net(lambda net, x: torch.stack([torch.cat(x.chunk(2, 2)[::-1], 2), x], 3).sum(3))
+    assert to_keras.check(net, (3, 4)).code.count("axis=-1") == 4
+
+
+def test_same_pools_overhang_where_that_is_exact():
+    def pools(x):
+        windows = [(3, 2), (2, 2), (5, 2), (3, 3), (2, 1), (4, 1)]
+        kinds = layers.MaxPooling2D, layers.AveragePooling2D
+        return [kind(size, stride, "same")(x) for kind in kinds for size, stride in windows]
+
+    code = check(keras, pools, (8, 7, 2)).code
+    assert code.count("ceil_mode=True") == 8 and code.count("avg_pool_same(") == 3
