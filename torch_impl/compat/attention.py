@@ -25,18 +25,6 @@ def attention_weights(
     return weights * mask if zero_masked else weights
 
 
-def prepare_mask(
-    query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor, causal: bool, zero_masked: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """A query with no key to attend to gets the mean value, or with `zero_masked` zeros."""
-    allowed = mask.new_ones(query.shape[-2], key.shape[-2])
-    mask = mask & (allowed.tril() if causal else allowed)
-    if zero_masked:
-        return query, mask
-    attends = mask.any(-1, keepdim=True)
-    return query * attends, mask | ~attends  # a query of zeros weighs all keys alike
-
-
 def fused_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -47,10 +35,16 @@ def fused_attention(
     dropout: float,
     scale: float | None = None,
 ) -> torch.Tensor:
+    """A query that may attend to nothing gets the mean value, or with `zero_masked` zeros."""
     if mask is None:
         return F.scaled_dot_product_attention(query, key, value, None, dropout, causal, scale=scale)
-    query, mask = prepare_mask(query, key, mask, causal, zero_masked)
-    return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+    allowed = mask.new_ones(query.shape[-2], key.shape[-2])
+    mask = mask & (allowed.tril() if causal else allowed)
+    attends = mask.any(-1, keepdim=True)
+    # A query of zeros that may attend to every key gives them equal weights.
+    query, mask = query * attends, mask | ~attends
+    result = F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+    return result * attends if zero_masked else result
 
 
 def biased_attention(
@@ -91,11 +85,10 @@ class MultiHeadAttention(nn.Module):
         causal: bool = False,
     ) -> torch.Tensor:
         q, k, v = map(self.split_heads, (self.query(query), self.key(key), self.value(value)))
-        if mask is not None:
-            mask = mask[:, None] if mask.ndim == 3 else mask
-            q, mask = prepare_mask(q, k, mask, causal, self.zero_masked)
+        if mask is not None and mask.ndim == 3:
+            mask = mask[:, None]
         rate = self.dropout.p if self.dropout.training else 0.0
-        x = F.scaled_dot_product_attention(q, k, v, mask, rate, causal and mask is None)
+        x = fused_attention(q, k, v, mask, causal, self.zero_masked, rate)
         return self.output(x.transpose(1, 2).flatten(2))
 
     def split_heads(self, x: torch.Tensor) -> torch.Tensor:
