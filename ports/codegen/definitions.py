@@ -8,9 +8,10 @@ from typing import Any, TypeGuard
 from ports.codegen import tree
 from ports.codegen.names import Namespace
 from ports.codegen.program import MEMBER, Member, Stack, Step
+from ports.codegen.progressions import INDEX
 from ports.codegen.statements import Body, Line, Loop
 from ports.codegen.table import Setting
-from ports.codegen.templates import INDEX, Template, Templates
+from ports.codegen.templates import Template, Templates
 from ports.codegen.tree import SELF, AnyCode, Comprehension, Expression, Name, Variable
 
 USUAL_INPUT_NAMES = ("x", "y", "z")
@@ -22,6 +23,7 @@ class Definition:
     def __init__(self, templates: Templates, template: Template) -> None:
         self.templates, self.template, self.block = templates, template, template.block
         self.reserved = templates.names | {"self", "training", INDEX.text}
+        self._turn_names: set[str] = set()  # which each loop may use again
         if not self.block.is_class:
             self.reserved |= {"name", *(parameter.name for parameter in template.parameters)}
 
@@ -109,11 +111,11 @@ class Definition:
     ) -> tuple[Expression, Loop | None]:
         """What a step calls for a stack, and the loop around it."""
         is_block = "block" in self.template.attributes[stack]
-        turn = Name(
-            Namespace({*self.reserved, *self.input_names}).claim("block" if is_block else "layer")
-        )
+        taken = {*self.reserved, *self.input_names} - self._turn_names
+        turn = Name(Namespace(taken).claim("block" if is_block else "layer"))
+        self._turn_names.add(turn.text)
         self.reserved.add(turn.text)
-        return turn, Loop(turn, items, carried(step, stack))
+        return turn, Loop(turn, items, carried(step, stack), stack.skip)
 
     def with_attributes(self, code: AnyCode) -> AnyCode:
         kept: dict[Any, Expression] = self.kept_settings

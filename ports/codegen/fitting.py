@@ -11,6 +11,8 @@ from ports.codegen.tree import Expression, call, expression, operation
 Column = tuple[float, ...]  # a number for each row
 MAX_COST = 4  # a formula's cost is the count of its names and constants
 USUAL_STRIDES = (2, 4, 8, 16, 32)  # as in `(image_size // 16) ** 2`
+ROUNDED_UP_DIVISORS = (2, 4, 8)  # as in `(width + 1) // 2`
+MAX_DOUBLINGS = 12  # as in `width * 2**depth`
 FLOAT32_DIGITS = 1e-6
 
 
@@ -51,7 +53,15 @@ class Fitter:
 
     @functools.cached_property
     def _singles(self) -> list[Term]:
-        return [*self.columns, *map(_squared, self.columns)]
+        return [*self.columns, *map(_squared, self.columns), *self._powers_of_two]
+
+    @functools.cached_property
+    def _powers_of_two(self) -> list[Term]:
+        return [
+            _applied(term, operation("**", 2, term.code), lambda value: 2**value)
+            for term in self.columns
+            if all(value in range(MAX_DOUBLINGS) for value in term.values)
+        ]
 
     @functools.cached_property
     def _pairs(self) -> list[Term]:
@@ -91,7 +101,7 @@ def _squared(term: Term) -> Term:
 
 def _combined(left: list[Term], right: list[Term]) -> Iterator[Term]:
     for a, b in itertools.product(left, right):
-        if a is b:
+        if any(part == b.code for part in a.code.walk()):  # `(n + n + n) // 5` fits by chance
             continue
         pairs = list(zip(a.values, b.values, strict=True))
         products = tuple(x * y for x, y in pairs)
@@ -133,6 +143,9 @@ def _with_a_constant(term: Term, wanted: Column) -> Iterator[Term]:
 
 def _with_two_constants(term: Term, wanted: Column) -> Iterator[Term]:
     rows = list(zip(term.values, wanted, strict=True))
+    for divisor in ROUNDED_UP_DIVISORS if isinstance(term.values[0], int) else ():
+        raised = _plus(term, divisor - 1)
+        yield _applied(raised, raised.code // divisor, divisor.__rfloordiv__)
     (low, at_low), (high, at_high) = min(rows), max(rows)
     if all(isinstance(value, int) for row in rows for value in row):
         slope, left = divmod(at_high - at_low, high - low)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from ports.codegen import loops, spans, wrapping
 from ports.codegen.aliases import unaliased
 from ports.codegen.cuts import Cut, Cutter, identity
+from ports.codegen.idle_noise import with_idle_noise
 from ports.codegen.plan import Plan
 from ports.codegen.program import MEMBER, Block, Member, Role, Step
 from ports.codegen.spans import Span
@@ -112,7 +113,8 @@ def _is_ours_to_cut(steps: list[Step], span: Span, depth: int) -> bool:
 def _fold_modules(plan: Plan, steps: list[Step], depth: int) -> list[Step]:
     cutter = Cutter(plan, _hoisted(Cutter(plan, steps), depth))
     calls: dict[Span, list[Step]] = {}
-    for group in _by_form(unaliased([*map(cutter.cut, spans.scopes(cutter.steps, depth))])):
+    modules = [*map(cutter.cut, spans.scopes(cutter.steps, depth))]
+    for group in _by_form(unaliased(with_idle_noise(modules))):
         cuts = _self_contained(cutter, group)
         if cuts and _stays_a_unit(cuts):
             calls |= _calls(plan, cuts)
@@ -124,6 +126,9 @@ def _stays_a_unit(cuts: list[Cut]) -> bool:
     block = cuts[0].block
     if len(block.steps) == 1 or not block.inputs:
         return False
+    *outer, own = block.steps[0].origin.scopes
+    if own.kind == "Sequential" and outer and outer[-1].kind not in spans.CONTAINERS:
+        return len(block.members) > MAX_INLINED_STEPS  # a few layers join the class around them
     if block.is_class:
         return True
     return bool(block.members) and (len(cuts) > 1 or len(block.steps) > MAX_INLINED_STEPS)

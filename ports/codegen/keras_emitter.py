@@ -80,6 +80,7 @@ class KerasEmitter(Emitter):
         kind: str,
         x: Expression,
         positional: abc.Mapping[str, object] | None = None,
+        role: Role = Role.LAYER,
         **named: object,
     ) -> Expression:
         """Call a layer that has no weights."""
@@ -88,7 +89,7 @@ class KerasEmitter(Emitter):
         key = (self.origin.layer, member.construction) if self.in_a_class else member
         is_the_layer = not self.origin.is_scope and not kind.startswith("layers.ZeroPadding")
         adopted = self.adopt(member, "" if is_the_layer else short_name(kind), key)
-        return self.step(call(MEMBER, x), adopted, Role.LAYER)
+        return self.step(call(MEMBER, x), adopted, role)
 
     def fuse_activation(self, order: Order) -> Omittable:
         """The `activation` argument that does the next node's work, where there is one."""

@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-import re
 from collections import Counter, deque
 from collections.abc import Iterator
+from typing import Any
 
 from ports.codegen import spans
 from ports.codegen.cuts import Cut, Cutter
-from ports.codegen.names import list_item
+from ports.codegen.names import counts_up, list_item
 from ports.codegen.plan import Plan
 from ports.codegen.program import (
     MEMBER,
@@ -21,6 +21,8 @@ from ports.codegen.program import (
     form_of,
     members_of,
 )
+from ports.codegen.progressions import has_formula
+from ports.codegen.skips import with_skip_loops
 from ports.codegen.spans import Span
 from ports.codegen.tree import Code, Literal, Variable, call, one_or_tuple
 
@@ -54,10 +56,30 @@ def _runs(cutter: Cutter, depth: int, looped: Looped) -> Iterator[list[Cut]]:
         found: list[Cut] = []
         if _can_begin_a_turn(steps[start], depth):
             runs = (_turns(cutter, start, period) for period in _periods(steps, start, looped))
-            found = next((turns for turns in runs if _is_wanted(turns, looped)), [])
+            if cutter.plan.has_open_depth:  # the source's loop is the outer one
+                runs = (_from_the_merge(cutter, turns) for turns in runs)
+                wanted = (turns for turns in runs if _is_wanted(turns, looped))
+                found = max(wanted, key=lambda turns: turns[-1].span.stop, default=[])
+            else:
+                found = next((turns for turns in runs if _is_wanted(turns, looped)), [])
         if found:
             yield found
         start = found[-1].span.stop if found else start + 1
+
+
+def _from_the_merge(cutter: Cutter, turns: list[Cut]) -> list[Cut]:
+    """A decoder's turn begins with the layer before its skip, though a bottleneck looks alike."""
+    steps = turns[0].block.steps if turns[1:] else []
+    skips = {
+        v for cut in turns[:1] for v in cut.block.inputs[1:] if v not in turns[-1].block.inputs
+    }
+    merge = next((place for place, step in enumerate(steps) if skips & {*step.inputs}), 0)
+    layers = [s.origin for s in steps[:merge] if s.role not in (Role.NORM, Role.ACTIVATION)]
+    if not layers:
+        return turns
+    shift = [step.origin for step in steps].index(layers[-1])
+    shifted = _turns(cutter, turns[0].span.start + shift, len(steps))
+    return shifted if len(shifted) == len(turns) else turns
 
 
 def _can_begin_a_turn(step: Step, depth: int) -> bool:
@@ -80,6 +102,8 @@ def _is_alike(a: Step, b: Step) -> bool:
 
 def _turns(cutter: Cutter, start: int, period: int) -> list[Cut]:
     steps, turns = cutter.steps, list[Cut]()
+    may_skip = cutter.plan.has_open_depth  # and so to keep a tensor for a later loop
+    results = 2 if may_skip else 1
     for first in range(start, len(steps) - period + 1, period):
         inside = steps[first : first + period]
         if any(step.origin.scopes != steps[start].origin.scopes for step in inside):
@@ -89,13 +113,17 @@ def _turns(cutter: Cutter, start: int, period: int) -> list[Cut]:
             Span(first, first + period, prefix or "block", "Block", prefix, bool(prefix))
         )
         block = cut.block
-        if len(block.outputs) != 1 or not block.inputs or cutter.shared_members([cut]):
+        if (
+            not 0 < len(block.outputs) <= results
+            or not block.inputs
+            or cutter.shared_members([cut])
+        ):
             break
         if turns:
             before = turns[-1].block
-            (result,) = before.outputs
-            is_chained = result in block.inputs and cutter.last_use[result] < cut.span.stop
-            if block.form != before.form or not is_chained:
+            taken = [result for result in before.outputs if result in block.inputs]
+            is_kept = any(cutter.last_use[result] >= cut.span.stop for result in taken)
+            if block.form != before.form or not taken or (is_kept and not may_skip):
                 break
         turns.append(cut)
     return turns
@@ -122,20 +150,54 @@ def _is_wanted(turns: list[Cut], looped: Looped) -> bool:
 
 def stacked(plan: Plan, block: Block) -> Block:
     """The block, with a loop in place of each row of alike calls."""
+    calls = Counter(step.member for step in block.steps)
+
+    def is_row(row: list[Step]) -> bool:
+        are_alike = all(_are_alike(plan, *pair) for pair in itertools.pairwise(row))
+        return all(_is_own_call(step, calls) for step in row) and are_alike and _has_formulas(row)
+
+    if plan.has_open_depth:
+        block = with_skip_loops(block, is_row)
     uses = Counter(variable for step in block.steps for variable in step.inputs)
     uses.update(block.outputs)
-    calls = Counter(step.member for step in block.steps)
     steps: list[Step] = []
-    for can_loop, group in itertools.groupby(block.steps, lambda step: _can_loop(step, calls)):
-        waiting = deque(group)
-        while waiting:
-            row = [waiting.popleft()]
-            while can_loop and waiting and _continues(plan, row, waiting[0], uses):
-                row.append(waiting.popleft())
-            if len(row) == 2 and any(_strides(*_members(row)) or ()):  # two make no progression
-                waiting.appendleft(row.pop())
-            steps += [_loop(row)] if can_loop and _is_worth_a_loop(row) else row
+    for chain in _chains(plan, block.steps, calls, uses):
+        if not _can_loop(chain[0], calls):
+            steps += chain
+            continue
+        for row in [chain] if plan.has_open_depth and is_row(chain) else _even_rows(chain):
+            steps += [_loop(row)] if _is_worth_a_loop(row) else row
     return dataclasses.replace(block, steps=steps)
+
+
+def _chains(
+    plan: Plan, steps: list[Step], calls: Counter[Member | None], uses: Counter[Variable]
+) -> Iterator[list[Step]]:
+    """The steps in runs of alike calls, each on the results of the one before."""
+    waiting = deque(steps)
+    while waiting:
+        chain = [waiting.popleft()]
+        while waiting and _can_loop(chain[-1], calls) and _can_loop(waiting[0], calls):
+            if not (
+                _are_alike(plan, chain[-1], waiting[0]) and _continues(chain, waiting[0], uses)
+            ):
+                break
+            chain.append(waiting.popleft())
+        yield chain
+
+
+def _even_rows(chain: list[Step]) -> Iterator[list[Step]]:
+    """Its parts in which each number stays, or grows by the same from one item to the next."""
+    strides = [*itertools.starmap(_strides, itertools.pairwise(_members(chain))), None]
+    start = 0
+    while start < len(chain):
+        stop = start + 1
+        while strides[start] is not None and strides[stop - 1] == strides[start]:
+            stop += 1
+        if stop - start == 2 and any(strides[start] or ()):  # two make no progression
+            stop -= 1
+        yield chain[start:stop]
+        start = stop
 
 
 def _is_plain_call(step: Step) -> bool:
@@ -143,9 +205,14 @@ def _is_plain_call(step: Step) -> bool:
     return step.value == call(MEMBER, *variables) and step.target == one_or_tuple(step.outputs)
 
 
+def _is_own_call(step: Step, calls: Counter[Member | None]) -> bool:
+    return (
+        step.role is Role.BLOCK and calls[step.member] == 1 and not isinstance(step.member, Stack)
+    )
+
+
 def _can_loop(step: Step, calls: Counter[Member | None]) -> bool:
-    is_own = step.role is Role.BLOCK and calls[step.member] == 1
-    return is_own and not isinstance(step.member, Stack) and len(step.outputs) <= len(step.inputs)
+    return _is_own_call(step, calls) and len(step.outputs) <= len(step.inputs)
 
 
 def _members(row: list[Step]) -> list[Member]:
@@ -161,34 +228,23 @@ def _carried(first: Step, second: Step) -> tuple[int, ...] | None:
     return places if all(a is b for place, (a, b) in pairs if place not in places) else None
 
 
-def _continues(plan: Plan, row: list[Step], step: Step, uses: Counter[Variable]) -> bool:
-    last, members = row[-1], _members([*row[:2], *row[2:][-1:], step])
-    if members[0].form != members[-1].form or any(uses[result] > 1 for result in last.outputs):
+def _continues(chain: list[Step], step: Step, uses: Counter[Variable]) -> bool:
+    carried = _carried(chain[-1], step)
+    if carried is None or any(uses[result] > 1 for result in chain[-1].outputs):
         return False
-    carried = _carried(last, step)
-    if carried is None or (row[1:] and carried != _carried(*row[:2])):
+    return len(chain) == 1 or carried == _carried(*chain[:2])
+
+
+def _are_alike(plan: Plan, last: Step, step: Step) -> bool:
+    if not (last.member and step.member and last.member.form == step.member.form):
         return False
-    is_list = any(list_item(member.name) for member in members)
-    if is_list and not _counts_up(members[-2], members[-1]):
-        return False
-    strides = _strides(members[-2], members[-1])
-    if strides is None or strides != _strides(*members[:2]):
+    names = last.member.name, step.member.name
+    if any(map(list_item, names)) and not counts_up(*names):
         return False
     # A layer's `build` gives all items of a stack the same shapes.
     states_shapes = plan.is_functional and plan.uses_classes and plan.graph.has_open_axes
-    return not states_shapes or [*map(plan.specs.get, last.inputs)] == [
-        *map(plan.specs.get, step.inputs)
-    ]
-
-
-def _numbered(name: str) -> tuple[str, int] | None:
-    match = re.fullmatch(r"(.*?)(\d{1,9})", name)
-    return (match[1], int(match[2])) if match else None
-
-
-def _counts_up(a: Member, b: Member) -> bool:
-    first = _numbered(a.name)
-    return first is not None and _numbered(b.name) == (first[0], first[1] + 1)
+    shapes = [[*map(plan.specs.get, each.inputs)] for each in (last, step)]
+    return not states_shapes or shapes[0] == shapes[1]
 
 
 def _data(member: Member) -> list[Code]:
@@ -205,20 +261,27 @@ def _data(member: Member) -> list[Code]:
     return found
 
 
+def _columns(members: list[Member]) -> list[list[Any]] | None:
+    """Each number, as it is in each of them. None where more than their numbers differs."""
+    data = [*map(_data, members)]
+    if len({tuple(map(form_of, codes)) for codes in data}) > 1:
+        return None
+    nodes = ([node for code in codes for node in code.walk()] for codes in data)
+    numbers = ([n.value for n in row if isinstance(n, Literal) and n.is_number] for row in nodes)
+    return [*map(list, zip(*numbers, strict=True))]
+
+
+def _has_formulas(row: list[Step]) -> bool:
+    columns = _columns(_members(row))
+    return columns is not None and all(has_formula(c) for c in columns if len({*c}) > 1)
+
+
 def _strides(a: Member, b: Member) -> list[int] | None:
     """How much each number grows from one to the next. None unless only integers differ."""
-    ours, theirs = _data(a), _data(b)
-    if [*map(form_of, ours)] != [*map(form_of, theirs)]:
+    columns = _columns([a, b])
+    if columns is None or any(x != y and isinstance(y - x, float) for x, y in columns):
         return None
-    strides = []
-    nodes = (itertools.chain.from_iterable(code.walk() for code in side) for side in (ours, theirs))
-    for x, y in zip(*nodes, strict=True):
-        match x, y:
-            case Literal(int(before)), Literal(int(after)):
-                strides.append(after - before)
-            case Literal(), Literal() if x != y:
-                return None
-    return strides
+    return [after - before for before, after in columns]
 
 
 def _is_worth_a_loop(row: list[Step]) -> bool:
@@ -228,11 +291,6 @@ def _is_worth_a_loop(row: list[Step]) -> bool:
 
 
 def _loop(row: list[Step]) -> Step:
-    members, first = _members(row), row[0]
     carried = _carried(*row[:2]) if row[1:] else None
-    stack = Stack("", items=members, carried=carried or tuple(range(len(first.outputs))))
-    numbered = _numbered(members[0].name)
-    if numbered and all(itertools.starmap(_counts_up, itertools.pairwise(members))):
-        stack.first_index = numbered[1]
-    stack.name, stack.named = members[0].name, members[0].named
-    return dataclasses.replace(first, target=row[-1].target, member=stack)
+    stack = Stack.of(_members(row), carried or tuple(range(len(row[0].outputs))))
+    return dataclasses.replace(row[0], target=row[-1].target, member=stack)

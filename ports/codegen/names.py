@@ -37,6 +37,17 @@ def list_item(name: str) -> tuple[str, int] | None:
     return (stem, int(index)) if stem and index.isdecimal() else None
 
 
+def numbered(name: str) -> tuple[str, int] | None:
+    """("conv", 3) for `conv3`."""
+    match = re.fullmatch(r"(.*?)(\d{1,9})", name)
+    return (match[1], int(match[2])) if match else None
+
+
+def counts_up(name: str, following: str) -> bool:
+    first = numbered(name)
+    return first is not None and numbered(following) == (first[0], first[1] + 1)
+
+
 def unnumbered(name: str) -> str:
     return re.sub(r"_\d+$", "", name)
 

@@ -3,6 +3,7 @@
 import enum
 import functools
 import hashlib
+import itertools
 from collections import abc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ports.codegen import tree
+from ports.codegen.names import counts_up, numbered
 from ports.codegen.tree import Argument, Code, Expression, Literal, Name, Variable, variables_in
 from ports.graph.core import Initializer, Node, Origin, Shape, Weight
 from ports.graph.mapping import UNCHANGED, Mapping, Reshape
@@ -49,6 +51,15 @@ class Turn:
 
     form: str
     length: int
+
+
+@dataclass(frozen=True)
+class Skip:
+    """The tensor that each turn of a loop adds to a list, which is the loop's last result."""
+
+    place: int  # among the inputs or the results of a turn
+    is_input: bool
+    is_extra: bool  # a result that the next turn does not take
 
 
 @dataclass(frozen=True, eq=False)
@@ -216,10 +227,22 @@ class Stack(Member):
     items: list[Member]
     carried: tuple[int, ...]  # for each result, the input that it replaces
     first_index: int | None = None  # where the items' names count up from a number
+    skip: Skip | None = None
+
+    @staticmethod
+    def of(items: list[Member], carried: tuple[int, ...], skip: Skip | None = None) -> "Stack":
+        first, names = items[0], [item.name for item in items]
+        stack = Stack(
+            "", name=first.name, named=first.named, items=items, carried=carried, skip=skip
+        )
+        start = numbered(first.name)
+        if start and all(itertools.starmap(counts_up, itertools.pairwise(names))):
+            stack.first_index = start[1]
+        return stack
 
     @functools.cached_property
     def form(self) -> str:
-        return digest("stack", self.items[0].form, self.carried)
+        return digest("stack", self.items[0].form, self.carried, self.skip)
 
     def walk(self) -> Iterator[Member]:
         yield self

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from ports.codegen import tree
 from ports.codegen.names import Namespace, identifier
 from ports.codegen.printer import printed
-from ports.codegen.program import Role, Spec
+from ports.codegen.program import Role, Skip, Spec
 from ports.codegen.tree import (
     Choice,
     Expression,
@@ -30,6 +30,7 @@ class Loop:
     target: Expression
     iterable: Expression
     carried: tuple[Variable, ...]  # the inputs that each turn replaces by its results
+    skip: Skip | None = None
 
 
 @dataclass(eq=False)
@@ -216,7 +217,7 @@ class Naming:
                 self._name(variable, index, line)
             yield tree.Assign(substituted(line.target, self.given), value)
             return
-        inside = {}
+        inside, skips = {}, targets.pop() if line.loop.skip else None
         for variable in set(variables_in(line.value)).difference(line.loop.carried):
             self.last_use[variable] = max(self.last_use[variable], index + 1)  # every turn uses it
         for start, variable in zip(line.loop.carried, targets, strict=True):
@@ -227,10 +228,24 @@ class Naming:
                 self._name(variable, index - 1, line)
                 yield tree.Assign(self.given[variable], self.given[start])
             inside[start] = self.given[variable]
-        turn = tree.Assign(
-            substituted(line.target, self.given), substituted(line.value, self.given | inside)
-        )
-        yield tree.For(line.loop.target, line.loop.iterable, (turn,))
+        results = [self.given[variable] for variable in targets]
+        value = substituted(line.value, self.given | inside)
+        turn: tree.Body = (tree.Assign(tree.one_or_tuple(results), value),)
+        if skips and line.loop.skip:
+            self._give(skips, self.namespace.claim("skips"))
+            yield tree.Assign(self.given[skips], tree.List(()))
+            turn = self._keeping(line.loop.skip, self.given[skips], results[0], value)
+        yield tree.For(line.loop.target, line.loop.iterable, turn)
+
+    def _keeping(self, skip: Skip, skips: Name, result: Name, value: Expression) -> tree.Body:
+        """A turn that adds a tensor to a list."""
+        kept, results = result, [result]
+        if skip.is_extra:
+            kept = Name(self.namespace.claim("skip"))
+            results.insert(skip.place, kept)
+        call = tree.Assign(tree.one_or_tuple(results), value)
+        append = tree.Evaluate(skips.method("append", kept))
+        return (append, call) if skip.is_input else (call, append)
 
     def branching(self, index: int, choice: Choice, target: Expression | None) -> Iterator[tree.If]:
         """Each side returns its result, or assigns it to `target`."""

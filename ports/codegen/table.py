@@ -109,13 +109,23 @@ class Table:
         columns = zip(*(code.children for code in column), strict=True)
         return first.with_children([self.common(children, name) for children in columns])
 
+    def has_formula(self, numbers: Sequence[float]) -> bool:
+        return self._formula([*map(Literal, numbers)]) is not None
+
+    @property
+    def uses_its_settings(self) -> bool:
+        return not self._used.isdisjoint(self._settings)
+
     def common_body(self, bodies: Sequence[Sequence[AnyCode]]) -> list[AnyCode]:
         if len({*map(len, bodies)}) > 1:
             raise UnlikeError
         return [self.common(column) for column in zip(*bodies, strict=True)]
 
     def _handed_down(self, column: Sequence[Code], name: str) -> Setting:
-        return Setting(name) if self.is_closed else self._parameter(column, name)
+        if not self.is_closed:
+            return self._parameter(column, name)
+        self._used.add(Setting(name))
+        return Setting(name)
 
     def _argument(self, column: Sequence[Argument], name: str) -> Argument:
         first = column[0]

@@ -17,6 +17,7 @@ from ports.codegen.names import (
     unnumbered,
 )
 from ports.codegen.program import MEMBER, Block, Member, Stack, Step, joined
+from ports.codegen.progressions import INDEX, Series
 from ports.codegen.table import Parameter, Setting, Table
 from ports.codegen.tree import (
     AnyCode,
@@ -29,7 +30,6 @@ from ports.codegen.tree import (
     Variable,
 )
 
-INDEX = Name("i")
 LOCAL_NAMES = {"self", "name", "kwargs", "i", "x", "y", "z"}
 
 
@@ -163,12 +163,12 @@ class Templates:
         stacks = [member for member in column if isinstance(member, Stack)]
         if not stacks:
             return table.common([*map(self._construction, column)])
-        count = table.common([Literal(len(stack.items)) for stack in stacks], "depth")
-        firsts = [self._construction(stack.items[0]) for stack in stacks]
-        if count == Literal(1):
-            return table.common(firsts)
-        seconds = [self._construction(stack.items[:2][-1]) for stack in stacks]
-        return Comprehension(_progression(firsts, seconds, table), INDEX, tree.call("range", count))
+        count = table.common([tree.expression(len(stack.items)) for stack in stacks], "depth")
+        rows: list[list[Expression]] = [[*map(self._construction, s.items)] for s in stacks]
+        item = _progression(rows, table, count)
+        return (
+            item if count == Literal(1) else Comprehension(item, INDEX, tree.call("range", count))
+        )
 
     def _input_lengths(self, rows: list[Block]) -> dict[Expression, Column]:
         """The sizes of the inputs' fixed axes, which a step can read where they vary."""
@@ -186,19 +186,30 @@ class Templates:
         return found
 
     def _name_members(self, template: Template) -> None:
-        block = template.block
-        namespace = Namespace(self.dialect.taken_attributes if block.is_class else ("input",))
-        for place, member in enumerate(block.members):
+        if not template.block.is_class:
+            self._name_layers(template)
+            return
+        namespace = Namespace(self.dialect.taken_attributes)
+        for place, member in enumerate(template.block.members):
             name = _wanted_name(template, place)
-            if block.is_class:
-                template.attributes[member] = self._attribute(template, member, name, namespace)
-                continue
-            name = "_".join(re.findall(r"[A-Za-z0-9]+", name))
+            template.attributes[member] = self._attribute(template, member, name, namespace)
+
+    def _name_layers(self, template: Template) -> None:
+        """Those that a function makes. A loop's names end in the index, whatever the depth."""
+        namespace, stems = Namespace(("input",)), set[str]()
+        for place, member in enumerate(template.block.members):
+            column = [row.members[place] for row in template.instances]
+            name = "_".join(re.findall(r"[A-Za-z0-9]+", _wanted_name(template, place)))
             if template is self.root and not name[:1].isalpha():
                 name = f"layer_{name}".rstrip("_")
+            if f"{name}_" in stems:  # another `name_2` could be one of that loop's
+                name = f"last_{name}"
             if isinstance(member, Stack) and template.is_loop(member):
-                counts = member.first_index is not None
-                name = name.rstrip("0123456789") if counts else f"{namespace.claim(name)}_"
+                stem = name.rstrip("0123456789")
+                starts = {stack.first_index for stack in column if isinstance(stack, Stack)}
+                if None in starts or len(starts) > 1:
+                    member.first_index, stem = None, f"{namespace.claim(name)}_"
+                stems.add(name := stem)
             elif member.has_weights:
                 name = namespace.claim(name)
             template.attributes[member] = name
@@ -207,27 +218,26 @@ class Templates:
         if isinstance(member, Stack) and template.is_loop(member):
             name = _stack_name(member, name)
         elif name.isdecimal():  # a place in a container says nothing
-            name = short_name(member.items[0].kind if isinstance(member, Stack) else member.kind)
+            name = _kind_name(member)
         name = identifier(name, "layer")
         return taken.claim(f"{name}_layer" if name in self.dialect.taken_attributes else name)
 
 
 def _progression(
-    firsts: Sequence[AnyCode], seconds: Sequence[AnyCode], table: Table, name: str = "size"
+    rows: Sequence[Sequence[AnyCode]], table: Table, count: Expression, name: str = "size"
 ) -> AnyCode:
-    """The code of item `i` of each stack, from that of its first and its second."""
-    model: Code = firsts[0]
-    if all(a == b for a, b in zip(firsts, seconds, strict=True)):
-        return table.common(firsts, name)
+    """The code of item `i` of each stack, from that of all their items."""
+    model: Code = rows[0][0]
+    if all(item == row[0] for row in rows for item in row):
+        return table.common([row[0] for row in rows], name)
     if isinstance(model, Literal):
-        strides = [Literal(b.value - a.value) for a, b in zip(firsts, seconds, strict=True)]  # type: ignore[attr-defined]
-        start, stride = table.common(firsts, name), table.common(strides, "growth")
-        return tree.operation("+", start, INDEX if stride == Literal(1) else stride * INDEX)  # type: ignore[return-value]
+        series = Series([[item.value for item in row] for row in rows], table, name, count)  # type: ignore[attr-defined]
+        return series.formula() or series.listed()  # type: ignore[return-value]
     name = model.name or name if isinstance(model, Argument) else name
-    columns = (zip(*(code.children for code in side), strict=True) for side in (firsts, seconds))
-    return firsts[0].with_children(
-        [_progression(a, b, table, name) for a, b in zip(*columns, strict=True)]
+    columns = zip(
+        *(zip(*(item.children for item in row), strict=True) for row in rows), strict=True
     )
+    return rows[0][0].with_children([_progression(part, table, count, name) for part in columns])
 
 
 def _common_shape(rows: list[Block], variables: Sequence[Variable], table: Table) -> Expression:
@@ -263,7 +273,11 @@ def _wanted_name(template: Template, place: int) -> str:
     """A member's name inside its class, which must suit all instances."""
     several = len({row.prefix or row for row in template.instances}) > 1
     names = [_relative(row.members[place], row.prefix, several) for row in template.instances]
-    return names[0] if len({*names}) == 1 else unnumbered(names[0])
+    if len({*names}) == 1:
+        return names[0]
+    if list_item(names[0]) or names[0].isdecimal():  # its place in a list varies
+        return _kind_name(template.block.members[place])
+    return unnumbered(names[0])
 
 
 def _relative(member: Member, prefix: str, several: bool) -> str:
@@ -271,9 +285,12 @@ def _relative(member: Member, prefix: str, several: bool) -> str:
     if prefix and re.match(re.escape(prefix) + r"[_/.-].", name):
         return name[len(prefix) + 1 :]
     if several and (name == prefix or not member.named):
-        first = member.items[0] if isinstance(member, Stack) else member
-        return member.part or short_name(first.kind) or "block"
+        return member.part or _kind_name(member)
     return name
+
+
+def _kind_name(member: Member) -> str:
+    return short_name(member.items[0].kind if isinstance(member, Stack) else member.kind) or "block"
 
 
 def _stack_name(stack: Stack, first: str) -> str:

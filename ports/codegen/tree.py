@@ -454,6 +454,12 @@ def substituted(code: AnyCode, replacements: "dict[Any, Any]") -> AnyCode:
     )
 
 
+def with_variables(code: AnyCode, variables: Iterable[Variable]) -> AnyCode:
+    """With these in place of its variables, one for each use."""
+    remaining = iter(variables)
+    return rewritten(code, lambda node: next(remaining) if isinstance(node, Variable) else None)
+
+
 def global_names(*codes: Code) -> list[str]:
     """The names that the code mentions: `F` for `F.relu`."""
     names = (node for code in codes for node in code.walk() if isinstance(node, Name))

@@ -85,18 +85,23 @@ def _ranges(steps: list[Step], dataless: set[Variable]) -> Iterator[tuple[int, i
 
 def _merged(steps: list[Step], ranges: Iterator[tuple[int, int]]) -> list[tuple[int, int]]:
     """Ranges that share a weight are one layer, and so are neighbours that have none."""
+    uses: dict[Member, list[int]] = {}
+    for index, step in enumerate(steps):
+        if step.member:
+            uses.setdefault(step.member, []).append(index)
     merged: list[tuple[int, int]] = []
-    first_range: dict[Member, int] = {}
     for start, stop in ranges:
-        members = members_of(steps[start:stop])
-        earliest = min((first_range[m] for m in members if m in first_range), default=start)
         if merged and merged[-1][1] == start and not members_of(steps[merged[-1][0] : stop]):
-            earliest = merged[-1][0]
-        while merged and merged[-1][1] > earliest:
             start = merged.pop()[0]
+        before = None
+        while (start, stop) != before:  # it grows until it has every use of its members
+            before = start, stop
+            places = [place for member in members_of(steps[start:stop]) for place in uses[member]]
+            start, stop = min([start, *places]), max([stop - 1, *places]) + 1
+            while merged and merged[-1][1] > start:
+                first, last = merged.pop()
+                start, stop = min(first, start), max(last, stop)
         merged.append((start, stop))
-        for member in members:
-            first_range.setdefault(member, start)
     return merged
 
 

@@ -131,15 +131,17 @@ class Draft:
 def folded(graphs: list[Graph], lower: Callable[[Plan], None]) -> tuple[list[Plan], list[Block]]:
     """The source, and its variants at other hyper-parameters, in blocks of the same forms."""
 
-    def fold_each(looped: Looped) -> tuple[list[Plan], list[Block]]:
+    def fold_each(looped: Looped, has_open_depth: bool = True) -> tuple[list[Plan], list[Block]]:
         plans = [planned(graph, lower) for graph in graphs]
+        for plan in plans:
+            plan.has_open_depth = has_open_depth
         return plans, [fold(plan, looped) for plan in plans]
 
     if len(graphs) == 1:
         plan = planned(graphs[0], lower)
         classes = open_the_classes(plan)
         return [plan], [dataclasses.replace(fold(plan), settings=classes)]
-    plans, models = fold_each(frozenset())
+    plans, models = fold_each(frozenset(), has_open_depth=False)
     if len({model.form for model in models}) > 1:  # some steps may repeat with the depth
         first, *others = (
             Counter(m.turn for m in model.walk() if m.turn) for model in fold_each(None)[1]

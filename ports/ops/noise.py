@@ -46,12 +46,9 @@ class Noise(Op):
         if rank in (3, 4, 5) and shape == (None, *[1] * (rank - 2), None):
             kind, shared = f"layers.SpatialDropout{rank - 2}D", None
         x = emitter.get(emitter.x, order)
-        emitter.give(
-            emitter.layer(
-                kind, x, {"rate": self.amount}, noise_shape=omit_if_default(shared, None)
-            ),
-            order,
-        )
+        noise_shape = omit_if_default(shared, None)
+        y = emitter.layer(kind, x, {"rate": self.amount}, Role.NOISE, noise_shape=noise_shape)
+        emitter.give(y, order)
 
 
 def dropped(call: Call, x: Value, rate: float, shared: tuple[int, ...] = ()) -> Value:

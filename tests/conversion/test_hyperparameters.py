@@ -152,3 +152,136 @@ def test_a_classifier_without_a_constructor_has_num_classes(head):
 def test_a_last_layer_whose_size_is_used_again_is_no_hyperparameter():
     steps = [keras.Input((5,)), layers.Dense(6), layers.Reshape((2, 3)), layers.Softmax()]
     assert defaults(builder(convert(porting.randomize(keras.Sequential(steps))))) == {}
+
+
+def assert_same_function(source, port, *shape):
+    """With one number in every weight, the outputs show the sizes and the order of the steps."""
+    assert sizes(port) == sizes(source)
+    ours, theirs = (source, port) if isinstance(source, nn.Module) else (port, source)
+    for weight in theirs.trainable_weights:
+        weight.assign(np.full(weight.shape, 0.05))
+    for weight in ours.parameters():
+        nn.init.constant_(weight, 0.05)
+    x = noise(2, *shape)
+    if x.ndim == 4:
+        expected = ours.eval()(torch.tensor(x).movedim(-1, 1)).movedim(1, -1)
+    else:
+        expected = ours.eval()(torch.tensor(x))
+    np.testing.assert_allclose(theirs(x), expected.detach(), rtol=1e-4, atol=1e-6)
+
+
+class Up(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.mix = (
+            nn.ConvTranspose2d(2 * width, width, 2, 2),
+            nn.Conv2d(2 * width, width, 1),
+        )
+
+    def forward(self, x, skip):
+        return self.mix(torch.cat([skip, self.up(x).relu()], 1))
+
+
+class UNet(nn.Module):
+    def __init__(self, width=3, depth=2):
+        super().__init__()
+        widths = [width * 2**i for i in range(depth)]
+        self.stem = nn.Conv2d(1, width, 1)
+        self.downs = nn.ModuleList(nn.Conv2d(n, 2 * n, 2, 2) for n in widths)
+        self.ups = nn.ModuleList(Up(n) for n in reversed(widths))
+
+    def forward(self, x):
+        x, skips = self.stem(x), []
+        for down in self.downs:
+            skips.append(x)
+            x = down(x).relu()
+        for up in self.ups:
+            x = up(x, skips.pop())
+        return x
+
+
+def flat_unet(width=3, depth=3):
+    x = inputs = keras.Input((32, 32, 1))
+    skips = []
+    for i in range(depth):
+        for _ in range(2):
+            x = layers.Conv2D(width * 2**i, 3, padding="same", activation="tanh")(x)
+        skips.append(x)
+        x = layers.MaxPooling2D()(x)
+    x = layers.Conv2D(width * 2**depth, 1)(x)
+    for i in reversed(range(depth)):
+        x = layers.Conv2DTranspose(width * 2**i, 2, 2)(x)
+        x = layers.Conv2D(width * 2**i, 1)(layers.concatenate([x, skips[i]]))
+    return keras.Model(inputs, x)
+
+
+@pytest.mark.parametrize(
+    "make, options", [(UNet, {"input_shape": "1,32,32", "to": "keras"}), (flat_unet, {})]
+)
+def test_a_unet_keeps_its_depth(make, options):
+    ported = convert(f"{__file__}:{make.__name__}", **options)
+    assert "skips.pop()" in ported.code
+    for values in ({"width": 7, "depth": 1}, {"width": 1, "depth": 5}):
+        assert_same_function(make(**values), builder(ported)(**values), 32, 32, 1)
+
+
+class Residual(nn.Module):
+    def __init__(self, rate):
+        super().__init__()
+        self.linear, self.drop = nn.Linear(4, 4), nn.Dropout(rate) if rate else nn.Identity()
+
+    def forward(self, x):
+        return x + self.drop(self.linear(x))
+
+
+class Deepening(nn.Module):
+    def __init__(self, depth=3, rate=0.2):
+        super().__init__()
+        self.blocks = nn.ModuleList(map(Residual, torch.linspace(0, rate, depth).tolist()))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+def test_a_rate_that_grows_from_zero_with_the_depth():
+    port = builder(convert(randomize(Deepening()), input_shape="4", args=defaults(Deepening)))
+    rates = [block.drop.rate for block in port(depth=7, rate=0.6).layers[1:]]
+    np.testing.assert_allclose(rates, torch.linspace(0, 0.6, 7), rtol=1e-6)
+
+
+class ListWithHead(nn.Module):
+    def __init__(self, depth=3, width=8):
+        super().__init__()
+        widths = [5, *[width] * (depth - 1), (width + 1) // 2]
+        self.layers = nn.ModuleList(map(nn.Linear, widths, widths[1:]))
+
+    def forward(self, x):
+        for layer in self.layers[:-1]:
+            x = layer(x).tanh()
+        return self.layers[-1](x)
+
+
+def test_the_last_of_a_list_and_a_size_that_is_rounded_up():
+    ported = convert(randomize(ListWithHead()), input_shape="5", args=defaults(ListWithHead))
+    for values in ({"depth": 1, "width": 1}, {"depth": 8, "width": 64}):
+        assert_same_function(ListWithHead(**values), builder(ported)(**values), 5)
+
+
+class Trap(nn.Module):
+    """Each argument does nothing out of the ordinary at its default, or at the next values."""
+
+    def __init__(self, pool=2, limit=200, outputs=3):
+        super().__init__()
+        self.pool, self.limit = nn.MaxPool1d(pool, ceil_mode=True), limit
+        self.head = nn.Linear(4, outputs)
+
+    def forward(self, x):
+        x = self.pool(x) if x.shape[-1] < self.limit else x
+        return self.head(x.mean(-1)).squeeze(-1)
+
+
+def test_an_argument_that_would_be_wrong_elsewhere_is_fixed():
+    ported = convert(randomize(Trap()), input_shape="4,60", args=defaults(Trap))
+    assert ported.report.fixed_arguments == ["pool", "limit", "outputs"]

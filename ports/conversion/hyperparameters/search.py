@@ -63,19 +63,28 @@ class Search:
         for candidate in ranges:
             self.chooser.ranges[name] = candidate
             if variant := self.maker.variant(self.chooser.trials([name])[0]):
-                if self._takes_the_same_steps(name, [variant]):
+                if self._is_followed(name, [variant]) and self._keeps_its_axes(variant):
                     self.singles[name] = variant
                 return True
         return False
 
-    def _takes_the_same_steps(self, name: str, variants: list[Variant]) -> bool:
+    def _is_followed(self, name: str, variants: list[Variant]) -> bool:
         try:
-            self.draft([name], variants)
+            draft = self.draft([name], variants)
         except (PortsError, UnlikeError):
             return False
         except UnfollowedError:
             return True  # one variant is too few to show every formula
-        return True
+        # One that changed nothing here would be ignored at the values where it does.
+        return draft.templates.table.uses_its_settings or self.maker.is_input_size(name)
+
+    def _keeps_its_axes(self, variant: Variant) -> bool:
+        """Whether an argument that sizes an output leaves it that axis at one, unlike `squeeze`."""
+        usual = [value.shape for value in self.maker.original.graph.outputs]
+        if usual == [value.shape for value in variant.graph.outputs]:
+            return True
+        smallest = self.maker.variant(dict.fromkeys(variant.values, 1))
+        return not smallest or smallest.ranks == variant.ranks
 
     def _vary_together(self, names: list[str]) -> None:
         """Follow these, less each one that keeps the rest from being followed."""
@@ -104,8 +113,7 @@ class Search:
             if name not in self.cleared:
                 self.cleared.add(name)
                 if not any(
-                    self._takes_the_same_steps(name, joint)
-                    for joint in self._joint_variants([name])
+                    self._is_followed(name, joint) for joint in self._joint_variants([name])
                 ):
                     return name
         return names[-1]

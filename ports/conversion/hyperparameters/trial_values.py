@@ -6,8 +6,8 @@ from dataclasses import dataclass
 Numbers = dict[str, int | float]
 
 TRIALS = 3
-SMALL_COUNT = 6  # an integer below it is tried at the next ones
-MAX_ALIGNMENT = 8
+SMALL_COUNT = 6  # an integer below it is tried at the nearest ones
+MAX_ALIGNMENT = 32
 CANDIDATES = 32  # on each side of the value that is aimed at
 # To the source's value, one for each trial.
 AROUND, SMALLER, LARGER = (0.6, 1.4, 0.8), (0.2, 0.4, 0.3), (1.2, 1.5, 1.35)
@@ -29,7 +29,7 @@ class Chooser:
     avoided: set[int]  # the lengths of the inputs' axes: equal sizes may take other steps
 
     def trials(self, varied: list[str]) -> list[Numbers]:
-        """In each, every varied number differs from its usual value, and from the other numbers."""
+        """In each, every varied number differs from its usual value, and from its earlier ones."""
         found: list[Numbers] = []
         for turn in range(TRIALS):
             trial: Numbers = {}
@@ -38,8 +38,10 @@ class Chooser:
                 if isinstance(value, float):
                     trial[name] = _other_float(value, ratio * (1 - len(trial) / 50))
                 else:
-                    aim = value + 1 + turn if value < SMALL_COUNT else value * ratio
-                    taken = {*self.avoided, *trial.values(), *(earlier[name] for earlier in found)}
+                    aim = value + 0.25
+                    taken = {*self.avoided, *(earlier[name] for earlier in found)}
+                    if value >= SMALL_COUNT:  # which has room to differ from the other numbers
+                        aim, taken = value * ratio, {*taken, *trial.values()}
                     trial[name] = self._integer(name, aim, trial, varied, taken)
             found.append(trial)
         return found
@@ -71,8 +73,12 @@ class Chooser:
             misfits = sum(not _divides(size, multiple) for multiple in multiples)
             if not own.tied and varied == [name]:  # alone, it is to show that it has no ties
                 misfits = sum(_divides(size, n) or _divides(n, size) for n in related)
+                # Padding and rounding show only where a size leaves another remainder.
+                misfits += size % 2 == value % 2
+                misfits += sum(_divides(size, length) for length in self.avoided)
             is_too_close = not least <= size <= most
-            return size == value, misfits, is_too_close, size in taken, abs(size - aim)
+            distance = abs(size - aim) + (0.9 if size in trial.values() else 0)
+            return size == value, misfits, is_too_close, size in taken, distance
 
         return min(range(first * step, (first + 2 * CANDIDATES) * step, step), key=drawbacks)
 

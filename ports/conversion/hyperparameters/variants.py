@@ -28,6 +28,7 @@ class Variant:
     source: Source
     given: Given
     constructor: Constructor
+    ranks: list[int]  # of its outputs
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -68,6 +69,9 @@ class Maker:
         sizes = {int(self.usual[n]): int(values[n]) for n in values if n in self._input_sizes}
         return self._made(values, sizes)
 
+    def is_input_size(self, name: str) -> bool:
+        return name in self._input_sizes
+
     def _made(self, values: Numbers, sizes: dict[int, int]) -> Variant | None:
         """`sizes` are the new lengths of the inputs' fixed axes, by the old."""
         graph, constructor = self.original.graph, self.constructor
@@ -77,7 +81,7 @@ class Maker:
             with unnoticed(), constructor.framework.building_quickly():
                 source = sources.source_of(opened, given)
                 pairs = zip(source.inputs, graph.signature.traced_at, strict=True)
-                source.run([_ones(value.shape, traced, value.dtype) for value, traced in pairs])
+                outputs = source.run([_ones(v.shape, traced, v.dtype) for v, traced in pairs])
         except (PortsError, ModelError):
             return None
         own = dataclasses.replace(
@@ -86,7 +90,7 @@ class Maker:
             passed=constructor.passed | values,
             watched=opened.model,
         )
-        return Variant(values, opened, source, given, own)
+        return Variant(values, opened, source, given, own, [output.ndim for output in outputs])
 
     @functools.cached_property
     def _input_sizes(self) -> set[str]:

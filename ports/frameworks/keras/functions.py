@@ -8,9 +8,10 @@ from ports.codegen.definitions import Definition, carried
 from ports.codegen.names import Namespace, identifier
 from ports.codegen.plan import Plan
 from ports.codegen.program import MEMBER, Block, Member, Role, Stack, Step
+from ports.codegen.progressions import INDEX
 from ports.codegen.source_file import HERE
 from ports.codegen.statements import SHORT_NAMES, Line, Loop
-from ports.codegen.templates import INDEX, Template, Templates
+from ports.codegen.templates import Template, Templates
 from ports.codegen.tree import Assign, Evaluate, Expression, Literal, Name, Return, call
 from ports.frameworks import writing
 from ports.frameworks.keras import initializers
@@ -49,9 +50,8 @@ class LayerFunction(Definition):
         role = Role.LAYER if step.role in (Role.NORM, Role.NOISE) else step.role
         made, loop = self._made(member), None
         if _is_function(member):
-            value: Expression = tree.Call(
-                made.function, call("", *step.inputs).arguments + made.arguments
-            )
+            assert isinstance(step.value, tree.Call)
+            value: Expression = tree.Call(made.function, step.value.arguments + made.arguments)
         else:
             value = tree.substituted(step.value, {MEMBER: self.shared.get(member, made)})
         code = self.template.constructions[member]
@@ -60,6 +60,7 @@ class LayerFunction(Definition):
                 INDEX if member.has_weights or INDEX in code.item.walk() else Name("_"),
                 _range(member, code),
                 carried(step, member),
+                member.skip,
             )
         return Line(step.target, value, role, self.template.attributes[member], 1, loop)
 

@@ -75,14 +75,9 @@ def write(draft: Draft, folder: Path) -> Port:
 
 def _tensors(templates: Templates, model: Block) -> dict[str, Tensor]:
     """Each under its layer's name and its place among that layer's weights."""
-    layers = list(_layers(templates, model))
-    if clashes := [
-        name for name, count in Counter(name for name, _ in layers).items() if count > 1
-    ]:
-        raise PortsError(f"Two layers would both be named {clashes[0]} in Keras. Rename one.")
     return {
         f"{name}/{place}": tensor
-        for name, layer in layers
+        for name, layer in _layers(templates, model)
         for place, tensor in enumerate(_weights(layer))
     }
 
@@ -96,6 +91,8 @@ def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
     templates = Templates(
         models, classes.dialect({*file.taken_names, CHECK_SIZES, initializers.FUNCTION})
     )
+    for model in models:
+        _refuse_equal_names(templates, model)
     code: list[tree.Statement] = []
     if graph.signature.conditions:
         code.append(templates.table.common([*map(_checking_class, plans)]))
@@ -106,6 +103,12 @@ def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
     if build.initialize:
         code.append(build.initialize)
     return Draft(plans, templates, constants, file, [*code, build.code(), build.loader()])
+
+
+def _refuse_equal_names(templates: Templates, model: Block) -> None:
+    for name, count in Counter(name for name, _ in _layers(templates, model)).items():
+        if count > 1:
+            raise PortsError(f"Two layers would both be named {name} in Keras. Rename one.")
 
 
 def _layers(templates: Templates, block: Block, prefix: str = "") -> Iterator[tuple[str, Member]]:

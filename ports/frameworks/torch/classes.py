@@ -79,4 +79,4 @@ class ModuleClass(Definition):
 
     def _is_sequential(self, stack: Member) -> bool:
         (step,) = (step for step in self.block.steps if step.member is stack)
-        return len(step.inputs) == 1
+        return len(step.inputs) == len(step.outputs) == 1

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from tests.conversion.to_keras.porting import Net, check
-from tests.conversion.to_torch.porting import noise
+from tests.conversion.to_torch.porting import convert, noise
 
 
 def classes(ported):
@@ -98,3 +98,24 @@ def test_it_loads_on_the_torch_backend(positions):
     done = subprocess.run(command, cwd=positions.folder, env=environment, capture_output=True)
     expected = positions.model(np.ones((1, 5, 4), "float32"))[0, 2, 1]
     assert float(done.stdout) == pytest.approx(float(expected), rel=1e-4)
+
+
+def test_a_shared_layer_in_a_module_that_is_called_twice():
+    class Gate(nn.Module):
+        def __init__(self, shared):
+            super().__init__()
+            self.shared, self.scale = shared, nn.Parameter(torch.randn(4))
+
+        def forward(self, x):
+            return self.shared(x).sin() * self.scale
+
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a = Gate(nn.Linear(4, 4))
+            self.b = Gate(self.a.shared)
+
+        def forward(self, x):
+            return self.a(self.b(self.a(x)))
+
+    assert convert(Twice(), input_shape="4").model.count_params() == 28

@@ -73,11 +73,10 @@ SCRATCH = tempfile.TemporaryDirectory()
 
 
 def convert(model, **options):
-    folder, to = Path(tempfile.mkdtemp(dir=SCRATCH.name)), "torch"
-    if isinstance(model, torch.nn.Module):
-        to = "keras"
+    folder = Path(tempfile.mkdtemp(dir=SCRATCH.name))
+    options.setdefault("to", "keras" if isinstance(model, torch.nn.Module) else "torch")
     with mock.patch.object(worker, "process", this_process):
-        report = ports.convert(model, to=to, out=folder, **options)
+        report = ports.convert(model, out=folder, **options)
     port = runpy.run_path(folder / "model.py")["load"]()
     return Ported(report, (folder / "model.py").read_text(), port, folder)
 
