@@ -47,7 +47,23 @@ def fold_periods(plan: Plan, steps: list[Step], depth: int, looped: Looped) -> l
 
 
 def _turn(cut: Cut) -> Turn:
-    return Turn(cut.block.form, len(cut.block.steps))
+    scopes = cut.block.steps[0].origin.scopes
+    return Turn(cut.block.form, len(cut.block.steps), scopes[-1].kind if scopes else "")
+
+
+def turns_that_vary(models: list[Block]) -> frozenset[Turn]:
+    """Those that some module repeats more often in one of the models than in another."""
+    first, *others = map(_repeats, models)
+    return frozenset(turn for other in others for turn, _ in first ^ other)
+
+
+def _repeats(model: Block) -> set[tuple[Turn, int]]:
+    found: set[tuple[Turn, int]] = set()
+    for block in model.walk():
+        if isinstance(block, Block):
+            rows = (each.items if isinstance(each, Stack) else [each] for each in block.members)
+            found.update(Counter(item.turn for row in rows for item in row if item.turn).items())
+    return found
 
 
 def _runs(cutter: Cutter, depth: int, looped: Looped) -> Iterator[list[Cut]]:

@@ -51,6 +51,7 @@ class Turn:
 
     form: str
     length: int
+    owner: str  # the class of the module whose loop it is
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ class Series:
         known = {stride for row in strides for stride in row}
         if any(len(row) > 1 for row in strides) or not all(isinstance(n, int) for n in known):
             return None
+        if max(map(len, self.rows)) < 3:  # any two numbers would fit
+            return None
         start = self._at(0)
         stride = self._common([min(row or known) for row in strides], "growth")
         if stride == start:

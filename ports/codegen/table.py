@@ -80,13 +80,14 @@ class Table:
 
     @property
     def parameters(self) -> list[Parameter]:
-        """The source's own, in its order; then those that were added, the sizes first."""
+        """The input's width, as in PyTorch's layers; the source's own; the other sizes; the rest."""
         own = [
             Parameter(printed(setting), tuple(map(Literal, column)), positional=True)
             for setting, column in self._settings.items()
             if setting in self._used or self.is_closed
         ]
-        return own + sorted(self._added.values(), key=lambda added: not added.positional)
+        added = sorted(self._added.values(), key=lambda added: not added.positional)
+        return sorted(own + added, key=lambda each: each in own or not each.name.startswith("in_"))
 
     def common(self, column: Sequence[AnyCode], name: str = "size") -> AnyCode:
         """The code that gives each row's. Variables are those of the first row."""

@@ -1,6 +1,7 @@
 """The classes and functions of a port: one template for all the blocks of a form."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -117,7 +118,7 @@ class Templates:
     def _name_templates(self) -> None:
         taken = self.dialect.taken_names
         namespace, plainest = Namespace(taken, separator=""), dict[str, Block]()
-        by_size = sorted(self.inner, key=lambda t: len(t.block.members) if t.block.is_module else 0)
+        by_size = sorted(self.inner, key=lambda template: _size(template.block))
         for template in (self.root, *by_size):
             block = template.block
             name = class_name(block.kind, "Model" if template is self.root else "Block")
@@ -261,11 +262,19 @@ def _rename(template: Template, changes: dict[Setting, Setting]) -> None:
         step.value = tree.substituted(step.value, changes)
 
 
+def _size(block: Block) -> int:
+    """Of the forms of one class, the smallest gets its plain name."""
+    return len(block.members) + len(block.inputs) if block.is_module else 0
+
+
 def _what_it_adds(block: Block, plainest: Block) -> str:
-    """`WithDownsample`, for the form of a class that has a member more."""
+    """`WithDownsample`, for the form of a class that has a member or an input more."""
     known = {member.name for member in plainest.members}
     added = (member.name for member in block.members if member.name not in known and member.named)
-    name = next(added, "").partition(".")[0]
+    taken = {plainest.names.get(variable) for variable in plainest.inputs}
+    inputs = (block.names.get(variable) for variable in block.inputs)
+    more = (name for name in inputs if name and name not in taken)
+    name = next(itertools.chain(added, more), "").partition(".")[0]
     return f"With{class_name(name, '')}" if name[:1].isalpha() and name.isascii() else ""
 
 
@@ -294,7 +303,10 @@ def _kind_name(member: Member) -> str:
 
 
 def _stack_name(stack: Stack, first: str) -> str:
-    if item := list_item(first):
-        return item[0]
+    if listed := list_item(first):
+        return listed[0]
     ending = re.search(r"\d+[a-z]?$", stack.items[-1].name)
+    item = stack.items[0]
+    if isinstance(item, Block) and item.is_module and first == snake_case(item.kind):
+        return f"{first}s"
     return f"{first}_to_{ending[0]}" if ending and stack.named and stack.items[1:] else "blocks"

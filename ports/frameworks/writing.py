@@ -2,14 +2,13 @@
 
 import dataclasses
 import hashlib
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ports.codegen.folding import fold
-from ports.codegen.loops import Looped
+from ports.codegen.loops import Looped, turns_that_vary
 from ports.codegen.lowering import planned
 from ports.codegen.names import Namespace, identifier
 from ports.codegen.plan import Placement, Plan
@@ -143,12 +142,7 @@ def folded(graphs: list[Graph], lower: Callable[[Plan], None]) -> tuple[list[Pla
         return [plan], [dataclasses.replace(fold(plan), settings=classes)]
     plans, models = fold_each(frozenset(), has_open_depth=False)
     if len({model.form for model in models}) > 1:  # some steps may repeat with the depth
-        first, *others = (
-            Counter(m.turn for m in model.walk() if m.turn) for model in fold_each(None)[1]
-        )
-        plans, models = fold_each(
-            frozenset(turn for other in others for turn in (other - first) + (first - other))
-        )
+        plans, models = fold_each(turns_that_vary(fold_each(None)[1]))
     if len({model.form for model in models}) > 1:
         raise UnlikeError
     return plans, models
