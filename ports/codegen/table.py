@@ -80,7 +80,7 @@ class Table:
 
     @property
     def parameters(self) -> list[Parameter]:
-        """The input's width, as in PyTorch's layers; the source's own; the other sizes; the rest."""
+        """The input's width, as in PyTorch; the source's own; the other sizes; the rest."""
         own = [
             Parameter(printed(setting), tuple(map(Literal, column)), positional=True)
             for setting, column in self._settings.items()

@@ -27,7 +27,7 @@ def fitted(formula, rows=ROWS):
     [
         *("heads", "4 * width", "width // 4", "heads - 1", "2 * patch + 1", "width // heads"),
         *("3 * patch ** 2", "(width // patch) ** 2 + 1", "width + heads", "int(width * ratio)"),
-        *("width ** 0.5", "(width // heads) ** (-0.5)"),
+        *("patch * 2 ** heads", "(patch + 1) // 2", "width ** 0.5", "(width // heads) ** (-0.5)"),
     ],
 )
 def test_the_usual_formulas_are_found(formula):
@@ -35,7 +35,7 @@ def test_the_usual_formulas_are_found(formula):
 
 
 @pytest.mark.parametrize(
-    "formula", ["max(width, 30)", "width % 7", "2 ** heads", "-width // 8 * 8"]
+    "formula", ["max(width, 30)", "width % 7", "3 ** heads", "-width // 8 * 8"]
 )
 def test_other_columns_get_no_formula(formula):
     assert fitted(formula) is None

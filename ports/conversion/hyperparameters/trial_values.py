@@ -38,16 +38,14 @@ class Chooser:
                 if isinstance(value, float):
                     trial[name] = _other_float(value, ratio * (1 - len(trial) / 50))
                 else:
-                    aim = value + 0.25
-                    taken = {*self.avoided, *(earlier[name] for earlier in found)}
-                    if value >= SMALL_COUNT:  # which has room to differ from the other numbers
-                        aim, taken = value * ratio, {*taken, *trial.values()}
-                    trial[name] = self._integer(name, aim, trial, varied, taken)
+                    aim = value + 0.25 if value < SMALL_COUNT else value * ratio
+                    earlier = [each[name] for each in found]
+                    trial[name] = self._integer(name, aim, trial, varied, earlier)
             found.append(trial)
         return found
 
     def _integer(
-        self, name: str, aim: float, trial: Numbers, varied: list[str], taken: set[float]
+        self, name: str, aim: float, trial: Numbers, varied: list[str], earlier: list[float]
     ) -> int:
         value, own = int(self.usual[name]), self.ranges[name]
         integers = {n: size for n, size in self.usual.items() if isinstance(size, int) and size > 1}
@@ -77,8 +75,11 @@ class Chooser:
                 misfits += size % 2 == value % 2
                 misfits += sum(_divides(size, length) for length in self.avoided)
             is_too_close = not least <= size <= most
-            distance = abs(size - aim) + (0.9 if size in trial.values() else 0)
-            return size == value, misfits, is_too_close, size in taken, distance
+            is_taken = size in {*self.avoided, *earlier}
+            # A small count has little room to differ from the other numbers.
+            sameness = (0.9 if value < SMALL_COUNT else value) if size in trial.values() else 0
+            distance = abs(size - aim) + sameness
+            return size == value, misfits, is_too_close, size in earlier[-1:], is_taken, distance
 
         return min(range(first * step, (first + 2 * CANDIDATES) * step, step), key=drawbacks)
 

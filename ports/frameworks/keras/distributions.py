@@ -55,7 +55,9 @@ def start_of(tensor: Tensor, kind: str, path: str, kernel: Shape = ()) -> Start:
     steps = [*tensor.mapping.steps, *(step for each in locations for step in each.mapping.steps)]
     is_as_in_torch = tensor.array.ndim == 2 and all(step == Permute((0, 1)) for step in steps)
     place = Place(tensor.array.shape, kind, path, kernel, is_as_in_torch)
-    return _start(tensor.initializers[0], place)
+    first, *others = (_start(initializer, place) for initializer in tensor.initializers)
+    # Weights that are stacked in one tensor, as a GRU's two biases are, must start alike.
+    return first if {*others} <= {first} else replace(first, is_exact=False)
 
 
 def _start(initializer: Initializer, place: Place) -> Start:
@@ -175,7 +177,8 @@ def _patched(whole: Start, first: int, last: int, value: float, place: Place) ->
     else:
         return replace(whole, is_exact=False)
     part = call("ops.full", shape, value) if value else call("ops.zeros", shape)
-    update = WEIGHT.method("assign", call("ops.slice_update", WEIGHT, corner, part))
+    values = call("ops.convert_to_tensor", WEIGHT)  # JAX takes no variable here
+    update = WEIGHT.method("assign", call("ops.slice_update", values, corner, part))
     return replace(whole, argument=None, patch=(tree.Evaluate(update),))
 
 
