@@ -25,6 +25,6 @@ class Patches(Window):
         for axis, extent, stride in zip(
             axis_numbers((2, 3)), self.extents, self.strides, strict=True
         ):
-            x = x.method("unfold", axis, extent, stride)
-        windows = emitter.move(emitter.step(x), channels_last(6))
+            x = emitter.step(x.method("unfold", axis, extent, stride))
+        windows = emitter.move(x, channels_last(6))
         emitter.give(windows.method("flatten", *axis_numbers([3])))
