@@ -6,6 +6,7 @@ import torch
 from keras import layers, ops
 from torch import nn
 
+import ports
 from tests.conversion.to_keras import porting as to_keras
 from tests.conversion.to_keras.porting import Net
 from tests.conversion.to_torch.porting import assert_agrees, check, convert, randomize
@@ -23,6 +24,15 @@ def test_patches_need_no_kernel():
 
     ported = check(keras, Custom(spellings), (7, 8, 2))
     assert ported.code.count(".unfold(2") == 3 and ported.code.count("F.conv2d") == 1
+
+
+def test_a_port_with_patches_can_be_read_again():
+    images = keras.Input((7, 8, 2))
+    patches = Custom(lambda own, x: ops.image.extract_patches(x, (2, 3)))(images)
+    model = randomize(keras.Model(images, layers.Dense(3)(patches)))
+    report = ports.compare(model, convert(model).model)
+    assert (report.ok, report.findings, report.not_compared) == (True, [], [])
+    to_keras.check(Net(lambda net, x: x.unfold(1, 3, 2).unfold(-2, 2, 1)), (8, 5))
 
 
 def test_positions_are_counted_in_place():
