@@ -72,7 +72,7 @@ def _runs(cutter: Cutter, depth: int, looped: Looped) -> Iterator[list[Cut]]:
         found: list[Cut] = []
         if _can_begin_a_turn(steps[start], depth):
             runs = (_turns(cutter, start, period) for period in _periods(steps, start, looped))
-            if cutter.plan.has_open_depth:  # the source's loop is the outer one
+            if cutter.plan.depth_varies:  # the source's loop is the outer one
                 runs = (_from_the_merge(cutter, turns) for turns in runs)
                 wanted = (turns for turns in runs if _is_wanted(turns, looped))
                 found = max(wanted, key=lambda turns: turns[-1].span.stop, default=[])
@@ -118,7 +118,7 @@ def _is_alike(a: Step, b: Step) -> bool:
 
 def _turns(cutter: Cutter, start: int, period: int) -> list[Cut]:
     steps, turns = cutter.steps, list[Cut]()
-    may_skip = cutter.plan.has_open_depth  # and so to keep a tensor for a later loop
+    may_skip = cutter.plan.depth_varies  # and so to keep a tensor for a later loop
     results = 2 if may_skip else 1
     for first in range(start, len(steps) - period + 1, period):
         inside = steps[first : first + period]
@@ -172,7 +172,7 @@ def stacked(plan: Plan, block: Block) -> Block:
         are_alike = all(_are_alike(plan, *pair) for pair in itertools.pairwise(row))
         return all(_is_own_call(step, calls) for step in row) and are_alike and _has_formulas(row)
 
-    if plan.has_open_depth:
+    if plan.depth_varies:
         block = with_skip_loops(block, is_row)
     uses = Counter(variable for step in block.steps for variable in step.inputs)
     uses.update(block.outputs)
@@ -181,7 +181,7 @@ def stacked(plan: Plan, block: Block) -> Block:
         if not _can_loop(chain[0], calls):
             steps += chain
             continue
-        for row in [chain] if plan.has_open_depth and is_row(chain) else _even_rows(chain):
+        for row in [chain] if plan.depth_varies and is_row(chain) else _even_rows(chain):
             steps += [_loop(row)] if _is_worth_a_loop(row) else row
     return dataclasses.replace(block, steps=steps)
 

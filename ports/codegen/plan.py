@@ -58,7 +58,8 @@ class Plan:
     fused: set[Node] = field(default_factory=set)  # written as part of an earlier node
     is_functional: bool = False  # the port is a Keras model, whose own code runs only once
     uses_classes: bool = True  # false in a Keras port whose blocks are functions
-    has_open_depth: bool = False  # so a list is one loop, however its items' numbers run
+    depth_varies: bool = False  # so a list is one loop, however its items' numbers run
+    sizes_vary: bool = False  # so an op takes the form that holds at any of them
 
     def __post_init__(self) -> None:
         self.consumers = self.graph.consumers()

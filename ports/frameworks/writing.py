@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -129,23 +129,34 @@ class Draft:
 
 def folded(graphs: list[Graph], lower: Callable[[Plan], None]) -> tuple[list[Plan], list[Block]]:
     """The source, and its variants at other hyper-parameters, in blocks of the same forms."""
-
-    def fold_each(looped: Looped, has_open_depth: bool = True) -> tuple[list[Plan], list[Block]]:
-        plans = [planned(graph, lower) for graph in graphs]
-        for plan in plans:
-            plan.has_open_depth = has_open_depth
-        return plans, [fold(plan, looped) for plan in plans]
-
     if len(graphs) == 1:
         plan = planned(graphs[0], lower)
         classes = open_the_classes(plan)
         return [plan], [dataclasses.replace(fold(plan), settings=classes)]
-    plans, models = fold_each(frozenset(), has_open_depth=False)
-    if len({model.form for model in models}) > 1:  # some steps may repeat with the depth
-        plans, models = fold_each(turns_that_vary(fold_each(None)[1]))
-    if len({model.form for model in models}) > 1:
-        raise UnlikeError
-    return plans, models
+    has_stock_forms = any(node.op.even_split for node in graphs[0].nodes)
+    for sizes_vary in (False, True) if has_stock_forms else (False,):
+        for plans, models in _foldings(graphs, lower, sizes_vary):
+            if len({model.form for model in models}) == 1:
+                return plans, models
+    raise UnlikeError
+
+
+def _foldings(
+    graphs: list[Graph], lower: Callable[[Plan], None], sizes_vary: bool
+) -> Iterator[tuple[list[Plan], list[Block]]]:
+    """As each would be folded alone, and then with a loop for what repeats with the depth."""
+
+    def fold_each(looped: Looped, depth_varies: bool) -> tuple[list[Plan], list[Block]]:
+        def lower_one(plan: Plan) -> None:
+            plan.depth_varies, plan.sizes_vary = depth_varies, sizes_vary
+            lower(plan)
+
+        plans = [planned(graph, lower_one) for graph in graphs]
+        return plans, [fold(plan, looped) for plan in plans]
+
+    yield fold_each(frozenset(), depth_varies=False)
+    _, with_every_loop = fold_each(None, depth_varies=True)
+    yield fold_each(turns_that_vary(with_every_loop), depth_varies=True)
 
 
 def is_image(value: Value, plan: Plan, channels_last: bool) -> bool:

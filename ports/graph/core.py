@@ -174,6 +174,11 @@ class Op:
         return f"{type(self).__name__.lower()}_layer"
 
     @property
+    def even_split(self) -> tuple[int, int] | None:
+        """A count and a size, where its usual port raises unless the one divides the other."""
+        return None
+
+    @property
     def regions(self) -> list["Region"]:
         return [item for item in vars(self).values() if isinstance(item, Region)]
 

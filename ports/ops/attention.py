@@ -75,6 +75,11 @@ class MultiHeadAttention(Attending):
             found[f"{name}.bias"] = Tensor.of(bias, mapping.vector(bias.array.shape))
         return found
 
+    @property
+    def even_split(self) -> tuple[int, int] | None:
+        size, heads, _ = self.kernels[0].array.shape
+        return (heads, size) if self._fits_stock(with_weights=False) else None
+
     def to_torch(self, emitter: Emitter) -> None:
         size, heads, key_dim = self.kernels[0].array.shape
         sizes, tensors = {"embed_dim": size, "heads": heads}, self.tensors()
@@ -88,7 +93,8 @@ class MultiHeadAttention(Attending):
             for node in emitter.plan.graph.nodes
             if isinstance(node.op, MultiHeadAttention)
         ]
-        if all(op._fits_stock(with_weights) for op, with_weights in layers):
+        fit_stock = all(op._fits_stock(with_weights) for op, with_weights in layers)
+        if fit_stock and not emitter.plan.sizes_vary:
             self._write_stock(emitter, sizes, tensors, options)
             return
         kind = "MultiHeadAttention"

@@ -285,3 +285,27 @@ class Trap(nn.Module):
 def test_an_argument_that_would_be_wrong_elsewhere_is_fixed():
     ported = convert(randomize(Trap()), input_shape="4,60", args=defaults(Trap))
     assert ported.report.fixed_arguments == ["pool", "limit", "outputs"]
+
+
+def even_heads(width=12, heads=3):
+    x = keras.Input((5, 3))
+    y = layers.Dense(width)(x)
+    return keras.Model(x, layers.MultiHeadAttention(heads, width // heads)(y, y))
+
+
+def free_heads(width=12, heads=3, head_size=4):
+    x = keras.Input((5, 3))
+    y = layers.Dense(width)(x)
+    return keras.Model(x, layers.MultiHeadAttention(heads, head_size)(y, y))
+
+
+@pytest.mark.parametrize(
+    "make, values",
+    [(even_heads, {"width": 35, "heads": 7}), (free_heads, {"heads": 5, "head_size": 9})],
+)
+def test_attention_is_the_stock_module_where_that_holds_at_other_sizes(make, values):
+    ported = convert(f"{__file__}:{make.__name__}")
+    assert ("nn.MultiheadAttention" in ported.code) == (make is even_heads)
+    source, port, x = make(**values), builder(ported)(**values), noise(2, 5, 3)
+    assert sum(sizes(port)) == sum(sizes(source))
+    assert port(torch.tensor(x)).shape == source(x).shape

@@ -39,7 +39,8 @@ class Search:
     def run(self) -> None:
         names = list(self.usual)[:MAX_ARGUMENTS]
         free = [Range(self.ratios), Range(LARGER)]
-        tied = [name for name in names if not self._vary_alone(name, free)]
+        split = {n for node in self.maker.original.graph.nodes for n in node.op.even_split or ()}
+        tied = [n for n in names if self.usual[n] in split or not self._vary_alone(n, free)]
         ranges = [
             Range(self.ratios, True),
             Range(self.ratios, True, True),

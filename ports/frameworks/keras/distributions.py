@@ -55,9 +55,7 @@ def start_of(tensor: Tensor, kind: str, path: str, kernel: Shape = ()) -> Start:
     steps = [*tensor.mapping.steps, *(step for each in locations for step in each.mapping.steps)]
     is_as_in_torch = tensor.array.ndim == 2 and all(step == Permute((0, 1)) for step in steps)
     place = Place(tensor.array.shape, kind, path, kernel, is_as_in_torch)
-    first, *others = (_start(initializer, place) for initializer in tensor.initializers)
-    # Weights that are stacked in one tensor, as a GRU's two biases are, must start alike.
-    return first if {*others} <= {first} else replace(first, is_exact=False)
+    return _start(tensor.initializers[0], place)
 
 
 def _start(initializer: Initializer, place: Place) -> Start:

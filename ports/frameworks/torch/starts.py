@@ -126,11 +126,11 @@ def initializer_of(weight: Weight, starts: dict[str, Start]) -> Initializer | No
         return None
     first, *others = (starts[location.name] for location in weight.locations)
     parts = [_initializer(start) for start in (first, *others)]
-    if weight.locations[0].column is not None:  # a GRU's two biases, side by side
-        return parts[0] if len(set(parts)) == 1 and not first.draw.patch else None
-    whole = parts[0] if len(parts) == 1 else _sum(parts)
     draws = [start.draw for start in (first, *others)]
     patches = [draw.patch for draw in draws if draw.patch]
+    if weight.locations[0].column is not None:  # a GRU's two biases, side by side
+        return parts[0] if len(set(parts)) == 1 and not patches else None
+    whole = parts[0] if len(parts) == 1 else _sum(parts)
     if not patches or whole is None:
         return whole
     if any(not draw.patch and draw.form != "constant" for draw in draws):

@@ -201,3 +201,17 @@ def test_what_is_unknown_or_assumed_is_said(tmp_path):
     assert complaints(graph) == ["mix"]
     assert "Tied could not be made again" in assumed[0]
     assert [weight.mean() for weight in build().get_weights() if weight.size == 16] == [1, 1]
+
+
+def test_a_gru_bias_that_was_set_by_hand_is_said(tmp_path):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(4, 6, batch_first=True)
+            self.gru.bias_hh_l0.data[6:12] = 2
+
+        def forward(self, x):
+            return self.gru(x)[0]
+
+    _, graph, _ = written(Gated(), "3,4", tmp_path)
+    assert complaints(graph)
