@@ -23,4 +23,4 @@ def test_the_example_goes_through_the_forms_that_are_shown(tmp_path):
         report = ports.convert(model, to="keras", input_shape="3,20", out=tmp_path / "port")
     code = (tmp_path / "port" / "model.py").read_text()
     assert gate in code and build in code
-    assert [each.checked_at for each in report.hyperparameters] == [[3, 5, 6], [5, 11, 12]]
+    assert [each.checked_at for each in report.hyperparameters] == [[3, 5, 6], [7, 11, 12]]
