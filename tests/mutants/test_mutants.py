@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ports
-from ports.conversion import stages
+from ports.conversion import reading
 from tests.conversion.to_torch.porting import convert
 from tests.mutants import models, setups
 from tests.mutants.models import Recipe, in_keras, in_torch
@@ -44,7 +44,7 @@ def keras_against_onnx(a, b, tmp_path):
 
 def misread(build, a, b):
     """A conversion of `a`, whose reader took it for `b`."""
-    current, read = [a], stages.graph_of
+    current, read = [a], reading.graph_of
 
     def read_wrongly(*arguments):
         current[0] = b
@@ -53,7 +53,7 @@ def misread(build, a, b):
         return graph
 
     try:
-        with mock.patch.object(stages, "graph_of", read_wrongly):
+        with mock.patch.object(reading, "graph_of", read_wrongly):
             return convert(build(lambda: current[0]), input_shape=a.input_shape).report.ok
     except ports.MismatchError:
         return False
