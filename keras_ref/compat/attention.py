@@ -28,9 +28,10 @@ class DotProductAttention(layers.Layer):
             return ops.dot_product_attention(
                 query, key, value, bias, attention_mask, self.scale, self.is_causal
             )
-        scores = ops.einsum("bqhd,bkhd->bhqk", query, key) * (self.scale or key.shape[-1] ** -0.5)
+        scores = ops.cast(ops.einsum("bqhd,bkhd->bhqk", query, key), "float32")
+        scores *= self.scale or key.shape[-1] ** -0.5
         if bias is not None:
-            scores += bias
+            scores = ops.add(scores, bias)
         if attention_mask is not None:
             scores = ops.where(attention_mask, scores, -1e38)
         if self.is_causal:

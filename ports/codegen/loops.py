@@ -18,6 +18,7 @@ from ports.codegen.program import (
     Stack,
     Step,
     Turn,
+    digest,
     form_of,
     members_of,
 )
@@ -47,8 +48,11 @@ def fold_periods(plan: Plan, steps: list[Step], depth: int, looped: Looped) -> l
 
 
 def _turn(cut: Cut) -> Turn:
-    scopes = cut.block.steps[0].origin.scopes
-    return Turn(cut.block.form, len(cut.block.steps), scopes[-1].kind if scopes else "")
+    """It is the same however the modules that it calls were folded."""
+    steps = cut.block.steps
+    outline = digest([(step.form, step.member and step.member.kind) for step in steps])
+    scopes = steps[0].origin.scopes
+    return Turn(outline, len(steps), scopes[-1].kind if scopes else "")
 
 
 def turns_that_vary(models: list[Block]) -> frozenset[Turn]:

@@ -94,7 +94,7 @@ class Plan:
 
     def names_in(self, call: ModuleCall) -> dict[Variable, str]:
         """The variables that hold what a module's author named, its arguments first."""
-        named = [(value, name) for name, value in call.arguments.items()]
+        named = [(value, _joint_name(call, name)) for name, value in call.arguments.items()]
         found: dict[Variable, str] = {}
         for value, name in [*named, *call.local_names.items()]:
             while value not in self.placements and value.node and value.node.op.only_relabels:
@@ -106,3 +106,10 @@ class Plan:
                     if isinstance(code, Variable):
                         found.setdefault(code, identifier(name, "x"))
         return found
+
+
+def _joint_name(call: ModuleCall, name: str) -> str:
+    """`key_value`, where one tensor is both. The first argument keeps its own name."""
+    first, *_ = call.arguments
+    aliases = [other for other, value in call.arguments.items() if value is call.arguments[name]]
+    return name if first in aliases or len(aliases) > 2 else "_".join(aliases)

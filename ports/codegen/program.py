@@ -49,7 +49,7 @@ class Spec:
 class Turn:
     """The steps that a loop repeats."""
 
-    form: str
+    outline: str
     length: int
     owner: str  # the class of the module whose loop it is
 

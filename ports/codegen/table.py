@@ -19,6 +19,8 @@ from ports.codegen.tree import AnyCode, Argument, Code, Expression, Literal, Nam
 # Such parameters come first, and are passed by position.
 SIZE_NAME = re.compile(r"^(?!kernel|pool).*(channels|features|filters|units|size|dim|shape)")
 OPERAND_NAMES = {"*": "scale", "/": "divisor", "+": "offset", "-": "offset", "**": "power"}
+
+Settings = dict[str, int | float]
 OPERAND_NAMES |= dict.fromkeys(("<", "<=", ">", ">="), "threshold")
 
 
@@ -57,9 +59,19 @@ class Parameter:
 
 class Table:
     def __init__(
-        self, settings: list[dict[str, int | float]], reserved: set[str], is_closed: bool = False
+        self,
+        settings: list[Settings],
+        reserved: set[str],
+        of_models: Sequence[Settings] = ({},),
+        is_closed: bool = False,
     ) -> None:
-        """A table that `is_closed` is the model's own: nobody could pass it a new parameter."""
+        """`of_models` are the hyper-parameters of each row's model.
+
+        A table that `is_closed` is the model's own: nobody could pass it a new parameter.
+        """
+        self._hyperparameters: dict[tuple[Code, ...], str] = {
+            tuple(Literal(row[name]) for row in of_models): name for name in of_models[0]
+        }
         self.is_closed, self._namespace = is_closed, Namespace(reserved)
         self._settings: dict[Expression, Column] = {}
         for name in settings[0]:
@@ -80,14 +92,22 @@ class Table:
 
     @property
     def parameters(self) -> list[Parameter]:
-        """The input's width, as in PyTorch; the source's own; the other sizes; the rest."""
+        """The input's width, as in PyTorch; the source's own; other sizes; rates; the rest."""
         own = [
             Parameter(printed(setting), tuple(map(Literal, column)), positional=True)
             for setting, column in self._settings.items()
             if setting in self._used or self.is_closed
         ]
-        added = sorted(self._added.values(), key=lambda added: not added.positional)
-        return sorted(own + added, key=lambda each: each in own or not each.name.startswith("in_"))
+        added = list(self._added.values())
+
+        def place(parameter: Parameter) -> int:
+            if not parameter.positional:
+                return 3
+            if added and parameter.annotation == Name("float"):
+                return 2
+            return 0 if parameter in added and parameter.name.startswith("in_") else 1
+
+        return sorted(own + added, key=place)
 
     def common(self, column: Sequence[AnyCode], name: str = "size") -> AnyCode:
         """The code that gives each row's. Variables are those of the first row."""
@@ -158,8 +178,10 @@ class Table:
         if values not in self._added:
             if name == "size" and isinstance(values[0], tree.Tuple):
                 name = "shape"
-            claimed = self._namespace.claim(identifier(unnumbered(name), "n"))
-            self._added[values] = Parameter(claimed, values, bool(SIZE_NAME.search(claimed)))
+            handed_down = self._hyperparameters.get(values)
+            claimed = self._namespace.claim(identifier(handed_down or unnumbered(name), "n"))
+            positional = bool(handed_down or SIZE_NAME.search(claimed))
+            self._added[values] = Parameter(claimed, values, positional)
         return Setting(self._added[values].name)
 
     def name_inner_widths(self) -> dict[Setting, Setting]:

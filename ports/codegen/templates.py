@@ -68,6 +68,7 @@ class Templates:
         """The first model is the source. Any others are the same at other hyper-parameters."""
         self.dialect = dialect
         self._by_form: dict[str, Template] = {}
+        self._model_of = {member: model for model in models for member in model.walk()}
         for model in models:
             self._collect(model)
         self.root = self.of(models[0])
@@ -132,7 +133,10 @@ class Templates:
     def _generalise(self, template: Template) -> Table:
         rows = template.instances
         table = Table(
-            [row.settings for row in rows], self.names | LOCAL_NAMES, template is self.root
+            [row.settings for row in rows],
+            self.names | LOCAL_NAMES,
+            [self._model_of[row].settings for row in rows],
+            is_closed=template is self.root,
         )
         for column in zip(*(row.members for row in rows), strict=True):
             template.constructions[column[0]] = self._common_construction(column, table)
@@ -217,7 +221,7 @@ class Templates:
 
     def _attribute(self, template: Template, member: Member, name: str, taken: Namespace) -> str:
         if isinstance(member, Stack) and template.is_loop(member):
-            name = _stack_name(member, name)
+            name = _stack_name(template, member, name)
         elif name.isdecimal():  # a place in a container says nothing
             name = _kind_name(member)
         name = identifier(name, "layer")
@@ -302,11 +306,22 @@ def _kind_name(member: Member) -> str:
     return short_name(member.items[0].kind if isinstance(member, Stack) else member.kind) or "block"
 
 
-def _stack_name(stack: Stack, first: str) -> str:
+def _stack_name(template: Template, stack: Stack, first: str) -> str:
+    """`block2_to_5` for numbered blocks, unless their count varies."""
     if listed := list_item(first):
         return listed[0]
-    ending = re.search(r"\d+[a-z]?$", stack.items[-1].name)
-    item = stack.items[0]
+    item, place = stack.items[0], template.block.members.index(stack)
     if isinstance(item, Block) and item.is_module and first == snake_case(item.kind):
         return f"{first}s"
-    return f"{first}_to_{ending[0]}" if ending and stack.named and stack.items[1:] else "blocks"
+    ending = re.search(r"\d+[a-z]?$", stack.items[-1].name)
+    if not (ending and stack.named):
+        return "blocks"
+    stacks = (row.members[place] for row in template.instances)
+    counts = {len(each.items) for each in stacks if isinstance(each, Stack)}
+    if len(counts) == 1 and stack.items[1:]:
+        return f"{first}_to_{ending[0]}"
+    container, dot, _ = first.partition(".")
+    stem = re.sub(r"_?\d+[a-z]?$", "", first)
+    if dot or not stem:
+        return container if dot else "blocks"
+    return f"{stem}s" if stem.endswith(("layer", "block")) else f"{stem}_layers"

@@ -309,3 +309,22 @@ def test_attention_is_the_stock_module_where_that_holds_at_other_sizes(make, val
     source, port, x = make(**values), builder(ported)(**values), noise(2, 5, 3)
     assert sum(sizes(port)) == sum(sizes(source))
     assert port(torch.tensor(x)).shape == source(x).shape
+
+
+def two_layers(x, width):
+    for units in (2 * width, width):
+        x = layers.Dropout(0.1)(layers.Dense(units, "tanh")(x))
+    return x
+
+
+def loop_in_a_loop(depth=3, width=4):
+    x = inputs = keras.Input((width,))
+    for i in range(depth):
+        x = x + two_layers(layers.Dense(width, name=f"encoder_{i}")(x), width)
+    return keras.Model(inputs, x)
+
+
+def test_a_loop_that_calls_a_function_with_a_loop_and_whose_name_holds_at_any_depth():
+    port = builder(convert(f"{__file__}:loop_in_a_loop"))(depth=6, width=9)
+    assert_same_function(loop_in_a_loop(6, 9), port, 9)
+    assert "encoder_layers.5.linear.weight" in port.state_dict(), [*port.state_dict()]

@@ -74,7 +74,9 @@ class MultiHeadAttention(nn.Module):
         self.value = nn.Linear(embed_dim, heads * key_dim, bias)
         self.output = nn.Linear(heads * key_dim, embed_dim, bias)
         self.dropout = nn.Dropout(dropout)
-        self.heads, self.zero_masked = heads, dropout > 0  # as in Keras 3
+        self.heads = heads
+        # With dropout, Keras gives zeros to a query that may attend to nothing.
+        self.zero_masked = dropout > 0
 
     def forward(
         self,

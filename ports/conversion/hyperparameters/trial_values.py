@@ -7,6 +7,7 @@ Numbers = dict[str, int | float]
 
 TRIALS = 3
 SMALL_COUNT = 6  # an integer below it is tried at the nearest ones
+MAX_SMALL_TRIAL = 7  # since it may be a depth
 MAX_ALIGNMENT = 32
 CANDIDATES = 32  # on each side of the value that is aimed at
 # To the source's value, one for each trial.
@@ -74,12 +75,20 @@ class Chooser:
                 # Padding and rounding show only where a size leaves another remainder.
                 misfits += size % 2 == value % 2
                 misfits += sum(_divides(size, length) for length in self.avoided)
+            is_too_far = value < SMALL_COUNT and not own.tied and size > MAX_SMALL_TRIAL
             is_too_close = not least <= size <= most
             is_taken = size in {*self.avoided, *earlier}
             # A small count has little room to differ from the other numbers.
             sameness = (0.9 if value < SMALL_COUNT else value) if size in trial.values() else 0
             distance = abs(size - aim) + sameness
-            return size == value, misfits, is_too_close, size in earlier[-1:], is_taken, distance
+            return (
+                size == value or is_too_far,
+                misfits,
+                is_too_close,
+                size in earlier[-1:],
+                is_taken,
+                distance,
+            )
 
         return min(range(first * step, (first + 2 * CANDIDATES) * step, step), key=drawbacks)
 

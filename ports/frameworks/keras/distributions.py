@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ports.codegen import tree
+from ports.codegen.names import class_name
 from ports.codegen.program import PARAMETER, Tensor
 from ports.codegen.tree import Expression, Literal, Name, call, omit_if_default, operation
 from ports.graph.core import Initializer
@@ -112,7 +113,10 @@ def _by_fan(scale: float, mode: str, form: str, fan: float, place: Place) -> Sta
     start = _start(Initializer(*numbers), place)  # which is right only at this size
     if own_mode := _own_mode(mode, fan, place):
         made = call("keras.initializers.VarianceScaling", _fraction(scale), own_mode, form)
-        start = _by_initializer(made, NAMED.get((scale, own_mode, form)))
+        named = NAMED.get((scale, own_mode, form))
+        if named:
+            made = call(f"keras.initializers.{class_name(named, '')}")
+        start = _by_initializer(made, named)
         if not (form == "uniform" and math.isclose(scale, 1 / 3, rel_tol=1e-5)):
             return start
     elif place.kind == PARAMETER:

@@ -145,10 +145,12 @@ def _cases_by_name(starts: dict[str, tree.Body]) -> tree.Body:
     sizes, _ = _sizes_and_rest(starts.get("kernel", ()))
     cases = []
     if sizes:
-        own_sizes = tuple(
+        own_sizes: tree.Body = tuple(
             tree.rewritten(line, lambda code: distributions.SHAPE if code == kernel_shape else None)
             for line in sizes
         )
+        if _sizes_and_rest(starts.get("bias", ()))[0]:
+            own_sizes = tree.Comment("This holds for the bias too, which comes next."), *own_sizes
         cases.append(tree.If(operation("==", name_of_weight, "kernel"), own_sizes))
     names_by_body: dict[tree.Body, list[str]] = {}
     for name, start in sorted(starts.items(), reverse=True):

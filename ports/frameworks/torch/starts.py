@@ -74,11 +74,20 @@ def with_fan(start: Start, others: list[Start]) -> Start:
     if draw.fan or draw.mean or draw.form not in ("uniform", "normal"):
         return start
     if all(math.isclose(other.draw.spread, draw.spread) for other in others):
-        return start
+        return _with_plain_fan(start, others)
     for mode, fan in start.fans.items():
         scales = (other.draw.variance * other.fans.get(mode, 0) for other in others)
         if all(math.isclose(scale, draw.variance * fan) for scale in scales):
             return replace(start, draw=replace(draw, fan=(mode, fan)))
+    return start
+
+
+def _with_plain_fan(start: Start, others: list[Start]) -> Start:
+    """Where the fan was the same at the other sizes too, a variance of 1 or 2 over it tells."""
+    fan = start.fans.get("fan_in", 0)
+    is_plain = any(math.isclose(start.draw.variance * fan, scale) for scale in (1, 2))
+    if is_plain and all(other.fans.get("fan_in") == fan for other in others):
+        return replace(start, draw=replace(start.draw, fan=("fan_in", fan)))
     return start
 
 
