@@ -112,8 +112,6 @@ class BuildFunction(LayerFunction):
         self.reserved.add(MODEL.text)
         starts = [initializers.rules(each) for each in self.template.instances]
         self.initialize = initializers.function(templates.table.common_body(starts))
-        # `load_model` works for classes too, but warns of each layer that has no `build` method.
-        self.is_used_to_load = any(template.block.is_class for template in templates.inner)
 
     @functools.cached_property
     def input_names(self) -> list[str]:
@@ -165,14 +163,8 @@ class BuildFunction(LayerFunction):
         return found
 
     def loader(self) -> tree.Function:
-        file = HERE / "model.keras"
-        body: tree.Body = (Return(call("keras.saving.load_model", file)),)
-        if self.is_used_to_load:
-            body = (
-                Assign(MODEL, call("build")),
-                Evaluate(MODEL.method("load_weights", file)),
-                Return(MODEL),
-            )
+        """Not by `load_weights`, which reads the archive again from its start for each layer."""
+        body = (Return(call("keras.saving.load_model", HERE / "model.keras")),)
         return tree.Function("load", (), body, Name("keras.Model"), "The trained model.")
 
 

@@ -31,7 +31,12 @@ def build(folder: Path, arguments: dict[str, Any], weights: Mapping[str, np.ndar
 
 def load(folder: Path) -> LoadedPort:
     with np.load(folder.parent / STAGED_WEIGHTS) as staged:
-        build(folder, {}, staged).model.save(folder / "model.keras")
+        model = build(folder, {}, staged).model
+    for layer in model.layers:
+        # The model's graph builds it on loading. With saved shapes Keras would try too, and warn.
+        if not layers.STOCK_MODULES.match(type(layer).__module__):
+            layer.get_build_config = lambda: None
+    model.save(folder / "model.keras")
     with users_code():
         return LoadedPort(folder, execute(folder / "model.py").load())
 

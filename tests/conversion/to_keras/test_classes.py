@@ -4,6 +4,7 @@ import ast
 import os
 import subprocess
 import sys
+import warnings
 
 import keras
 import numpy as np
@@ -119,3 +120,10 @@ def test_a_shared_layer_in_a_module_that_is_called_twice():
             return self.a(self.b(self.a(x)))
 
     assert convert(Twice(), input_shape="4").model.count_params() == 28
+
+
+def test_keras_opens_the_file_without_a_warning():
+    ported = check(Net(lambda net, x: net.blend(x, x.sin()), blend=Blend()), (5, 4))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*unbuilt state")
+        keras.saving.load_model(ported.folder / "model.keras")
