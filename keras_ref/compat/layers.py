@@ -28,6 +28,15 @@ class Checking(layers.Layer):
         return outputs if len(outputs) > 1 else outputs[0]
 
 
+class StatefulModel(keras.Model):
+    """A Functional model with layers that keep state from one call to the next."""
+
+    def reset_state(self) -> None:
+        for layer in self.layers:
+            if hasattr(layer, "reset_state"):
+                layer.reset_state()
+
+
 def smaller(a: Any, b: Any) -> Any:
     """`min`, for sizes that may be tensors."""
     return (a + b - abs(a - b)) // 2

@@ -98,6 +98,7 @@ class Cases:
 
     def _next(self, rows: int) -> Case:
         """On the first inputs that the source accepts, at sizes that are new if it can."""
+        rows = self.graph.signature.batch or rows
         used, failure = [case.inner_shapes for case in self._ordinary], ""
         for arrays in self._candidates(rows):
             if self.graph.has_open_axes and [x.shape[1:] for x in arrays] in used:
@@ -123,6 +124,8 @@ class Cases:
     def _candidates(self, rows: int) -> Iterator[list[np.ndarray]]:
         graph, random = self.graph, np.random.default_rng(len(self._ordinary))
         batches = dict.fromkeys([rows, rows + 1, *(row[0][0] for row in graph.signature.examples)])
+        if graph.signature.batch:
+            batches = {graph.signature.batch: None}
         if self.examples and not (self._ordinary and graph.has_open_axes):
             options = [_rows(self.examples, batch, len(self._ordinary)) for batch in batches]
             admitted = (x for x in options if graph.signature.admits([a.shape for a in x]))
@@ -141,6 +144,8 @@ class Cases:
 
     def like_ordinary(self, shapes: Shapes, random: np.random.Generator) -> list[np.ndarray]:
         """The example says best what the model takes, so it is stretched to these shapes."""
+        if batch := self.graph.signature.batch:
+            shapes = [(batch, *shape[1:]) for shape in shapes]
         if not self.examples:
             return self._drawn(shapes, random)
         arrays = _rows(self.examples, shapes[0][0], start=int(random.integers(MAX_ROWS)))

@@ -1,5 +1,6 @@
-"""Effects that a port cannot have: state between calls, changed weights, and random branches."""
+"""Effects that a port cannot have: most kinds of state, changed weights, and random branches."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ import numpy as np
 
 from ports.checking.inputs import Domain
 from ports.checking.memory import Memory
+from ports.checking.state import Finder, enter_state
 from ports.errors import ModelError, PortsError
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.host import borrowed
@@ -22,6 +24,7 @@ from ports.sources.given import Given
 from ports.sources.sizes import for_tracing
 
 ROWS = 2
+MAX_GUESSES = 24  # of inputs, for each batch size that state may have
 BY_HAND = "Add that to the port by hand."
 
 
@@ -41,14 +44,15 @@ def _has_own_code(source: Source) -> bool:
 
 
 @contextmanager
-def stateless(source: Source, given: Given) -> Iterator[None]:
+def stateless(source: Source, given: Given, carries: bool = False) -> Iterator[None]:
     """Around reading a source. Refuses one whose outputs in inference depend on earlier calls:
-    afterwards, so that a reader can first list all that it refuses.
+    afterwards, so that a reader can first list all that it refuses. With `carries`, the state that
+    a port can carry is entered in the source instead.
 
     A Keras model is run live, so what its layers note down in our calls is undone once it is read,
     and again when the library call returns.
     """
-    refusal, state = _examined(source, given) if _has_own_code(source) else (None, None)
+    refusal, state = _examined(source, given, carries) if _has_own_code(source) else (None, None)
     if state:
         with borrowed() as on_return:
             on_return.callback(state.restore)
@@ -59,14 +63,44 @@ def stateless(source: Source, given: Given) -> Iterator[None]:
         raise refusal
 
 
-def _examined(source: Source, given: Given) -> tuple[PortsError | None, State | None]:
-    """Any refusal, and what our calls may change of the caller's model."""
-    rehearsal, changed, refusal = rehearsal_of(source), {}, None
+def _first_memory(source: Source, rehearsal: Rehearsal, given: Given) -> Memory | None:
     for arrays in _guesses(source, given):
         with suppress(ModelError):
-            memory = Memory(rehearsal, arrays, training=False)
-            changed, refusal = memory.changes, _refusal(memory)
+            return Memory(rehearsal, arrays, training=False, carried=source.state)
+    return None
+
+
+def carry_state(source: Source, rehearsal: Rehearsal, given: Given) -> Memory | None:
+    """Enter in the source the state that a port can carry.
+
+    Gives what calls leave beside that state, or None if nothing was entered.
+    """
+    rest = None
+    guesses = itertools.islice(_guesses(source, given), MAX_GUESSES)
+    for names, batch in Finder(rehearsal, guesses).candidates():
+        enter_state(source, names, batch)
+        rest = _first_memory(source, rehearsal, given)
+        if rest and not _refusal(rest):
             break
+    if not rest:
+        enter_state(source, [], None)
+    return rest
+
+
+def _examined(
+    source: Source, given: Given, carries: bool
+) -> tuple[PortsError | None, State | None]:
+    """Any refusal, and what our calls may change of the caller's model."""
+    rehearsal = rehearsal_of(source)
+    memory = _first_memory(source, rehearsal, given)
+    # A model that rejects our inputs may have state for another batch size.
+    if not memory or (carries and _refusal(memory)):
+        memory = carry_state(source, rehearsal, given) or memory
+    if source.state and not carries:
+        source.state = []
+        memory = _first_memory(source, rehearsal, given)  # at the batch size that was found
+        enter_state(source, [], None)
+    changed, refusal = (memory.changes, _refusal(memory)) if memory else ({}, None)
     if ADAPTERS[source.framework].runs_a_copy:
         return refusal, None
     weights = [slot for slot in changed if slot.kind is Kind.WEIGHT]
@@ -85,7 +119,11 @@ def _guesses(source: Source, given: Given) -> Iterator[Arrays]:
     values, random = source.inputs, np.random.default_rng(0)
     if given.arrays:
         examples = zip(in_order(given.arrays, values), values, strict=True)
-        yield [x[:ROWS].astype(value.dtype) for x, value in examples]
+        batch = values[0].shape[0]
+        yield [
+            (x[np.arange(batch) % len(x)] if batch else x[:ROWS]).astype(value.dtype)
+            for x, value in examples
+        ]
     for shapes in next(for_tracing(values, given)):
         pairs = zip(values, shapes, strict=True)
         yield [Domain(value.dtype).draw(shape, random) for value, shape in pairs]
@@ -98,7 +136,8 @@ def _refusal(memory: Memory) -> PortsError | None:
         return None
     return PortsError(
         f"{acting[0].layer} changes {acting[0].name} when it is called, so its outputs depend on "
-        "earlier calls. That cannot be ported, exported or compared.",
+        "earlier calls. That cannot be exported or compared, and is ported only from buffers, "
+        "non-trainable weights and stateful recurrent layers that keep their shapes.",
         "Pass the state in and out as tensors. If only the first call sets it, call the model once "
         "beforehand.",
     )
@@ -114,14 +153,14 @@ def find(source: Source, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> 
     # The port updates these too.
     statistics = {id(rehearsal.tensors[location.name]) for (location,) in locations}
     try:
-        inference = Memory(rehearsal, arrays, training=False)
+        inference = Memory(rehearsal, arrays, training=False, carried=source.state)
         if refusal := _refusal(inference):
             raise refusal
         for layer in inference.journal.drawing:
             found.not_compared.append(
                 f"other outcomes of what {layer} draws at random in inference"
             )
-        memory = Memory(rehearsal, arrays, training=True, ignored=statistics)
+        memory = Memory(rehearsal, arrays, True, statistics, source.state)
     except ModelError:  # checking the gradients says that it cannot run in training
         return found
     found.overrides_gradients = any(step.overrides_gradient for step in memory.journal.steps)

@@ -25,10 +25,20 @@ STEP = 1.01  # what an update does to the weights
 
 class Memory:
     def __init__(
-        self, rehearsal: Rehearsal, arrays: Arrays, training: bool, ignored: Collection[int] = ()
+        self,
+        rehearsal: Rehearsal,
+        arrays: Arrays,
+        training: bool,
+        ignored: Collection[int] = (),
+        carried: Collection[str] = (),
     ) -> None:
-        """`ignored` are tensors, by identity. Raises `ModelError` if the model rejects the call."""
-        self.rehearsal, self.state, self.ignored = rehearsal, rehearsal.state, ignored
+        """Raises `ModelError` if the model rejects the call.
+
+        `ignored` are tensors, by identity. `carried` names the state that the port has too.
+        """
+        self.rehearsal, self.state, self.carried = rehearsal, rehearsal.state, carried
+        self.ignored = {slot for slot in self.state.saved if slot.holder in ignored}
+        self.ignored.update(slot for name in carried for slot in self._slots_of(name))
         self.training = training
         self.journal = Journal(self.state, rehearsal.root)
         self.positions = self.state.positions()
@@ -41,6 +51,15 @@ class Memory:
             self.futures = self._futures(arrays) if is_active else []
         finally:
             self.state.restore()
+
+    def _slots_of(self, name: str) -> list[Slot]:
+        """Those of a tensor's values, and of the attribute that it may be replaced in."""
+        tensor, attribute = self.rehearsal.tensors[name], name.rpartition(".")[2]
+        return [
+            slot
+            for slot, saved in self.state.saved.items()
+            if slot.holder == id(tensor) or (saved is tensor and slot.key == attribute)
+        ]
 
     def acting(self, training: bool) -> list[Slot]:
         """The slots that change the outputs of a later call in this mode."""
@@ -66,7 +85,7 @@ class Memory:
         return {
             slot: value
             for slot, value in self.state.changes().items()
-            if slot.kind not in (Kind.STREAM, Kind.SEED) and slot.holder not in self.ignored
+            if slot.kind not in (Kind.STREAM, Kind.SEED) and slot not in self.ignored
         }
 
     def _futures(self, arrays: Arrays) -> list[Changes]:
@@ -81,8 +100,12 @@ class Memory:
             {slot: _leap(first[slot], second[slot], calls) for slot in moving} for calls in LEAPS
         ]
         futures = [first, second, *(second | leap for leap in leaps if leap)]
+        if not self.training:  # what has entered a delay line comes out only many calls later
+            shifting = [s for s in second if s in first and s.kind is not Kind.WEIGHT]
+            disturbed = {s: _disturbed(second[s]) for s in shifting if _shifts(first[s], second[s])}
+            futures += [second | disturbed] if disturbed else []
         with suppress(ModelError):  # a running maximum moves only for a new record
-            self.rehearsal.call([_scaled(array, RECORD) for array in arrays], self.training)
+            self.rehearsal.call([scaled(array, RECORD) for array in arrays], self.training)
             futures.append(self._changes())
         return [future for future in futures if future]
 
@@ -93,7 +116,12 @@ class Memory:
                 self.rehearsal.adjust_weights(lambda weight: weight * STEP)
             for slot, value in changes.items():
                 slot.access.write(value)
-            return self.rehearsal.call(self.later_inputs, training)
+            outputs = self.rehearsal.call(self.later_inputs, training)
+            if self.carried:  # the changes may act on that state, or only once it is not blank
+                outputs += self.rehearsal.call(self.later_inputs, training)
+                held = self.rehearsal.held()
+                outputs += (held[name] for name in self.carried if name in held)
+            return outputs
         except ModelError:
             return None
         finally:
@@ -102,10 +130,10 @@ class Memory:
 
 def _another(array: np.ndarray) -> np.ndarray:
     """An input of the same shape that is as valid, and has other statistics."""
-    return _scaled(np.repeat(array[:1], len(array), axis=0), 0.5)
+    return scaled(np.repeat(array[:1], len(array), axis=0), 0.5)
 
 
-def _scaled(array: np.ndarray, factor: float) -> np.ndarray:
+def scaled(array: np.ndarray, factor: float) -> np.ndarray:
     is_continuous = array.dtype.kind == "f" and not np.array_equal(array, array.round())
     return array * factor if is_continuous else array
 
@@ -117,8 +145,37 @@ def _moves(first: Any, second: Any) -> bool:
     return _is_number(first) and _is_number(second) and bool(first != second)
 
 
+def _shifts(first: Any, second: Any) -> bool:
+    """Whether a tensor or a list keeps its size, and changes again on the same input."""
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and any(map(_shifts, first, second))
+    if type(first) is float and type(second) is float:
+        return first != second
+    if not (_is_tensor(first) and _is_tensor(second)) or first.shape != second.shape:
+        return False
+    return first.dtype == second.dtype and bool(np.asarray(first != second).any())
+
+
+def _disturbed(item: Any) -> Any:
+    """With other values all through."""
+    for kind in (Items, list, tuple):
+        if isinstance(item, kind):
+            return kind(map(_disturbed, item))
+    if type(item) is float:
+        return item + 1
+    if not _is_tensor(item):
+        return item
+    if "bool" in str(item.dtype):
+        return ~item
+    return np.asarray(item + 1) if isinstance(item, np.ndarray) else item + 1
+
+
+def _is_tensor(item: Any) -> bool:
+    return hasattr(item, "shape") and hasattr(item, "dtype") and hasattr(item, "__add__")
+
+
 def _is_number(item: Any) -> bool:
-    if hasattr(item, "shape") and hasattr(item, "dtype"):
+    if _is_tensor(item):
         return tuple(item.shape) in ((), (1,)) and "bool" not in str(item.dtype)
     return type(item) in (int, float)
 

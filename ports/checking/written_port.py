@@ -10,8 +10,8 @@ from ports.checking.coverage import Side, sides_taken
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.learner import Learner
-from ports.frameworks.loaded import Expected, Result
-from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents, Pass, Step
+from ports.frameworks.loaded import Expected, LoadedPort, Result
+from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents, Pass, Step, Turn
 from ports.graph.training import Gradients
 
 Tensors = dict[str, np.ndarray]  # by the port's names for them
@@ -56,6 +56,24 @@ class WrittenPort:
             return rehearsal.call(arrays, training=True)
         finally:
             rehearsal.state.restore()
+
+    def in_turn(self, state: list[str], turns: list[Turn]) -> Arrays:
+        """The outputs of the last call, and then these tensors as it left them."""
+        return self._in_turn(self._port, state, turns)
+
+    def new_in_turn(
+        self,
+        arguments: dict[str, int | float],
+        weights: Tensors,
+        state: list[str],
+        turns: list[Turn],
+    ) -> Arrays:
+        built = self._functions.build(self._port.folder, arguments, weights)
+        return self._in_turn(built, state, turns)
+
+    def _in_turn(self, port: LoadedPort, state: list[str], turns: list[Turn]) -> Arrays:
+        outputs, held = self._adapter.port_rehearsal(port).in_turn(turns)
+        return [*outputs, *(held[name] for name in state)]
 
     def backward(
         self, arrays: Arrays, cotangents: Cotangents, adjustments: tuple[Adjustment, ...]

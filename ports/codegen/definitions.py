@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 from ports.codegen import tree
 from ports.codegen.names import Namespace
-from ports.codegen.program import MEMBER, Member, Stack, Step
+from ports.codegen.program import MEMBER, Member, Role, Stack, Step
 from ports.codegen.progressions import INDEX
 from ports.codegen.statements import Body, Line, Loop
 from ports.codegen.table import Setting
@@ -104,6 +104,8 @@ class Definition:
         if isinstance(member, Stack) and self.template.is_loop(member):
             callee, loop = self.looping(step, member, callee)
         value = tree.substituted(value, {MEMBER: callee})
+        if step.role is Role.STORE:
+            return Line(tree.substituted(step.target, {MEMBER: callee}), value, stores=callee)
         return Line(step.target, value, step.role, name, 0 if member.is_bare else 1, loop)
 
     def looping(

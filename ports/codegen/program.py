@@ -33,6 +33,7 @@ class Role(enum.Enum):
     MOVE = enum.auto()  # changes the order of axes
     PRELUDE = enum.auto()  # pads or flattens for the layer that follows
     BARE = enum.auto()  # only names a parameter, a buffer, or a layer that a region calls
+    STORE = enum.auto()  # writes its member, a tensor of the state, and gives no result
     HELPER = enum.auto()  # calls a function that reads its input's sizes
 
 
@@ -109,6 +110,7 @@ class Member:
     named: bool = True  # by a person
     part: str = ""  # which of its layer's members it is
     source: str = ""  # the layer's name in the source
+    start: np.ndarray | None = None  # for a buffer that is state: what a reset leaves in it
     turn: Turn | None = None  # where one turn of a loop in the source made it
 
     @staticmethod
@@ -145,6 +147,10 @@ class Member:
     @property
     def has_weights(self) -> bool:
         return any(member.tensors for member in self.walk())
+
+    @property
+    def has_state(self) -> bool:
+        return any(member.start is not None for member in self.walk())
 
 
 @dataclass(eq=False)

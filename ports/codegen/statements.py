@@ -23,6 +23,7 @@ from ports.codegen.tree import (
 WIDTH = 68  # of an expression, so that most statements fit on a line
 SHORT_NAMES = ("x", "y", "z")
 UNUSED = Name("_")
+NO_TARGET = tree.Tuple(())
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Line:
     hint: str = ""  # a name for its result
     members: int = 0  # how many it calls
     loop: Loop | None = None
+    stores: Expression | None = None  # the tensor of the state that it writes
     has_layer: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -134,6 +136,8 @@ class Body:
                     line.members += inner.members
                     nested.add(inner)
             made[line.target] = line
+            if line.stores:  # what was read from that tensor must not move past this line
+                made = {v: read for v, read in made.items() if line.stores not in read.value.walk()}
         used = {
             variable
             for line in lines
@@ -206,6 +210,9 @@ class Naming:
 
     def statements(self, index: int, line: Line) -> Iterator[tree.Statement]:
         targets = variables_in(line.target)
+        if line.target == NO_TARGET:
+            yield tree.Evaluate(substituted(line.value, self.given))
+            return
         if isinstance(line.value, Choice):
             for variable in targets:
                 self._name(variable, index, line)

@@ -77,6 +77,7 @@ class Checker:
         self.graph.notes += found.notes
         self.outcome.not_compared += found.not_compared
         passes = [(self._source_pass(trial), answer.result()) for trial, answer in self.asked]
+        self.note_attached_state(passes[0][0])
         with suppress(Settled):
             for trial, (expected, actual) in zip(self.ordinary, passes, strict=False):
                 self.judge_forward(trial, expected, actual)
@@ -124,7 +125,7 @@ class Checker:
                 and not gaps[weight].ok
                 and layer not in self._noted(*OTHER_STATISTICS)
             ):
-                message = "In training the port updates its statistics otherwise."
+                message = "In training the port updates its statistics or its state otherwise."
                 self._note(Cause.TRAINING_BRANCH, layer, message, gaps[weight].error)
 
     def judge_backward(self, trial: Trial, expected: Pass, actual: Pass) -> None:
@@ -186,6 +187,17 @@ class Checker:
         if plain and all(gap.ok for gap in self._forward_gaps(trial, expected, actual).values()):
             gaps = self._gradient_gaps(trial, expected, actual)
             self._note_gradients(trial, {key: gaps[key] for key in plain if not gaps[key].ok})
+
+    def note_attached_state(self, expected: Pass) -> None:
+        for state in self.graph.states:
+            if state.location in expected.attached:
+                message = (
+                    f"Its {state.tensor.name} is not detached, so gradients go back into earlier "
+                    "calls. In the port they stop at the state."
+                )
+                fix = "Detach it in the source, or train on whole sequences."
+                layer = state.layer or self.rehearsal.root
+                self.graph.notes.append(Note(Cause.CUSTOM_GRADIENT, layer, message, fix))
 
     def note_idle_weights(self, expected: Pass) -> None:
         """A layer that starts at zero, say, hides any fault in the gradients of those before it."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ports import sources
 from ports.checking import effects
+from ports.checking.state import add_starts
 from ports.errors import PortsError, listed
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.source import Source
@@ -24,19 +25,31 @@ class Reading:
 
 def read(opened: sources.Opened, given: Given) -> Reading:
     source = sources.source_of(opened, given)
-    with effects.stateless(source, given):
-        graph = graph_of(source, given)
+    with effects.stateless(source, given, carries=True):
+        graph = graph_with_state(source, given)
         _refuse_unsupported(graph, ADAPTERS[opened.framework].way_around_unsupported)
     constructor = constructor_of(opened)
-    complete(graph, opened, constructor)
+    complete(graph, source, opened, constructor)
     return Reading(source, given, graph, constructor)
 
 
-def complete(graph: Graph, opened: sources.Opened, constructor: Constructor | None) -> None:
+def graph_with_state(source: Source, given: Given) -> Graph:
+    """A trace also shows state that our calls left as it was, such as one with a rare update."""
+    graph = graph_of(source, given)
+    while graph.unread_state:
+        source.state = [*source.state, *graph.unread_state]
+        graph = graph_of(source, given)
+    return graph
+
+
+def complete(
+    graph: Graph, source: Source, opened: sources.Opened, constructor: Constructor | None
+) -> None:
     """Add what a trace does not show, and a reader of the port will want."""
     opened.not_compared += add_initializers(graph, opened.model, constructor)
     if constructor and constructor.shows_functions:
         constructor.framework.add_function_scopes(graph, opened.model)
+    add_starts(graph, source)
     recognise_idioms(graph)
     add_settings(graph, opened.model, constructor)
     graph.model_call.settings = {}  # until they are known to hold in the port

@@ -7,7 +7,7 @@ from pathlib import Path
 from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.worker import Runner
-from ports.conversion import backward, branches, hyperparameters, training
+from ports.conversion import backward, branches, hyperparameters, training, verify_state
 from ports.conversion.reading import read
 from ports.conversion.verify import Verifier
 from ports.errors import PortsError
@@ -49,6 +49,7 @@ def write_verified(
     report = verifier.verify(sides.inference)
     report.training_error = in_training.output_error
     report.gradient_error = in_training.gradient_error
+    verify_state.verify(port, cases, runner, report)
     if variants:
         report.not_compared += hyperparameters.prove(port, variants[-1], runner)
     hyperparameters.add_to_report(report, original, port, variants)

@@ -45,6 +45,8 @@ def carry(
             return
         if note := next((note for note in graph.notes if note.cause in OBSTACLES), None):
             raise UnportableError(f"the port trains otherwise at {note.layer} ({note.cause})")
+        if graph.states:
+            raise UnportableError(f"the model keeps {graph.states[0].title} between calls")
         if cases.has_branches:
             raise UnportableError(IDLE_SIDE)
         batches = cases.for_training()

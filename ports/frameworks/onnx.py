@@ -63,6 +63,7 @@ class Source:
     def __init__(self, path: Path) -> None:
         leading_bytes(path)
         self.path, self.session = path, open_session(path)
+        self.state: list[str] = []
         self.inputs = [
             Value(
                 (None, *(size if isinstance(size, int) else None for size in entry.shape[1:])),

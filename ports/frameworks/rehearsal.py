@@ -1,19 +1,35 @@
 """Calls of a model that can be undone, in inference or in training, and what they show."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ports.errors import ModelError
+from ports.errors import ModelError, users_code
+from ports.frameworks.rounding import Rounding
 from ports.frameworks.slots import Kind, State
 
 Arrays = list[np.ndarray]
+Tensors = dict[str, np.ndarray]  # by the names in their `Location`s
 Cotangents = list[np.ndarray | None]  # for each output: the gradient that it is given, if any
 Adjustment = Callable[[np.ndarray], np.ndarray]  # of each input and trainable weight
+
+
+@dataclass(frozen=True)
+class Reset:
+    """Between two calls: tensors of the state are set, and then the model resets itself."""
+
+    values: Tensors
+    # The layers around these tensors are reset by their own methods. With None, the model is.
+    own: tuple[str, ...] | None
+
+
+Turn = Arrays | Reset  # the inputs of a call, or a reset
+RESET_METHODS = ("reset_state", "reset_states")
 
 
 @dataclass
@@ -23,6 +39,7 @@ class Pass:
     outputs: Arrays = field(default_factory=list)
     statistics: dict[str, np.ndarray] = field(default_factory=dict)  # as the pass left them
     gradients: dict[str, np.ndarray] = field(default_factory=dict)
+    attached: list[str] = field(default_factory=list)  # those that a later gradient would enter
     input_gradients: dict[int, np.ndarray] = field(default_factory=dict)
     failure: str = ""  # of the forward pass if there are no outputs, and else of the backward pass
     lacks_kernel: bool = False  # it failed only because the framework cannot do that on a CPU
@@ -90,6 +107,42 @@ class Rehearsal(ABC):
     def _differentiate(self, arrays: Arrays, cotangents: Cotangents, found: Pass) -> None:
         """Fill in `found`, as far as the model goes."""
 
+    @abstractmethod
+    def held(self) -> Tensors:
+        """A copy of each tensor that does not train, as it is now."""
+
+    @abstractmethod
+    def _hold(self, values: Tensors) -> None: ...
+
+    @abstractmethod
+    def _own_resets(self, names: tuple[str, ...] | None) -> Iterator[Callable[[], object]]:
+        """For each of these tensors, the method of the outermost layer around it that has one."""
+
+    @abstractmethod
+    def _rounding(self, rounding: Rounding) -> AbstractContextManager[object]: ...
+
+    def in_turn(
+        self, turns: Sequence[Turn], rounding: Rounding | None = None
+    ) -> tuple[Arrays, Tensors]:
+        """In inference: the outputs of the last call, and what is then held. All is undone."""
+        outputs: Arrays = []
+        try:
+            for turn in turns:
+                if isinstance(turn, Reset):
+                    self._reset(turn)
+                else:
+                    with self._rounding(rounding) if rounding else nullcontext():
+                        outputs = self.call(turn, training=False)
+            return outputs, self.held()
+        finally:
+            self.state.restore()
+
+    def _reset(self, reset: Reset) -> None:
+        self._hold(reset.values)
+        for method in dict.fromkeys(self._own_resets(reset.own)):
+            with users_code():
+                method()
+
     def adjust_weights(self, adjust: Adjustment) -> None:
         for slot in self.state.saved:
             if slot.kind is Kind.WEIGHT:
@@ -127,3 +180,8 @@ def seeds(outputs: list[Any], cotangents: Cotangents) -> list[tuple[Any, np.ndar
         return []
     pairs = [(y, given) for y, given in zip(outputs, cotangents, strict=True) if given is not None]
     return pairs if all(tuple(y.shape) == given.shape for y, given in pairs) else []
+
+
+def reset_method(layer: Any) -> Callable[[], object] | None:
+    methods = (getattr(layer, name, None) for name in RESET_METHODS)
+    return next(filter(inspect.ismethod, methods), None)

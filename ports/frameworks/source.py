@@ -25,6 +25,9 @@ class Source(Protocol):
     inputs: list[Value]
     input_naming: Naming
     output_naming: Naming  # known once it has run
+    # The tensors that are to be read as state, by the names in their `Location`s. `run` leaves
+    # them as they were.
+    state: list[str]
 
     def run(
         self,

@@ -33,6 +33,7 @@ class PortVariant:
     plan: Plan
     arguments: dict[str, int | float]
     weights: dict[str, np.ndarray]
+    state: list[str]  # among those, in the order of the graph's
 
 
 @dataclass
@@ -120,10 +121,11 @@ class Draft:
             ]
         if self.plans[1:]:
             arguments = {name: values[-1] for name, values in port.hyperparameters.items()}
-            weights = {
-                name: tensor.array for name, tensor in tensors_of(root.instances[-1]).items()
-            }
-            port.variant = PortVariant(self.plans[-1], arguments, weights)
+            tensors = tensors_of(root.instances[-1])
+            weights = {name: tensor.array for name, tensor in tensors.items()}
+            names = {weight: name for name, tensor in tensors.items() for weight in tensor.sources}
+            state = [names[state.tensor] for state in self.plans[-1].graph.states]
+            port.variant = PortVariant(self.plans[-1], arguments, weights, state)
         return port
 
 

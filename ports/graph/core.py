@@ -276,6 +276,25 @@ def _pruned(nodes: list[Node], results: list[Value]) -> list[Node]:
     return kept[::-1]
 
 
+@dataclass(eq=False)
+class State:
+    """A tensor that lasts from one call to the next. `ops/state.py` has its read and its write."""
+
+    tensor: Weight  # with the values that the source has in it now
+    layer: str  # that holds it
+    stored: Value  # the result of its write, which no node uses
+    start: np.ndarray  # what a reset leaves in it
+    has_own_reset: bool = False  # the source has a method that does so
+
+    @property
+    def location(self) -> str:
+        return self.tensor.locations[0].name
+
+    @property
+    def title(self) -> str:
+        return f"{self.layer}.{self.tensor.name}" if self.layer else self.tensor.name
+
+
 @dataclass(frozen=True)
 class Note:
     """Something that the port does not do as the source does in training."""
@@ -294,6 +313,9 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     output_keys: list[str] | None = None  # where the model gives a dict
     nodes: list[Node] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    # The source's names of further such tensors, which were read as constants.
+    unread_state: list[str] = field(default_factory=list)
     # What each source layer gave, under a key that the source's runner knows it by.
     layer_outputs: dict[Any, tuple[Origin, list[Value]]] = field(default_factory=dict)
     # The module tree: each call of a module that has code of its own, as in `Origin.scopes`.
@@ -321,9 +343,14 @@ class Graph:
     def weights(self) -> list[Weight]:
         return weights_of(self.nodes)
 
-    def prune(self) -> None:
-        """Drop the nodes that no output depends on."""
-        self.nodes = _pruned(self.nodes, self.outputs)
+    @property
+    def results(self) -> list[Value]:
+        """All that a call is made for: its outputs, and the state that it leaves."""
+        return [*self.outputs, *(state.stored for state in self.states)]
+
+    def prune(self, also_needed: Sequence[Value] = ()) -> None:
+        """Drop the nodes that no result depends on."""
+        self.nodes = _pruned(self.nodes, [*self.results, *also_needed])
 
     def consumers(self) -> dict[Value, list[Node]]:
         """A node with regions is a consumer of their results, and of all that they take."""
@@ -360,4 +387,4 @@ def signature_taking(inputs: Sequence[Value]) -> Signature:
     for place, value in enumerate(inputs):
         sizes = (size or Axis(place, axis) for axis, size in enumerate(value.shape[1:], start=1))
         types.append(TensorType(value.name, value.dtype, (BATCH, *sizes)))
-    return Signature(types)
+    return Signature(types, batch=inputs[0].shape[0] if inputs else None)

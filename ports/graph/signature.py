@@ -91,6 +91,9 @@ class Signature:
     inputs: list[TensorType] = field(default_factory=list)
     outputs: list[TensorType] = field(default_factory=list)  # empty where the ops were not read
     conditions: list[Condition] = field(default_factory=list)
+    batch: int | None = (
+        None  # where the model's state has a row for each of a batch, and so fixes it
+    )
     # Lengths of open axes, the batch included, just past which the model's code acts otherwise.
     thresholds: set[int] = field(default_factory=set)
     # Shapes that the model is known to take, and that meet the conditions.

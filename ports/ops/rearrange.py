@@ -270,6 +270,13 @@ def set_item(call: TorchCall, x: Value, index: Any, value: Any) -> Value:
     return result
 
 
+@reads_torch("copy")
+def copy(call: TorchCall, x: Value, other: Value) -> Value:
+    if other.shape != x.shape:
+        return compute(call, "SelectV2", True, other, x)  # which broadcasts it
+    return converted(call, other, x.dtype)
+
+
 @reads_torch("glu")
 def gated(call: TorchCall, x: Value, dim: int = -1) -> Value:
     values, gates = call.add_many(Split(dim % x.rank), [x], [call.result] * 2)

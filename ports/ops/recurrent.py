@@ -22,9 +22,10 @@ from ports.graph.mapping import Location, Mapping, Permute, Reorder
 from ports.ops.activation import FUNCTIONS, canonical
 from ports.ops.indexing import ALL, Flip, Index, along, with_new_axis
 from ports.ops.noise import Noise, dropped
-from ports.ops.registry import Call, RefusedError, reads, reads_torch
+from ports.ops.registry import READERS, Call, RefusedError, reads, reads_torch
 from ports.ops.shape import joined, swapped
 from ports.ops.sizes import is_zeros
+from ports.ops.state import Update
 from ports.ops.torch_call import TorchCall, parameter
 from ports.report.causes import Cause
 
@@ -247,7 +248,7 @@ def recurrent(
     time_major: bool = False,
 ) -> list[Value]:
     if stateful or time_major:
-        raise RefusedError("it is stateful or time-major; pass the state in and out, batch first")
+        raise RefusedError("it is time-major, or is stateful where its state cannot be followed")
     x, *states = _as_list(call.x)
     states = states or _as_list(call.arguments.get("initial_state") or [])
     mask = _as_list(call.arguments.get("mask"))[0]
@@ -263,6 +264,19 @@ def recurrent(
     sequence, *finals = call.add_many(op, [x, *states], results_of(op, x))
     output = sequence if return_sequences else call.add(Index((ALL, -1, ALL)), sequence)
     return [output, *finals] if return_state else [output]
+
+
+def stateful_recurrent(call: Call, updates: list[Update]) -> list[Value]:
+    """A layer that starts from the states which its last call ended in."""
+    if call.arguments.get("initial_state") is not None or len(_as_list(call.x)) > 1:
+        raise RefusedError("it is stateful, and is also given an initial state")
+    options = call.options | {"stateful": False, "return_state": True}
+    arguments = call.arguments | {"initial_state": [update.new for update in updates]}
+    plain = dataclasses.replace(call, options=options, arguments=arguments)
+    output, *finals = READERS[call.kind](plain)
+    for update, final in zip(updates, finals, strict=True):
+        update.assign(call, final)
+    return [output, *finals] if call.options["return_state"] else [output]
 
 
 def _as_list(item: Any) -> list[Any]:

@@ -19,6 +19,8 @@ def show_conversion(report: Report, out: Path) -> None:
         say(f"  takes {_endpoint(report, end)}")
     for end in report.outputs:
         say(f"  gives {_endpoint(report, end)}")
+    if report.state:
+        say(f"  keeps {', '.join(report.state)} between calls, until `reset_state()`")
     if report.hyperparameters:
         arguments = (f"{each.name}={each.value}" for each in report.hyperparameters)
         say(f"  build({', '.join(arguments)}) gives a new model")

@@ -113,6 +113,7 @@ class Report:
     trainable_parameters: int | None = None
     hyperparameters: list[Hyperparameter] = field(default_factory=list)
     fixed_arguments: list[str] = field(default_factory=list)  # the source's, which `build` lacks
+    state: list[str] = field(default_factory=list)  # the source's tensors that last between calls
     models: list[str] = field(default_factory=list)  # in a comparison
     carried: str | None = None  # which model was lent the other's weights
     only_weights_differ: bool = False  # with the other's weights, the port would be equal

@@ -7,13 +7,18 @@ from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.source import Source
 from ports.graph.core import Graph, signature_taking
-from ports.graph.signature import Signature
+from ports.graph.formulas import BATCH, Formula
+from ports.graph.signature import Condition, Signature
 from ports.sources.given import Given
 from ports.sources.sizes import for_tracing
 
 
 def graph_of(source: Source, given: Given) -> Graph:
-    return ADAPTERS[source.framework].read_graph(source, for_tracing(source.inputs, given))
+    graph = ADAPTERS[source.framework].read_graph(source, for_tracing(source.inputs, given))
+    if batch := graph.signature.batch:
+        fixed = Condition.that(Formula.of(BATCH), "==", batch, "its state has that many rows")
+        graph.signature.conditions.append(fixed)
+    return graph
 
 
 def outline_of(source: Source, given: Given) -> Graph:

@@ -95,8 +95,9 @@ def for_tracing(values: list[Value], given: Given) -> Iterator[Iterator[Shapes]]
     """Series of shapes to trace at. The second shares with the first only what the user chose."""
     hints = _hints(values, given)
     refuse_large([shape[1:] for shape in next(shapes_to_try(values, 1, hints))])
-    yield shapes_to_try(values, 2, hints)
-    yield shapes_to_try(values, 5, hints, skip=1)
+    fixed_batch = values[0].shape[0]
+    yield shapes_to_try(values, fixed_batch or 2, hints)
+    yield shapes_to_try(values, fixed_batch or 5, hints, skip=1)
 
 
 def refuse_large(shapes: Shapes) -> None:

@@ -64,8 +64,8 @@ def periodic(m, x):
 
 
 def averaging(m, x):
-    m.average.mul_(0.999).add_(0.001 * x.detach().mean(0))
-    return m.fc(x - m.average)
+    m.box.average.mul_(0.999).add_(0.001 * x.detach().mean(0))
+    return m.fc(x - m.box.average)
 
 
 def initialised_by_data(m, x):
@@ -81,22 +81,27 @@ def clamping_afterwards(m, x):
 
 
 def record_keeping(m, x):
-    m.peak.data = torch.maximum(m.peak, x.detach().abs().max())
-    return m.fc(x / m.peak)
+    m.box.peak = torch.maximum(m.box.peak, x.detach().abs().max())
+    return m.fc(x / m.box.peak)
+
+
+def delaying(m, x):
+    m.box.line = [*m.box.line[1:], x.detach().mean(0)]
+    return m.fc(x + m.box.line[0])
 
 
 STATEFUL = [hidden, warming_up, periodic, averaging, initialised_by_data, clamping_afterwards]
-STATEFUL.append(record_keeping)
+STATEFUL += record_keeping, delaying
 
 
 def stateful(forward):
-    box = types.SimpleNamespace(calls=0)
-    buffers = {"average": torch.zeros(4), "peak": torch.tensor(50.0)}
-    return around(forward, memory=None, calls=0, box=box, **buffers)
+    box = types.SimpleNamespace(calls=0, average=torch.zeros(4), peak=torch.tensor(50.0))
+    box.line = [torch.zeros(4)] * 9
+    return around(forward, memory=None, calls=0, box=box, average=torch.zeros(4))
 
 
 @pytest.mark.parametrize("forward", STATEFUL)
-def test_state_in_inference_is_refused(forward):
+def test_state_outside_buffers_is_refused(forward):
     model = stateful(forward)
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(ports.PortsError, match=r"^1(\.fc)? changes \w+ when it is called"):
@@ -210,14 +215,15 @@ def keras_counting(layer, x, training):
 
 def keras_summing(layer, x, training):
     layer.total.assign_add(tf.reduce_mean(x))
-    return x + layer.total
+    layer.calls += 1
+    return x + layer.total * min(layer.calls, 9)
 
 
 @both_versions
 @pytest.mark.parametrize("call", [keras_counting, keras_summing])
-def test_a_keras_layers_state_in_inference_is_refused(k, call):
+def test_a_keras_layers_state_in_attributes_is_refused(k, call):
     model = keras_model(k, call)
-    with pytest.raises(ports.PortsError, match=r"own.* (changes calls|assigns to a variable)"):
+    with pytest.raises(ports.PortsError, match="own changes calls"):
         convert(model)
     assert (model.layers[-1].calls, model.layers[-1].total.numpy()) == (0, 0)
 

@@ -125,8 +125,7 @@ def test_an_assertion_on_values_is_named():
 
 
 @both_versions
-@pytest.mark.parametrize("in_a_branch", [False, True])
-def test_a_layer_that_assigns_in_inference_is_refused(k, in_a_branch):
+def test_a_layer_that_assigns_in_a_branch_is_refused(k):
     class Remembers(k.layers.Layer):
         def build(self, shape):
             self.peak = self.add_weight(name="peak", shape=(), initializer="ones", trainable=False)
@@ -137,7 +136,7 @@ def test_a_layer_that_assigns_in_inference_is_refused(k, in_a_branch):
                 return 0
 
             y = x / self.peak
-            tf.cond(tf.reduce_max(x) > 1e9, remember, lambda: 0) if in_a_branch else remember()
+            tf.cond(tf.reduce_max(x) > 1e9, remember, lambda: 0)
             return y
 
     with pytest.raises(ports.PortsError, match="assigns to a variable"):

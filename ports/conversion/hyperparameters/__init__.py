@@ -10,7 +10,7 @@ from ports.checking.cases import Case, Cases
 from ports.checking.judge import Judge
 from ports.checking.worker import Runner
 from ports.checking.written_port import WrittenPort
-from ports.conversion import branches
+from ports.conversion import branches, verify_state
 from ports.conversion.hyperparameters.search import Drafter, Search
 from ports.conversion.hyperparameters.variants import Maker, Variant
 from ports.conversion.reading import Reading
@@ -38,6 +38,7 @@ def prove(port: Port, variant: Variant, runner: Runner) -> list[str]:
     assert built
     cases = Cases(variant.source, built.plan, variant.given)
     _prove_on(cases[1], cases, built, runner)
+    verify_state.verify_variant(built, cases, runner)
     if not cases.has_branches:
         return []
     found = branches.coverage_of(

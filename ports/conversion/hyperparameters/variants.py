@@ -7,16 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from ports import sources
+from ports.checking.effects import carry_state, rehearsal_of
 from ports.codegen.table import UnlikeError
 from ports.conversion.hyperparameters.trial_values import Numbers
-from ports.conversion.reading import Reading, complete
+from ports.conversion.reading import Reading, complete, graph_with_state
 from ports.errors import ModelError, PortsError
 from ports.frameworks.host import unnoticed
 from ports.frameworks.source import Source
 from ports.graph.core import Graph, Shape, Unsupported
 from ports.sources.constructor import Constructor
 from ports.sources.given import Given
-from ports.sources.reading import graph_of
 
 MAX_GROWTH, SMALL = 3, 256  # an argument grows at most that many times, or to that size
 
@@ -29,15 +29,18 @@ class Variant:
     given: Given
     constructor: Constructor
     ranks: list[int]  # of its outputs
+    has_state: bool
 
     @functools.cached_property
     def graph(self) -> Graph:
         """Raises `UnlikeError` where it cannot be read as the source was."""
         try:
-            graph = graph_of(self.source, self.given)
+            if self.has_state:
+                carry_state(self.source, rehearsal_of(self.source), self.given)
+            graph = graph_with_state(self.source, self.given)
             if any(isinstance(node.op, Unsupported) for node in graph.all_nodes()):
                 raise UnlikeError
-            complete(graph, self.opened, self.constructor)
+            complete(graph, self.source, self.opened, self.constructor)
         except (PortsError, ModelError) as error:
             raise UnlikeError from error
         return graph
@@ -90,7 +93,8 @@ class Maker:
             passed=constructor.passed | values,
             watched=opened.model,
         )
-        return Variant(values, opened, source, given, own, [output.ndim for output in outputs])
+        ranks = [output.ndim for output in outputs]
+        return Variant(values, opened, source, given, own, ranks, bool(self.original.source.state))
 
     @functools.cached_property
     def _input_sizes(self) -> set[str]:

@@ -1,10 +1,12 @@
 """A template as a `Layer` subclass."""
 
+import functools
 from collections.abc import Sequence
 
 from ports.codegen import tree
 from ports.codegen.definitions import Definition
 from ports.codegen.program import BUFFER, MEMBER, PARAMETER, Member, Role
+from ports.codegen.state import Resetting
 from ports.codegen.templates import Dialect
 from ports.codegen.tree import SELF, Argument, Evaluate, Expression, Name, Variable, call
 from ports.frameworks.keras.stated_shapes import built_from
@@ -18,7 +20,7 @@ LAYER_ATTRIBUTES = """
     quantization_config quantization_mode quantize quantized_build quantized_call
     rematerialized_call save_own_variables set_weights stateless_call supports_jit
     supports_masking symbolic_call trainable trainable_variables trainable_weights variable_dtype
-    variables weights
+    variables weights reset_state
 """
 SHAPE = call("ops.shape", MEMBER)
 KWARGS = Argument("", tree.Starred(Name("kwargs")))
@@ -32,7 +34,22 @@ def method(name: str, parameters: Sequence[str], body: Sequence[tree.Statement])
     return tree.Function(name, tuple(map(tree.Parameter, ("self", *parameters))), tuple(body))
 
 
+def _resetting(tensor: Expression, start: Expression | None) -> tree.Statement:
+    return Evaluate(tensor.method("assign", start or call("ops.zeros_like", tensor)))
+
+
 class LayerClass(Definition):
+    @functools.cached_property
+    def state(self) -> Resetting:
+        return Resetting(self.templates, self.template)
+
+    def constructor(self) -> list[tree.Statement]:
+        found = super().constructor()
+        for member, name in self.state.starts.items():
+            variable = SELF.attribute(self.template.attributes[member])
+            found.append(tree.Assign(SELF.attribute(name), variable.method("numpy")))
+        return found
+
     def code(self) -> tree.Class:
         methods = []
         if constructor := self.constructor():
@@ -45,6 +62,7 @@ class LayerClass(Definition):
         methods.append(method("call", self.input_names, self.body(self._result())))
         if set(self.block.outputs) <= set(self.block.stated):
             methods.append(method("compute_output_spec", self.input_names, self._output_spec()))
+        methods += self.state.methods(_resetting)
         return tree.Class(self.template.name, Name("layers.Layer"), tuple(methods))
 
     def making(self, member: Member, name: str, code: Expression) -> tree.Statement:

@@ -110,6 +110,7 @@ class BuildFunction(LayerFunction):
         self.plans, self.graph = plans, plans[0].graph
         super().__init__(templates, templates.root)
         self.reserved.add(MODEL.text)
+        self.model_class = "StatefulModel" if self.graph.states else "keras.Model"
         starts = [initializers.rules(each) for each in self.template.instances]
         self.initialize = initializers.function(templates.table.common_body(starts))
 
@@ -131,7 +132,7 @@ class BuildFunction(LayerFunction):
         if len(block.outputs) == 1 and block.names.get(block.outputs[0], "x") in SHORT_NAMES:
             block.names[block.outputs[0]] = "outputs"
         outputs = writing.packed(block.outputs, keys) if keys else _one_or_list(block.outputs)
-        model = call("keras.Model", _one_or_list(block.inputs), outputs, name=self.template.name)
+        model = call(self.model_class, _one_or_list(block.inputs), outputs, name=self.template.name)
         *body, last = self.body(model)
         assert isinstance(last, Return)
         parameters = self.parameters()
@@ -142,7 +143,7 @@ class BuildFunction(LayerFunction):
             last = Return(MODEL)
         about = f"A new model: {writing.signature(self.plans[0], self.input_names)}."
         return tree.Function(
-            "build", tuple(parameters), (*inputs, *body, last), Name("keras.Model"), about
+            "build", tuple(parameters), (*inputs, *body, last), Name(self.model_class), about
         )
 
     def _inputs(self) -> list[tree.Statement]:
@@ -158,14 +159,16 @@ class BuildFunction(LayerFunction):
                 variable if value.name in UNNAMED_INPUTS else identifier(value.name, variable)
             )
             dtype = tree.omit_if_default(value.dtype, "float32")
-            made = call("keras.Input", self.templates.table.common(shapes), dtype=dtype, name=name)
+            shape = self.templates.table.common(shapes)
+            batch = tree.omit_if_default(value.shape[0], None)
+            made = call("keras.Input", shape, batch_size=batch, dtype=dtype, name=name)
             found.append(Assign(Name(variable), made))
         return found
 
     def loader(self) -> tree.Function:
         """Not by `load_weights`, which reads the archive again from its start for each layer."""
         body = (Return(call("keras.saving.load_model", HERE / "model.keras")),)
-        return tree.Function("load", (), body, Name("keras.Model"), "The trained model.")
+        return tree.Function("load", (), body, Name(self.model_class), "The trained model.")
 
 
 def _one_or_list(items: list[tree.Variable]) -> Expression:

@@ -102,6 +102,24 @@ def own_weights(layer: Any) -> list[Any]:
     return [*layer._trainable_weights, *layer._non_trainable_weights]
 
 
+def rnn_states(layer: Any) -> list[Any]:
+    """The variables of a stateful recurrent layer, which are not among its weights."""
+    if not (getattr(layer, "stateful", False) and hasattr(layer, "cell")):
+        return []
+    return [state for state in tf.nest.flatten(layer.states) if hasattr(state, "assign")]
+
+
+@contextmanager
+def keeping(variables: list[Any]) -> Iterator[None]:
+    """They end with the values that they began with."""
+    before = [np.array(variable.numpy()) for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, array in zip(variables, before, strict=True):
+            variable.assign(array)
+
+
 def port_variables(model: Any) -> dict[str, Any]:
     """A written port's variables, under the names that the writer's `Location`s have."""
     return {

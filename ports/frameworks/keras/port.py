@@ -42,7 +42,9 @@ def load(folder: Path) -> LoadedPort:
 
 
 def outputs(port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]:
-    with users_code():
+    """Any state is left as it was."""
+    may_change = port.model.non_trainable_weights if hasattr(port.model, "reset_state") else []
+    with layers.keeping(may_change), users_code():
         results = port.model(arrays[0] if len(arrays) == 1 else arrays)
     return [np.asarray(y) for y in flatten(results)]
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,15 +23,34 @@ from ports.frameworks.keras.weights import Weights
 from ports.frameworks.names import add_module_calls
 from ports.frameworks.raising import is_deliberate
 from ports.frameworks.structures import flatten, output_keys
-from ports.graph.core import Graph, Node, Note, Origin, Region, Unsupported, Value, signature_taking
+from ports.graph.core import (
+    Graph,
+    Node,
+    Note,
+    Origin,
+    Region,
+    Unsupported,
+    Value,
+    Weight,
+    signature_taking,
+)
 from ports.graph.signature import Shapes
 from ports.ops import sizes
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
+from ports.ops.elementwise import compute
+from ports.ops.recurrent import STOCK, stateful_recurrent
 from ports.ops.registry import READERS, Call, RefusedError
+from ports.ops.state import Update, acting, add_state
 from ports.report.causes import Cause
 
 TRAINING_ONLY = ("Dropout", "Gaussian", "Random")
+# What each does with the old value and the given one.
+ASSIGNMENTS = {
+    "AssignVariableOp": None,
+    "AssignAddVariableOp": "AddV2",
+    "AssignSubVariableOp": "Sub",
+}
 OwnedOp = tuple[tf.Operation, LayerCall | None]  # with the innermost call around it
 
 
@@ -76,7 +95,7 @@ def read(source: Source, shapes: Shapes | None = None) -> Graph:
     reader.always_trains = {call.key for call in inference.calls if call.training}
     graph = reader.read(functools.partial(raises, reader.trace is not inference), shapes)
     graph.signature.traced_at = shapes
-    _refuse_writes(inference, weights, graph)
+    _refuse_writes(inference, weights, graph, reader.updates.keys())
 
     fix = "Add that to the port by hand."
     for origin in differing:
@@ -104,13 +123,17 @@ def _any_shapes(source: Source) -> Shapes:
     return [(2, *(size or 32 for size in value.shape[1:])) for value in source.inputs]
 
 
-def _refuse_writes(inference: Trace, weights: Weights, graph: Graph) -> None:
-    """Unless nothing depends on the variable, as on a counter of calls or a metric."""
+def _refuse_writes(
+    inference: Trace, weights: Weights, graph: Graph, state: Collection[Weight]
+) -> None:
+    """Unless they were read as state, or nothing depends on the variable, as on a metric."""
     captured = {inner.name: outer for outer, inner in inference.graph.captures}
     used = set(graph.weights())
     for op, call in _owned_ops(inference, inference.graph):
         for handle in assigned(op) if call and not call.whole else ():
             weight = weights.by_handle.get(id(captured.get(handle.name)))
+            if weight in state and op.type in ASSIGNMENTS:
+                continue
             if call and (weight in used or handle.name in influential(inference)):
                 problem = Unsupported("it assigns to a variable in inference, and so keeps state")
                 graph.nodes.append(Node(problem, (), (), call.origin))
@@ -200,6 +223,24 @@ class Reader:
         self.outer: dict[str, tf.Tensor] = {}  # what each input of a side stands for
         self.read_graphs: set[tf.Graph] = set()
         self.root = Origin(source.model.name, type(source.model).__name__, 0, named=False)
+        self.updates = {update.tensor: update for update in self._unchanged_state()}
+
+    def _unchanged_state(self) -> Iterator[Update]:
+        owners = {call.layer.name: call.origin for call in self.trace.calls}
+        for variable in self.source.state_variables:
+            if weight := self.weights.by_variable.get(id(variable)):
+                owner = owners.get(self.weights.layer_names[weight], self.root)
+                yield Update.unchanged(weight, owner)
+
+    def _refuse_state_of_our_making(self, updates: list[Update]) -> None:
+        """Our call, on a batch of one, gave it its shape and has already changed it."""
+        for update in updates:
+            if id(self.source.variable_of(update.tensor)) in self.source.made_by_us:
+                raise PortsError(
+                    f"{update.owner.name} keeps {update.tensor.name} between calls, and is not "
+                    "built yet.",
+                    "Build the model beforehand, with the batch size that it is to have.",
+                )
 
     def _name_inputs(self) -> None:
         """Those of a subclassed model, after the parameters of its `call`."""
@@ -228,8 +269,11 @@ class Reader:
                 if last and isinstance(last.op, Activation):
                     graph.layer_outputs[call.key[:2], "logits"] = call.origin, [*last.inputs]
         graph.note_output_types()
-        graph.prune()
+        updates = acting(graph, list(self.updates.values()))
+        self._refuse_state_of_our_making(updates)
+        graph.prune([update.new for update in updates])
         graph.straighten()
+        add_state(graph, updates)
         names = {origin: call.names for origin, call in self.custom_calls.items() if call.names}
         add_module_calls(graph, names, self._values_of)
 
@@ -332,6 +376,12 @@ class Reader:
                     )
                 if call.weights and (precision := layer.dtype_policy.name) != "float32":
                     raise RefusedError(f"it computes in {precision}, and only float32 is supported")
+            if not self.updates.keys().isdisjoint(call.weights):
+                raise RefusedError("its weights are assigned to in inference")
+            states = (self.weights.by_variable.get(id(v)) for v in layers.rnn_states(layer))
+            updates = [self.updates[state] for state in states if state in self.updates]
+            if updates and call.kind in STOCK and len(updates) == len(layers.rnn_states(layer)):
+                return stateful_recurrent(call, updates)
             return READERS[call.kind](call)
 
         self._apply(call, tf.nest.flatten(traced.outputs), read)
@@ -340,6 +390,8 @@ class Reader:
         origin = owner.origin if owner else self.root
         if is_assertion(op):
             self.assertions.append((op, origin))
+        if op.type in ASSIGNMENTS and (update := self._update_of(op.inputs[0])):
+            self._read_assignment(op, update, origin)
         if op.type == "Placeholder" or not op.outputs:
             return
         if op.type == "Const":
@@ -357,6 +409,19 @@ class Reader:
         else:
             self._apply(call, list(op.outputs), functools.partial(_read_raw, op))
 
+    def _update_of(self, handle: tf.Tensor) -> Update | None:
+        variable = self.captured.get(unique_name(self._outermost(handle)))
+        weight = self.weights.by_handle.get(id(variable))
+        return self.updates.get(weight) if weight else None
+
+    def _read_assignment(self, op: tf.Operation, update: Update, origin: Origin) -> None:
+        call = Call(f"tf.{op.type}", {}, {}, origin, [update.old], graph=self.graph)
+        given = self._value(op.inputs[1])
+        if op.graph is not self.trace.graph:
+            return  # in a branch, which `_refuse_writes` names
+        name = ASSIGNMENTS[op.type]
+        update.assign(call, compute(call, name, update.new, given) if name else given)
+
     def _read_branch(self, op: tf.Operation, owner: LayerCall | None, call: Call) -> list[Value]:
         if owner and owner.key in self.trace.stepwise:
             raise RefusedError("it branches inside TimeDistributed, and so anew for each step")
@@ -370,6 +435,8 @@ class Reader:
         name = unique_name(self._outermost(tensor))
         if tensor.dtype != tf.resource or name not in self.captured:
             return self._value(tensor)
+        if update := self._update_of(tensor):
+            return update.new  # as it is at this point of the call
         call = Call("variable", {}, {}, origin, graph=self.graph)
         weight = self.weights.by_handle.get(id(self.captured[name]))
         if weight is None:

@@ -1,9 +1,10 @@
 """Rehearsing a Keras model: the source, or in the worker its written port."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from ports.frameworks.keras import layers, listener
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.steady import steady
 from ports.frameworks.loaded import LoadedPort
-from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass, Step
+from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass, Step, Tensors
+from ports.frameworks.rounding import Rounding
 from ports.frameworks.slots import Access, Kind, Owner, State
 from ports.frameworks.structures import flatten
 
@@ -50,6 +52,26 @@ class Rehearsal(rehearsal.Rehearsal):
                 outputs = self.invoke(inputs, training)
         return [tf.convert_to_tensor(y) for y in flatten(outputs) if y is not None]
 
+    def held(self) -> Tensors:
+        frozen = {name: v for name, v in self.tensors.items() if id(v) not in self.trainable}
+        return {name: np.array(variable.numpy()) for name, variable in frozen.items()}
+
+    def _hold(self, values: Tensors) -> None:
+        for name, array in values.items():
+            self.tensors[name].assign(array)
+
+    def _own_resets(self, names: tuple[str, ...] | None) -> Iterator[Callable[[], object]]:
+        if names is None:
+            yield self.model.reset_state
+        for name in names or ():
+            around = _layers_around(self.model, self.tensors[name])
+            # The method of a stock model in Keras 2 only passes the call on, and not to all layers.
+            own = (x for x in around if not (layers.stock_class(x) and hasattr(x, "layers")))
+            yield from itertools.islice(filter(None, map(rehearsal.reset_method, own)), 1)
+
+    def _rounding(self, rounding: Rounding) -> AbstractContextManager[None]:
+        return layers.patched(listener.listening(self.model, None, rounding))
+
     def _differentiate(self, arrays: Arrays, cotangents: Cotangents, found: Pass) -> None:
         try:
             self._taped([*map(tf.constant, arrays)], cotangents, found)
@@ -64,9 +86,7 @@ class Rehearsal(rehearsal.Rehearsal):
             outputs = self._forward(inputs, True, None)
         found.outputs = [*map(np.asarray, outputs)]
         weights = {name: v for name, v in self.tensors.items() if id(v) in self.trainable}
-        found.statistics = {
-            name: np.array(v.numpy()) for name, v in self.tensors.items() if name not in weights
-        }
+        found.statistics = self.held()
         if not (seeds := rehearsal.seeds(outputs, cotangents)):
             return
         targets, given = [y for y, _ in seeds], [tf.constant(c, y.dtype) for y, c in seeds]
@@ -119,6 +139,16 @@ class Rehearsal(rehearsal.Rehearsal):
         return Access(kind, lambda: np.asarray(tf.convert_to_tensor(item)), item.assign)
 
 
+def _layers_around(layer: Any, variable: Any) -> list[Any]:
+    """From this layer in to the one that holds the variable."""
+    if any(own is variable for own in (*layers.own_weights(layer), *layers.rnn_states(layer))):
+        return [layer]
+    for inner in layer._flatten_layers(include_self=False, recursive=False):
+        if found := _layers_around(inner, variable):
+            return [layer, *found]
+    return []
+
+
 def _seed_generators(layer: Any) -> list[Any]:
     return getattr(layer, "_seed_generators", [])
 
@@ -136,6 +166,7 @@ def _internals(base: type) -> frozenset[str]:
 
 def _owner(layer: Any) -> Owner:
     variables = [*layers.own_weights(layer), *(seed.state for seed in _seed_generators(layer))]
+    variables += layers.rnn_states(layer)
     variables += [v for metric in getattr(layer, "_metrics", ()) for v in metric.variables]
     namespaces = [{layers.weight_name(variable): variable} for variable in variables]
     if not _is_custom(layer):
@@ -157,7 +188,8 @@ def has_own_code(source: Source) -> bool:
 
 
 def of_source(source: Source) -> Rehearsal:
-    variables = {source.location_of(variable).name: variable for variable in source.model.weights}
+    states = (v for layer in layers.operations(source.model) for v in layers.rnn_states(layer))
+    variables = {source.location_of(v).name: v for v in (*source.model.weights, *states)}
     return Rehearsal(source.model, source.call, variables)
 
 

@@ -46,8 +46,10 @@ class Source:
         if isinstance(self.structure, dict):
             self.input_naming = Naming.of(self.structure)
         self.output_naming = Naming()
+        self.state: list[str] = []
         self._locations: dict[int, Location] = {}  # by the variable's id
         self._variables: dict[Location, Any] = {}
+        self.made_by_us: set[int] = set()  # the variables that our call in `build` made, by id
 
     def location_of(self, variable: Any) -> Location:
         """Variables are numbered as they are met, since Keras's own names need not be unique."""
@@ -61,6 +63,10 @@ class Source:
         """For a weight of a graph that was read from this source."""
         (location,) = weight.locations
         return self._variables[location]
+
+    @property
+    def state_variables(self) -> list[Any]:
+        return [self._variables[Location(name)] for name in self.state]
 
     def _inputs(self, given: InputSpecs, closes_axes: bool) -> tuple[Any, list[Value]]:
         declared = self._declared()
@@ -119,8 +125,16 @@ class Source:
         ):
             return
         zeros = [tf.zeros([size or 32 for size in v.shape[1:]], v.dtype)[None] for v in self.inputs]
-        with explained(f"{self.model.name} cannot be called on inputs of that shape"):
+        before = self._frozen_variables()
+        problem = f"{self.model.name} cannot be called on inputs of that shape"
+        with layers.keeping(before), explained(problem):
             self.call(zeros)
+        self.made_by_us = {*map(id, self._frozen_variables())} - {*map(id, before)}
+
+    def _frozen_variables(self) -> list[Any]:
+        every = filter(layers.is_layer, layers.operations(self.model))
+        held = (v for x in every for v in (*layers.own_weights(x), *layers.rnn_states(x)))
+        return [variable for variable in held if not variable.trainable]
 
     def assign(self, weights: list[Weight], for_good: bool = False) -> Callable[[], Any]:
         """Put these into the live model, and give a function that puts back what was there."""
@@ -151,13 +165,15 @@ class Source:
         """The outputs, from Keras itself on the CPU."""
         with layers.patched(listening(self.model, on_layer, rounding)), tf.device("CPU"):
             tensors = [tf.constant(array) for array in arrays]
-            with users_code():
+            with layers.keeping(self.state_variables), users_code():
                 outputs = self.call(tensors)
+                # Before the state is put back, since a layer may give its variable as it is.
+                results = [np.asarray(y) for y in flatten(outputs) if y is not None]
         self.output_naming = Naming.of(outputs)
         layer_names = getattr(self.model, "output_names", None) or ()
         if not self.output_naming.keyed and len(layer_names) == len(self.output_naming.names):
             self.output_naming = Naming(list(layer_names))
-        return [np.asarray(output) for output in flatten(outputs) if output is not None]
+        return results
 
     def watching(self, found: Thresholds) -> AbstractContextManager[None]:
         return thresholds.watching(found)

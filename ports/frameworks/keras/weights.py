@@ -14,6 +14,7 @@ from ports.report.causes import Cause
 
 REGULARIZERS = ("L1", "L2", "L1L2")
 CONSTRAINTS = ("MaxNorm", "MinMaxNorm", "UnitNorm", "NonNeg")
+RNN_STATES = ("hidden", "cell")
 PENALISED = "Its weights have a regulariser."
 ADD_TO_LOSS = "Add the penalty to your loss: a module does not carry it."
 
@@ -52,6 +53,10 @@ class Weights:
                 self.layer_names[weight] = layer.name
                 if weight.trainable:
                     self._note_training(layer, variable, weight)
+            for name, variable in zip(RNN_STATES, layers.rnn_states(layer), strict=False):
+                array, locations = np.array(variable.numpy()), (source.location_of(variable),)
+                self.by_variable[id(variable)] = Weight(name, array, False, None, locations)
+                self.layer_names[self.by_variable[id(variable)]] = layer.name
             if getattr(layer, "_callable_losses", None) and layer.trainable_weights:
                 self._note(layer, Cause.REGULARIZER, PENALISED, ADD_TO_LOSS)
             if getattr(layer, "activity_regularizer", None):

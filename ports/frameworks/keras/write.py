@@ -1,5 +1,6 @@
 """The graph as a Keras file. Keras is not needed for that; `port` then makes `model.keras`."""
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from ports.codegen.program import (
     MEMBER,
     Block,
     Member,
+    Role,
     Tensor,
 )
 from ports.codegen.source_file import HERE
@@ -165,15 +167,29 @@ def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
             code = emitter.layer("layers.Identity", code)  # each output needs a layer of its own
         plan.outputs.append(Placement(emitter.variable(code), order))
 
+    _copy_overwritten_state(plan)
     for member in plan.members.values():
         if member.kind == BUFFER:
             member.arguments = [tree.argument(member.part, _constant(constants, member), True)]
     graph.notes += initializers.add_arguments(plan.members.values())
 
 
+def _copy_overwritten_state(plan: Plan) -> None:
+    """A variable changes in place, so old values that are needed after the write are copied."""
+    needed = {end.code for end in plan.outputs}
+    needed_after: dict[Member | None, set[Expression]] = {}
+    for place, step in reversed(list(enumerate(plan.steps))):
+        if step.role is Role.STORE:
+            needed_after[step.member] = set(needed)
+        elif step.role is Role.BARE and step.target in needed_after.get(step.member, ()):
+            copy = call("ops.copy", MEMBER)
+            plan.steps[place] = dataclasses.replace(step, value=copy, role=Role.ARITHMETIC)
+        needed.update(step.inputs)
+
+
 def _constant(constants: Constants, member: Member) -> Expression:
     """Its first value. The saved weights have the source's own."""
-    array = member.tensors[""].array
+    array = member.tensors[""].array if member.start is None else member.start
     if pattern := recognised(array, Framework.KERAS):
         return pattern.expression
     if array.size > MAX_WRITTEN_CONSTANT:

@@ -1,10 +1,12 @@
 """A template as an `nn.Module` class."""
 
+import functools
 from collections.abc import Sequence
 
 from ports.codegen import tree
 from ports.codegen.definitions import Definition
 from ports.codegen.program import BUFFER, MEMBER, PARAMETER, Member, Stack, Step
+from ports.codegen.state import Resetting
 from ports.codegen.statements import Loop
 from ports.codegen.templates import Dialect
 from ports.codegen.tree import NONE, SELF, Comprehension, Expression, Name, call
@@ -20,7 +22,7 @@ MODULE_ATTRIBUTES = """
     register_load_state_dict_pre_hook register_module register_parameter
     register_state_dict_post_hook register_state_dict_pre_hook requires_grad_ initialize
     set_extra_state set_submodule share_memory state_dict to to_empty train training type xpu
-    zero_grad
+    zero_grad reset_state
 """
 TENSOR, MODULE = Name("torch.Tensor"), Name("nn.Module")
 SHAPE = MEMBER.attribute("shape")
@@ -30,9 +32,29 @@ def dialect(taken_names: set[str]) -> Dialect:
     return Dialect(taken_names, set(MODULE_ATTRIBUTES.split()), SHAPE)
 
 
+def _resetting(tensor: Expression, start: Expression | None) -> tree.Statement:
+    return tree.Assign(tensor, start.method("clone") if start else call("torch.zeros_like", tensor))
+
+
 class ModuleClass(Definition):
+    @functools.cached_property
+    def state(self) -> Resetting:
+        return Resetting(self.templates, self.template)
+
+    def reset_methods(self) -> list[tree.Function]:
+        return self.state.methods(_resetting)
+
+    def constructor(self) -> list[tree.Statement]:
+        found = super().constructor()
+        for member, name in self.state.starts.items():
+            start = SELF.attribute(self.template.attributes[member]).method("clone")
+            found.append(
+                tree.Evaluate(SELF.method("register_buffer", name, start, persistent=False))
+            )
+        return found
+
     def code(self) -> tree.Class:
-        methods = [self.method("forward", self.body())]
+        methods = [self.method("forward", self.body()), *self.reset_methods()]
         if constructor := self.constructor():
             methods.insert(0, self.initializer(constructor))
         return tree.Class(self.template.name, MODULE, tuple(methods))

@@ -77,6 +77,7 @@ def other_lengths(signature: Signature, first: Values) -> Iterator[Values]:
         [first[axis] + (-1) ** (n + start) for n, axis in enumerate(inner)] for start in (0, 1)
     ]
     batches = [batch for batch in (3, 4, 5, 6, 1) if batch != first[BATCH]]
+    batches = [signature.batch] if signature.batch else batches
     for batch, row in itertools.product(batches, dict.fromkeys(map(tuple, rows))):
         if min(row, default=1) > 0:
             yield {BATCH: batch, **dict(zip(inner, row, strict=True))}

@@ -17,6 +17,7 @@ from ports.graph.formulas import Formula
 from ports.graph.signature import Shapes
 
 MAX_FORMULA_CHARACTERS = 1000  # nested slices can double a formula each time
+OVERWRITING = ("copy", "zero", "fill")  # which do not read their first tensor
 
 
 @dataclass(eq=False)
@@ -62,6 +63,8 @@ class Trace:
     guards: Guards
     inputs: list[Ref] = field(default_factory=list)
     outputs: Any = None
+    state: dict[str, tuple[Ref, Any]] = field(default_factory=dict)  # before and after, by name
+    other_buffers: dict[str, tuple[Ref, Any]] = field(default_factory=dict)  # likewise
     events: list[Event] = field(default_factory=list)
     formulas: set[Formula] = field(default_factory=set)  # of every open axis of every tensor
     names: dict[Origin, CallNames] = field(default_factory=dict)  # if it was asked to keep them
@@ -72,7 +75,35 @@ class Trace:
 
     @property
     def ending(self) -> Any:
-        return len(self.events), mapped(_identity, self.outputs)
+        return len(self.events), mapped(_identity, self.results)
+
+    @property
+    def results(self) -> Any:
+        """Its outputs, and after them any state that it left."""
+        if not self.state:
+            return self.outputs
+        return self.outputs, [after for _, after in self.state.values()]
+
+
+def unread_state(trace: Trace) -> list[str]:
+    """The buffers that were taken for constants, though a call both uses and updates them."""
+    needed = {item for item in flatten(trace.results) if isinstance(item, Ref)}
+    for event in reversed(trace.events):
+        if needed.intersection(event.results):
+            needed.update(event.refs[1:] if event.name in OVERWRITING else event.refs)
+    return [
+        name
+        for name, (before, after) in trace.other_buffers.items()
+        if before in needed and _is_updated(before, after)
+    ]
+
+
+def _is_updated(before: Ref, after: Any) -> bool:
+    if after is before or not isinstance(after, Ref) or after.shape != before.shape:
+        return False
+    if before.array is None or after.array is None:
+        return True
+    return not np.array_equal(before.array, after.array, equal_nan=True)
 
 
 def walk(events: list[Event]) -> Iterator[Event]:

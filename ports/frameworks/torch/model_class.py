@@ -66,6 +66,7 @@ class ModelClass(ModuleClass):
                 tree.Function("initialize", only_self, body, NONE, "Keras's initial weights.")
             )
         methods = [self.initializer([*constructor, *frozen]), *methods, *self._calls()]
+        methods += self.reset_methods()
         about = writing.signature(self.plan, self.input_names)
         return tree.Class(self.template.name, MODULE, tuple(methods), about)
 

@@ -10,6 +10,7 @@ import torch
 from ports.errors import users_code
 from ports.frameworks.loaded import Expected, LoadedPort, Recorder, Result, execute
 from ports.frameworks.structures import flatten, output_keys
+from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.listener import Listener
 
 # Listening turns the fused paths of these off, and users will have them on.
@@ -29,8 +30,11 @@ def build(folder: Path, arguments: dict[str, Any], weights: dict[str, np.ndarray
 
 
 def outputs(port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Any state is left as it was."""
+    has_state = hasattr(port.model, "reset_state")
+    model = copy_sharing_parameters(port.model) if has_state else port.model
     with torch.no_grad(), users_code():
-        results = port.model(*map(torch.tensor, arrays))
+        results = model(*map(torch.tensor, arrays))
     port.output_keys = output_keys(results)
     return [y.detach().numpy() for y in flatten(results)]
 

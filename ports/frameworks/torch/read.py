@@ -16,7 +16,7 @@ from ports.errors import PortsError
 from ports.frameworks.names import add_module_calls
 from ports.frameworks.structures import flatten, mapped, output_keys
 from ports.frameworks.torch.copies import on_the_cpu
-from ports.frameworks.torch.events import Event, Ref, Trace, walk
+from ports.frameworks.torch.events import Event, Ref, Trace, unread_state, walk
 from ports.frameworks.torch.guards import Guards
 from ports.frameworks.torch.lengths import Length, sample_of
 from ports.frameworks.torch.modes import BY_HAND, MODAL, Steps, differences, settings, with_dropouts
@@ -24,13 +24,25 @@ from ports.frameworks.torch.names import ConstantNames
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.trace import Memory, Tracer
 from ports.frameworks.torch.tracing import Tracing, UnfollowedError
-from ports.graph.core import SIZE, Graph, Note, Origin, Size, Unsupported, Value, signature_taking
+from ports.graph.core import (
+    SIZE,
+    Graph,
+    Note,
+    Origin,
+    Size,
+    Unsupported,
+    Value,
+    Weight,
+    signature_taking,
+)
 from ports.graph.formulas import UNKNOWN
+from ports.graph.mapping import Location
 from ports.graph.signature import FIX_THE_SIZE, Condition, Shapes, Signature
 from ports.ops import sizes
 from ports.ops.custom import Parameter
 from ports.ops.registry import TORCH_READERS, RefusedError
 from ports.ops.shape import reshaped
+from ports.ops.state import Update, acting, add_state
 from ports.ops.torch_call import TorchCall
 from ports.report.causes import Cause
 
@@ -44,6 +56,7 @@ def read(source: Source, attempts: Iterable[Iterable[Shapes]]) -> Graph:
     other = tracing.second(trace)
     training, branches = tracing.in_training(trace)
     graph = Reader(source, tracing.signature, trace, other, training).read()
+    graph.unread_state = unread_state(trace)
     for place in dict.fromkeys(branch.place for branch in branches):
         message = f"In training it branches on an open size, at {place}; the port does not."
         graph.notes.append(Note(Cause.TRAINING_BRANCH, source.name, message, BY_HAND))
@@ -108,19 +121,35 @@ class Reader:
 
     def read(self) -> Graph:
         graph, root = self.graph, Origin(self.source.name, "model", 0)
-        results = self._read_all(*((trace.events, trace.outputs) for trace in self.traces))
-        refs = [item for item in results if item is not None]
+        updates = [*map(self._unchanged_state, self.trace.state)]
+        results = self._read_all(*((trace.events, trace.results) for trace in self.traces))
+        count = len(results) - len(updates)
+        refs = [item for item in results[:count] if item is not None]
         if not refs or not all(isinstance(item, Ref) for item in refs):
             raise PortsError("The model must give tensors, alone or in tuples, lists and dicts.")
         call = TorchCall("output", {}, {}, root, graph=graph)
         graph.outputs = [self._value(call, ref, ref) for ref in refs]
         graph.output_keys = output_keys(self.trace.outputs)
         graph.note_output_types()
-        graph.prune()
+        for update, ref in zip(updates, results[count:], strict=True):
+            update.new = self._value(call, ref, self.twins.get(ref, ref))
+        updates = acting(graph, updates)
+        graph.prune([update.new for update in updates])
+        add_state(graph, updates)
         add_module_calls(graph, self.trace.names, self._values_of)
         self._require_fixed()
         self._note_weights()
         return graph
+
+    def _unchanged_state(self, name: str) -> Update:
+        model, (path, _, attribute) = self.source.model, name.rpartition(".")
+        module = model.get_submodule(path)
+        number = list(model.modules()).index(module)
+        owner = Origin(path, type(module).__name__, number, named=False)
+        array = model.get_buffer(name).detach().numpy().copy()
+        update = Update.unchanged(Weight(attribute, array, False, None, (Location(name),)), owner)
+        self.values[self.trace.state[name][0]] = update.old
+        return update
 
     def _values_of(self, record: Ref | Length) -> list[Value]:
         if isinstance(record, Length):

@@ -1,6 +1,7 @@
 """Rehearsing a PyTorch model: the source, or in the worker its written port."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,9 +12,11 @@ from torch import nn
 from ports.errors import explained, users_code
 from ports.frameworks import rehearsal
 from ports.frameworks.loaded import LoadedPort
-from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass
+from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass, Tensors
+from ports.frameworks.rounding import Rounding
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.journal import journalled
+from ports.frameworks.torch.listener import Listener
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.slots import as_array, state_of
 from ports.frameworks.torch.steady import Steady, steady
@@ -36,22 +39,47 @@ class Rehearsal(rehearsal.Rehearsal):
             return [*map(_copied, self._forward(_leaves(arrays), training, journal))]
 
     def _forward(self, inputs: list[Any], training: bool, journal: Journal | None) -> list[Any]:
+        for buffer in self.buffers.values():
+            if buffer.grad_fn:  # an earlier call, which is undone, updated it in place
+                buffer.detach_()
         tensors = [x.clone() for x in inputs]  # which the model may change in place
         listening = journalled(self.model, journal) if journal else nullcontext()
         mode = steady(self.model, keeping=True) if training else Steady(None, keeping=True)
         with mode, listening, users_code():
             return tensors_in(self.invoke(self.model, tensors))
 
+    def _buffers_now(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """A call may have put other tensors under their names."""
+        return self.model.named_buffers(remove_duplicate=False)
+
+    def held(self) -> Tensors:
+        return {name: _copied(buffer) for name, buffer in self._buffers_now()}
+
+    def _hold(self, values: Tensors) -> None:
+        for name, array in values.items():
+            path, _, attribute = name.rpartition(".")
+            self.model.get_submodule(path)._buffers[attribute] = torch.tensor(array)
+
+    def _own_resets(self, names: tuple[str, ...] | None) -> Iterator[Callable[[], object]]:
+        for name in ("",) if names is None else names:
+            parts = name.split(".")
+            around = (self.model.get_submodule(".".join(parts[:n])) for n in range(len(parts)))
+            yield from itertools.islice(filter(None, map(rehearsal.reset_method, around)), 1)
+
+    def _rounding(self, rounding: Rounding) -> Listener:
+        return Listener(None, rounding)
+
     def _differentiate(self, arrays: Arrays, cotangents: Cotangents, found: Pass) -> None:
         inputs = _leaves(arrays)
         outputs = self._forward(inputs, True, None)
         found.outputs = [*map(_copied, outputs)]
-        found.statistics = {name: _copied(buffer) for name, buffer in self.buffers.items()}
+        found.statistics = self.held()
+        found.attached = [name for name, buffer in self._buffers_now() if buffer.grad_fn]
         if not (seeds := rehearsal.seeds(outputs, cotangents)):
             return
         try:
             self._backpropagate([(y, given) for y, given in seeds if y.requires_grad])
-            found.gradients = _gradients(self.tensors)
+            found.gradients = _gradients(dict(self.model.named_parameters(remove_duplicate=False)))
             found.input_gradients = _gradients(dict(enumerate(inputs)))
         finally:
             self.model.zero_grad()

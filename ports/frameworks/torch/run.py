@@ -47,6 +47,7 @@ class Source:
                 value.name = name
         self.input_naming = Naming([value.name for value in self.inputs], self.by_name)
         self.output_naming = Naming()
+        self.state: list[str] = []
 
     def call(self, model: nn.Module, tensors: list[torch.Tensor]) -> Any:
         if self.by_name:

@@ -19,6 +19,7 @@ from ports.errors import PortsError, our_code, users_code
 from ports.frameworks.names import CallNames
 from ports.frameworks.structures import flatten, mapped
 from ports.frameworks.torch import dropping
+from ports.frameworks.torch.buffers import buffer_places, sharing_memory
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.events import Event, Ref, Trace, fingerprint, sizes_of_results
 from ports.frameworks.torch.guards import LIBRARIES, Guards, caller
@@ -52,6 +53,7 @@ FACTS += ("data_ptr", "element_size", "get_device", "hash", "repr", "format", "_
 MEASURES = ("shape", "size", "numel", "nelement", "len", "stride")
 ONLY_SHAPED = ("zeros_like", "ones_like", "full_like", "empty_like", "new_")
 MAX_CALLS = 200_000
+SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
 
 class Diverged(BaseException):
@@ -66,6 +68,8 @@ class Memory:
     shadows: Shadows = field(default_factory=list)
     probes: Probes = field(default_factory=dict)
     gave_symbols: bool = False
+    state: list[str] = field(default_factory=list)  # the buffers that hold data of earlier calls
+    seed: int = 0  # is added to the batch size
 
 
 def call_name(function: Any) -> str:
@@ -98,6 +102,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self._open = [Origin(type(model).__name__, type(model).__name__, 0, named=False)]
         self._drops: dict[str, Any] = {}
         self._slices: dict[Ref, Any] = {}  # the tensor and the index that each was taken with
+        self._buffers: dict[int, torch.Tensor] = {}  # as the call finds them, by identity
         self._inside: Any = None
         self._paused = False
         self._keeps_names = False
@@ -117,8 +122,9 @@ class Tracer(torch.overrides.TorchFunctionMode):
             self.model.train(self.training)
         for name, tensor in self.model.named_parameters():
             self._bind(tensor, data=True).name = name
-        for name, buffer in self.model.named_buffers():
-            self._bind(buffer, data=False).name = name
+        shared = sharing_memory(self.model, self.memory.state)
+        before = self._bind_buffers(parts=bool(shared))
+        versions = [buffer._version for buffer in self._buffers.values()]
         for number, (name, module) in enumerate(self.model.named_modules()):
             if (
                 number
@@ -138,15 +144,49 @@ class Tracer(torch.overrides.TorchFunctionMode):
             self.trace.inputs, signature.inputs if signature else (), strict=False
         ):
             ref.sizes = tuple(Formula.of(size or 0) for size in described.shape)
+            if signature and signature.batch:
+                ref.sizes = (Formula.of(signature.batch), *ref.sizes[1:])
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(len(arrays[0]))  # so that what is random differs between traces
+            # So that what is random differs between traces.
+            torch.manual_seed(len(arrays[0]) + self.memory.seed)
             with self, users_code():
                 outputs = call(self.model, tensors)
         self._stop_watching()
         self.trace.outputs = mapped(self._ref, outputs)
+        after = dict(self.model.named_buffers(remove_duplicate=False))
+        if versions != [buffer._version for buffer in self._buffers.values()]:
+            _refuse_sharing(shared or sharing_memory(self.model, self.memory.state))
+        for name, ref in before.items():
+            kept = self.trace.state if name in self.memory.state else self.trace.other_buffers
+            kept[name] = ref, self._ref(after.get(name))
         if expected and self.trace.ending != expected.ending:
             raise Diverged
         return self.trace
+
+    def _bind_buffers(self, parts: bool) -> dict[str, Ref]:
+        """With `parts`, state gets tensors of its own, as `h = c = torch.zeros(4)` needs."""
+        found = {}
+        for name, (module, attribute) in buffer_places(self.model).items():
+            buffer = module._buffers[attribute]
+            assert buffer is not None
+            if name in self.memory.state:
+                module._buffers[attribute] = buffer = buffer.clone() if parts else buffer
+                self._bind(buffer, data=True)
+            elif id(buffer) not in self._buffers:
+                self._bind(buffer, data=False).name = name
+            self._buffers[id(buffer)], found[name] = buffer, self._ref(buffer)
+        return found
+
+    def _on_data_of_buffer(self, func: Any, name: str, buffer: torch.Tensor, *new: Any) -> Any:
+        """`.data` is an alias whose changes cannot be followed, so the buffer stands for it."""
+        if self._events is self.trace.events:
+            self._counts[name] += 1
+        if not new:
+            return buffer
+        ref = self._ref(new[0])
+        func(buffer, new[0].clone())
+        self._known[id(buffer)] = weakref.ref(buffer), ref, buffer._version
+        return None
 
     @our_code()
     def _enter(self, name: str, number: int, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -263,6 +303,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
         name, kwargs = call_name(func), kwargs or {}
         if self._paused or name.startswith(FACTS):
             return _call_plainly(func, args, kwargs)
+        if args and id(args[0]) in self._buffers and (name == "data" or func == SET_DATA):
+            return self._on_data_of_buffer(func, name, *args)
         if name in MEASURES:
             return self._measure(name, func(*args, **kwargs), *args, **kwargs)
 
@@ -385,4 +427,14 @@ def _refuse_branch(name: str, origin: Origin) -> None:
             f"{user_place()}: {origin.name} takes a Python value from a tensor ({name}), so what "
             "it does depends on the values in that tensor. A port cannot follow that.",
             "Write the choice with torch.where.",
+        )
+
+
+def _refuse_sharing(names: tuple[str, str] | None) -> None:
+    """A change in place would reach both in some call, which no trace shows."""
+    if names:
+        raise PortsError(
+            f"{' and '.join(names)} share memory, in a model that changes its state in place. "
+            "A port cannot follow that.",
+            "Give each a tensor of its own, with `clone()`.",
         )

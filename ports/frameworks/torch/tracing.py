@@ -33,6 +33,7 @@ class Tracing:
 
     def __post_init__(self) -> None:
         self.signature = signature_taking(self.source.inputs)
+        self.memory.state = self.source.state
 
     def first(self, attempts: Iterable[Iterable[Shapes]]) -> Trace:
         """A trace at the first sizes that the model takes, which settles the signature.
@@ -53,6 +54,7 @@ class Tracing:
         signature, lengths = self.signature, self._lengths(first)
         admitted = [*self._admitted(signature, first)]
         choices = most_telling(signature, lengths, first.formulas, admitted)
+        self.memory.seed += bool(signature.batch)  # the batch size cannot set this trace's apart
         trace = self._first_accepted(map(signature.shapes, choices))
         signature.examples.append(trace.shapes)
         return trace

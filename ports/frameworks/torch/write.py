@@ -92,9 +92,10 @@ def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
 
 def _constant(constants: Constants, member: Member) -> Expression:
     """The code that makes a buffer. Where that is exact, the weights need not hold it too."""
-    array = member.tensors[""].array
+    is_state = member.start is not None
+    array = member.tensors[""].array if member.start is None else member.start
     pattern = recognised(array, Framework.TORCH)
-    if not pattern or pattern.is_exact:
+    if not is_state and (not pattern or pattern.is_exact):
         member.tensors.clear()
     if pattern:
         return pattern.expression

@@ -38,7 +38,7 @@ def _choose(
 
 def _is_whole(rewrite: Rewrite, graph: Graph, consumers: Consumers) -> bool:
     """Whether nothing needs the results of its steps, once it has taken their place."""
-    needed = {*graph.outputs, *(value for node in rewrite.nodes for value in node.uses)}
+    needed = {*graph.results, *(value for node in rewrite.nodes for value in node.uses)}
     last = rewrite.old.node
     dead = [value for node in rewrite.steps if node is not last for value in node.outputs]
     for value in dead:
