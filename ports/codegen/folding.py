@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 from collections.abc import Callable, Iterable
 
-from ports.codegen import loops, spans, wrapping
+from ports.codegen import loops, periods, spans, wrapping
 from ports.codegen.aliases import unaliased
 from ports.codegen.cuts import Cut, Cutter, identity
 from ports.codegen.idle_noise import with_idle_noise
@@ -20,7 +20,7 @@ MIN_CHAINS = 12  # fewer read better flat, under their own names
 Finder = Callable[[Cutter], Iterable[Span]]
 
 
-def fold(plan: Plan, looped: loops.Looped = frozenset()) -> Block:
+def fold(plan: Plan, looped: periods.Looped = frozenset()) -> Block:
     """The whole model, from the innermost modules outwards."""
     steps = plan.steps
     for depth in range(max((len(step.origin.scopes) for step in steps), default=0), -1, -1):
@@ -28,7 +28,7 @@ def fold(plan: Plan, looped: loops.Looped = frozenset()) -> Block:
             steps = wrapping.wrapped(plan, steps)
         steps = _fold_repeats(plan, steps, depth, lambda c: spans.parts(c.steps), MIN_CHAINS)
         steps = _fold_repeats(plan, steps, depth, lambda c: spans.prefixes(c.steps))
-        steps = loops.fold_periods(plan, steps, depth, looped)
+        steps = periods.fold_periods(plan, steps, depth, looped)
         steps = _fold_repeats(plan, steps, depth, lambda c: spans.chains(c.steps), MIN_CHAINS)
         steps = _fold_repeats(plan, steps, depth, lambda c: spans.diamonds(c.steps, c.last_use))
         steps = _fold_repeats(

@@ -414,6 +414,14 @@ def operation(operator: str, *operands: object) -> Operation:
     return Operation(operator, tuple(map(expression, operands)))
 
 
+def guarded(condition: Expression, body: Body) -> If:
+    """One `if` with both conditions, where the body is only another."""
+    match body:
+        case (If(inner, statements, ()),):
+            return If(operation("and", condition, inner), statements)
+    return If(condition, body)
+
+
 def one_or_tuple(items: Sequence[Expression]) -> Expression:
     return items[0] if len(items) == 1 else Tuple(tuple(items))
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ports.codegen.folding import fold
-from ports.codegen.loops import Looped, turns_that_vary
 from ports.codegen.lowering import planned
 from ports.codegen.names import Namespace, identifier
+from ports.codegen.periods import Looped, turns_that_vary
 from ports.codegen.plan import Placement, Plan
 from ports.codegen.program import Block, Tensor
 from ports.codegen.source_file import SourceFile

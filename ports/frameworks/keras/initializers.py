@@ -106,7 +106,7 @@ def rules(model: Block) -> list[tree.Statement]:
     cases = []
     for body, kinds in kinds_by_body.items():
         classes = tree.one_or_tuple([Name(f"layers.{kind}") for kind in kinds])
-        cases.append(tree.If(call("isinstance", LAYER, classes), body))
+        cases.append(tree.guarded(call("isinstance", LAYER, classes), body))
     is_nested = any(
         member.kind == "layers.Bidirectional" or (isinstance(member, Block) and member.is_class)
         for member in members
