@@ -17,6 +17,7 @@ from ports.codegen.tree import (
     If,
     Name,
     call,
+    guarded,
     omit_if_default,
     operation,
     substituted,
@@ -175,7 +176,7 @@ def _case(rules: tuple[Rule, ...], modules: list[Member], groups_test: str) -> I
         filling = _applied(rule.start, tensor)
         is_in_all = all(rule.tensor in module.tensors for module in modules)
         body += filling if is_in_all else [If(operation("is not", tensor, None), filling)]
-    return If(condition, tuple(body))
+    return guarded(condition, tuple(body))
 
 
 def initialize(templates: Templates, model: Block) -> list[tree.Statement]:
