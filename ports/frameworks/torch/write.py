@@ -94,6 +94,8 @@ def _constant(constants: Constants, member: Member) -> Expression:
     """The code that makes a buffer. Where that is exact, the weights need not hold it too."""
     is_state = member.start is not None
     array = member.tensors[""].array if member.start is None else member.start
+    if is_state and array.ndim and array.dtype == np.float32 and not array.any():
+        return call("torch.zeros", *array.shape)  # each size can then be that of a layer beside it
     pattern = recognised(array, Framework.TORCH)
     if not is_state and (not pattern or pattern.is_exact):
         member.tensors.clear()
