@@ -18,6 +18,7 @@ from ports.frameworks.slots import Kind, State
 from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order
 from ports.graph.core import Graph, Note
+from ports.graph.signature import Signature
 from ports.ops.norm import BatchNorm
 from ports.report.causes import Cause
 from ports.sources.given import Given
@@ -61,6 +62,17 @@ def stateless(source: Source, given: Given, carries: bool = False) -> Iterator[N
         state.restore()
     if refusal:
         raise refusal
+
+
+def refuse_rare_updates(signature: Signature) -> None:
+    """A trace also shows state that our calls left as it was."""
+    if signature.unread_state:
+        raise PortsError(
+            f"The model updates {signature.unread_state[0]} when it is called, so its outputs may "
+            "depend on earlier calls. Only a conversion can follow that, and only in a buffer or a "
+            "non-trainable weight.",
+            "Pass the state in and out as tensors.",
+        )
 
 
 def _first_memory(source: Source, rehearsal: Rehearsal, given: Given) -> Memory | None:

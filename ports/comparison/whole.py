@@ -2,7 +2,7 @@
 
 from ports import sources
 from ports.checking.cases import Cases
-from ports.checking.effects import stateless
+from ports.checking.effects import refuse_rare_updates, stateless
 from ports.codegen.plan import Plan
 from ports.comparison.models.follower import Follower, unknown_inputs
 from ports.comparison.models.outputs import OutputComparison
@@ -27,6 +27,7 @@ def compare_outputs(
     leader = sources.source_of(leading, given)
     with stateless(leader, given):
         cases = Cases(leader, Plan(outline_of(leader, given)), given)
+    refuse_rare_updates(cases.graph.signature)
     for_follower = Given(None, None)
     if following.framework is Framework.TORCH:
         for_follower.specs = unknown_inputs(leader)

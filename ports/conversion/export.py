@@ -10,7 +10,7 @@ import onnx
 
 from ports import sources
 from ports.checking.cases import Cases
-from ports.checking.effects import stateless
+from ports.checking.effects import refuse_rare_updates, stateless
 from ports.checking.judge import Judge, View
 from ports.codegen.names import Namespace, identifier
 from ports.codegen.plan import Plan
@@ -50,6 +50,7 @@ def export_onnx(
         source = sources.source_of(opened, given)
         with stateless(source, given):
             graph = outline_of(source, given)
+        refuse_rare_updates(graph.signature)
         checks = Cases(source, Plan(graph), given)
         names = _names(graph, len(checks[0].outputs))
         # An example with a batch of one would fix the batch at one.

@@ -28,6 +28,7 @@ def read(opened: sources.Opened, given: Given) -> Reading:
     with effects.stateless(source, given, carries=True):
         graph = graph_with_state(source, given)
         _refuse_unsupported(graph, ADAPTERS[opened.framework].way_around_unsupported)
+        effects.refuse_rare_updates(graph.signature)
     constructor = constructor_of(opened)
     complete(graph, source, opened, constructor)
     return Reading(source, given, graph, constructor)
@@ -36,8 +37,12 @@ def read(opened: sources.Opened, given: Given) -> Reading:
 def graph_with_state(source: Source, given: Given) -> Graph:
     """A trace also shows state that our calls left as it was, such as one with a rare update."""
     graph = graph_of(source, given)
-    while graph.unread_state:
-        source.state = [*source.state, *graph.unread_state]
+    while graph.signature.unread_state:
+        carriable = effects.rehearsal_of(source).held().keys() - source.state
+        more = [name for name in dict.fromkeys(graph.signature.unread_state) if name in carriable]
+        if not more:
+            break
+        source.state = [*source.state, *more]
         graph = graph_of(source, given)
     return graph
 

@@ -314,8 +314,6 @@ class Graph:
     output_keys: list[str] | None = None  # where the model gives a dict
     nodes: list[Node] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
-    # The source's names of further such tensors, which were read as constants.
-    unread_state: list[str] = field(default_factory=list)
     # What each source layer gave, under a key that the source's runner knows it by.
     layer_outputs: dict[Any, tuple[Origin, list[Value]]] = field(default_factory=dict)
     # The module tree: each call of a module that has code of its own, as in `Origin.scopes`.

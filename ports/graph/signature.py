@@ -91,9 +91,9 @@ class Signature:
     inputs: list[TensorType] = field(default_factory=list)
     outputs: list[TensorType] = field(default_factory=list)  # empty where the ops were not read
     conditions: list[Condition] = field(default_factory=list)
-    batch: int | None = (
-        None  # where the model's state has a row for each of a batch, and so fixes it
-    )
+    batch: int | None = None  # where the model's state has a row for each sample
+    # What a call both uses and updates, though it was not read as state: a rare update, say.
+    unread_state: list[str] = field(default_factory=list)
     # Lengths of open axes, the batch included, just past which the model's code acts otherwise.
     thresholds: set[int] = field(default_factory=set)
     # Shapes that the model is known to take, and that meet the conditions.
@@ -101,9 +101,8 @@ class Signature:
     traced_at: Shapes = ()  # the shapes that decided which way the model's branches went
     # Why the conditions may not be all, where the model uses a size in a way that has no formula.
     unfollowed: str = ""
-    only_computes: bool = (
-        False  # with such a size, so that code which holds it in a tensor can follow
-    )
+    # Whether it only computes with such a size, so that code which holds it in a tensor can follow.
+    only_computes: bool = False
 
     @property
     def axes(self) -> list[Axis]:

@@ -191,3 +191,41 @@ def test_a_record_is_left_out_and_gradients_into_earlier_calls_are_named():
     assert ported.report.state == ["total"]
     assert ["not detached" in finding.message for finding in ported.report.findings] == [True]
     assert_follows(model, ported.model, (3, 4))
+
+
+class TorchPeak(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("peak", torch.tensor(1e9))
+
+    def forward(self, x):
+        self.peak.copy_(torch.maximum(self.peak, x.max()))
+        return x * (self.peak / 1e9)
+
+
+class KerasPeak(keras.layers.Layer):
+    def build(self, shape):
+        self.peak = self.add_weight((), keras.initializers.Constant(1e9), trainable=False)
+
+    def call(self, x):
+        self.peak.assign(keras.ops.maximum(self.peak, keras.ops.max(x)))
+        return x * (self.peak / 1e9)
+
+
+def keras_model(layer):
+    return keras.Sequential([keras.Input((3,)), layer])
+
+
+@pytest.mark.parametrize("peak", [TorchPeak, lambda: keras_model(KerasPeak())])
+@pytest.mark.parametrize("plain", [nn.Identity, lambda: keras_model(keras.layers.Identity())])
+def test_state_that_no_trial_input_moves_is_not_equal_to_none(peak, plain):
+    for models in ((peak(), plain()), (plain(), peak())):
+        with pytest.raises(ports.PortsError, match="earlier calls"):
+            ports.compare(*models, input_shape="3")
+
+
+def test_a_keras_weight_with_a_rare_update_is_ported():
+    source = keras_model(KerasPeak())
+    port = convert(source).model
+    for x in (noise(2, 3) * 1e10, noise(2, 3)):
+        assert_close(port(torch.tensor(x)), source(x), tolerances.OUTPUTS)

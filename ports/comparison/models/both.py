@@ -8,7 +8,7 @@ import numpy as np
 
 from ports import sources
 from ports.checking.cases import Case, Cases
-from ports.checking.effects import stateless
+from ports.checking.effects import refuse_rare_updates, stateless
 from ports.codegen.plan import Plan
 from ports.comparison.models import normal_form
 from ports.comparison.models.follower import Follower, unknown_inputs
@@ -109,10 +109,12 @@ class BothModels:
     def _read_keras(self, given: Given) -> Graph:
         with stateless(self.keras, given):
             try:
-                return graph_of(self.keras, given)
+                graph = graph_of(self.keras, given)
             except PortsError as error:
                 self.unread_glue.append(error.args[0])
-                return read_layers(self.keras)
+                graph = read_layers(self.keras)
+        refuse_rare_updates(graph.signature)
+        return graph
 
     def _read_torch(self, arrays: list[np.ndarray]) -> Graph:
         torch_arrays = self.follower.adapt_inputs(arrays)

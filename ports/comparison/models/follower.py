@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from ports.checking.cases import Cases
-from ports.checking.effects import stateless
+from ports.checking.effects import refuse_rare_updates, stateless
 from ports.errors import ModelError, PortsError
 from ports.framework import Framework
 from ports.frameworks.source import Source
@@ -135,6 +135,7 @@ class Follower:
         given = Given(None, self.adapt_inputs(cases[1].arrays))
         with stateless(self.source, given):
             signature = signature_of(self.source, given)
+        refuse_rare_updates(signature)
         cases.thresholds.lengths |= signature.thresholds
         self.unfollowed = signature.unfollowed
 

@@ -137,6 +137,8 @@ def _refuse_writes(
             if call and (weight in used or handle.name in influential(inference)):
                 problem = Unsupported("it assigns to a variable in inference, and so keeps state")
                 graph.nodes.append(Node(problem, (), (), call.origin))
+                name = weight.locations[0].name if weight else f"a variable of {call.origin.name}"
+                graph.signature.unread_state.append(name)
 
 
 def read_layers(source: Source) -> Graph:

@@ -56,7 +56,7 @@ def read(source: Source, attempts: Iterable[Iterable[Shapes]]) -> Graph:
     other = tracing.second(trace)
     training, branches = tracing.in_training(trace)
     graph = Reader(source, tracing.signature, trace, other, training).read()
-    graph.unread_state = unread_state(trace)
+    graph.signature.unread_state = unread_state(trace)
     for place in dict.fromkeys(branch.place for branch in branches):
         message = f"In training it branches on an open size, at {place}; the port does not."
         graph.notes.append(Note(Cause.TRAINING_BRANCH, source.name, message, BY_HAND))
@@ -67,7 +67,7 @@ def read_signature(source: Source, attempts: Iterable[Iterable[Shapes]]) -> Sign
     """Also for a model whose ops have no reader, or that branches on values."""
     tracing = Tracing(source, follows_values=True)
     try:
-        tracing.first(attempts)
+        tracing.signature.unread_state = unread_state(tracing.first(attempts))
     except UnfollowedError as error:
         tracing.signature.unfollowed = error.args[0]
     return tracing.signature
