@@ -53,12 +53,39 @@ class Clipping(NamedTuple):
         return f"{self.kind} {self.limit}"
 
 
+class ScheduleKind(StrEnum):
+    """Each value is the name of the source's class."""
+
+    # Keras's
+    EXPONENTIAL_DECAY = "ExponentialDecay"
+    PIECEWISE_CONSTANT_DECAY = "PiecewiseConstantDecay"
+    POLYNOMIAL_DECAY = "PolynomialDecay"
+    INVERSE_TIME_DECAY = "InverseTimeDecay"
+    COSINE_DECAY = "CosineDecay"
+    COSINE_DECAY_RESTARTS = "CosineDecayRestarts"
+    # PyTorch's
+    STEP_LR = "StepLR"
+    MULTI_STEP_LR = "MultiStepLR"
+    EXPONENTIAL_LR = "ExponentialLR"
+    COSINE_ANNEALING_LR = "CosineAnnealingLR"
+    COSINE_ANNEALING_WARM_RESTARTS = "CosineAnnealingWarmRestarts"
+    LINEAR_LR = "LinearLR"
+    POLYNOMIAL_LR = "PolynomialLR"
+    # It has no port, and can only be compared.
+    OTHER = "other"
+
+
 @dataclass(frozen=True)
 class Schedule:
-    kind: str  # the name of the source's class
+    kind: ScheduleKind
     settings: dict[str, Any]  # its arguments; PyTorch's have the first `rate` too
     every: int = 1  # the optimizer's steps for each of its own
     start: int = 0  # the optimizer's step at which it began
+    other_name: str = ""  # of its class, where the kind is OTHER
+
+    @property
+    def name(self) -> str:
+        return self.other_name or self.kind
 
 
 @dataclass

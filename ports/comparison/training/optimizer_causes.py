@@ -58,8 +58,8 @@ def last_suspect(setup: Setup, torch: Optimizer, rates_agree: bool) -> Explanati
     """For updates that differ though `of_update` finds nothing."""
     keras = setup.optimizer
     if (keras.schedule or torch.schedule) and (keras.has_momentum or not rates_agree):
-        kinds = (each.schedule.kind if each.schedule else "none" for each in (keras, torch))
-        message = differ("The learning rate's schedule", *kinds)
+        names = (each.schedule.name if each.schedule else "none" for each in (keras, torch))
+        message = differ("The learning rate's schedule", *names)
         if keras.has_momentum:
             message += f" {UNLIKE_MOMENTUM}"
         return Explanation(Cause.SCHEDULE, message, USE_CONVERT)

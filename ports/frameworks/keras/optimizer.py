@@ -11,13 +11,17 @@ from ports.frameworks.keras import layers
 from ports.frameworks.keras.losses import is_stock
 from ports.frameworks.keras.run import Source
 from ports.frameworks.opened import Compiled
-from ports.graph.optimizers import BY_KERAS_CLASS, Schedule
+from ports.graph.optimizers import BY_KERAS_CLASS, Schedule, ScheduleKind
 from ports.graph.training import UnportableError, rounded
 
 SCHEDULES = (
-    "ExponentialDecay", "PiecewiseConstantDecay", "PolynomialDecay", "InverseTimeDecay",
-    "CosineDecay", "CosineDecayRestarts",
-)  # fmt: skip
+    ScheduleKind.EXPONENTIAL_DECAY,
+    ScheduleKind.PIECEWISE_CONSTANT_DECAY,
+    ScheduleKind.POLYNOMIAL_DECAY,
+    ScheduleKind.INVERSE_TIME_DECAY,
+    ScheduleKind.COSINE_DECAY,
+    ScheduleKind.COSINE_DECAY_RESTARTS,
+)
 
 
 def copy_of(source: Source, compiled: Compiled) -> Any:
@@ -78,7 +82,8 @@ def _eager(kind: Any, config: dict[str, Any]) -> Any:
 def read_schedule(given: dict[str, Any]) -> Schedule:
     if (name := given["class_name"]) not in SCHEDULES or not is_stock(given):
         raise UnportableError(f"the schedule {name} has no port")
-    return Schedule(name, {k: rounded(v) for k, v in given["config"].items() if k != "name"})
+    settings = {k: rounded(v) for k, v in given["config"].items() if k != "name"}
+    return Schedule(ScheduleKind(name), settings)
 
 
 def is_legacy(optimizer: Any) -> bool:

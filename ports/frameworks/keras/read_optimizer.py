@@ -16,6 +16,7 @@ from ports.graph.optimizers import (
     Optimizer,
     OptimizerKind,
     Schedule,
+    ScheduleKind,
     Slot,
 )
 from ports.graph.training import UnportableError, rounded
@@ -93,7 +94,7 @@ def _schedule(config: dict[str, Any], record: Optimizer) -> Schedule | None:
         "decay_rate": rounded(config["decay"]),
         "staircase": False,
     }
-    return Schedule("InverseTimeDecay", settings)
+    return Schedule(ScheduleKind.INVERSE_TIME_DECAY, settings)
 
 
 def _clipping(config: dict[str, Any]) -> Clipping | None:

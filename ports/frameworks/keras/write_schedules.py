@@ -17,7 +17,7 @@ from ports.codegen.tree import (
     expression,
     operation,
 )
-from ports.graph.optimizers import Schedule
+from ports.graph.optimizers import Schedule, ScheduleKind
 
 T = Name("t")  # the scheduler's own count of its steps
 MAX_RESTARTS = 24  # periods that at least double outlast any count that float32 holds exactly
@@ -95,12 +95,12 @@ def _polynomial(rate: float, total_iters: int, power: float) -> Body:
 
 
 # Each takes the first rate, and the arguments of PyTorch's class.
-BODIES: dict[str, Callable[..., Body]] = {
-    "StepLR": _step,
-    "MultiStepLR": _multi_step,
-    "ExponentialLR": _exponential,
-    "CosineAnnealingLR": _cosine,
-    "CosineAnnealingWarmRestarts": _warm_restarts,
-    "LinearLR": _linear,
-    "PolynomialLR": _polynomial,
+BODIES: dict[ScheduleKind, Callable[..., Body]] = {
+    ScheduleKind.STEP_LR: _step,
+    ScheduleKind.MULTI_STEP_LR: _multi_step,
+    ScheduleKind.EXPONENTIAL_LR: _exponential,
+    ScheduleKind.COSINE_ANNEALING_LR: _cosine,
+    ScheduleKind.COSINE_ANNEALING_WARM_RESTARTS: _warm_restarts,
+    ScheduleKind.LINEAR_LR: _linear,
+    ScheduleKind.POLYNOMIAL_LR: _polynomial,
 }

@@ -18,21 +18,28 @@ from ports.graph.optimizers import (
     Optimizer,
     OptimizerKind,
     Schedule,
+    ScheduleKind,
 )
 from ports.graph.training import UnportableError
 
 # The arguments of each, which it keeps as attributes.
 SCHEDULES = {
-    "StepLR": ("step_size", "gamma"),
-    "MultiStepLR": ("milestones", "gamma"),
-    "ExponentialLR": ("gamma",),
-    "CosineAnnealingLR": ("T_max", "eta_min"),
-    "CosineAnnealingWarmRestarts": ("T_0", "T_mult", "eta_min"),
-    "LinearLR": ("start_factor", "end_factor", "total_iters"),
-    "PolynomialLR": ("total_iters", "power"),
+    ScheduleKind.STEP_LR: ("step_size", "gamma"),
+    ScheduleKind.MULTI_STEP_LR: ("milestones", "gamma"),
+    ScheduleKind.EXPONENTIAL_LR: ("gamma",),
+    ScheduleKind.COSINE_ANNEALING_LR: ("T_max", "eta_min"),
+    ScheduleKind.COSINE_ANNEALING_WARM_RESTARTS: ("T_0", "T_mult", "eta_min"),
+    ScheduleKind.LINEAR_LR: ("start_factor", "end_factor", "total_iters"),
+    ScheduleKind.POLYNOMIAL_LR: ("total_iters", "power"),
 }
 # These multiply the optimizer's rate, whatever it is. The cosines return to their own.
-MULTIPLYING = ("StepLR", "MultiStepLR", "ExponentialLR", "LinearLR", "PolynomialLR")
+MULTIPLYING = (
+    ScheduleKind.STEP_LR,
+    ScheduleKind.MULTI_STEP_LR,
+    ScheduleKind.EXPONENTIAL_LR,
+    ScheduleKind.LINEAR_LR,
+    ScheduleKind.POLYNOMIAL_LR,
+)
 
 
 def describe(
@@ -113,13 +120,14 @@ def schedule(scheduler: LRScheduler, step: int, every: int, lenient: bool) -> Sc
     name = type(scheduler).__name__
     if name not in SCHEDULES or not is_stock(type(scheduler)):
         if lenient:
-            return Schedule(name, {})
+            return Schedule(ScheduleKind.OTHER, {}, other_name=name)
         raise UnportableError(f"the scheduler {name} has no port")
-    settings = {key: _plain(getattr(scheduler, key)) for key in SCHEDULES[name]}
+    kind = ScheduleKind(name)
+    settings = {key: _plain(getattr(scheduler, key)) for key in SCHEDULES[kind]}
     # The scheduler may have started later than the optimizer.
     start = (step // every - scheduler.last_epoch) * every
     settings["rate"] = float(scheduler.base_lrs[0]) if lenient else _base_rate(scheduler)
-    return Schedule(name, settings, every, start)
+    return Schedule(kind, settings, every, start)
 
 
 def _base_rate(scheduler: LRScheduler) -> float:

@@ -18,7 +18,7 @@ from ports.codegen.tree import (
     expression,
     operation,
 )
-from ports.graph.optimizers import Schedule
+from ports.graph.optimizers import Schedule, ScheduleKind
 
 STEP, STEPS, LEFT, PI = Name("step"), Name("steps"), Name("left"), Name("math.pi")
 
@@ -112,11 +112,11 @@ def _cosine_restarts(
 
 
 # Each takes the arguments of Keras's class.
-BODIES: dict[str, Callable[..., Body]] = {
-    "ExponentialDecay": _exponential,
-    "InverseTimeDecay": _inverse_time,
-    "PiecewiseConstantDecay": _piecewise_constant,
-    "PolynomialDecay": _polynomial,
-    "CosineDecay": _cosine,
-    "CosineDecayRestarts": _cosine_restarts,
+BODIES: dict[ScheduleKind, Callable[..., Body]] = {
+    ScheduleKind.EXPONENTIAL_DECAY: _exponential,
+    ScheduleKind.INVERSE_TIME_DECAY: _inverse_time,
+    ScheduleKind.PIECEWISE_CONSTANT_DECAY: _piecewise_constant,
+    ScheduleKind.POLYNOMIAL_DECAY: _polynomial,
+    ScheduleKind.COSINE_DECAY: _cosine,
+    ScheduleKind.COSINE_DECAY_RESTARTS: _cosine_restarts,
 }
