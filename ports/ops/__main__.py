@@ -37,12 +37,14 @@ def page() -> str:
         own = sorted(k for k, r in READERS.items() if r.function.__module__ == family.__name__)
         layers = ", ".join(kind for kind in own if kind[0].isupper())
         ops = ", ".join(kind[3:] for kind in own if kind.startswith("tf."))
-        keras += [f"| {title} | {layers} | {ops} |"] * bool(layers or ops)
+        if layers or ops:
+            keras.append(f"| {title} | {layers} | {ops} |")
         names = (name for name, read in TORCH_READERS.items() if read.__module__ == family.__name__)
         functions = ", ".join(f"`{name}`" for name in sorted(names)).replace(
             "`dropping`", "stochastic depth"
         )
-        torch += [f"| {title} | {functions} |"] * bool(functions)
+        if functions:
+            torch.append(f"| {title} | {functions} |")
     return PAGE.format(keras="\n".join(keras), torch="\n".join(torch))
 
 

@@ -166,7 +166,8 @@ def function(call: Call) -> Value:
 
 @reads("ops.Gelu")
 def gelu(call: Call, *, approximate: bool = True) -> Value:
-    return call.add(Activation("gelu", (("approximate", "tanh"),) * approximate), call.x)
+    options = (("approximate", "tanh"),) if approximate else ()
+    return call.add(Activation("gelu", options), call.x)
 
 
 def _is_plain_relu(call: Call) -> bool:
@@ -227,7 +228,8 @@ def torch_named(call: TorchCall, x: Value) -> Value:
 
 @reads_torch("gelu")
 def torch_gelu(call: TorchCall, x: Value, approximate: str = "none") -> Value:
-    return call.add(Activation("gelu", (("approximate", "tanh"),) * (approximate == "tanh")), x)
+    options = (("approximate", "tanh"),) if approximate == "tanh" else ()
+    return call.add(Activation("gelu", options), x)
 
 
 @reads_torch("leaky_relu")
@@ -237,7 +239,8 @@ def torch_leaky_relu(call: TorchCall, x: Value, negative_slope: float = 0.01) ->
 
 @reads_torch("elu", "celu")
 def torch_elu(call: TorchCall, x: Value, alpha: float = 1.0) -> Value:
-    return call.add(Activation(call.kind[6:], (("alpha", alpha),) * (alpha != 1)), x)
+    options = () if alpha == 1 else (("alpha", alpha),)
+    return call.add(Activation(call.kind[6:], options), x)
 
 
 @reads_torch("hardshrink", "softshrink")
@@ -249,7 +252,7 @@ def shrink(call: TorchCall, x: Value, lambd: float = 0.5) -> Value:
 def torch_softmax(
     call: TorchCall, x: Value, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0
 ) -> Value:
-    implied = int(x.rank not in (0, 1, 3))
+    implied = 0 if x.rank in (0, 1, 3) else 1
     return call.add(Activation(call.kind[6:], axis=implied if dim is None else dim % x.rank), x)
 
 

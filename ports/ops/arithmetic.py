@@ -47,7 +47,8 @@ def power(call: TorchCall, x: Any, exponent: Any) -> Value:
 
 @reads_torch("add", "sub", "rsub")
 def add(call: TorchCall, x: Any, other: Any, *, alpha: float = 1) -> Value:
-    x, other = (other, x) if call.kind == "torch.rsub" else (x, other)
+    if call.kind == "torch.rsub":
+        x, other = other, x
     other = other if alpha == 1 else compute(call, "Mul", other, alpha)
     return compute(call, "AddV2" if call.kind == "torch.add" else "Sub", x, other)
 

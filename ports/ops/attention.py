@@ -140,7 +140,7 @@ class MultiHeadAttention(Attending):
         options: dict[str, Any],
     ) -> None:
         stacked: dict[str, Tensor | None] = {}
-        for part in ("weight", "bias")[: 2 if self.biases else 1]:
+        for part in ("weight", "bias") if self.biases else ("weight",):
             three = [tensors[f"{name}.{part}"] for name in PROJECTIONS[:3]]
             array = np.concatenate([tensor.array for tensor in three])
             sources = tuple(tensor.sources[0] for tensor in three)
@@ -373,7 +373,7 @@ def torch_multi_head(
         is_causal = fixed is not None and np.array_equal(fixed, np.tril(np.ones_like(fixed)))
         masks += [] if is_causal else [with_new_axis(call, allowed, 0)]
     op = MultiHeadAttention(
-        dropout=float(dropout) * training,
+        dropout=float(dropout) if training else 0.0,
         mask=compute(call, "LogicalAnd", *masks, dtype="bool")
         if masks[1:]
         else next(iter(masks), None),

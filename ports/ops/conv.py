@@ -214,10 +214,8 @@ def _window(
 )
 def conv(call: Call, *, strides: Any, padding: str, data_format: str, dilation_rate: Any) -> Value:
     kernel, pointwise = call.weights[0], call.weight("pointwise_kernel")
-    window, bias = (
-        _window(kernel, strides, padding, data_format, dilation_rate),
-        call.weight("bias"),
-    )
+    window = _window(kernel, strides, padding, data_format, dilation_rate)
+    bias = call.weight("bias")
     if pointwise is None:
         op = Conv(*window, kernel, bias, call.kind.startswith("Depthwise"))
         return call.add(*absorbing_pad(op, call.x))
@@ -325,10 +323,8 @@ def torch_conv_transpose(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Value:
-    window, bias = (
-        _torch_window(x, weight, stride, padding, dilation),
-        call.unless_idle(bias, 0, weight),
-    )
+    window = _torch_window(x, weight, stride, padding, dilation)
+    bias = call.unless_idle(bias, 0, weight)
     if groups > 1 or not call.owns(weight) or min(max(window.strides), max(window.dilation)) > 1:
         raise RefusedError(
             "Keras's transposed convolution has no groups, computed kernels, or dilated strides"
@@ -337,10 +333,8 @@ def torch_conv_transpose(
     crops = tuple(
         (p, p - extra) for (p, _), extra in zip(window.pads(x) or (), extras, strict=True)
     )
-    own_bias, kernel = (
-        bias if call.owns(weight, bias) else None,
-        call.take(weight, mapping.kernel(x.rank)),
-    )
+    own_bias = bias if call.owns(weight, bias) else None
+    kernel = call.take(weight, mapping.kernel(x.rank))
     fields = False, window.size, window.strides, window.dilation, crops
     y = call.add(ConvTranspose(*fields, kernel, call.take_any(own_bias), extras), x)
     return _with_bias(call, y, None if own_bias else bias)

@@ -323,7 +323,8 @@ def torch_einsum(call: TorchCall, equation: Any, *operands: Any) -> Value:
         once = sorted(
             letter for letter in equation if letter.isalpha() and equation.count(letter) == 1
         )
-        equation += "->" + "..." * ("..." in equation) + "".join(once)
+        ellipsis = "..." if "..." in equation else ""
+        equation += "->" + ellipsis + "".join(once)
     spare = (letter for letter in string.ascii_lowercase if letter not in equation)
     capitals = dict.fromkeys(filter(str.isupper, equation))  # which Keras misreads
     equation = equation.translate(str.maketrans(dict(zip(capitals, spare, strict=False))))

@@ -260,16 +260,16 @@ def compute(call: Call, name: str, *given: Any, dtype: str = "") -> Value:
         for place, item in enumerate(given)
     ]
     axes = itertools.zip_longest(*(value.shape[::-1] for value in operands), fillvalue=1)
-    sizes = [
-        max((n for n in axis if n), default=1)
-        if {*axis} - {1, None}
-        else None
-        if None in axis
-        else 1
-        for axis in axes
-    ]
+    sizes = [_broadcast_length(lengths) for lengths in axes]
     like = Value(tuple(sizes[::-1]), "bool" if name in COMPARISONS.values() else dtype)
     return combine(dataclasses.replace(call, results=[like]), name, *operands)
+
+
+def _broadcast_length(lengths: tuple[int | None, ...]) -> int | None:
+    """Of one axis of the result. It is open only if no operand fixes it."""
+    if {*lengths} - {1, None}:
+        return max((length for length in lengths if length), default=1)
+    return None if None in lengths else 1
 
 
 def converted(call: Call, item: Any, dtype: str) -> Value:

@@ -94,13 +94,13 @@ def torch_dropout(
         raise RefusedError("it drops every value, which Keras does not allow")
     if call.kind == "torch.alpha_dropout":
         return call.add(Noise("nn.AlphaDropout", p), x)
+    if call.kind == "torch.dropout":
+        return dropped(call, x, p, ())
     # Whole channels go. An input without a batch axis has them first.
     unbatched = (
         call.kind in ("torch.dropout1d", "torch.dropout3d") and x.rank != int(call.kind[-2]) + 2
     )
-    return dropped(
-        call, x, p, () if call.kind == "torch.dropout" else tuple(range(2 - unbatched, x.rank))
-    )
+    return dropped(call, x, p, tuple(range(1 if unbatched else 2, x.rank)))
 
 
 @reads_torch("dropping")

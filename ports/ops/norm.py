@@ -264,7 +264,7 @@ def group_norm(call: Call, *, axis: int, epsilon: float, groups: int) -> Value:
 def _affine(call: TorchCall, y: Value, weight: Any, bias: Any, per_channel: bool) -> Value:
     for name, value in (("Mul", weight), ("AddV2", bias)):
         if value:
-            spread: list[Any] = [ALL, *[None] * (y.rank - 2)] * per_channel
+            spread = [ALL, *[None] * (y.rank - 2)] if per_channel else []
             y = compute(call, name, y, indexed(call, value, spread))
     return y
 

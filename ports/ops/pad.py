@@ -142,9 +142,11 @@ def torch_pad(
         raise RefusedError(f"its {mode} padding depends on an open size")
     for axis, (before, after) in enumerate(pads):  # Keras has neither of the other two
         if mode == "circular":
-            ends = [slice(-before, None)] * bool(before), [slice(after)] * bool(after)
+            leading = [slice(-before, None)] if before else []
+            trailing = [slice(after)] if after else []
         else:
-            ends = [slice(1)] * before, [slice(-1, None)] * after
-        parts = [along(call, x, axis, item) for item in (*ends[0], slice(None), *ends[1])]
+            leading = [slice(1)] * before
+            trailing = [slice(-1, None)] * after
+        parts = [along(call, x, axis, item) for item in (*leading, slice(None), *trailing)]
         x = joined(call, parts, axis) if before or after else x
     return x

@@ -88,8 +88,10 @@ def join(call: TorchCall, tensors: Any, dim: int = 0) -> Value:
     parts = [converted(call, part, call.result.dtype) for part in tensors if 0 not in part.shape]
     stack = call.kind == "torch.stack"
     axis = dim % call.result.rank
-    if stack or not parts[1:]:
-        return joined(call, parts, axis, stack) if stack else parts[0]
+    if stack:
+        return joined(call, parts, axis, stack)
+    if len(parts) < 2:
+        return parts[0]
     # A list that grows, as in DenseNet, extends its last join, so that every step looks alike.
     earlier = call.made.get((axis, *parts[:-1]))
     call.made[axis, *parts] = joined(call, [earlier, parts[-1]] if earlier else parts, axis)

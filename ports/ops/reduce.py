@@ -199,9 +199,9 @@ def torch_extreme(call: TorchCall, x: Value, dim: Any = None, keepdim: bool = Fa
     if isinstance(dim, Value):
         return [compute(call, f"{name.title()}imum", x, dim)]
     values = reduced(call, f"a{name}", x, dim, keepdim)
-    return (
-        [values] if dim is None else [values, reduced(call, f"arg{name}", x, dim, keepdim, "int64")]
-    )
+    if dim is None:
+        return [values]
+    return [values, reduced(call, f"arg{name}", x, dim, keepdim, "int64")]
 
 
 def _root(call: TorchCall, squares: Value) -> Value:
@@ -219,16 +219,19 @@ def variance(
     *,
     correction: Any = None,
 ) -> list[Value]:
-    dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    if isinstance(dim, bool):  # `x.var(False)`
+        dim, unbiased = None, dim
     spread = reduced(call, "var", x, dim, keepdim)
-    if lost := int(unbiased) if correction is None else correction:
+    if correction is None:
+        correction = 1 if unbiased else 0
+    if correction:
         lengths = lengths_of(call, x)
         count = product(call, (lengths[axis] for axis in _along(x, dim)))
         if isinstance(count, int):
-            spread = compute(call, "Mul", spread, count / (count - lost))
+            spread = compute(call, "Mul", spread, count / (count - correction))
         else:
             spread = compute(call, "Mul", spread, count)
-            spread = compute(call, "RealDiv", spread, arithmetic(call, "-", count, lost))
+            spread = compute(call, "RealDiv", spread, arithmetic(call, "-", count, correction))
     spread = _root(call, spread) if "std" in call.kind else spread
     return [spread, reduced(call, "mean", x, dim, keepdim)][: len(call.results)]
 
@@ -244,7 +247,10 @@ def vector_norm(
     ord: Any = None,
     dtype: Any = None,
 ) -> Value:
-    p = 2 if (p := ord if p is None else p) in (None, "fro") else p
+    if p is None:
+        p = ord
+    if p in (None, "fro"):
+        p = 2
     of_a_matrix = call.kind == "torch.linalg_norm" and len(_along(x, dim)) > 1
     if p not in (1, 2, math.inf) or of_a_matrix:
         raise RefusedError("only the 1, 2 and infinity norms of vectors are supported")

@@ -233,4 +233,4 @@ def torch_interpolate(
     whole = tuple(int(factor) for factor in factors if factor and factor % 1 == 0)
     if whole == (1,) * rank:
         return x
-    return call.add(Resize(False, mode, size, whole * (len(whole) == rank), aligned), x)
+    return call.add(Resize(False, mode, size, whole if len(whole) == rank else (), aligned), x)

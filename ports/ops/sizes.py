@@ -235,12 +235,13 @@ def filled(call: TorchCall, lengths: list[Size], value: Any) -> Value:
 
 @reads_torch("zeros", "ones", "new_zeros", "new_ones", "zeros_like", "ones_like")
 def blank(call: TorchCall, *given: Any, size: Any = (), dtype: Any = None) -> Value:
-    lengths = spread(given["new" in call.kind :]) or [*size]
-    return filled(
-        call,
-        lengths_of(call, given[0]) if "like" in call.kind else lengths,
-        int("ones" in call.kind),
-    )
+    if "like" in call.kind:
+        lengths = lengths_of(call, given[0])
+    elif "new" in call.kind:  # a method, so its tensor comes first
+        lengths = spread(given[1:]) or [*size]
+    else:
+        lengths = spread(given) or [*size]
+    return filled(call, lengths, 1 if "ones" in call.kind else 0)
 
 
 @reads_torch("zero")

@@ -73,7 +73,8 @@ class Chooser:
             if not own.tied and varied == [name]:  # alone, it is to show that it has no ties
                 misfits = sum(_divides(size, n) or _divides(n, size) for n in related)
                 # Padding and rounding show only where a size leaves another remainder.
-                misfits += size % 2 == value % 2
+                if size % 2 == value % 2:
+                    misfits += 1
                 misfits += sum(_divides(size, length) for length in self.avoided)
             is_too_far = value < SMALL_COUNT and not own.tied and size > MAX_SMALL_TRIAL
             is_too_close = not least <= size <= most

@@ -148,8 +148,11 @@ def _numbers(attempts: list[FrozenTrial]) -> list[int]:
     count = 0
     for attempt in attempts:
         first = Retry.retried_trial_number(attempt)
-        count += first is None
-        numbers.append(count if first is None else numbers[first])
+        if first is None:
+            count += 1
+            numbers.append(count)
+        else:
+            numbers.append(numbers[first])
     return numbers
 
 

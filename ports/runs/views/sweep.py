@@ -74,9 +74,8 @@ class SweepView:
                 text = axes.annotate(label, (x, y), (6, 0), textcoords="offset points", va="center")
                 text.set(fontsize=9, backgroundcolor="#ffffffd0")
         # Trials that share values would hide each other.
-        shifts = np.linspace(-0.015, 0.015, len(trials))[:, None] * (
-            np.arange(len(columns)) < len(columns) - 1
-        )
+        shifts = np.zeros((len(trials), len(columns)))
+        shifts[:, :-1] = np.linspace(-0.015, 0.015, len(trials))[:, None]
         for line, colour in zip(np.transpose(heights) + shifts, colours, strict=True):
             axes.plot(line, color=colour, linewidth=1.4)
         axes.set_xticks(range(len(columns)), list(columns))
