@@ -250,7 +250,7 @@ def shrink(call: TorchCall, x: Value, lambd: float = 0.5) -> Value:
 
 @reads_torch("softmax", "log_softmax")
 def torch_softmax(
-    call: TorchCall, x: Value, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0
+    call: TorchCall, x: Value, dim: int | None = None, dtype: object = None, _stacklevel: int = 0
 ) -> Value:
     implied = 0 if x.rank in (0, 1, 3) else 1
     return call.add(Activation(call.kind[6:], axis=implied if dim is None else dim % x.rank), x)

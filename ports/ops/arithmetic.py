@@ -1,7 +1,6 @@
 """PyTorch's arithmetic, read as the ops of `elementwise`."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from ports.ops.elementwise import (
     compute,
     converted,
 )
+from ports.ops.parameters import TensorOrNumber
 from ports.ops.registry import RefusedError, reads_torch
 from ports.ops.torch_call import TorchCall
 
@@ -36,17 +36,17 @@ def unary(call: TorchCall, x: Value) -> Value:
 
 
 @reads_torch(*BINARY)
-def binary(call: TorchCall, x: Any, other: Any) -> Value:
+def binary(call: TorchCall, x: TensorOrNumber, other: TensorOrNumber) -> Value:
     return compute(call, BINARY[call.kind[6:]], x, other)
 
 
 @reads_torch("pow")
-def power(call: TorchCall, x: Any, exponent: Any) -> Value:
+def power(call: TorchCall, x: TensorOrNumber, exponent: TensorOrNumber) -> Value:
     return compute(call, "Pow", x, exponent)
 
 
 @reads_torch("add", "sub", "rsub")
-def add(call: TorchCall, x: Any, other: Any, *, alpha: float = 1) -> Value:
+def add(call: TorchCall, x: TensorOrNumber, other: TensorOrNumber, *, alpha: float = 1) -> Value:
     if call.kind == "torch.rsub":
         x, other = other, x
     other = other if alpha == 1 else compute(call, "Mul", other, alpha)
@@ -54,7 +54,9 @@ def add(call: TorchCall, x: Any, other: Any, *, alpha: float = 1) -> Value:
 
 
 @reads_torch("div", "true_divide")
-def divide(call: TorchCall, x: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
+def divide(
+    call: TorchCall, x: TensorOrNumber, other: TensorOrNumber, *, rounding_mode: str | None = None
+) -> Value:
     if rounding_mode == "trunc":
         raise RefusedError("it divides with rounding towards zero")
     return compute(call, "FloorDiv" if rounding_mode else "RealDiv", x, other)
@@ -66,7 +68,7 @@ def add_product(call: TorchCall, x: Value, a: Value, b: Value, *, value: float =
 
 
 @reads_torch(*COMPARISONS)
-def compare(call: TorchCall, x: Value, other: Any) -> Value:
+def compare(call: TorchCall, x: Value, other: TensorOrNumber) -> Value:
     name, dtype = COMPARISONS[call.kind[6:]], x.dtype
     if isinstance(other, float) or getattr(other, "dtype", "") == "float32":
         dtype = "float32"
@@ -82,7 +84,7 @@ def compare(call: TorchCall, x: Value, other: Any) -> Value:
     "iand",
     "ior",
 )
-def logical(call: TorchCall, *operands: Any) -> Value:
+def logical(call: TorchCall, *operands: TensorOrNumber) -> Value:
     if call.result.dtype != "bool":
         raise RefusedError("it computes with the bits of integers")
     return compute(
@@ -91,19 +93,21 @@ def logical(call: TorchCall, *operands: Any) -> Value:
 
 
 @reads_torch("where")
-def where(call: TorchCall, condition: Value, x: Any, other: Any) -> Value:
+def where(call: TorchCall, condition: Value, x: TensorOrNumber, other: TensorOrNumber) -> Value:
     if condition.dtype != "bool":  # `x.where(condition, other)`
-        condition, x = x, condition
+        return compute(call, "SelectV2", x, condition, other)
     return compute(call, "SelectV2", condition, x, other)
 
 
 @reads_torch("masked_fill")
-def masked_fill(call: TorchCall, x: Value, mask: Value, value: Any) -> Value:
+def masked_fill(call: TorchCall, x: Value, mask: Value, value: TensorOrNumber) -> Value:
     return compute(call, "SelectV2", mask, value, x)
 
 
 @reads_torch("clamp", "clip")
-def clamp(call: TorchCall, x: Value, min: Any = None, max: Any = None) -> Value:
+def clamp(
+    call: TorchCall, x: Value, min: TensorOrNumber | None = None, max: TensorOrNumber | None = None
+) -> Value:
     if isinstance(min, int | float) and isinstance(max, int | float):
         return compute(call, "ClipByValue", x, min, max)
     x = x if min is None else compute(call, "Maximum", x, min)
@@ -132,7 +136,9 @@ def softplus(call: TorchCall, x: Value, beta: float = 1, threshold: float = 20) 
 
 
 @reads_torch("to", "type", "type_as", "contiguous", "clone", "cpu", "as_tensor", *CASTS.values())
-def cast(call: TorchCall, x: Any, *how: Any, dtype: Any = None, copy: bool = False) -> Value:
+def cast(
+    call: TorchCall, x: object, *how: object, dtype: object = None, copy: bool = False
+) -> Value:
     if not isinstance(x, Value):
         raise RefusedError("it makes a tensor of open sizes")
     if call.result.dtype not in CASTS or call.result.dtype in ("float16", "float64"):

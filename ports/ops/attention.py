@@ -333,32 +333,31 @@ def torch_multi_head(
     value: Value,
     size: int,
     heads: int,
-    stacked: Any,
-    stacked_bias: Any,
-    bias_k: Any,
-    bias_v: Any,
+    stacked: Value | None,
+    stacked_bias: Value | None,
+    bias_k: Value | None,
+    bias_v: Value | None,
     add_zero_attn: bool,
     dropout: float,
     output: Value,
     output_bias: Any,
     *,
     training: bool,
-    key_padding_mask: Any,
+    key_padding_mask: Value | None,
     need_weights: bool,
-    attn_mask: Any,
+    attn_mask: Value | None,
     use_separate_proj_weight: bool,
-    q_proj_weight: Any,
-    k_proj_weight: Any,
-    v_proj_weight: Any,
-    static_k: Any,
-    static_v: Any,
+    q_proj_weight: Value | None,
+    k_proj_weight: Value | None,
+    v_proj_weight: Value | None,
+    static_k: Value | None,
+    static_v: Value | None,
     average_attn_weights: bool,
     is_causal: bool,
 ) -> list[Value]:
     """What this refuses is read through its arithmetic."""
-    kernels = (
-        [q_proj_weight, k_proj_weight, v_proj_weight] if use_separate_proj_weight else [stacked]
-    )
+    given = [q_proj_weight, k_proj_weight, v_proj_weight] if use_separate_proj_weight else [stacked]
+    kernels = [kernel for kernel in given if kernel]
     unusual = bias_k or bias_v or add_zero_attn or static_k or static_v or query.rank != 3
     if (
         unusual
@@ -396,7 +395,7 @@ def dot_product_attention(
     query: Value,
     key: Value,
     value: Value,
-    attn_mask: Any = None,
+    attn_mask: Value | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,

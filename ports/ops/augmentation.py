@@ -1,5 +1,6 @@
 """The random image layers that people put at the front of a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from ports.ops.windows import ChannelOp
 
 PADDING_MODES = {"reflect": "reflection", "nearest": "border", "constant": "zeros"}
 FOR_BOXES = ("bounding_box_format",)
+
+Factor = float | Sequence[float]  # how far to go either way, or the two ends
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Augmentation(ChannelOp):
         emitter.give(y, order)
 
 
-def _augment(call: Call, data_format: str | None, **options: Any) -> Value:
+def _augment(call: Call, data_format: str | None, **options: object) -> Value:
     if not isinstance(call.x, Value) or call.x.rank != 4:
         raise RefusedError("it is given something other than a batch of images")
     if not call.trains:
@@ -34,7 +37,7 @@ def _augment(call: Call, data_format: str | None, **options: Any) -> Value:
     return call.add(Augmentation(is_last(data_format), call.kind, tuple(options.items())), call.x)
 
 
-def _range(factor: Any) -> tuple[float, ...]:
+def _range(factor: Factor) -> tuple[float, ...]:
     return (-abs(factor), abs(factor)) if isinstance(factor, int | float) else tuple(sorted(factor))
 
 
@@ -56,9 +59,9 @@ def warp(
     fill_mode: str,
     interpolation: str,
     fill_value: float = 0.0,
-    factor: Any = None,
-    height_factor: Any = None,
-    width_factor: Any = None,
+    factor: Factor | None = None,
+    height_factor: Factor | None = None,
+    width_factor: Factor | None = None,
     data_format: str | None = None,
 ) -> Value:
     if fill_mode not in PADDING_MODES:
@@ -76,7 +79,11 @@ def warp(
 
 @reads("RandomContrast", "RandomBrightness", ignored=FOR_BOXES)
 def colour(
-    call: Call, *, factor: Any, value_range: Any = (0, 255), data_format: str | None = None
+    call: Call,
+    *,
+    factor: Factor,
+    value_range: Sequence[float] = (0, 255),
+    data_format: str | None = None,
 ) -> Value:
     if call.kind == "RandomContrast":
         down, up = (factor, factor) if isinstance(factor, int | float) else factor

@@ -3,7 +3,6 @@
 import dataclasses
 import operator
 from dataclasses import dataclass
-from typing import Any
 
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
@@ -15,6 +14,7 @@ from ports.graph.core import Value, Weight
 from ports.ops.elementwise import compute
 from ports.ops.indexing import ALL, indexed
 from ports.ops.pad import absorbing_pad
+from ports.ops.parameters import Ints
 from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch
 from ports.ops.shape import transposed
 from ports.ops.torch_call import TorchCall
@@ -201,8 +201,8 @@ class FunctionalConv(Window):
 
 
 def _window(
-    kernel: Weight, strides: Any, padding: str, form: str, dilation: Any
-) -> tuple[bool, Any, Any, Any, str]:
+    kernel: Weight, strides: Ints, padding: str, form: str, dilation: Ints
+) -> tuple[bool, tuple[int, ...], tuple[int, ...], tuple[int, ...], str]:
     size = kernel.array.shape[:-2]
     return is_last(form), size, per_axis(strides, len(size)), per_axis(dilation, len(size)), padding
 
@@ -212,7 +212,9 @@ def _window(
     *ranks("DepthwiseConv{}D", "SeparableConv{}D", among="12"),
     ignored=IN_THE_WEIGHTS,
 )
-def conv(call: Call, *, strides: Any, padding: str, data_format: str, dilation_rate: Any) -> Value:
+def conv(
+    call: Call, *, strides: Ints, padding: str, data_format: str, dilation_rate: Ints
+) -> Value:
     kernel, pointwise = call.weights[0], call.weight("pointwise_kernel")
     window = _window(kernel, strides, padding, data_format, dilation_rate)
     bias = call.weight("bias")
@@ -231,11 +233,11 @@ def conv(call: Call, *, strides: Any, padding: str, data_format: str, dilation_r
 def conv_transpose(
     call: Call,
     *,
-    strides: Any,
+    strides: Ints,
     padding: str,
     data_format: str,
-    dilation_rate: Any = 1,
-    output_padding: Any = None,
+    dilation_rate: Ints = 1,
+    output_padding: Ints | None = None,
 ) -> Value:
     kernel, rank = call.weights[0], call.x.rank - 2
     extra = (None,) * rank if output_padding is None else per_axis(output_padding, rank)
@@ -257,15 +259,17 @@ def functional_conv(
     )
 
 
-def _torch_window(x: Value, weight: Value, stride: Any, padding: Any, dilation: Any) -> Window:
+def _torch_window(
+    x: Value, weight: Value, stride: Ints, padding: Ints | str, dilation: Ints
+) -> Window:
     size = tuple(length or 0 for length in weight.shape[2:])
     if x.rank != weight.rank or not all(size):
         raise RefusedError(
             "it convolves an input without a batch axis, or with a kernel of open size"
         )
-    if not isinstance(padding, str):
-        padding = tuple((amount, amount) for amount in per_axis(padding, len(size)))
-    return Window(False, size, per_axis(stride, len(size)), per_axis(dilation, len(size)), padding)
+    rank = len(size)
+    pads = padding if isinstance(padding, str) else tuple((n, n) for n in per_axis(padding, rank))
+    return Window(False, size, per_axis(stride, rank), per_axis(dilation, rank), pads)
 
 
 def _with_bias(call: TorchCall, y: Value, bias: Value | None) -> Value:
@@ -280,9 +284,9 @@ def torch_conv(
     x: Value,
     weight: Value,
     bias: Value | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
     groups: int = 1,
 ) -> Value:
     window, x = absorbing_pad(_torch_window(x, weight, stride, padding, dilation), x, uneven=True)
@@ -317,11 +321,11 @@ def torch_conv_transpose(
     x: Value,
     weight: Value,
     bias: Value | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    output_padding: Ints = 0,
     groups: int = 1,
-    dilation: Any = 1,
+    dilation: Ints = 1,
 ) -> Value:
     window = _torch_window(x, weight, stride, padding, dilation)
     bias = call.unless_idle(bias, 0, weight)

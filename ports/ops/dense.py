@@ -5,7 +5,6 @@ import re
 import string
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from ports.ops.activation import Activation
 from ports.ops.elementwise import compute, converted
 from ports.ops.indexing import Gather
 from ports.ops.noise import Noise
+from ports.ops.parameters import OneOrMany
 from ports.ops.registry import Call, RefusedError, is_last, reads, reads_torch
 from ports.ops.shape import swapped, transposed
 from ports.ops.sizes import spread
@@ -316,7 +316,7 @@ def bilinear(
 
 
 @reads_torch("einsum")
-def torch_einsum(call: TorchCall, equation: Any, *operands: Any) -> Value:
+def torch_einsum(call: TorchCall, equation: str, *operands: OneOrMany[Value]) -> Value:
     equation = re.sub(r"\s", "", str(equation))
     _require_letters(equation)
     if "->" not in equation:

@@ -5,9 +5,9 @@ import functools
 import itertools
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
@@ -251,7 +251,7 @@ def combine(call: Call, name: str, *inputs: Value) -> Value:
     return call.add(Elementwise(name), *operands)
 
 
-def compute(call: Call, name: str, *given: Any, dtype: str = "") -> Value:
+def compute(call: Call, name: str, *given: Value | ArrayLike, dtype: str = "") -> Value:
     """Add an op on values and plain numbers. Those that are not a condition are cast to `dtype`."""
     dtype = dtype or call.result.dtype
     name = ON_BOOLEANS.get(name, name) if dtype == "bool" else name
@@ -272,7 +272,7 @@ def _broadcast_length(lengths: tuple[int | None, ...]) -> int | None:
     return None if None in lengths else 1
 
 
-def converted(call: Call, item: Any, dtype: str) -> Value:
+def converted(call: Call, item: Value | ArrayLike, dtype: str) -> Value:
     if not isinstance(item, Value):
         return Value.of(np.asarray(item).astype(dtype))
     if item.dtype in (dtype, SIZE):

@@ -1,7 +1,7 @@
 """Slices, new and dropped axes, flips, rolls and gathers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
@@ -10,6 +10,7 @@ from ports.codegen.tree import NONE, Expression, compact, expression, one_or_tup
 from ports.graph.core import SIZE, Op, Size, Value
 from ports.graph.orders import without
 from ports.ops.elementwise import CASTS
+from ports.ops.parameters import Ints
 from ports.ops.registry import Call, RefusedError, axes, numbers, reads, reads_torch, sizes
 from ports.ops.sizes import arithmetic, spread
 from ports.ops.torch_call import TorchCall
@@ -236,7 +237,7 @@ def one_hot(call: Call, *, axis: int) -> Value:
     return call.add(OneHot(depth), x)
 
 
-def spelled_out(x: Value, index: Any) -> list[Any]:
+def spelled_out(x: Value, index: object) -> list[Any]:
     """A PyTorch index, with an item for each axis in place of `...`."""
     items = list(index) if isinstance(index, tuple) else [index]
     items = [Value.of(item) if isinstance(item, list) else item for item in items]
@@ -253,7 +254,7 @@ def spelled_out(x: Value, index: Any) -> list[Any]:
     ]
 
 
-def is_tensor(item: Any) -> bool:
+def is_tensor(item: object) -> TypeGuard[Value]:
     return isinstance(item, Value) and item.dtype != SIZE
 
 
@@ -263,7 +264,7 @@ def unsqueeze(call: TorchCall, x: Value, dim: int) -> Value:
 
 
 @reads_torch("squeeze")
-def torch_squeeze(call: TorchCall, x: Value, *dims: Any, dim: Any = None) -> Value:
+def torch_squeeze(call: TorchCall, x: Value, *dims: Ints, dim: Ints | None = None) -> Value:
     asked = [axis % x.rank for axis in spread(dims if dim is None else (dim,))] or range(x.rank)
     return indexed(call, x, [0 if n == 1 and a in asked else ALL for a, n in enumerate(x.shape)])
 
@@ -279,12 +280,12 @@ def narrow(call: TorchCall, x: Value, dim: int, start: Size, length: Size) -> Va
 
 
 @reads_torch("flip")
-def torch_flip(call: TorchCall, x: Value, *axes: Any, dims: Any = ()) -> Value:
+def torch_flip(call: TorchCall, x: Value, *axes: Ints, dims: Ints = ()) -> Value:
     return call.add(Flip(tuple(axis % x.rank for axis in spread(axes or (dims,)))), x)
 
 
 @reads_torch("roll")
-def torch_roll(call: TorchCall, x: Value, shifts: Any, dims: Any) -> Value:
+def torch_roll(call: TorchCall, x: Value, shifts: Ints, dims: Ints) -> Value:
     return call.add(
         Roll(tuple(spread((shifts,))), tuple(axis % x.rank for axis in spread((dims,)))), x
     )

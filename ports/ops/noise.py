@@ -1,7 +1,7 @@
 """Dropout and noise: layers that act only in training."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
@@ -62,8 +62,8 @@ def _noise(call: Call, module: str, amount: float, shared: tuple[int, ...] = ())
 
 
 @reads("Dropout", "AlphaDropout")
-def dropout(call: Call, *, rate: float, noise_shape: Any = None) -> Value:
-    shape = [1] * (call.x.rank - len(noise_shape)) + list(noise_shape) if noise_shape else []
+def dropout(call: Call, *, rate: float, noise_shape: Sequence[int | None] | None = None) -> Value:
+    shape = [*[1] * (call.x.rank - len(noise_shape)), *noise_shape] if noise_shape else []
     shared = tuple(axis for axis, size in enumerate(shape) if size == 1 != call.x.shape[axis])
     if shared and call.kind == "AlphaDropout":
         raise RefusedError("PyTorch's alpha dropout takes no noise_shape")
@@ -104,6 +104,8 @@ def torch_dropout(
 
 
 @reads_torch("dropping")
-def stochastic_depth(call: TorchCall, x: Value, rate: float = 0.0, shared_axes: Any = ()) -> Value:
+def stochastic_depth(
+    call: TorchCall, x: Value, rate: float = 0.0, shared_axes: tuple[int, ...] = ()
+) -> Value:
     """A module that gives back its input in inference, and what it was seen to do in training."""
     return dropped(call, x, rate, shared_axes)

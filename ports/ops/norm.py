@@ -1,7 +1,7 @@
 """Batch, layer, RMS and group normalisation."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,8 @@ from ports.codegen.tree import Omittable, compact, omit_if_default
 from ports.graph.core import LayerSetting, Op, Value, Weight, as_typed
 from ports.graph.orders import Order, channels_first, channels_last
 from ports.ops.elementwise import compute
-from ports.ops.indexing import ALL, indexed
+from ports.ops.indexing import ALL, Item, indexed
+from ports.ops.parameters import Ints
 from ports.ops.reduce import reduced
 from ports.ops.registry import Call, RefusedError, reads, reads_torch
 from ports.ops.torch_call import TorchCall, parameter
@@ -50,7 +51,12 @@ class Norm(Op):
         return omit_if_default(bool(self.gamma or self.beta), True)
 
     def write_keras(
-        self, emitter: KerasEmitter, kind: str, order: Order, more: Any = None, **options: Any
+        self,
+        emitter: KerasEmitter,
+        kind: str,
+        order: Order,
+        more: dict[str, Tensor | None] | None = None,
+        **options: Any,
     ) -> None:
         weights, sizes = {"gamma": self.gamma, "beta": self.beta}, self.sizes(emitter.x)
         tensors = {name: Tensor.reshaped(own, sizes) for name, own in weights.items() if own}
@@ -205,7 +211,7 @@ def _note_variance(call: Call, axis: int) -> None:
 
 
 def _common(
-    call: Call, axis: Any, epsilon: float
+    call: Call, axis: Ints, epsilon: float
 ) -> tuple[tuple[int, ...], float, Weight | None, Weight | None]:
     axes = sorted(item % call.x.rank for item in ([axis] if isinstance(axis, int) else axis))
     if any(call.x.shape[axis] is None for axis in axes):
@@ -217,7 +223,7 @@ def _common(
 def batch_norm(
     call: Call,
     *,
-    axis: Any,
+    axis: Ints,
     epsilon: float,
     momentum: float,
     renorm: bool = False,
@@ -246,7 +252,7 @@ def batch_norm(
     ignored=(*IN_THE_WEIGHTS, "rms_scaling"),
     when=lambda call: not call.options.get("rms_scaling"),
 )
-def layer_norm(call: Call, *, axis: Any, epsilon: float) -> Value:
+def layer_norm(call: Call, *, axis: Ints, epsilon: float) -> Value:
     centred = call.kind == "LayerNormalization"
     return call.add(LayerNorm(*_common(call, axis, epsilon), centred), call.x)
 
@@ -261,10 +267,12 @@ def group_norm(call: Call, *, axis: int, epsilon: float, groups: int) -> Value:
     return call.add(GroupNorm(*_common(call, axis, epsilon), groups), call.x)
 
 
-def _affine(call: TorchCall, y: Value, weight: Any, bias: Any, per_channel: bool) -> Value:
+def _affine(
+    call: TorchCall, y: Value, weight: Value | None, bias: Value | None, per_channel: bool
+) -> Value:
     for name, value in (("Mul", weight), ("AddV2", bias)):
         if value:
-            spread = [ALL, *[None] * (y.rank - 2)] if per_channel else []
+            spread: list[Item] = [ALL, *[None] * (y.rank - 2)] if per_channel else []
             y = compute(call, name, y, indexed(call, value, spread))
     return y
 
@@ -272,9 +280,9 @@ def _affine(call: TorchCall, y: Value, weight: Any, bias: Any, per_channel: bool
 def _normalised(
     call: TorchCall,
     x: Value,
-    make: Callable[[Any, Any], Norm],
-    weight: Any,
-    bias: Any,
+    make: Callable[[Weight | None, Weight | None], Norm],
+    weight: Value | None,
+    bias: Value | None,
     per_channel: bool = True,
 ) -> Value:
     """The layer holds the scale and the shift if it can, and else they follow it."""
@@ -288,10 +296,10 @@ def _normalised(
 def torch_batch_norm(
     call: TorchCall,
     x: Value,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    weight: Value | None = None,
+    bias: Value | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -303,7 +311,8 @@ def torch_batch_norm(
         return _affine(
             call, compute(call, "Mul", compute(call, "Sub", x, mean), scale), weight, bias, True
         )
-    if call.inference[1].get("training") or not {running_mean, running_var} <= call.stored:
+    are_stored = {running_mean, running_var} <= call.stored
+    if running_var is None or not are_stored or call.inference[1].get("training"):
         raise RefusedError("its statistics are computed, or it uses the batch's under .eval() too")
     weight, bias = call.unless_idle(weight, 1, bias), call.unless_idle(bias, 0, weight)
     learns = {getattr(parameter(value), "trainable", False) for value in (weight, bias) if value}
@@ -324,9 +333,9 @@ def torch_batch_norm(
 def torch_layer_norm(
     call: TorchCall,
     x: Value,
-    normalized_shape: Any,
-    weight: Any = None,
-    bias: Any = None,
+    normalized_shape: Ints,
+    weight: Value | None = None,
+    bias: Value | None = None,
     eps: float = 1e-5,
 ) -> Value:
     axes = tuple(range(x.rank - len(per_axis(normalized_shape, 1)), x.rank))
@@ -335,7 +344,11 @@ def torch_layer_norm(
 
 @reads_torch("rms_norm")
 def rms_norm(
-    call: TorchCall, x: Value, normalized_shape: Any, weight: Any = None, eps: float | None = None
+    call: TorchCall,
+    x: Value,
+    normalized_shape: Sequence[int],
+    weight: Value | None = None,
+    eps: float | None = None,
 ) -> Value:
     axes = tuple(range(x.rank - len(normalized_shape), x.rank))
     eps = float(np.finfo(np.float32).eps) if eps is None else eps
@@ -351,8 +364,8 @@ def torch_group_norm(
     call: TorchCall,
     x: Value,
     num_groups: int,
-    weight: Any = None,
-    bias: Any = None,
+    weight: Value | None = None,
+    bias: Value | None = None,
     eps: float = 1e-5,
 ) -> Value:
     return _normalised(call, x, lambda g, b: GroupNorm((1,), eps, g, b, num_groups), weight, bias)
@@ -362,10 +375,10 @@ def torch_group_norm(
 def instance_norm(
     call: TorchCall,
     x: Value,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
+    running_mean: Value | None = None,
+    running_var: Value | None = None,
+    weight: Value | None = None,
+    bias: Value | None = None,
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,

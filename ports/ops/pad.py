@@ -129,7 +129,7 @@ def pad(call: Call, *, mode: str = "CONSTANT") -> Value:
 
 @reads_torch("pad")
 def torch_pad(
-    call: TorchCall, x: Value, pad: Any, mode: str = "constant", value: Any = None
+    call: TorchCall, x: Value, pad: Any, mode: str = "constant", value: float | None = None
 ) -> Value:
     pads = [(0, 0)] * (x.rank - len(pad) // 2) + [*zip(pad[-2::-2], pad[::-2], strict=True)]
     for axis, pair in enumerate(pads):

@@ -9,10 +9,11 @@ from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.tree import Expression, Omittable, compact, omit_if_default
-from ports.graph.core import Value
+from ports.graph.core import Size, Value
 from ports.ops.activation import Activation
 from ports.ops.indexing import along, with_new_axis
 from ports.ops.pad import absorbing_pad, padded
+from ports.ops.parameters import Ints, OneOrMany, Sizes
 from ports.ops.reduce import reduced
 from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch
 from ports.ops.resize import torch_resample
@@ -123,14 +124,16 @@ def _reduction(call: Call) -> str:
 
 
 @reads(*ranks("MaxPooling{}D", "AveragePooling{}D"))
-def pool(call: Call, *, pool_size: Any, strides: Any, padding: str, data_format: str) -> Value:
+def pool(
+    call: Call, *, pool_size: Ints, strides: Ints | None, padding: str, data_format: str
+) -> Value:
     rank = call.x.rank - 2
     window = per_axis(pool_size, rank), per_axis(strides or pool_size, rank), (1,) * rank, padding
     return call.add(Pool(is_last(data_format), *window, _reduction(call)), call.x)
 
 
 @reads(*ranks("AdaptiveMaxPooling{}D", "AdaptiveAveragePooling{}D"))
-def adaptive_pool(call: Call, *, output_size: Any, data_format: str) -> Value:
+def adaptive_pool(call: Call, *, output_size: Ints, data_format: str) -> Value:
     size = per_axis(output_size, call.x.rank - 2)
     return call.add(AdaptivePool(is_last(data_format), _reduction(call), size), call.x)
 
@@ -149,7 +152,7 @@ def functional_pool(
     )
 
 
-def _is_whole(size: Any, x: Value, axis: int) -> bool:
+def _is_whole(size: Size, x: Value, axis: int) -> bool:
     """Whether a window's size is the length of this axis, as in `F.avg_pool2d(x, x.size(2))`."""
     node = getattr(size, "node", None)
     if not (node and isinstance(node.op, Length) and node.inputs[0].examples):
@@ -162,7 +165,7 @@ def _torch_pool(
     x: Value,
     size: Any,
     stride: Any,
-    padding: Any,
+    padding: Ints,
     ceil_mode: bool,
     counted: bool = False,
 ) -> Value:
@@ -202,10 +205,10 @@ def _torch_pool(
 def max_pool(
     call: TorchCall,
     x: Value,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Value:
@@ -218,9 +221,9 @@ def max_pool(
 def avg_pool(
     call: TorchCall,
     x: Value,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Ints = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
@@ -232,7 +235,7 @@ def avg_pool(
 
 @reads_torch(*ranks("adaptive_avg_pool{}d", "adaptive_max_pool{}d"))
 def torch_adaptive_pool(
-    call: TorchCall, x: Value, output_size: Any, return_indices: bool = False
+    call: TorchCall, x: Value, output_size: OneOrMany[Size | None], return_indices: bool = False
 ) -> Value:
     rank, reduction = int(call.kind[-2]), _reduction(call)
     sides = list(zip(x.shape[-rank:], call.result.shape[-rank:], strict=True))

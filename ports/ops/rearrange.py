@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ports.ops.dense import Flatten
 from ports.ops.elementwise import compute, converted
 from ports.ops.indexing import ALL, Gather, along, indexed, is_tensor, spelled_out
 from ports.ops.pad import padded
+from ports.ops.parameters import Ints, Sizes
 from ports.ops.recurrent import final_state
 from ports.ops.reduce import Reduce
 from ports.ops.registry import RefusedError, reads_torch
@@ -40,7 +42,7 @@ def _reshape(call: TorchCall, x: Value, lengths: list[Size]) -> Value:
 
 
 @reads_torch("view", "reshape")
-def view(call: TorchCall, x: Value, *lengths: Any, shape: Any = (), size: Any = ()) -> Value:
+def view(call: TorchCall, x: Value, *lengths: Sizes, shape: Sizes = (), size: Sizes = ()) -> Value:
     if x.dtype != call.result.dtype:
         raise RefusedError("it reads the bits of one type as another")
     return _reshape(call, x, spread(lengths or (shape or size,)))
@@ -58,13 +60,13 @@ def flatten(call: TorchCall, x: Value, start_dim: int = 0, end_dim: int = -1) ->
 
 
 @reads_torch("unflatten")
-def unflatten(call: TorchCall, x: Value, dim: int, sizes: Any) -> Value:
+def unflatten(call: TorchCall, x: Value, dim: int, sizes: Sequence[Size]) -> Value:
     lengths, axis = lengths_of(call, x), dim % x.rank
     return _reshape(call, x, [*lengths[:axis], *sizes, *lengths[axis + 1 :]])
 
 
 @reads_torch("permute")
-def permute(call: TorchCall, x: Value, *axes: Any, dims: Any = ()) -> Value:
+def permute(call: TorchCall, x: Value, *axes: Ints, dims: Ints = ()) -> Value:
     return transposed(call, x, [axis % x.rank for axis in spread(axes or (dims,))])
 
 
@@ -79,12 +81,12 @@ def reverse_axes(call: TorchCall, x: Value) -> Value:
 
 
 @reads_torch("movedim", "moveaxis")
-def move_axes(call: TorchCall, x: Value, source: Any, destination: Any) -> Value:
+def move_axes(call: TorchCall, x: Value, source: Ints, destination: Ints) -> Value:
     return transposed(call, x, np.moveaxis(np.empty(range(x.rank)), source, destination).shape)
 
 
 @reads_torch("cat", "concat", "concatenate", "stack")
-def join(call: TorchCall, tensors: Any, dim: int = 0) -> Value:
+def join(call: TorchCall, tensors: Sequence[Value], dim: int = 0) -> Value:
     parts = [converted(call, part, call.result.dtype) for part in tensors if 0 not in part.shape]
     stack = call.kind == "torch.stack"
     axis = dim % call.result.rank
@@ -99,7 +101,7 @@ def join(call: TorchCall, tensors: Any, dim: int = 0) -> Value:
 
 
 @reads_torch("chunk", "split", "split_with_sizes", "tensor_split")
-def split(call: TorchCall, x: Value, *how: Any, dim: int = 0, **named: Any) -> list[Value]:
+def split(call: TorchCall, x: Value, *how: Any, dim: int = 0, **named: object) -> list[Value]:
     """However it was asked for, the results show how long the parts are.
 
     Their count is a condition of the signature, where it depends on an open size.
@@ -129,22 +131,23 @@ def unbind(call: TorchCall, x: Value, dim: int = 0) -> list[Value]:
 
 
 @reads_torch("repeat", "tile")
-def repeat(call: TorchCall, x: Value, *counts: Any) -> Value:
-    rank, given = call.result.rank, spread(counts)
+def repeat(call: TorchCall, x: Value, *counts: Sizes) -> Value:
+    rank = call.result.rank
+    given: list[Size] = spread(counts)
     x, given = indexed(call, x, [None] * (rank - x.rank)), [1] * (rank - len(given)) + given
     return x if all(count == 1 for count in given) else call.add(Repeat("repeat", tuple(given)), x)
 
 
 @reads_torch("expand", "broadcast_to", "expand_as")
-def expand(call: TorchCall, x: Value, *sizes: Any) -> Value:
-    lengths = lengths_of(call, sizes[0]) if is_tensor(sizes[0]) else spread(sizes)
+def expand(call: TorchCall, x: Value, *sizes: Sizes) -> Value:
+    lengths: list[Size] = lengths_of(call, sizes[0]) if is_tensor(sizes[0]) else spread(sizes)
     have = (1,) * (len(lengths) - x.rank) + x.shape
     pairs = zip(lengths, have, strict=True)
     return repeat(call, x, [length if n == 1 and length != -1 else 1 for length, n in pairs])
 
 
 @reads_torch("repeat_interleave")
-def repeat_each(call: TorchCall, x: Value, repeats: Any, dim: int) -> Value:
+def repeat_each(call: TorchCall, x: Value, repeats: Size, dim: int) -> Value:
     if not isinstance(repeats, int):
         raise RefusedError("the count of its repeats is a tensor")
     axis, lengths = dim % x.rank, lengths_of(call, x)
@@ -154,7 +157,12 @@ def repeat_each(call: TorchCall, x: Value, repeats: Any, dim: int) -> Value:
 
 @reads_torch("unfold")
 def unfold(
-    call: TorchCall, x: Value, dimension: Any, size: Any = None, step: Any = None, **options: Any
+    call: TorchCall,
+    x: Value,
+    dimension: Any,
+    size: Any = None,
+    step: Any = None,
+    **options: object,
 ) -> Value:
     if options or call.result.rank != x.rank + 1:
         raise RefusedError("it uses F.unfold, which has no port; Tensor.unfold has one")
@@ -197,7 +205,7 @@ def channel_shuffle(call: TorchCall, x: Value, groups: int) -> Value:
 
 
 @reads_torch("getitem")
-def get_item(call: TorchCall, x: Value, index: Any) -> Value:
+def get_item(call: TorchCall, x: Value, index: object) -> Value:
     items = spelled_out(x, index)
     places = [place for place, item in enumerate(items) if is_tensor(item)]
     if not places:

@@ -1,6 +1,7 @@
 """SimpleRNN, LSTM and GRU. PyTorch's own where they are exact, and a loop over time where not."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -318,7 +319,7 @@ TORCH_KINDS = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "SimpleRNN", "rnn_relu"
 
 
 def _torch_layer(
-    call: TorchCall, x: Value, states: list[Value], directions: list[Any]
+    call: TorchCall, x: Value, states: list[Value], directions: list[Sequence[Value]]
 ) -> list[Value]:
     """One layer of a stack, batch first. Each direction has two or four tensors."""
     name = call.kind[6:].removesuffix("_cell")
@@ -355,9 +356,9 @@ def _torch_layer(
 def torch_recurrent(
     call: TorchCall,
     x: Value,
-    hx: Any,
-    params: Any,
-    has_biases: Any,
+    hx: Value | Sequence[Value],
+    params: Sequence[Value],
+    has_biases: bool | Sequence[Value],  # with a packed sequence, the weights stand here
     num_layers: int,
     dropout: float,
     train: bool,
@@ -379,12 +380,14 @@ def torch_recurrent(
 
 
 @reads_torch(*(f"{name}_cell" for name in TORCH_KINDS))
-def cell(call: TorchCall, x: Value, hx: Any, *weights: Any) -> list[Value]:
+def cell(
+    call: TorchCall, x: Value, hx: Value | Sequence[Value], *weights: Value | None
+) -> list[Value]:
     tensors = [weight for weight in weights if weight]
     return _torch_layer(call, with_new_axis(call, x, 1), _as_list(hx), [tensors])[1:]
 
 
-def final_state(x: Value, items: list[Any]) -> Value | None:
+def final_state(x: Value, items: Sequence[object]) -> Value | None:
     """The state that `x[items]` is, if that is the last step of a one-way layer's outputs."""
     node = x.node
     one_way = node and isinstance(node.op, Recurrent) and len(node.op.directions) == 1

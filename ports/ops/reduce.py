@@ -1,6 +1,7 @@
 """Reductions, running sums and products, and sorting: ops that remap their axes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from ports.codegen.tree import compact, omit_if_default
 from ports.graph.core import Op, Value
 from ports.graph.orders import Order, without, written_axis
 from ports.ops.elementwise import Guarded, compute, converted
+from ports.ops.parameters import Dims
 from ports.ops.registry import Call, RefusedError, axes, numbers, reads, reads_torch
 from ports.ops.sizes import arithmetic, lengths_of, product
 from ports.ops.torch_call import TorchCall
@@ -171,12 +173,14 @@ def top_k(call: Call) -> list[Value]:
     return _sorted(call, x, -1, True)
 
 
-def _along(x: Value, dim: Any) -> tuple[int, ...]:
+def _along(x: Value, dim: int | Sequence[int] | None) -> tuple[int, ...]:
     dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
     return tuple(sorted(axis % x.rank for axis in dims))
 
 
-def reduced(call: Call, method: str, x: Value, dim: Any, keep: bool, dtype: str = "") -> Value:
+def reduced(
+    call: Call, method: str, x: Value, dim: int | Sequence[int] | None, keep: bool, dtype: str = ""
+) -> Value:
     along = _along(x, dim)
     shape = (1 if a in along else n for a, n in enumerate(x.shape) if keep or a not in along)
     return call.add(Reduce(method, along, keep), x, shape=tuple(shape), dtype=dtype or x.dtype)
@@ -184,7 +188,7 @@ def reduced(call: Call, method: str, x: Value, dim: Any, keep: bool, dtype: str 
 
 @reads_torch(*METHODS.values(), "logsumexp")
 def torch_reduce(
-    call: TorchCall, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    call: TorchCall, x: Value, dim: Dims = None, keepdim: bool = False, dtype: object = None
 ) -> Value:
     method = call.kind[6:]
     if method.startswith("arg") and dim is None:
@@ -194,7 +198,9 @@ def torch_reduce(
 
 
 @reads_torch("max", "min")
-def torch_extreme(call: TorchCall, x: Value, dim: Any = None, keepdim: bool = False) -> list[Value]:
+def torch_extreme(
+    call: TorchCall, x: Value, dim: int | Value | None = None, keepdim: bool = False
+) -> list[Value]:
     name = call.kind[6:]
     if isinstance(dim, Value):
         return [compute(call, f"{name.title()}imum", x, dim)]
@@ -213,14 +219,15 @@ def _root(call: TorchCall, squares: Value) -> Value:
 def variance(
     call: TorchCall,
     x: Value,
-    dim: Any = None,
+    dim: Dims = None,
     unbiased: bool = True,
     keepdim: bool = False,
     *,
     correction: Any = None,
 ) -> list[Value]:
     if isinstance(dim, bool):  # `x.var(False)`
-        dim, unbiased = None, dim
+        unbiased = dim
+        dim = None
     spread = reduced(call, "var", x, dim, keepdim)
     if correction is None:
         correction = 1 if unbiased else 0
@@ -240,12 +247,12 @@ def variance(
 def vector_norm(
     call: TorchCall,
     x: Value,
-    p: Any = None,
-    dim: Any = None,
+    p: float | str | None = None,
+    dim: Dims = None,
     keepdim: bool = False,
     *,
-    ord: Any = None,
-    dtype: Any = None,
+    ord: float | str | None = None,
+    dtype: object = None,
 ) -> Value:
     if p is None:
         p = ord
@@ -280,18 +287,23 @@ def distance(
 
 
 @reads_torch("cumsum")
-def torch_cumsum(call: TorchCall, x: Value, dim: int, dtype: Any = None) -> Value:
+def torch_cumsum(call: TorchCall, x: Value, dim: int, dtype: object = None) -> Value:
     return call.add(Cumsum(dim % x.rank, False, False), converted(call, x, call.result.dtype))
 
 
 @reads_torch("cumprod")
-def torch_cumprod(call: TorchCall, x: Value, dim: int, dtype: Any = None) -> Value:
+def torch_cumprod(call: TorchCall, x: Value, dim: int, dtype: object = None) -> Value:
     return call.add(Cumprod(dim % x.rank), converted(call, x, call.result.dtype))
 
 
 @reads_torch("sort")
 def torch_sort(
-    call: TorchCall, x: Value, dim: int = -1, descending: bool = False, *, stable: Any = None
+    call: TorchCall,
+    x: Value,
+    dim: int = -1,
+    descending: bool = False,
+    *,
+    stable: bool | None = None,
 ) -> list[Value]:
     if descending and x.dtype in ("bool", "uint8"):
         raise RefusedError("it sorts values without a sign downwards")

@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,8 @@ IGNORED_ENDINGS = ("_initializer", "_regularizer", "_constraint")
 # In PyTorch's calls.
 ABOUT_MEMORY = ("inplace", "device", "memory_format", "non_blocking", "pin_memory", "layout")
 SYNONYMS = {"input": "x", "axis": "dim", "keepdims": "keepdim"}
+
+Function = TypeVar("Function", bound=Callable[..., Value | list[Value]])
 
 
 class RefusedError(Exception):
@@ -141,10 +143,10 @@ READERS: dict[str, Reader] = {}
 
 def reads(
     *kinds: str, ignored: tuple[str, ...] = (), when: Callable[[Call], bool] = lambda call: True
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+) -> Callable[[Function], Function]:
     """Register the reader of Keras layers (`Dense`) or TensorFlow ops (`tf.MatMul`)."""
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+    def register(function: Function) -> Function:
         for kind in kinds:
             if kind in READERS:
                 raise ValueError(f"{kind} has two readers")
@@ -157,10 +159,10 @@ def reads(
 TORCH_READERS: dict[str, Callable[..., list[Value]]] = {}
 
 
-def reads_torch(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def reads_torch(*names: str) -> Callable[[Function], Function]:
     """Register the reader of PyTorch functions and tensor methods. It has their parameters."""
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+    def register(function: Function) -> Function:
         @functools.wraps(function)
         def read(*args: Any, **kwargs: Any) -> list[Value]:
             kwargs = {SYNONYMS.get(name, name): item for name, item in kwargs.items()}

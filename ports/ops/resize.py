@@ -12,6 +12,7 @@ from ports.codegen.program import Role
 from ports.codegen.tree import compact, omit_if_default
 from ports.graph.core import Size, Value
 from ports.ops.indexing import Index
+from ports.ops.parameters import Ints
 from ports.ops.registry import (
     Call,
     RefusedError,
@@ -111,7 +112,7 @@ class MoveBlocks(ChannelOp):
     when=lambda call: call.options.get("interpolation", "nearest") in ("nearest", "bilinear"),
 )
 def upsampling(
-    call: Call, *, size: Any, data_format: str = "channels_last", interpolation: str = "nearest"
+    call: Call, *, size: Ints, data_format: str = "channels_last", interpolation: str = "nearest"
 ) -> Value:
     factors = per_axis(size, call.x.rank - 2)
     return call.add(Resize(is_last(data_format), interpolation, factors=factors), call.x)

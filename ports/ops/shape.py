@@ -3,9 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -247,7 +246,7 @@ def reshaped(call: Call, x: Value, lengths: list[Size]) -> Value:
     return call.add(Reshape(tuple(lengths)), x, shape=known(lengths), dtype=x.dtype)
 
 
-def transposed(call: Call, x: Value, axes: Any) -> Value:
+def transposed(call: Call, x: Value, axes: Sequence[int]) -> Value:
     if x.node and isinstance(before := x.node.op, Transpose):
         x, axes = x.node.inputs[0], [before.axes[axis] for axis in axes]
     if tuple(axes) == source_order(x.rank):

@@ -2,8 +2,9 @@
 
 import functools
 import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.tree import Expression, Name, omit_if_default, operation
 from ports.graph.core import SIZE, Op, Shape, Size, Value
+from ports.ops.parameters import OneOrMany, TensorOrNumber
 from ports.ops.registry import Call, RefusedError, numbers, reads, reads_torch, sizes
 from ports.ops.torch_call import TorchCall
 
@@ -21,6 +23,7 @@ SIGNS = {"AddV2": "+", "Add": "+", "Sub": "-", "Mul": "*", "FloorDiv": "//", "Fl
 SIGNS |= {"Maximum": "max", "Minimum": "min"}
 # These only move their first operands about, whatever those are.
 MOVES = "StridedSlice Slice Pack Unpack ConcatV2 GatherV2 Reshape ExpandDims Squeeze Identity Cast"
+T = TypeVar("T")
 STAND_IN = -(2**30)
 FILLED_WITH = {0: "zeros", 1: "ones"}
 
@@ -125,16 +128,19 @@ def lengths_of(call: Call, x: Value) -> list[Size]:
     ]
 
 
-def known(lengths: Any) -> Shape:
+def known(lengths: Iterable[Size | None]) -> Shape:
     return tuple(None if isinstance(length, Value) else length for length in lengths)
 
 
-def spread(arguments: tuple[Any, ...]) -> list[Any]:
+def spread(arguments: tuple[OneOrMany[T], ...]) -> list[T]:
     """PyTorch takes sizes and axes one by one, or in a list."""
-    return [*(arguments[0] if arguments and isinstance(arguments[0], list | tuple) else arguments)]
+    items: list[T] = []
+    for argument in arguments:
+        items += argument if isinstance(argument, list | tuple) else [argument]
+    return items
 
 
-def product(call: Call, factors: Any) -> Size:
+def product(call: Call, factors: Iterable[Size]) -> Size:
     total: Size = 1
     for factor in factors:
         total = arithmetic(call, "*", total, factor)
@@ -161,7 +167,7 @@ def on_sizes(call: Call) -> list[Value] | None:
     # Let TensorFlow move numbers that stand in for the open sizes.
     assert call.evaluate
     found = dict.fromkeys(item for array in moved for item in array.flat if isinstance(item, Value))
-    codes: dict[Any, Any] = {size: STAND_IN + number for number, size in enumerate(found)}
+    codes: dict[Value, int] = {size: STAND_IN + number for number, size in enumerate(found)}
     back = {code: size for size, code in codes.items()}
     encode, decode = (
         np.frompyfunc(lambda i, t=table: t.get(i, i), 1, 1) for table in (codes, back)
@@ -218,14 +224,14 @@ def fill(call: Call) -> Value:
 
 
 @reads_torch("arange")
-def torch_arange(call: TorchCall, *bounds: Any, dtype: Any = None, **named: Any) -> Value:
+def torch_arange(call: TorchCall, *bounds: Any, dtype: object = None, **named: Any) -> Value:
     if named.keys() - {"start", "end", "step"}:
         raise RefusedError(f"its arange has the options {', '.join(named)}")
     given = (*bounds, *(named[key] for key in ("start", "end", "step") if key in named))
     return call.add(Create("arange", given), _measured(list(given)))
 
 
-def filled(call: TorchCall, lengths: list[Size], value: Any) -> Value:
+def filled(call: TorchCall, lengths: list[Size], value: TensorOrNumber) -> Value:
     if isinstance(value, Value):
         raise RefusedError("it fills a tensor with another's value")
     if not any(isinstance(length, Value) for length in lengths):
@@ -234,7 +240,7 @@ def filled(call: TorchCall, lengths: list[Size], value: Any) -> Value:
 
 
 @reads_torch("zeros", "ones", "new_zeros", "new_ones", "zeros_like", "ones_like")
-def blank(call: TorchCall, *given: Any, size: Any = (), dtype: Any = None) -> Value:
+def blank(call: TorchCall, *given: Any, size: Sequence[Size] = (), dtype: object = None) -> Value:
     if "like" in call.kind:
         lengths = lengths_of(call, given[0])
     elif "new" in call.kind:  # a method, so its tensor comes first
@@ -250,6 +256,6 @@ def zero(call: TorchCall, x: Value) -> Value:
 
 
 @reads_torch("full", "new_full", "full_like", "fill")
-def full(call: TorchCall, *given: Any, fill_value: Any = None, dtype: Any = None) -> Value:
+def full(call: TorchCall, *given: Any, fill_value: Any = None, dtype: object = None) -> Value:
     *_, like, value = given if fill_value is None else (*given, fill_value)
     return filled(call, lengths_of(call, like) if isinstance(like, Value) else [*like], value)

@@ -1,5 +1,6 @@
 """One call of a PyTorch function, and how its parameters become the weights of a layer."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ class TorchCall(Call):
     inference: Any = ((), {})  # its arguments under `.eval()`; the reader gets those of training
     tied: set[str] = field(default_factory=set)  # parameters that other calls use in another way
     stored: set[Value] = field(default_factory=set)  # its parameters and buffers, as they are
-    made: dict[Any, Any] = field(default_factory=dict)  # weights and joins, by all calls
+    made: dict[Hashable, Any] = field(default_factory=dict)  # weights and joins, by all calls
 
     def whole(self, name: str, array: np.ndarray, trainable: bool) -> Weight:
         """A parameter as PyTorch holds it."""

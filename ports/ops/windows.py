@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
@@ -10,8 +11,10 @@ from ports.codegen.program import Role
 from ports.codegen.tree import Expression, Omittable, Variable, compact, omit_if_default
 from ports.graph.core import LayerSetting, Op, Value
 from ports.graph.orders import Order, channels_first, channels_last, source_order
+from ports.ops.parameters import OneOrMany
 from ports.report.causes import Cause
 
+T = TypeVar("T")
 Pads = tuple[tuple[int, int], ...]  # before and after, for each axis
 
 
@@ -141,6 +144,6 @@ def flat_pads(pads: Pads) -> tuple[int, ...]:
     return tuple(amount for pair in reversed(pads) for amount in pair)
 
 
-def per_axis(value: int | list[int] | tuple[int, ...], rank: int) -> tuple[int, ...]:
+def per_axis(value: OneOrMany[T], rank: int) -> tuple[T, ...]:
     values = tuple(value) if isinstance(value, list | tuple) else (value,)
     return values * rank if len(values) == 1 else values

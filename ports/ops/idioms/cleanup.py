@@ -93,7 +93,7 @@ def _is_lossless_cast(node: Node) -> bool:
     return before == "bool" or (keeps_kind and np.can_cast(before, after))
 
 
-def _key(item: Any) -> Hashable:
+def _key(item: object) -> Hashable:
     """Equal for equal attributes, and for equal constants."""
     if isinstance(item, Value):
         array = item.constant

@@ -3,13 +3,24 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ports.frameworks.structures import flatten
-from ports.frameworks.torch.shapes.rules import ONE, ZERO, Context, Operand, Sizes, rule
+from ports.frameworks.torch.shapes.rules import (
+    ONE,
+    ZERO,
+    Amount,
+    Amounts,
+    Context,
+    Operand,
+    Sizes,
+    rule,
+)
 from ports.graph.formulas import BATCH, Formula
+from ports.ops.parameters import Ints
 from ports.ops.sizes import spread
 
 KEEP_THE_SHAPE = """
@@ -19,12 +30,12 @@ KEEP_THE_SHAPE = """
 
 
 @rule(*KEEP_THE_SHAPE.split(), takes_scalars=True)
-def same(context: Context, x: Operand, *args: Any, **kwargs: Any) -> Sizes:
+def same(context: Context, x: Operand, *args: object, **kwargs: object) -> Sizes:
     return x.sizes
 
 
 @rule("add", "sub", "rsub", "mul", "div", "masked_fill", takes_scalars=True)
-def broadcast(context: Context, *args: Any, **kwargs: Any) -> Sizes:
+def broadcast(context: Context, *args: object, **kwargs: object) -> Sizes:
     shapes = (item.sizes[::-1] for item in flatten((args, kwargs)) if isinstance(item, Operand))
     result = []
     for column in itertools.zip_longest(*shapes, fillvalue=ONE):
@@ -35,34 +46,38 @@ def broadcast(context: Context, *args: Any, **kwargs: Any) -> Sizes:
 
 
 @rule("linear")
-def linear(context: Context, x: Operand, weight: Operand, bias: Any = None) -> Sizes:
+def linear(context: Context, x: Operand, weight: Operand, bias: Operand | None = None) -> Sizes:
     return x.with_axis(-1, *weight.sizes[:-1])
 
 
 @rule("embedding")
-def embedding(context: Context, x: Operand, weight: Operand, *args: Any, **kwargs: Any) -> Sizes:
+def embedding(
+    context: Context, x: Operand, weight: Operand, *args: object, **kwargs: object
+) -> Sizes:
     ids, table = (x, weight) if "int" in x.dtype else (weight, x)  # `torch.embedding` swaps them
     return *ids.sizes, *table.sizes[1:]
 
 
 @rule("view", "reshape")
-def view(context: Context, x: Operand, *sizes: Any, shape: Any = (), size: Any = ()) -> Any:
-    asked = spread(sizes or (shape or size,))
+def view(
+    context: Context, x: Operand, *sizes: Amounts, shape: Amounts = (), size: Amounts = ()
+) -> Sizes | None:
+    asked: list[Amount] = spread(sizes or (shape or size,))
     if all(isinstance(length, int | np.integer | Formula) for length in asked):
         return _completed(x.sizes, asked)
     return None
 
 
-def _completed(sizes: Sizes, asked: Any) -> Sizes:
+def _completed(sizes: Sizes, asked: Sequence[Amount]) -> Sizes:
     """With what is left of `sizes` in place of -1."""
     if -1 not in asked:
-        return tuple(asked)
+        return tuple(map(Formula.of, asked))
     rest = _product(sizes) // _product([size for size in asked if size != -1])
-    return tuple(rest if size == -1 else size for size in asked)
+    return tuple(rest if size == -1 else Formula.of(size) for size in asked)
 
 
-def _product(sizes: Any) -> Formula:
-    return math.prod(sizes, start=ONE)
+def _product(sizes: Sequence[Amount]) -> Formula:
+    return math.prod(map(Formula.of, sizes), start=ONE)
 
 
 @rule("view_as", "reshape_as")
@@ -77,17 +92,17 @@ def flattened(context: Context, x: Operand, start_dim: int = 0, end_dim: int = -
 
 
 @rule("unflatten")
-def unflatten(context: Context, x: Operand, dim: int, sizes: Any) -> Sizes:
+def unflatten(context: Context, x: Operand, dim: int, sizes: Sequence[Amount]) -> Sizes:
     return x.with_axis(dim, *_completed((x.sizes[dim],), sizes))
 
 
 @rule("permute")
-def permute(context: Context, x: Operand, *axes: Any, dims: Any = ()) -> Sizes:
+def permute(context: Context, x: Operand, *axes: Ints, dims: Ints = ()) -> Sizes:
     return tuple(x.sizes[axis] for axis in spread(axes or (dims,)))
 
 
 @rule("squeeze")
-def squeeze(context: Context, x: Operand, *dims: Any, dim: Any = None) -> Sizes:
+def squeeze(context: Context, x: Operand, *dims: Ints, dim: Ints | None = None) -> Sizes:
     asked = [axis % x.rank for axis in spread(dims if dim is None else (dim,))] or range(x.rank)
     gone = [axis for axis in asked if context.sample(x.sizes[axis]) == 1]
     for axis in asked:
@@ -100,7 +115,7 @@ def squeeze(context: Context, x: Operand, *dims: Any, dim: Any = None) -> Sizes:
 
 
 @rule("cat", "concat", "concatenate")
-def concatenate(context: Context, tensors: Any, dim: int = 0) -> Sizes:
+def concatenate(context: Context, tensors: Sequence[Operand], dim: int = 0) -> Sizes:
     parts = [part for part in tensors if part.sizes != (ZERO,)]
     return parts[0].with_axis(dim, sum((part.sizes[dim] for part in parts), ZERO))
 
@@ -112,7 +127,7 @@ def unbind(context: Context, x: Operand, dim: int = 0) -> list[Sizes]:
 
 
 @rule("split", "split_with_sizes")
-def split(context: Context, x: Operand, size: Any, dim: int = 0) -> list[Sizes]:
+def split(context: Context, x: Operand, size: Amounts, dim: int = 0) -> list[Sizes]:
     if isinstance(size, list | tuple):
         return [x.with_axis(dim, length) for length in size]
     whole = len(context.shapes) - 1
@@ -123,7 +138,7 @@ def split(context: Context, x: Operand, size: Any, dim: int = 0) -> list[Sizes]:
 
 
 @rule("chunk")
-def chunk(context: Context, x: Operand, chunks: Any, dim: int = 0) -> list[Sizes]:
+def chunk(context: Context, x: Operand, chunks: Amount, dim: int = 0) -> list[Sizes]:
     return split(context, x, x.sizes[dim].divided_up(chunks), dim)
 
 
@@ -133,21 +148,24 @@ def gated(context: Context, x: Operand, dim: int = -1) -> Sizes:
 
 
 @rule("repeat", "tile")
-def repeat(context: Context, x: Operand, *counts: Any) -> Sizes:
-    pairs = itertools.zip_longest(x.sizes[::-1], spread(counts)[::-1], fillvalue=ONE)
+def repeat(context: Context, x: Operand, *counts: Amounts) -> Sizes:
+    given: list[Amount] = spread(counts)
+    pairs = itertools.zip_longest(x.sizes[::-1], given[::-1], fillvalue=ONE)
     return tuple(size * count for size, count in pairs)[::-1]
 
 
 @rule("repeat_interleave")
-def repeat_each(context: Context, x: Operand, repeats: Any, dim: int) -> Sizes | None:
+def repeat_each(context: Context, x: Operand, repeats: Amount | Operand, dim: int) -> Sizes | None:
     return None if isinstance(repeats, Operand) else x.with_axis(dim, x.sizes[dim] * repeats)
 
 
 @rule("expand", "broadcast_to", "expand_as")
-def expand(context: Context, x: Operand, first: Any, *sizes: Any) -> Sizes:
-    asked = first.sizes if isinstance(first, Operand) else spread((first, *sizes))
+def expand(context: Context, x: Operand, first: Amounts | Operand, *sizes: Amounts) -> Sizes:
+    asked: Sequence[Amount] = first.sizes if isinstance(first, Operand) else spread((first, *sizes))
     have = (ONE,) * (len(asked) - x.rank) + x.sizes
-    result = tuple(old if new == -1 else new for old, new in zip(have, asked, strict=True))
+    result = tuple(
+        old if new == -1 else Formula.of(new) for old, new in zip(have, asked, strict=True)
+    )
     for old, new in zip(have, result, strict=True):
         if old.constant is None and context.sample(old) == context.sample(new):
             context.require(old, "==", new)  # at a length of 1 it would be repeated
@@ -163,7 +181,9 @@ def pixel_shuffle(context: Context, x: Operand, factor: int) -> Sizes:
 
 
 @rule("pad")
-def pad(context: Context, x: Operand, pad: Any, mode: str = "", value: Any = None) -> Sizes:
+def pad(
+    context: Context, x: Operand, pad: Sequence[Amount], mode: str = "", value: object = None
+) -> Sizes:
     sizes = list(x.sizes)
     for place, amount in enumerate(pad):
         sizes[-1 - place // 2] += amount
@@ -171,7 +191,7 @@ def pad(context: Context, x: Operand, pad: Any, mode: str = "", value: Any = Non
 
 
 @rule("arange")
-def arange(context: Context, *bounds: Any, **options: Any) -> Sizes | None:
+def arange(context: Context, *bounds: Any, **options: object) -> Sizes | None:
     if not bounds or options.keys() & {"start", "end", "step"}:
         return None
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
@@ -181,12 +201,12 @@ def arange(context: Context, *bounds: Any, **options: Any) -> Sizes | None:
 
 
 @rule("narrow")
-def narrow(context: Context, x: Operand, dim: int, start: Any, length: Any) -> Sizes:
+def narrow(context: Context, x: Operand, dim: int, start: Amount, length: Amount) -> Sizes:
     return x.with_axis(dim, length)
 
 
 @rule("getitem", takes_scalars=True)
-def get_item(context: Context, x: Operand, index: Any) -> Sizes | None:
+def get_item(context: Context, x: Operand, index: object) -> Sizes | None:
     items = [_index(item) for item in (index if isinstance(index, tuple) else [index])]
     if any(isinstance(item, bool) or getattr(item, "dtype", "") == "bool" for item in items):
         return None
@@ -209,7 +229,7 @@ def get_item(context: Context, x: Operand, index: Any) -> Sizes | None:
     return *sizes[:place], *broadcast(context, *tensors), *sizes[place:]
 
 
-def _index(item: Any) -> Any:
+def _index(item: object) -> object:
     if not isinstance(item, list | tuple | range | np.ndarray):
         return item
     array = np.asarray(item)
@@ -217,7 +237,7 @@ def _index(item: Any) -> Any:
 
 
 def _sliced(context: Context, size: Formula, item: slice) -> Formula:
-    def position(end: Any) -> Formula:
+    def position(end: Amount) -> Formula:
         end = Formula.of(end)
         is_negative = context.smaller(context.larger(-end, 0), 1)
         low, high = end.bounds(context.guards.least)

@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 
@@ -13,16 +12,22 @@ from ports.frameworks.torch.shapes.rules import Context, Operand, Sizes
 from ports.graph.formulas import Formula
 
 MAX_TIED = 3  # formulas that a function may need to be equal
-Probes = dict[Any, list[tuple[int, ...]] | None]  # the shapes that calls gave; None if they raised
+Probes = dict[
+    Hashable, list[tuple[int, ...]] | None
+]  # the shapes that calls gave; None if they raised
 
 
 def by_probing(
-    context: Context, function: Any, args: Any, kwargs: Any, probes: Probes
+    context: Context,
+    function: Callable[..., object],
+    args: Sequence[object],
+    kwargs: dict[str, object],
+    probes: Probes,
 ) -> list[Sizes]:
     """An axis that follows an open size in any other way than by being it is `Unknown`."""
     numbers, axes = dict[Formula, None](), dict[Formula, None]()
 
-    def collect(item: Any) -> None:
+    def collect(item: object) -> None:
         if isinstance(item, Formula):
             numbers[item] = None
         elif isinstance(item, Operand):
@@ -57,17 +62,21 @@ def _changes(context: Context, formulas: list[Formula]) -> Iterator[tuple[list[F
 
 
 def _probe(
-    context: Context, function: Any, arguments: Any, changed: dict[Formula, int], probes: Probes
+    context: Context,
+    function: Callable[..., object],
+    arguments: object,
+    changed: dict[Formula, int],
+    probes: Probes,
 ) -> list[tuple[int, ...]] | None:
     def length(size: Formula) -> int:
         return changed.get(size) or context.sample(size)
 
-    def described(item: Any) -> Any:
+    def described(item: object) -> object:
         if isinstance(item, Operand):
             return [*map(length, item.sizes)], item.dtype
         return length(item) if isinstance(item, Formula) else item
 
-    def made(item: Any) -> Any:
+    def made(item: object) -> object:
         if isinstance(item, Operand):
             return torch.zeros([*map(length, item.sizes)], dtype=getattr(torch, item.dtype))
         return described(item)

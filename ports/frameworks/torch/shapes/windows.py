@@ -3,20 +3,29 @@
 from fractions import Fraction
 from typing import Any
 
-from ports.frameworks.torch.shapes.rules import Context, Operand, Sizes, rule
+from ports.frameworks.torch.shapes.rules import Amount, Amounts, Context, Operand, Sizes, rule
 from ports.graph.formulas import Formula
 from ports.ops.registry import ranks
 from ports.ops.windows import per_axis
 
 
+def _formulas(given: Amounts, rank: int) -> Sizes:
+    amounts: tuple[Amount, ...] = per_axis(given, rank)
+    return tuple(map(Formula.of, amounts))
+
+
 def _slide(
-    context: Context, x: Operand, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
+    context: Context,
+    x: Operand,
+    kernel: Amounts,
+    stride: Amounts,
+    padding: Amounts,
+    dilation: Amounts,
+    ceil: bool,
 ) -> list[Formula]:
     """The counts of a window's places along the last axes."""
     rank, counts = int(context.name[-2]), []
-    settings = (
-        map(Formula.of, per_axis(item, rank)) for item in (kernel, stride, padding, dilation)
-    )
+    settings = (_formulas(item, rank) for item in (kernel, stride, padding, dilation))
     for size, k, s, p, d in zip(x.sizes[-rank:], *settings, strict=True):
         room = size + p * 2 - d * (k - 1) - 1
         if ceil:  # a last window may overhang, but must start inside the input
@@ -32,17 +41,17 @@ def convolution(
     context: Context,
     x: Operand,
     weight: Operand,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: Any = 1,
+    bias: Operand | None = None,
+    stride: Amounts = 1,
+    padding: Amounts | str = 0,
+    dilation: Amounts = 1,
+    groups: Amount = 1,
 ) -> Sizes:
     filters, _, *kernel = weight.sizes
     sizes = [*x.sizes[-len(kernel) :]]
     if padding != "same":
-        amounts = 0 if padding == "valid" else padding
-        sizes = _slide(context, x, kernel, stride, amounts, dilation, False)
+        amounts = 0 if isinstance(padding, str) else padding  # "valid"
+        sizes = _slide(context, x, weight.sizes[2:], stride, amounts, dilation, False)
     return *x.sizes[: -len(kernel) - 1], filters, *sizes
 
 
@@ -51,12 +60,12 @@ def transposed_convolution(
     context: Context,
     x: Operand,
     weight: Operand,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: Any = 1,
-    dilation: Any = 1,
+    bias: Operand | None = None,
+    stride: Amounts = 1,
+    padding: Amounts = 0,
+    output_padding: Amounts = 0,
+    groups: Amount = 1,
+    dilation: Amounts = 1,
 ) -> Sizes:
     _, filters, *kernel = weight.sizes
     rank = len(kernel)
@@ -70,10 +79,10 @@ def transposed_convolution(
 def max_pool(
     context: Context,
     x: Operand,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    kernel_size: Amounts,
+    stride: Amounts | None = None,
+    padding: Amounts = 0,
+    dilation: Amounts = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> list[Sizes]:
@@ -85,22 +94,26 @@ def max_pool(
 def average_pool(
     context: Context,
     x: Operand,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    kernel_size: Amounts,
+    stride: Amounts | None = None,
+    padding: Amounts = 0,
     ceil_mode: bool = False,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> list[Sizes]:
     return max_pool(context, x, kernel_size, stride, padding, 1, ceil_mode)
 
 
 @rule("interpolate")
 def interpolate(
-    context: Context, x: Operand, size: Any = None, scale_factor: Any = None, **options: Any
+    context: Context,
+    x: Operand,
+    size: Amounts | None = None,
+    scale_factor: Any = None,
+    **options: object,
 ) -> Sizes | None:
     if size is not None:
-        return *x.sizes[:2], *map(Formula.of, per_axis(size, x.rank - 2))
+        return *x.sizes[:2], *_formulas(size, x.rank - 2)
     factors = per_axis(scale_factor, x.rank - 2)
     sizes = []
     for length, factor, result in zip(x.sizes[2:], factors, context.shapes[0][2:], strict=True):
