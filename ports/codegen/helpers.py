@@ -5,9 +5,9 @@ import functools
 import inspect
 import sys
 import textwrap
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
 
 from ports.errors import explained
 
@@ -49,7 +49,9 @@ def compat(package: str) -> dict[str, Definition]:
     return {name: definition for name, definition in found if not definition.is_import}
 
 
-def available(package: str, imports: dict[str, str], ports: list[Any]) -> dict[str, Definition]:
+def available(
+    package: str, imports: dict[str, str], ports: Sequence[Callable[..., object]]
+) -> dict[str, Definition]:
     """Everything that generated code may name, with the user's registered ports and their files."""
     found = dict(compat(package))
     for port in ports:

@@ -122,7 +122,7 @@ def _formatted(part: tree.Expression) -> ast.expr:
     return ast.FormattedValue(_expression(part), -1)
 
 
-def _statement(code: tree.Statement) -> Any:
+def _statement(code: tree.Statement) -> ast.stmt:
     node = _without_comment(code)
     if not code.comment:
         return node

@@ -29,7 +29,7 @@ from ports.frameworks.host import borrowed
 from ports.graph.training import Parts
 from ports.report.comparison import comparison_lines
 from ports.report.result import Report
-from ports.sources.given import Given
+from ports.sources.given import Given, InputShape
 
 
 def compare(
@@ -37,7 +37,7 @@ def compare(
     b: Any,
     *,
     example: Any = None,
-    input_shape: Any = None,
+    input_shape: InputShape = None,
     mapping: LayerMap = None,
     training: bool = False,
     logits: bool = False,

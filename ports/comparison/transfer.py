@@ -15,7 +15,7 @@ from ports.files import new_file
 from ports.framework import KERAS_AND_TORCH, Framework
 from ports.frameworks.host import borrowed
 from ports.report.result import Report
-from ports.sources.given import Given
+from ports.sources.given import Given, InputShape
 
 SUFFIXES = {
     Framework.TORCH: (".safetensors", ".pt", ".pth"),
@@ -29,7 +29,7 @@ def transfer_weights(
     *,
     out: str | os.PathLike[str] | None = None,
     example: Any = None,
-    input_shape: Any = None,
+    input_shape: InputShape = None,
     mapping: LayerMap = None,
     logits: bool = False,
     force: bool = False,

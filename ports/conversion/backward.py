@@ -45,6 +45,9 @@ class Outcome:
     gradient_error: float | None = None
 
 
+Gaps = dict[Any, Gap]  # with the keys of `Tensors`
+
+
 class Settled(Exception):
     """A difference or an obstacle was entered, which further trials would only meet again."""
 
@@ -205,9 +208,7 @@ class Checker:
         if idle := [layer for w, layer in self.layers.items() if w in found and not found[w].any()]:
             self._skip(f"the gradients of {idle[-1]}", "none reaches it with these weights")
 
-    def _is_only_saturation(
-        self, trial: Trial, wrong: dict[Any, Gap], expected: Pass, actual: Pass
-    ) -> bool:
+    def _is_only_saturation(self, trial: Trial, wrong: Gaps, expected: Pass, actual: Pass) -> bool:
         """Near 1 each framework's tanh is off by a last digit, which is all of its slope there."""
         theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
         if not wrong.keys().isdisjoint(gradients.plainly_different(ours, theirs)):
@@ -224,7 +225,7 @@ class Checker:
             gaps[key].ok and np.abs(theirs[key]).max() > gradients.UNDERFLOW for key in wrong
         )
 
-    def _forward_gaps(self, trial: Trial, expected: Pass, actual: Pass) -> dict[Any, Gap]:
+    def _forward_gaps(self, trial: Trial, expected: Pass, actual: Pass) -> Gaps:
         if len(expected.outputs) != len(actual.outputs):
             return {0: Gap(math.inf, 0.0)}
         ours = self._by_weight(actual.statistics, self.port.locations)
@@ -241,7 +242,7 @@ class Checker:
 
     def _gradient_gaps(
         self, trial: Trial, expected: Pass, actual: Pass, keeps_zeros: bool = True
-    ) -> dict[Any, Gap]:
+    ) -> Gaps:
         theirs, ours = self._source_gradients(expected), self._port_gradients(actual)
         allowances.padding_rows(self.graph, ours, theirs)
         allowances.tied_maxima(trial.arrays, ours, theirs)
@@ -254,7 +255,7 @@ class Checker:
         trial: Trial,
         results: Callable[[Pass], Tensors],
         keeps_zeros: bool = False,
-    ) -> dict[Any, Gap]:
+    ) -> Gaps:
         def rerun(nudge: gradients.Nudge) -> Tensors:
             return theirs | results(self._source_pass(trial, nudge))
 
@@ -295,7 +296,7 @@ class Checker:
             message = "In training it gives other values than the port does."
             self._note(Cause.TRAINING_BRANCH, layer or root, message, error)
 
-    def _note_gradients(self, trial: Trial, wrong: dict[Any, Gap], why: str = "") -> None:
+    def _note_gradients(self, trial: Trial, wrong: Gaps, why: str = "") -> None:
         if not wrong:
             return
         names = [f"{self.layers[w]}'s {w.name}" for w in reversed(self.layers) if w in wrong]

@@ -27,10 +27,10 @@ class Construction(Protocol):
     def watched(self, make: Callable[[], Any]) -> Any:
         """Makes a model, and records what the framework would forget of that."""
 
-    def without_values(self) -> AbstractContextManager[Any]:
+    def without_values(self) -> AbstractContextManager[object]:
         """Around a construction whose weights need only shapes."""
 
-    def building_quickly(self) -> AbstractContextManager[Any]:
+    def building_quickly(self) -> AbstractContextManager[object]:
         """Around the first call of a model that is only tried."""
 
     def recorded_arguments(self, model: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
 from ports.codegen.names import Namespace
 from ports.errors import PortsError
@@ -62,7 +63,7 @@ class Builder:
         self.graph.node.append(onnx.helper.make_node(op, inputs, [output], **attributes))
         return output
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: ArrayLike) -> str:
         return self.add("Constant", value=onnx.numpy_helper.from_array(np.array(value, np.int64)))
 
     def input_of(self, axis: Axis) -> str:

@@ -59,7 +59,7 @@ class Opened:
         )
 
 
-def keras_version(item: Any) -> int | None:
+def keras_version(item: object) -> int | None:
     """The major version of the Keras that a layer, or a layer class, belongs to."""
     classes = (item if isinstance(item, type) else type(item)).__mro__
     packages = {base.__module__.partition(".")[0] for base in classes if base.__name__ == "Layer"}

@@ -163,7 +163,7 @@ class State:
         for part in list(item.values() if isinstance(item, dict) else item):
             yield from self._inside(part, seen, depth + 1)
 
-    def _access(self, item: Any) -> Access | None:
+    def _access(self, item: object) -> Access | None:
         if isinstance(item, list | deque | set):
             return _items(item)
         if isinstance(item, np.ndarray) and item.flags.writeable and item.dtype.kind in "biuf":
@@ -210,7 +210,7 @@ def _is_stock(code: type) -> bool:
     return str(code.__module__).partition(".")[0] in LIBRARIES
 
 
-def _is_users_object(item: Any) -> bool:
+def _is_users_object(item: object) -> bool:
     """One that may keep a layer's state for it. A layer is not, since it is an owner itself."""
     if isinstance(item, SimpleNamespace | Namespace):
         return True

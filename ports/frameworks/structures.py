@@ -29,7 +29,7 @@ def mapped(function: Callable[..., Any], structure: Any, *alike: Any) -> Any:
     return function(structure, *alike)
 
 
-def output_keys(outputs: Any) -> list[str] | None:
+def output_keys(outputs: object) -> list[str] | None:
     """The keys, where a model gives a plain dict of tensors."""
     nested = dict | list | tuple
     if isinstance(outputs, dict) and not any(isinstance(y, nested) for y in outputs.values()):
@@ -46,7 +46,7 @@ class Naming:
 
     @classmethod
     def of(
-        cls, structure: Any, counts: Callable[[Any], bool] = lambda leaf: leaf is not None
+        cls, structure: object, counts: Callable[[Any], bool] = lambda leaf: leaf is not None
     ) -> "Naming":
         leaves = zip(_paths(structure), flatten(structure), strict=True)
         names = ["/".join(path) for path, leaf in leaves if counts(leaf)]
@@ -65,7 +65,7 @@ class Naming:
         return [by_name[name] if name in by_name else next(rest) for name in self.names]
 
 
-def _paths(structure: Any) -> list[list[str]]:
+def _paths(structure: object) -> list[list[str]]:
     """The keys, field names or places that lead to each leaf."""
     if not isinstance(structure, dict | list | tuple):
         return [[]]
@@ -75,7 +75,7 @@ def _paths(structure: Any) -> list[list[str]]:
     return [[str(key), *path] for key, item in structure.items() for path in _paths(item)]
 
 
-def _holds_a_dict(structure: Any) -> bool:
+def _holds_a_dict(structure: object) -> bool:
     if isinstance(structure, list | tuple):
         return any(map(_holds_a_dict, structure))
     return isinstance(structure, dict)

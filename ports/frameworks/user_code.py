@@ -65,7 +65,7 @@ def call(reference: str, maker: Any, arguments: dict[str, Any], flag: str) -> An
         return maker(**arguments)
 
 
-def _is_standard(item: Any) -> bool:
+def _is_standard(item: object) -> bool:
     """A Keras file can call whatever is among its custom objects, such as `subprocess.run`."""
     if not (inspect.isclass(item) or inspect.isroutine(item)):
         return False

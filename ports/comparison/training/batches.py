@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -51,7 +50,9 @@ class Batch:
         return Batch(inputs, targets, about)
 
 
-def from_user(given: Iterable[Any], input_keys: list[str], output_keys: list[str]) -> list[Batch]:
+def from_user(
+    given: Iterable[object], input_keys: list[str], output_keys: list[str]
+) -> list[Batch]:
     """Dicts are read by the keys of Keras's inputs and outputs."""
     batches = []
     for pair in itertools.islice(given, MAX_STEPS):
@@ -64,7 +65,7 @@ def from_user(given: Iterable[Any], input_keys: list[str], output_keys: list[str
     return batches
 
 
-def _arrays(structure: Any, keys: list[str]) -> list[np.ndarray]:
+def _arrays(structure: object, keys: list[str]) -> list[np.ndarray]:
     if isinstance(structure, dict) and set(structure) == set(keys):
         structure = [structure[key] for key in keys]
     arrays = map(np.asarray, flatten(structure))

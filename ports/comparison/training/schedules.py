@@ -132,7 +132,7 @@ def _stretch_starts(
     return sorted(chosen)
 
 
-def _horizon(schedule: Any, torch: torch_setup.Training, start: int) -> int:
+def _horizon(schedule: object, torch: torch_setup.Training, start: int) -> int:
     """How many steps to compare from `start`: twice as far as any number in either schedule."""
     limit = MAX_STEPS
     if torch.scheduler:
@@ -144,7 +144,7 @@ def _horizon(schedule: Any, torch: torch_setup.Training, start: int) -> int:
     return min(max(MIN_STEPS, wanted), limit)
 
 
-def _numbers_in(item: Any, depth: int = MAX_DEPTH) -> Iterator[float]:
+def _numbers_in(item: object, depth: int = MAX_DEPTH) -> Iterator[float]:
     """In a schedule's attributes, and in the constants and surroundings of its functions."""
     if isinstance(item, numbers.Real):
         yield float(item)

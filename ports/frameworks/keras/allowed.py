@@ -159,7 +159,7 @@ def _only_computes(item: Any) -> bool:
     return bool(modules.fullmatch(_module_in_keras(item)))
 
 
-def _is_path(vocabulary: Any) -> bool:
+def _is_path(vocabulary: object) -> bool:
     """Anything but a list of words is taken for one."""
     if isinstance(vocabulary, dict):  # an array or a tuple, as Keras spells those
         content = vocabulary.get("config", vocabulary)

@@ -67,7 +67,7 @@ def _copied(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def _is_layer(value: Any) -> bool:
+def _is_layer(value: object) -> bool:
     return not isinstance(value, type) and keras_version(value) is not None
 
 

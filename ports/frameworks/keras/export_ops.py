@@ -1,10 +1,11 @@
 """The TensorFlow ops that tf2onnx cannot write, or writes with another meaning."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import tf2onnx
 from onnx import TensorProto
+from tf2onnx.graph import Graph, Node
 from tf2onnx.onnx_opset import controlflow, tensor
 
 FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
@@ -13,10 +14,10 @@ FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 class Rewrite:
     """Adds the nodes that stand for one node of a tf2onnx graph."""
 
-    def __init__(self, graph: Any, node: Any) -> None:
+    def __init__(self, graph: Graph, node: Node) -> None:
         self.graph, self.node = graph, node
 
-    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+    def add(self, op: str, *inputs: str, **attributes: object) -> str:
         return self.graph.make_node(op, list(inputs), attributes).output[0]
 
     def constant(self, value: float | list[int], dtype: int) -> str:
@@ -27,7 +28,7 @@ class Rewrite:
         item = self.add("Gather", vector, self.constant(place, TensorProto.INT64))
         return self.add("Cast", item, to=TensorProto.INT64)
 
-    def finish(self, op: str, *inputs: str, **attributes: Any) -> None:
+    def finish(self, op: str, *inputs: str, **attributes: object) -> None:
         node = self.node
         outputs = {"outputs": node.output, "shapes": node.output_shapes}
         outputs["dtypes"] = node.output_dtypes
@@ -35,19 +36,19 @@ class Rewrite:
         self.graph.make_node(op, list(inputs), attributes, name=node.name, **outputs)
 
 
-def _erfc(graph: Any, node: Any, *_: Any) -> None:
+def _erfc(graph: Graph, node: Node, *_: object) -> None:
     """Exact GELU uses it, and ONNX has only `Erf`."""
     new = Rewrite(graph, node)
     new.finish("Sub", new.constant(1, TensorProto.FLOAT), new.add("Erf", *node.input))
 
 
-def _select(graph: Any, node: Any, *_: Any) -> None:
+def _select(graph: Graph, node: Node, *_: object) -> None:
     """tf2onnx multiplies by the mask, which lets NaN and infinity in from the side not chosen."""
     node.set_attr("handles_nan", int(graph.get_dtype(node.output[0]) in FLOATS))
     controlflow.Select.version_9(graph, node)
 
 
-def _one_hot(graph: Any, node: Any, *_: Any) -> None:
+def _one_hot(graph: Graph, node: Node, *_: object) -> None:
     """ONNX counts a negative id from the end. One past the end has no class in either."""
     new, whole = Rewrite(graph, node), TensorProto.INT64
     ids, depth = (new.add("Cast", x, to=whole) for x in node.input[:2])
@@ -62,7 +63,7 @@ def _one_hot(graph: Any, node: Any, *_: Any) -> None:
         new.finish("Where", new.add("Cast", hot, to=TensorProto.BOOL), *node.input[2:])
 
 
-def _floor_div(graph: Any, node: Any, *_: Any) -> None:
+def _floor_div(graph: Graph, node: Node, *_: object) -> None:
     """`Div` rounds integers towards zero."""
     new, (a, b) = Rewrite(graph, node), node.input
     if graph.get_dtype(a) in FLOATS:
@@ -71,7 +72,7 @@ def _floor_div(graph: Any, node: Any, *_: Any) -> None:
         new.finish("Div", new.add("Sub", a, new.add("Mod", a, b)), b)
 
 
-def _floor_mod(graph: Any, node: Any, *_: Any) -> None:
+def _floor_mod(graph: Graph, node: Node, *_: object) -> None:
     """The result has the divisor's sign, which `Mod` gives only to integers."""
     new, (a, b) = Rewrite(graph, node), node.input
     if graph.get_dtype(a) not in FLOATS:
@@ -82,7 +83,7 @@ def _floor_mod(graph: Any, node: Any, *_: Any) -> None:
     new.finish("Where", other_sign, new.add("Add", rest, b), rest)
 
 
-def _resize_nearest(graph: Any, node: Any, *_: Any) -> None:
+def _resize_nearest(graph: Graph, node: Node, *_: object) -> None:
     """`Resize` rounds the pixels' places otherwise, and so picks a neighbour at some sizes."""
     new, (x, size) = Rewrite(graph, node), node.input
     shape = new.add("Shape", x)
@@ -111,7 +112,7 @@ def _nearest_places(new: Rewrite, length: str, wanted: str) -> str:
     return new.add("Cast", places, to=whole)
 
 
-HANDLERS: dict[str, Any] = {
+HANDLERS: dict[str, tuple[Callable[..., None], list[str]]] = {
     "Erfc": (_erfc, []),
     "FloorDiv": (_floor_div, []),
     "FloorMod": (_floor_mod, []),

@@ -132,5 +132,5 @@ def _note_locals(frame: FrameType, call: FunctionCall) -> None:
             call.local_names.setdefault(id(item), (item, name))
 
 
-def _is_tensor(item: Any) -> bool:
+def _is_tensor(item: object) -> bool:
     return type(item).__name__ == "KerasTensor"

@@ -27,7 +27,7 @@ def operations(model: Any) -> list[Any]:
     return list({id(item): item for item in (*layers, *nodes)}.values())
 
 
-def is_layer(item: Any) -> bool:
+def is_layer(item: object) -> bool:
     return hasattr(item, "weights")
 
 

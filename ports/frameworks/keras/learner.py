@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -26,7 +26,7 @@ class Learner:
         self,
         model: Any,
         variables: dict[Any, Any],
-        pack: Callable[[list[Any], list[Any]], tuple[Any, Any]],
+        pack: Callable[[list[np.ndarray], list[np.ndarray]], tuple[Any, Any]],
         class_weight: dict[int, float] | None = None,
     ) -> None:
         """`pack` nests flat inputs and targets as the model takes them."""
@@ -136,7 +136,7 @@ class Learner:
         return math.nan if loss is None else float(np.mean(loss))
 
     def _record(self, optimizer: Any, pairs: Pairs) -> None:
-        def keep(key: Any, dense: np.ndarray, ids: np.ndarray | None = None) -> None:
+        def keep(key: Hashable, dense: np.ndarray, ids: np.ndarray | None = None) -> None:
             self.received[key] = self.received.get(key, 0) + dense
             if ids is not None:
                 self.rows[key] = ids.copy()

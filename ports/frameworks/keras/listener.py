@@ -30,7 +30,7 @@ def listening(
     return patches
 
 
-def _gate(rounding: Any, gate: Callable[[Any], Any], x: Any) -> Any:
+def _gate(rounding: Any, gate: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
     result = gate(x)
     with our_code():
         return _changed(result, rounding.after)
@@ -78,13 +78,13 @@ def _call(layer: Any, call: Callable[..., Any], args: Any, kwargs: dict[str, Any
         return tf.function(lambda: call(*args, **kwargs), jit_compile=True)()
 
 
-def _replaced(results: Any, arrays: list[Any]) -> Any:
+def _replaced(results: Any, arrays: list[np.ndarray | None]) -> Any:
     """The results with these values, in the order of `flatten`. None leaves one as it is."""
     by_id = {id(result): array for result, array in zip(flatten(results), arrays, strict=True)}
     return tf.nest.map_structure(lambda item: _with_values(item, by_id.get(id(item))), results)
 
 
-def _with_values(tensor: Any, array: np.ndarray | None) -> Any:
+def _with_values(tensor: object, array: np.ndarray | None) -> object:
     if array is None or not isinstance(tensor, tf.__internal__.EagerTensor):
         return tensor
     new = tf.constant(array, tensor.dtype)
@@ -95,7 +95,7 @@ def _with_values(tensor: Any, array: np.ndarray | None) -> Any:
 
 
 def _changed(structure: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
-    def changed(item: Any) -> Any:
+    def changed(item: object) -> object:
         is_float32 = isinstance(item, tf.__internal__.EagerTensor) and item.dtype == tf.float32
         return _with_values(item, change(np.asarray(item))) if is_float32 else item
 

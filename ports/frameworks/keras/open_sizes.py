@@ -9,7 +9,7 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partialmethod
@@ -106,7 +106,7 @@ class SizeTensor(SymbolicTensor):
 class OpsShape(tf.TensorShape):
     """For `keras.ops.shape`, which would put plain tensors in place of None."""
 
-    def __init__(self, tensor: tf.Tensor, sizes: Any) -> None:
+    def __init__(self, tensor: tf.Tensor, sizes: Sequence[int | None]) -> None:
         super().__init__(sizes)
         self.tensor = tensor
 
@@ -119,7 +119,9 @@ class OpsShape(tf.TensorShape):
 
 
 class WatchedShape(tf.TensorShape):
-    def __init__(self, watcher: Watcher, tensor: tf.Tensor, axes: range, sizes: Any) -> None:
+    def __init__(
+        self, watcher: Watcher, tensor: tf.Tensor, axes: range, sizes: Sequence[int | None]
+    ) -> None:
         super().__init__(sizes)
         self.watcher, self.tensor, self.axes = watcher, tensor, axes
 
@@ -139,12 +141,12 @@ class WatchedShape(tf.TensorShape):
     def __iter__(self) -> Iterator[Any]:
         return iter(self.as_list())
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         if _user_frame() and isinstance(other, tf.TensorShape | list | tuple):
             return self.as_list() == list(other)
         return super().__eq__(other)
 
-    def __ne__(self, other: Any) -> bool:
+    def __ne__(self, other: object) -> bool:
         return not self == other
 
     __hash__ = tf.TensorShape.__hash__
@@ -232,7 +234,7 @@ class OpenSize:
     __str__ = __repr__
 
 
-def _is_size(item: Any) -> bool:
+def _is_size(item: object) -> bool:
     return type(item) is OpenSize or issubclass(type(item), numbers.Integral)
 
 
@@ -240,7 +242,9 @@ def _plain(item: Any) -> Any:
     return item.as_tensor() if type(item) is OpenSize else item
 
 
-def _converted(size: OpenSize, dtype: Any = None, name: Any = None, as_ref: bool = False) -> Any:
+def _converted(
+    size: OpenSize, dtype: tf.DType | None = None, name: str | None = None, as_ref: bool = False
+) -> tf.Tensor:
     return tf.cast(size.as_tensor(), dtype or tf.int32)
 
 

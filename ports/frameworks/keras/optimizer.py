@@ -47,7 +47,7 @@ def copy_of(source: Source, compiled: Compiled) -> Any:
     return copied
 
 
-def _is_setting(name: str, value: Any) -> bool:
+def _is_setting(name: str, value: object) -> bool:
     """Whether a copy needs this attribute, which the config may lack."""
     if name.startswith("_exclude_from_weight") or name == "gradient_transformers":
         return True
@@ -114,7 +114,7 @@ def moved_on(source: Source, optimizer: Any, steps: int) -> AbstractContextManag
     return _with_rate(optimizer, Ahead()) if steps and is_schedule(schedule) else nullcontext()
 
 
-def is_schedule(rate: Any) -> bool:
+def is_schedule(rate: object) -> bool:
     """Whether it is a function of the step. Any other callable takes no argument."""
     return hasattr(rate, "get_config")
 

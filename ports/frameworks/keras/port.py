@@ -17,6 +17,7 @@ from ports.frameworks.keras.construction import building_quickly
 from ports.frameworks.keras.listener import listening
 from ports.frameworks.keras.write import STAGED_WEIGHTS
 from ports.frameworks.loaded import Expected, LoadedPort, Recorder, Result, execute
+from ports.frameworks.source import CallKey
 from ports.frameworks.structures import flatten
 
 
@@ -53,7 +54,7 @@ def run(port: LoadedPort, arrays: list[np.ndarray], expected: list[Expected]) ->
     """With what it computes on the way. It goes on from those `expected` that it comes close to."""
     recorder = Recorder(expected)
 
-    def on_layer(key: Any, results: list[Any]) -> list[np.ndarray | None]:
+    def on_layer(key: CallKey, results: list[Any]) -> list[np.ndarray | None]:
         return [None if item is None else recorder.record(np.asarray(item)) for item in results]
 
     with layers.patched(listening(port.model, on_layer, None)), _inner_results(port, recorder):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 
 from ports.errors import users_code
 from ports.frameworks.keras import layers
@@ -16,7 +17,7 @@ def learner_of(port: LoadedPort) -> Learner:
     with users_code():
         execute(port.folder / "training.py").compile_model(model, run_eagerly=True)
 
-    def pack(inputs: list[Any], targets: list[Any]) -> tuple[Any, Any]:
+    def pack(inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[Any, Any]:
         x, remaining = [*map(keras.ops.array, inputs)], map(keras.ops.array, targets)
         return x if len(x) > 1 else x[0], mapped(lambda _: next(remaining), model.output)
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -41,7 +41,9 @@ class Rehearsal(rehearsal.Rehearsal):
     def call(self, arrays: Arrays, training: bool, journal: Journal | None = None) -> Arrays:
         return [*map(np.asarray, self._forward([*map(tf.constant, arrays)], training, journal))]
 
-    def _forward(self, inputs: list[Any], training: bool, journal: Journal | None) -> list[Any]:
+    def _forward(
+        self, inputs: list[tf.Tensor], training: bool, journal: Journal | None
+    ) -> list[tf.Tensor]:
         with ExitStack() as stack:
             stack.enter_context(steady(self.model, keeping=True))
             # For the kernels that it finds where TensorFlow's own lack a case.
@@ -79,7 +81,7 @@ class Rehearsal(rehearsal.Rehearsal):
             found.lacks_kernel = isinstance(error.__cause__, NO_KERNEL)
             raise
 
-    def _taped(self, inputs: list[Any], cotangents: Cotangents, found: Pass) -> None:
+    def _taped(self, inputs: list[tf.Tensor], cotangents: Cotangents, found: Pass) -> None:
         floats = {place: x for place, x in enumerate(inputs) if x.dtype.is_floating}
         with tf.GradientTape() as tape:
             tape.watch(floats)
@@ -116,7 +118,9 @@ class Rehearsal(rehearsal.Rehearsal):
                         journal.steps.append(Step.of(layer.name, key, result.numpy()))
             return results
 
-        def on_op(kind: str | bytes, inputs: Any, *args: Any, **kwargs: Any) -> None:
+        def on_op(
+            kind: str | bytes, inputs: Sequence[tf.Tensor], *args: object, **kwargs: object
+        ) -> None:
             with our_code():
                 if tf.compat.as_str(kind).startswith(ASSIGNING):
                     journal.written.update(id(weights[id(x)]) for x in inputs if id(x) in weights)
@@ -177,7 +181,7 @@ def _owner(layer: Any) -> Owner:
     return Owner(layer.name, [*namespaces, vars(layer)], _internals(base) | tracking, type(layer))
 
 
-def _dense(gradient: Any, like: Any) -> np.ndarray:
+def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, like: Any) -> np.ndarray:
     if gradient is None:
         return np.zeros(like.shape, np.float32)
     return np.asarray(tf.convert_to_tensor(gradient))

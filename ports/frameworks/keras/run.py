@@ -136,7 +136,7 @@ class Source:
         held = (v for x in every for v in (*layers.own_weights(x), *layers.rnn_states(x)))
         return [variable for variable in held if not variable.trainable]
 
-    def assign(self, weights: list[Weight], for_good: bool = False) -> Callable[[], Any]:
+    def assign(self, weights: list[Weight], for_good: bool = False) -> Callable[[], object]:
         """Put these into the live model, and give a function that puts back what was there."""
         variables = [self.variable_of(weight) for weight in weights]
         before = [(variable, np.array(variable.numpy())) for variable in variables]

@@ -114,7 +114,7 @@ def _parse(text: str | bytes) -> Any:
     return json.loads(text)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 

@@ -51,7 +51,7 @@ def _may_hold_state(kind: type) -> bool:
     return issubclass(kind, tf.__internal__.tracking.Trackable) or any(of_keras)
 
 
-def is_optimizer(item: Any) -> bool:
+def is_optimizer(item: object) -> bool:
     return hasattr(type(item), "apply_gradients")
 
 

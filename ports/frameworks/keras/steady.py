@@ -28,7 +28,7 @@ def steady(model: Any, draws: Draws | None = None, keeping: bool = False) -> Ite
     in_attention = {id(vars(layer).get("_dropout_layer")) for layer in operations}
     graphs: set[tf.Graph] = set()  # those that the model's layers are being traced into
 
-    def dropout(x: Any, rate: Any, **options: Any) -> Any:
+    def dropout(x: tf.Tensor, rate: float | tf.Tensor, **options: object) -> tf.Tensor:
         """Stands in for the function that every dropout of TensorFlow and Keras ends in."""
         # Another graph may be a `tf.function` of the caller's, which would keep the stand-in.
         is_ours = tf.executing_eagerly() or tf.compat.v1.get_default_graph() in graphs
@@ -79,7 +79,7 @@ def _uncompiled(layer: Any) -> list[layers.Patch]:
     ]
 
 
-def _dropped(layer: Any, x: Any, made: Draws) -> Any:
+def _dropped(layer: Any, x: tf.Tensor, made: Draws) -> tf.Tensor:
     """As the layer does, by draws that the other framework can use too."""
     given = getattr(layer, "_get_noise_shape", lambda x: layer.noise_shape)(x)
     sizes = zip([None] * x.ndim if given is None else given, x.shape, strict=True)

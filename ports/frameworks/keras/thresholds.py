@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.util import compat
 
@@ -32,7 +33,13 @@ def watching(found: Thresholds) -> Iterator[None]:
 
 
 def _on_op(
-    found: Thresholds, kind: str, inputs: Any, attributes: Any, outputs: Any, *_: Any, **more: Any
+    found: Thresholds,
+    kind: str,
+    inputs: Sequence[tf.Tensor],
+    attributes: Any,
+    outputs: Sequence[tf.Tensor],
+    *_: object,
+    **more: object,
 ) -> None:
     if more.get("graph") is not None:
         return
@@ -64,6 +71,6 @@ def _on_op(
                 found.add_slice(start, stop, before, after)
 
 
-def _numbers(inputs: Any) -> list[float]:
+def _numbers(inputs: Sequence[tf.Tensor]) -> list[float]:
     single = (np.asarray(item) for item in inputs if not len(np.shape(item)))
     return [array.item() for array in single if array.dtype.kind in "iuf"]

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ports.errors import PortsError
 from ports.frameworks.opened import CustomObjects, Opened
@@ -15,6 +15,7 @@ from ports.graph.training import Parts, Setup
 
 if TYPE_CHECKING:
     import numpy as np
+    from torch import nn
 
     from ports.frameworks.construction import Construction
     from ports.frameworks.constructor import Constructor, FindConstructor
@@ -39,7 +40,7 @@ class TorchAdapter:
 
         return Opened(load.load_module(path, trust))
 
-    def made_weights(self, model: Any) -> list[np.ndarray]:
+    def made_weights(self, model: nn.Module) -> list[np.ndarray]:
         from ports.frameworks.torch import load
 
         return load.made_parameters(model)
@@ -69,7 +70,7 @@ class TorchAdapter:
         return read.read(source, attempts)
 
     def add_initializers(
-        self, graph: Graph, model: Any, constructor: Constructor | None, find: FindConstructor
+        self, graph: Graph, model: nn.Module, constructor: Constructor | None, find: FindConstructor
     ) -> list[str]:
         from ports.frameworks.torch import read_initializers
 

@@ -26,7 +26,7 @@ def is_stock(model: nn.Module) -> bool:
     return type(model).__init__.__module__.startswith("torch.nn.")
 
 
-def make_like(model: nn.Module, /, **arguments: Any) -> nn.Module:
+def make_like(model: nn.Module, /, **arguments: object) -> nn.Module:
     return type(model)(**arguments)
 
 
@@ -55,7 +55,7 @@ def _recording_settings() -> Iterator[None]:
     """Every constructor calls `Module.__init__`, which then finds the arguments on the stack."""
     original = nn.Module.__init__
 
-    def record(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def record(module: nn.Module, *args: object, **kwargs: object) -> None:
         original(module, *args, **kwargs)
         given = _constructor_locals(module, sys._getframe(1))
         vars(module)[SETTINGS] = settings_among(type(module), given)
@@ -107,11 +107,11 @@ def outline(model: nn.Module) -> Outline:
     return found
 
 
-def knows_its_functions(model: Any) -> bool:
+def knows_its_functions(model: nn.Module) -> bool:
     return False
 
 
-def add_function_scopes(graph: Graph, model: Any) -> None:
+def add_function_scopes(graph: Graph, model: nn.Module) -> None:
     """Only modules join a PyTorch model's layers, and they are scopes already."""
 
 

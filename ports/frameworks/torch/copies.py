@@ -12,7 +12,9 @@ from ports.errors import PortsError, explained
 class Detaching(torch.overrides.TorchFunctionMode):
     """A computed tensor, such as `weight_norm` leaves or a module keeps, refuses to be copied."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         with torch._C.DisableTorchFunction():  # copying is nothing for a listener around it to hear
             if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
                 return args[0].detach().clone()
@@ -43,7 +45,7 @@ def without_values(model: nn.Module) -> nn.Module:
     return _copy(model, shapes)
 
 
-def _copy(model: nn.Module, parameters: dict[int, Any]) -> nn.Module:
+def _copy(model: nn.Module, parameters: dict[int, nn.Parameter]) -> nn.Module:
     with Detaching():
         return copy.deepcopy(model, parameters)
 

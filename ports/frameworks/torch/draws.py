@@ -6,10 +6,11 @@ that anything else has written to has no record.
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
@@ -80,7 +81,9 @@ class DrawListener(torch.overrides.TorchFunctionMode):
             return Draw("constant", tensor.flatten()[0].item())
         return None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         first = args[0] if args else kwargs.get("tensor")
         # Filling a tensor that has no values would only import PyTorch's compiler, in a second.
@@ -113,14 +116,14 @@ class DrawListener(torch.overrides.TorchFunctionMode):
             return None
         return draw
 
-    def _write(self, tensor: Any, draw: Draw | None) -> None:
+    def _write(self, tensor: object, draw: Draw | None) -> None:
         if not _is_plain(tensor):
             return
         if not _is_whole(tensor):
             draw = _patched(self._draws.get(tensor.untyped_storage()), tensor, draw)
         self._draws[tensor.untyped_storage()] = draw
 
-    def _follow(self, name: str, args: Any, kwargs: dict[str, Any]) -> Draw | None:
+    def _follow(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Draw | None:
         """What a function of PyTorch's makes of its arguments."""
 
         def given(place: int, key: str, default: Any = None) -> Any:
@@ -161,11 +164,11 @@ class DrawListener(torch.overrides.TorchFunctionMode):
         return None
 
 
-def _as_tuple(index: Any) -> tuple[Any, ...]:
+def _as_tuple(index: object) -> tuple[object, ...]:
     return index if isinstance(index, tuple) else (index,)
 
 
-def _is_plain(item: Any) -> bool:
+def _is_plain(item: Any) -> TypeGuard[torch.Tensor]:
     if type(item) not in (torch.Tensor, nn.Parameter):
         return False
     return item.layout == torch.strided and item.is_floating_point() and torch._C._has_storage(item)
@@ -175,7 +178,7 @@ def _is_whole(tensor: torch.Tensor) -> bool:
     return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
 
 
-def _shares_storage(tensor: torch.Tensor, other: Any) -> bool:
+def _shares_storage(tensor: torch.Tensor, other: object) -> bool:
     return _is_plain(other) and tensor.untyped_storage() is other.untyped_storage()
 
 
@@ -190,7 +193,7 @@ def _patched(whole: Draw | None, part: torch.Tensor, draw: Draw | None) -> Draw 
     return whole if draw == whole else replace(whole, patch=(*places, draw.mean))
 
 
-def _uniform(low: Any, high: Any) -> Draw:
+def _uniform(low: float, high: float) -> Draw:
     return Draw("uniform", float(low + high) / 2, float(high - low) / 2)
 
 
@@ -236,7 +239,7 @@ def _arithmetic(operation: str, x: Draw, y: Draw) -> Draw | None:
     return None
 
 
-def _init_call(frame: Any) -> tuple[str, dict[str, Any], bool] | None:
+def _init_call(frame: FrameType | None) -> tuple[str, dict[str, Any], bool] | None:
     """The function of `nn.init` that is running, its arguments, and whether PyTorch called it.
 
     Most of them are not announced to a listener, so they are found on the stack.
@@ -249,7 +252,7 @@ def _init_call(frame: Any) -> tuple[str, dict[str, Any], bool] | None:
         frame = frame.f_back
     if outermost is None:
         return None
-    is_stock = bool(frame) and frame.f_globals.get("__name__", "").startswith("torch.nn.")
+    is_stock = frame is not None and frame.f_globals.get("__name__", "").startswith("torch.nn.")
     return outermost.f_code.co_name, dict(outermost.f_locals), is_stock
 
 

@@ -1,6 +1,6 @@
 """What a trace holds: the calls that a module made, and the tensors that passed between them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,11 +37,11 @@ class Ref:
 @dataclass(eq=False)
 class Event:
     name: str
-    function: Any
+    function: Callable[..., Any]
     args: Any  # with a Ref for each tensor
     kwargs: dict[str, Any]
     origin: Origin
-    key: tuple[Any, ...]  # the same in another trace, whatever that does elsewhere
+    key: tuple[Hashable, ...]  # the same in another trace, whatever that does elsewhere
     ordinal: tuple[str, int] | None  # as `Source.run` counts the outermost calls
     results: list[Ref] = field(default_factory=list)
     inner: list["Event"] = field(default_factory=list)  # what a function written in Python called
@@ -74,7 +74,7 @@ class Trace:
         return [ref.shape for ref in self.inputs]
 
     @property
-    def ending(self) -> Any:
+    def ending(self) -> object:
         return len(self.events), mapped(_identity, self.results)
 
     @property
@@ -98,7 +98,7 @@ def unread_state(trace: Trace) -> list[str]:
     ]
 
 
-def _is_updated(before: Ref, after: Any) -> bool:
+def _is_updated(before: Ref, after: object) -> bool:
     if after is before or not isinstance(after, Ref) or after.shape != before.shape:
         return False
     if before.array is None or after.array is None:
@@ -112,12 +112,12 @@ def walk(events: list[Event]) -> Iterator[Event]:
         yield from walk(event.inner)
 
 
-def fingerprint(event: Event) -> Any:
+def fingerprint(event: Event) -> object:
     """Equal for the same step, in two runs on the same inputs."""
     return event.name, mapped(_identity, (event.args, event.kwargs))
 
 
-def _identity(item: Any) -> Any:
+def _identity(item: object) -> object:
     if isinstance(item, Ref):
         return item.number, None if item.name else _identity(item.array)
     if isinstance(item, np.ndarray):
@@ -130,7 +130,7 @@ def sizes_of_results(event: Event, context: Context, probes: Probes) -> list[Siz
     if not event.takes_lengths and all(n.constant is not None for r in event.refs for n in r.sizes):
         return [ref.sizes for ref in event.results]
 
-    def operand(item: Any) -> Any:
+    def operand(item: object) -> object:
         if isinstance(item, Ref):
             return Operand(item.sizes, item.dtype)
         return item.formula if isinstance(item, Length) else item

@@ -42,7 +42,9 @@ def _constants_taken() -> Iterator[list[str]]:
     """The lines of the model at which the tracer took a tensor or a size for a constant."""
     taken: list[str] = []
 
-    def note(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+    def note(
+        message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object
+    ) -> None:
         if filename == export_ops.__file__:  # `ExactOps` only passed the call on
             stack = traceback.extract_stack()[::-1]
             outer = stack[[frame.filename for frame in stack].index(filename) :]

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from ports.frameworks.torch.export_resize import interpolate
 
 
-def _remainder(a: Any, b: Any) -> torch.Tensor:
+def _remainder(a: torch.Tensor | float, b: torch.Tensor | float) -> torch.Tensor:
     """The exporters take `a - floor(a / b) * b` of floats, which is off by `b` near a multiple."""
     dtype = torch.result_type(a, b)
     if not dtype.is_floating_point:
@@ -20,7 +20,7 @@ def _remainder(a: Any, b: Any) -> torch.Tensor:
     return torch.where(rest * b.sign() < 0, rest + b, rest)
 
 
-def _floor_divide(a: Any, b: Any) -> torch.Tensor:
+def _floor_divide(a: torch.Tensor | float, b: torch.Tensor | float) -> torch.Tensor:
     """The tracing exporter rounds towards zero."""
     dtype = torch.result_type(a, b)
     multiple = a - _remainder(a, b)
@@ -36,13 +36,15 @@ def floor_divide_sizes(a: Any, b: Any) -> Any:
     return op.Div(op.Sub(a, op.Mod(a, b)), b)
 
 
-def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> torch.Tensor:
+def _divide(
+    a: torch.Tensor | float, b: torch.Tensor | float, *, rounding_mode: str | None = None
+) -> torch.Tensor:
     if rounding_mode == "floor":
         return _floor_divide(a, b)
     return torch.div(a, b, rounding_mode=rounding_mode) if rounding_mode else torch.div(a, b)
 
 
-def _tensor(number: Any, dtype: torch.dtype) -> torch.Tensor:
+def _tensor(number: torch.Tensor | float, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(number, torch.Tensor):
         return number if number.dtype == dtype else number.to(dtype)
     return torch.scalar_tensor(number, dtype=dtype)
@@ -74,7 +76,7 @@ REPLACEMENTS = {
 
 class ExactOps(TorchFunctionMode):
     def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+        self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         options = dict(kwargs or {})
         if func not in REPLACEMENTS or "out" in options:

@@ -38,13 +38,13 @@ class Keeper(torch.overrides.TorchFunctionMode):
         self.frozen_by: list[str | None] = [None]
         self.hooked: str | None = None  # the layer just left, if PyTorch now sets up its hooks
 
-    def enter(self, name: str, module: nn.Module, args: Any) -> None:
+    def enter(self, name: str, module: nn.Module, args: tuple[object, ...]) -> None:
         with our_code():
             self.journal.enter(name)
             self.frozen_by.append(None if torch.is_grad_enabled() else self.frozen_by[-1] or name)
             self.hooked = None
 
-    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+    def leave(self, module: nn.Module, args: tuple[object, ...], output: object) -> None:
         with our_code():
             self.hooked = None
             if module._backward_hooks or module._backward_pre_hooks:
@@ -53,7 +53,9 @@ class Keeper(torch.overrides.TorchFunctionMode):
             self.journal.leave()
             self.frozen_by.pop()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         with our_code():
             given = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_inference()]
             # `weight.data` is another tensor, with a version of its own, on the same storage.

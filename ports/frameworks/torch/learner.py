@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +17,10 @@ Arrays = dict[str, np.ndarray]
 @dataclass
 class Learner:
     model: nn.Module
-    backward: Callable[[list[Any], list[Any]], Any]  # of inputs and targets; gives the loss
-    step: Callable[[], Any]  # the whole update, from the parameters' gradients
+    backward: Callable[
+        [list[torch.Tensor], list[torch.Tensor]], torch.Tensor
+    ]  # of inputs and targets; gives the loss
+    step: Callable[[], object]  # the whole update, from the parameters' gradients
     unreached: set[str] = field(default_factory=set)  # by the last batch
 
     def gradients(
@@ -63,7 +64,9 @@ class Learner:
         return {name: item for name, item in state.items() if isinstance(item, torch.Tensor)}
 
 
-def differentiated(model: nn.Module, backward: Callable[..., Any], *arguments: Any) -> Gradients:
+def differentiated(
+    model: nn.Module, backward: Callable[..., torch.Tensor], *arguments: object
+) -> Gradients:
     """The loss that `backward` gives, and the gradients that it leaves."""
     model.zero_grad()
     with users_code():

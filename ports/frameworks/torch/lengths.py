@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import partialmethod
-from typing import Any
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -48,21 +48,21 @@ class Symbol:
     guards: Guards
 
     @property
-    def sample(self) -> Any:
+    def sample(self) -> float:
         """Its value in this run, for our own use."""
         raise NotImplementedError
 
-    def fixed(self) -> Any:
+    def fixed(self) -> float:
         """Its value in this run, for the model's use."""
         raise NotImplementedError
 
     @property
-    def node(self) -> Any:
+    def node(self) -> NoReturn:
         """PyTorch asks for this in the few functions that we cannot listen to."""
         self.fixed()
         raise TypeError("this function takes no open size")
 
-    def plainly(self, name: str, swap: bool, other: Any) -> Any:
+    def plainly(self, name: str, swap: bool, other: object) -> Any:
         if not isinstance(other, numbers.Real):
             return NotImplemented
         a, b = self.fixed(), other.fixed() if isinstance(other, Symbol) else other
@@ -79,7 +79,7 @@ class Symbol:
     # As for PyTorch's own symbols. Libraries such as einops then do without their caches.
     __hash__ = None  # type: ignore[assignment]
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __repr__(self) -> str:
@@ -96,7 +96,7 @@ for _name in RELATIONS:
     setattr(Symbol, f"__{_name}__", partialmethod(Symbol.plainly, _name, False))
 
 
-class Length(Symbol, torch.SymInt):  # type: ignore[override, misc]
+class Length(Symbol, torch.SymInt):  # type: ignore[misc]
     """An open size. `recipe` is a tensor and its axis, or a sign and its two operands."""
 
     __class__ = int  # type: ignore[assignment]  # for `isinstance(n, int)`
@@ -126,24 +126,24 @@ class Length(Symbol, torch.SymInt):  # type: ignore[override, misc]
             return formula.constant
         return Length(self.guards, formula, SIGNS[name], a, b)
 
-    def compare(self, name: str, other: Any) -> Any:
+    def compare(self, name: str, other: Any) -> bool:
         if type(other) is float and math.isfinite(other) and name not in ("eq", "ne"):
             other = math.ceil(other) if name in ("lt", "ge") else math.floor(other)
         if not self._follows(other):
             return self.plainly(name, False, other)
         return self.guards.decide(Condition.that(self.formula, RELATIONS[name], formula_of(other)))
 
-    def _follows(self, other: Any) -> bool:
+    def _follows(self, other: object) -> bool:
         return other.guards is self.guards if type(other) is Length else _is_whole(other)
 
-    def __truediv__(self, other: Any) -> Any:
+    def __truediv__(self, other: object) -> Any:
         if type(other) is Length and self._follows(other):
             return Quotient(self, other, self.guards)
         if ratio := _ratio(other):
             return Quotient(self * ratio.denominator, ratio.numerator, self.guards)
         return self.plainly("truediv", False, other)
 
-    def __pow__(self, other: Any) -> Any:
+    def __pow__(self, other: object) -> Any:
         if type(other) is int and other > 0:
             return math.prod([self] * other)
         return self.plainly("pow", False, other)
@@ -160,7 +160,7 @@ class Length(Symbol, torch.SymInt):  # type: ignore[override, misc]
     def __abs__(self) -> Any:
         return self if self >= 0 else -self
 
-    def __pos__(self) -> Any:
+    def __pos__(self) -> Self:
         return self
 
     __ceil__ = __floor__ = __trunc__ = __round__ = __pos__  # type: ignore[assignment]
@@ -173,7 +173,7 @@ for _name in RELATIONS:
     setattr(Length, f"__{_name}__", partialmethod(Length.compare, _name))
 
 
-class Quotient(Symbol, torch.SymFloat):  # type: ignore[override, misc]
+class Quotient(Symbol, torch.SymFloat):  # type: ignore[misc]
     """`n / 4`, which is a size again once it is rounded."""
 
     __class__ = float  # type: ignore[assignment]
@@ -204,7 +204,7 @@ class Quotient(Symbol, torch.SymFloat):  # type: ignore[override, misc]
         return round(self.fixed(), digits)
 
 
-def _is_whole(item: Any) -> bool:
+def _is_whole(item: object) -> bool:
     return isinstance(item, numbers.Integral) and not isinstance(item, Symbol)
 
 
@@ -238,13 +238,13 @@ def _shadow_type(builtin: type, convert: Callable[[Any], Any]) -> type:
                 return convert(args[0])
             return builtin(*args, **kwargs)
 
-        def __instancecheck__(cls, item: Any) -> bool:
+        def __instancecheck__(cls, item: object) -> bool:
             return isinstance(item, builtin)
 
         def __subclasscheck__(cls, other: type) -> bool:
             return issubclass(other, builtin)
 
-        def __eq__(cls, other: Any) -> bool:
+        def __eq__(cls, other: object) -> bool:
             return other is builtin or other is cls
 
         def __hash__(cls) -> int:

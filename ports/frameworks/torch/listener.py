@@ -24,7 +24,9 @@ class Listener(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.on_layer, self.rounding, self.counts = on_layer, rounding, Counter[str]()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name, kwargs = call_name(func), kwargs or {}
         self.counts[name] += 1
         if self.rounding and rounds(name):
@@ -44,7 +46,7 @@ class Listener(torch.overrides.TorchFunctionMode):
         return returned
 
 
-def _is_float32(item: Any) -> bool:
+def _is_float32(item: object) -> bool:
     return isinstance(item, torch.Tensor) and item.dtype == torch.float32 and not item.is_sparse
 
 

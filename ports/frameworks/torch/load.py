@@ -72,7 +72,7 @@ def made_parameters(model: nn.Module) -> list[np.ndarray]:
     return [parameter.detach().float().numpy(force=True) for parameter in made]
 
 
-def _state_in(content: Any, path: Path) -> dict[str, torch.Tensor]:
+def _state_in(content: object, path: Path) -> dict[str, torch.Tensor]:
     if isinstance(content, nn.Module):
         return content.state_dict()
     if isinstance(content, dict) and content:

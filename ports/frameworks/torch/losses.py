@@ -63,7 +63,7 @@ class StockCall(NamedTuple):
     result: torch.Tensor
 
 
-def shaped_as(outputs: Any, items: list[Any]) -> Any:
+def shaped_as(outputs: object, items: list[torch.Tensor]) -> Any:
     """Targets, in the structure that the outputs have."""
     remaining = iter(items)
     return mapped(lambda output: None if output is None else next(remaining), outputs)
@@ -72,7 +72,7 @@ def shaped_as(outputs: Any, items: list[Any]) -> Any:
 class Watcher(torch.overrides.TorchFunctionMode):
     """One call of a loss, on outputs that lead back to no model."""
 
-    def __init__(self, loss: Loss, outputs: Any, targets: list[np.ndarray]) -> None:
+    def __init__(self, loss: Loss, outputs: object, targets: list[np.ndarray]) -> None:
         super().__init__()
         self.name = getattr(loss, "__name__", type(loss).__name__)
         self.calls: list[StockCall] = []
@@ -88,7 +88,9 @@ class Watcher(torch.overrides.TorchFunctionMode):
         with self, warnings.catch_warnings(action="ignore"), users_code():
             self.total = loss(outputs, given)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **(kwargs or {}))
         with our_code():
             if func in FUNCTIONS:
@@ -101,7 +103,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
                 self._follow(func.__name__.strip("_"), flatten([args, kwargs]), result)
         return result
 
-    def _follow(self, name: str, arguments: list[Any], result: Any) -> None:
+    def _follow(self, name: str, arguments: list[object], result: Any) -> None:
         tensors = [item for item in arguments if isinstance(item, torch.Tensor)]
         if name in COMPARISONS:
             self.markers |= {item for item in arguments if isinstance(item, int | float)}
@@ -134,11 +136,11 @@ class Watcher(torch.overrides.TorchFunctionMode):
         return terms
 
 
-def detached(output: Any) -> Any:
+def detached(output: torch.Tensor | None) -> torch.Tensor | None:
     return None if output is None else output.detach().requires_grad_(output.is_floating_point())
 
 
-def _gradients(value: Any, tensors: list[torch.Tensor]) -> list[Any]:
+def _gradients(value: object, tensors: list[torch.Tensor]) -> list[torch.Tensor | None]:
     """None for each tensor that `value` does not depend on, and for all if it is no scalar."""
     if not isinstance(value, torch.Tensor) or value.dim() or not value.requires_grad:
         return [None] * len(tensors)
@@ -197,7 +199,7 @@ def _term(call: StockCall, weight: float, output: torch.Tensor) -> Term:
     )
 
 
-def exact_terms(loss: Loss, outputs: Any, declared: list[Value]) -> list[Term | None]:
+def exact_terms(loss: Loss, outputs: object, declared: list[Value]) -> list[Term | None]:
     """The terms whose sum is the loss, at any size and on any targets."""
     before = _numbers_held(loss)
     terms = first_terms(loss, outputs, _only_terms)
@@ -217,7 +219,7 @@ def exact_terms(loss: Loss, outputs: Any, declared: list[Value]) -> list[Term | 
     return terms
 
 
-def _arrays(outputs: Any) -> list[np.ndarray]:
+def _arrays(outputs: object) -> list[np.ndarray]:
     return [y.detach().numpy() for y in flatten(outputs) if y is not None]
 
 
@@ -231,7 +233,7 @@ def _only_terms(watcher: Watcher) -> list[Term | None]:
 
 
 def first_terms(
-    loss: Loss, outputs: Any, read: Callable[[Watcher], list[Term | None]]
+    loss: Loss, outputs: object, read: Callable[[Watcher], list[Term | None]]
 ) -> list[Term | None]:
     """With targets of the first kind that the loss accepts: class numbers, or like the output."""
     random, failure = np.random.default_rng(0), "its targets are not shaped as its outputs"
@@ -271,7 +273,7 @@ def _resized(arrays: list[np.ndarray], declared: list[Value]) -> Iterator[list[n
             yield [np.resize(y, shape) for y, shape in zip(arrays, shapes, strict=True)]
 
 
-def _numbers_held(loss: Any) -> list[Any]:
+def _numbers_held(loss: object) -> list[float]:
     """Those in its attributes or its closure, where a count of its calls would be."""
     owner = getattr(loss, "__self__", loss)
     held = list(getattr(owner, "__dict__", {}).values())

@@ -39,7 +39,7 @@ def with_dropouts(inference: Steps, training: Steps) -> Steps:
             added[dropout] = events[-1].results[0]
         return added[dropout]
 
-    def rewired(structure: Any, trained: Any) -> Any:
+    def rewired(structure: Any, trained: object) -> Any:
         refs, others = ([r for r in flatten(s) if isinstance(r, Ref)] for s in (structure, trained))
         if len(refs) != len(others) or not theirs.keys() & others:
             return structure
@@ -75,7 +75,7 @@ def settings(event: Event) -> str:
     return repr(mapped(lambda a: a.name if isinstance(a, Ref) else a, (event.args, event.kwargs)))
 
 
-def _work(events: list[Event], outputs: Any) -> Counter[tuple[str, str, str]]:
+def _work(events: list[Event], outputs: object) -> Counter[tuple[str, str, str]]:
     """The work on data that reaches the outputs or a buffer."""
     needed = {item for item in flatten(outputs) if isinstance(item, Ref)}
     found = Counter[tuple[str, str, str]]()

@@ -9,6 +9,7 @@ import torch
 
 from ports.errors import users_code
 from ports.frameworks.loaded import Expected, LoadedPort, Recorder, Result, execute
+from ports.frameworks.source import CallKey
 from ports.frameworks.structures import flatten, output_keys
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.listener import Listener
@@ -43,7 +44,7 @@ def run(port: LoadedPort, arrays: list[np.ndarray], expected: list[Expected]) ->
     """With what it computes on the way. It goes on from those `expected` that it comes close to."""
     recorder = Recorder(expected)
 
-    def on_layer(key: Any, results: list[torch.Tensor]) -> list[np.ndarray | None]:
+    def on_layer(key: CallKey, results: list[torch.Tensor]) -> list[np.ndarray | None]:
         return [recorder.record(result.numpy()) for result in results]
 
     with torch.no_grad(), Listener(on_layer, None):

@@ -19,7 +19,7 @@ class PortLearner(Learner):
         self.output_keys = port.output_keys
         super().__init__(port.model, self._train_step, optimizer.step)
 
-    def _train_step(self, inputs: list[Any], targets: list[Any]) -> torch.Tensor:
+    def _train_step(self, inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
         given: Any = targets if len(targets) > 1 else targets[0]
         if self.output_keys:
             given = dict(zip(self.output_keys, targets, strict=True))

@@ -24,7 +24,9 @@ from ports.frameworks.torch.trace import tensors_in
 
 
 class Rehearsal(rehearsal.Rehearsal):
-    def __init__(self, model: nn.Module, invoke: Callable[[nn.Module, list[Any]], Any]) -> None:
+    def __init__(
+        self, model: nn.Module, invoke: Callable[[nn.Module, list[torch.Tensor]], object]
+    ) -> None:
         self.model, self.invoke = copy_sharing_parameters(model), invoke
         with explained(f"{type(model).__name__}.eval() fails"):
             self.model.eval()  # once, since a model may reset its state there
@@ -38,7 +40,9 @@ class Rehearsal(rehearsal.Rehearsal):
         with torch.set_grad_enabled(training and journal is not None):
             return [*map(_copied, self._forward(_leaves(arrays), training, journal))]
 
-    def _forward(self, inputs: list[Any], training: bool, journal: Journal | None) -> list[Any]:
+    def _forward(
+        self, inputs: list[torch.Tensor], training: bool, journal: Journal | None
+    ) -> list[torch.Tensor]:
         for buffer in self.buffers.values():
             if buffer.grad_fn:  # an earlier call, which is undone, updated it in place
                 buffer.detach_()

@@ -54,7 +54,7 @@ class Source:
             return model(**{v.name: t for v, t in zip(self.inputs, tensors, strict=True)})
         return model(*tensors)
 
-    def assign(self, weights: list[Weight], for_good: bool = False) -> Callable[[], Any]:
+    def assign(self, weights: list[Weight], for_good: bool = False) -> Callable[[], object]:
         """Put these into our copy, and `for_good` into the caller's model too."""
         state = self.model.state_dict(keep_vars=True)
         names = {location.name for weight in weights for location in weight.locations}

@@ -70,7 +70,9 @@ def _other_settings(groups: list[dict[str, Any]]) -> float:
 class WithoutPaddingRows(torch.overrides.TorchFunctionMode):
     """The row of an embedding's `padding_idx` gets a gradient, as it does in Keras."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = dict(kwargs or {})
         if func is F.embedding:
             kwargs["padding_idx"] = None
@@ -183,7 +185,7 @@ class Training:
             for group in self.optimizer.param_groups
         ]
 
-    def restoring(self) -> AbstractContextManager[Any]:
+    def restoring(self) -> AbstractContextManager[object]:
         stack = ExitStack()
         stack.callback(setattr, self, "taken", self.taken)
         stack.enter_context(state.restoring_model(self.model))
@@ -219,7 +221,7 @@ class Training:
         """A hook may set them, so the steps are taken, on the smallest parameter alone."""
         found: list[list[float]] = []
 
-        def note_rates(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        def note_rates(optimizer: torch.optim.Optimizer, *_: object) -> None:
             found.append([float(group["lr"]) for group in optimizer.param_groups])
 
         with self.restoring(), self.optimizer.register_step_pre_hook(note_rates):

@@ -1,7 +1,5 @@
 """What PyTorch modules hold between calls."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import nn
@@ -25,7 +23,7 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def _access_to(item: Any) -> Access | None:
+def _access_to(item: object) -> Access | None:
     if isinstance(item, torch.Generator):
         return Access(
             Kind.STREAM,

@@ -59,7 +59,7 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
     return [*before.values(), *after.values()]
 
 
-def _keep_counts(hook: Any, stack: ExitStack) -> None:
+def _keep_counts(hook: object, stack: ExitStack) -> None:
     """A hook may count steps in its attributes or its closure."""
     stack.enter_context(_entries_kept(getattr(getattr(hook, "__self__", hook), "__dict__", {})))
     for cell in hook.__closure__ or () if inspect.isfunction(hook) else ():

@@ -27,7 +27,9 @@ class Steady(torch.overrides.TorchFunctionMode):
     def scale(self, rate: float) -> float:
         return 1 / (1 - rate) if self.keeping and rate < 1 else 1.0
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
         if name == "multi_head_attention_forward":  # opened, for the dropout inside
             with Steady(None, self.keeping):
@@ -101,12 +103,12 @@ def _silence(module: nn.Module, mode: Steady, stack: ExitStack) -> None:
     """Noise, augmentation and stochastic depth run as in inference. They are known by drawing."""
     scales: list[float | None] = []
 
-    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+    def before(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         rate = _noise_rate(module, args, kwargs, mode) if module.training else None
         scales.append(None if rate is None else mode.scale(rate))
         module.training = module.training and rate is None
 
-    def after(module: nn.Module, args: Any, output: Any) -> Any:
+    def after(module: nn.Module, args: tuple[object, ...], output: Any) -> Any:
         if (scale := scales.pop()) is None:
             return output
         module.training = True
@@ -134,5 +136,5 @@ def _noise_rate(module: nn.Module, args: Any, kwargs: Any, mode: Steady) -> floa
     return rate
 
 
-def _detached(item: Any) -> Any:
+def _detached(item: object) -> object:
     return item.detach().clone() if torch.is_tensor(item) else item

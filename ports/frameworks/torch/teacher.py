@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -63,7 +62,9 @@ class ByWeight:
     def assign(self, arrays: Arrays) -> None:
         self.learner.assign(self._scattered(arrays, mapping.scatter))
 
-    def _gathered(self, tensors: dict[str, np.ndarray], gather: Callable[..., Any]) -> Arrays:
+    def _gathered(
+        self, tensors: dict[str, np.ndarray], gather: Callable[..., np.ndarray]
+    ) -> Arrays:
         return {weight: gather(weight.locations, tensors) for weight in self.trained}
 
     def _scattered(self, arrays: Arrays, scatter: Callable[..., None]) -> dict[str, np.ndarray]:

@@ -24,7 +24,9 @@ class Watcher(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.found = found
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         returned = func(*args, **kwargs)
         if args and isinstance(args[0], torch.Tensor):
@@ -58,7 +60,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
                     self.found.add_slice(start, stop, tuple(x.shape), after)
 
 
-def _numbers(items: list[Any]) -> list[float]:
+def _numbers(items: list[object]) -> list[float]:
     found: list[float] = []
     for item in items:
         if isinstance(item, torch.Tensor) and item.numel() <= MAX_NUMBERS:

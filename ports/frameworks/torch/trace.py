@@ -7,7 +7,7 @@ import math
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -98,7 +98,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self._expected: Trace | None = None
         self._events = self.trace.events
         self._known: dict[int, tuple[Any, Ref, int]] = {}
-        self._counts: Counter[Any] = Counter()
+        self._counts: Counter[Hashable] = Counter()
         self._open = [Origin(type(model).__name__, type(model).__name__, 0, named=False)]
         self._drops: dict[str, Any] = {}
         self._slices: dict[Ref, Any] = {}  # the tensor and the index that each was taken with
@@ -225,7 +225,9 @@ class Tracer(torch.overrides.TorchFunctionMode):
         return output
 
     @our_code()
-    def _watch(self, origin: Origin, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _watch(
+        self, origin: Origin, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> None:
         names = None
         if self._keeps_names and has_own_forward(module):
             names = CallNames(module.forward, args, kwargs, self._identify)
@@ -240,7 +242,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         if self._watched and (names := self._watched.pop()):
             names.finish()
 
-    def _identify(self, item: Any) -> Ref | Length | None:
+    def _identify(self, item: object) -> Ref | Length | None:
         if type(item) is Length:
             return item
         known = self._known.get(id(item))
@@ -299,7 +301,9 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self._events.append(event)
         return event
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name, kwargs = call_name(func), kwargs or {}
         if self._paused or name.startswith(FACTS):
             return _call_plainly(func, args, kwargs)
@@ -319,7 +323,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
             raise
         return self._finish(event, args, kwargs, returned)
 
-    def _call(self, event: Event, types: Any, args: Any, kwargs: Any) -> Any:
+    def _call(self, event: Event, types: object, args: Any, kwargs: Any) -> Any:
         function = event.function
         if not inspect.isfunction(function) or function is self._inside:  # as `super()` comes back
             return _call_plainly(function, args, kwargs)
@@ -384,7 +388,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
             self._slices[event.args[2]] = whole, index
 
     @our_code()
-    def _measure(self, name: str, result: Any, tensor: torch.Tensor, dim: Any = None) -> Any:
+    def _measure(self, name: str, result: Any, tensor: torch.Tensor, dim: int | None = None) -> Any:
         ref = self._ref(tensor)
         if name in ("len", "stride"):  # these can give only numbers
             for size in ref.sizes[:1] if name == "len" else ref.sizes[1:]:
@@ -416,7 +420,7 @@ def _call_plainly(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return function(*map(plain, args), **{name: plain(item) for name, item in kwargs.items()})
 
 
-def tensors_in(structure: Any) -> list[torch.Tensor]:
+def tensors_in(structure: object) -> list[torch.Tensor]:
     return [item for item in flatten(structure) if isinstance(item, torch.Tensor)]
 
 
