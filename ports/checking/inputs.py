@@ -72,7 +72,11 @@ def _domain(value: Value, consumers: dict[Value, list[Node]]) -> Domain:
             positive |= op.name in ("Log", "Log1p", "Sqrt", "Rsqrt", "Pow")
             if op.name in ("NotEqual", "Equal") and constants:
                 padding = constants[0].flat[0]
-    highest = 255 if pixels else 1 if positive and value.dtype.startswith("float") else None
+    highest = None
+    if pixels:
+        highest = 255
+    elif positive and value.dtype.startswith("float"):
+        highest = 1
     binned = value.dtype.startswith("float") and any(_may_bin(node) for node, _ in early)
     return Domain(value.dtype, min(counts, default=None), highest, padding, binned)
 

@@ -49,7 +49,9 @@ class Fitter:
     def _terms(self, cost: int) -> list[Term]:
         if cost == 1:
             return self._singles
-        return self._pairs if cost == 2 else self._triples if cost == 3 else []
+        if cost == 2:
+            return self._pairs
+        return self._triples if cost == 3 else []
 
     @functools.cached_property
     def _singles(self) -> list[Term]:

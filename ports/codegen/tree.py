@@ -23,7 +23,10 @@ class Code:
         found: list[Code] = []
         for name in self.__dataclass_fields__:
             item = getattr(self, name)
-            found += item if isinstance(item, tuple) else [item] if isinstance(item, Code) else []
+            if isinstance(item, tuple):
+                found += item
+            elif isinstance(item, Code):
+                found.append(item)
         return tuple(found)
 
     def with_children(self, children: "list[Code]") -> Self:

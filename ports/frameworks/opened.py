@@ -63,7 +63,9 @@ def keras_version(item: object) -> int | None:
     """The major version of the Keras that a layer, or a layer class, belongs to."""
     classes = (item if isinstance(item, type) else type(item)).__mro__
     packages = {base.__module__.partition(".")[0] for base in classes if base.__name__ == "Layer"}
-    return 2 if "tf_keras" in packages else 3 if "keras" in packages else None
+    if "tf_keras" in packages:
+        return 2
+    return 3 if "keras" in packages else None
 
 
 def read_custom_objects(given: CustomObjects) -> dict[str, Any]:

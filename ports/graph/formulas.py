@@ -208,12 +208,16 @@ UNKNOWN = Formula.of(Unknown("unknown"))
 
 def smaller(a: Formula, b: Formula, least: Values) -> Formula:
     low, high = (a - b).bounds(least)
-    return a if high <= 0 else b if low >= 0 else _either("min", a, b)
+    if high <= 0:
+        return a
+    return b if low >= 0 else _either("min", a, b)
 
 
 def larger(a: Formula, b: Formula, least: Values) -> Formula:
     low, high = (a - b).bounds(least)
-    return b if high <= 0 else a if low >= 0 else _either("max", a, b)
+    if high <= 0:
+        return b
+    return a if low >= 0 else _either("max", a, b)
 
 
 def _either(function: str, a: Formula, b: Formula) -> Formula:

@@ -249,7 +249,7 @@ def multi_head(call: Call, *, dropout: float, softmax_robust_masking: bool = Fal
         )
 
     op = MultiHeadAttention(
-        dropout=float(dropout) * call.trains,
+        dropout=float(dropout) if call.trains else 0.0,
         mask=functools.reduce(both, masks) if masks else None,
         causal=bool(given.get("use_causal_mask")),
         # Keras 3 takes another path, with another answer, for dropout or to give the weights.
@@ -268,7 +268,7 @@ def attention(
     query, value, *key = call.x
     query_mask, mask, *_ = call.arguments.get("mask") or (None, None)
     op = Attention(
-        dropout=float(dropout) * call.trains,
+        dropout=float(dropout) if call.trains else 0.0,
         mask=mask and with_new_axis(call, mask, mask.rank - 1),
         causal=causal or bool(call.arguments.get("use_causal_mask")),
         zero_masked=call.keras_version == 3,

@@ -217,7 +217,7 @@ def _describe(call: Call, kind: str, options: dict[str, Any], weights: list[Weig
         gate,
         reset_after=options.get("reset_after", True),
         forget_bias=options.get("unit_forget_bias", False),
-        recurrent_dropout=float(options["recurrent_dropout"]) * call.trains,
+        recurrent_dropout=float(options["recurrent_dropout"]) if call.trains else 0.0,
     )
 
 
@@ -253,7 +253,7 @@ def recurrent(
     x, *states = _as_list(call.x)
     states = states or _as_list(call.arguments.get("initial_state") or [])
     mask = _as_list(call.arguments.get("mask"))[0]
-    dropout = float(dropout) * call.trains
+    dropout = float(dropout) if call.trains else 0.0
     if dropout and (call.kind == "SimpleRNN" or not (implementation == 1 or recurrent_dropout)):
         # One mask serves all gates, so it can stand before the layer.
         x, dropout = call.add(Noise("nn.Dropout", dropout, (1,)), x, shape=x.shape), 0.0
@@ -349,7 +349,8 @@ def _torch_layer(
                 call.note(Cause.MERGED_BIASES, message, "None is needed for inference.")
         found.append(tuple(weights))
     op = Recurrent(kind, tuple(found), "relu" if name == "rnn_relu" else "tanh")
-    return call.add_many(op, [x, *states * (not all(map(is_zeros, states)))], results_of(op, x))
+    inputs = [x] if all(map(is_zeros, states)) else [x, *states]
+    return call.add_many(op, inputs, results_of(op, x))
 
 
 @reads_torch(*TORCH_KINDS)
@@ -365,14 +366,16 @@ def torch_recurrent(
     bidirectional: bool,
     batch_first: bool,
 ) -> list[Value]:
-    ways, each = 1 + bool(bidirectional), 4 if has_biases else 2
+    ways = 2 if bidirectional else 1
+    each = 4 if has_biases else 2
     if not isinstance(has_biases, bool) or len(params) != num_layers * ways * each:
         raise RefusedError("it takes a packed sequence, or has a proj_size")
     x, starts, finals = x if batch_first else swapped(call, x, 0, 1), _as_list(hx), list[Value]()
     for layer in range(num_layers):
         rows = range(layer * ways, (layer + 1) * ways)
         states = [along(call, start, 0, row) for row in rows for start in starts]
-        x = dropped(call, x, dropout * train * bool(layer))
+        if train and layer > 0:
+            x = dropped(call, x, dropout)
         x, *ends = _torch_layer(call, x, states, [params[r * each : (r + 1) * each] for r in rows])
         finals += ends
     stacked = (joined(call, finals[i :: len(starts)], 0, stack=True) for i in range(len(starts)))

@@ -136,7 +136,9 @@ def keras_pad(emitter: KerasEmitter, x: Expression, pads: Pads, fill: float) -> 
 def keras_pads(pads: Pads) -> int | tuple[int, int] | Pads:
     """As the padding and cropping layers take them."""
     amounts = {amount for pair in pads for amount in pair}
-    return amounts.pop() if len(amounts) == 1 else pads if len(pads) > 1 else pads[0]
+    if len(amounts) == 1:
+        return amounts.pop()
+    return pads if len(pads) > 1 else pads[0]
 
 
 def flat_pads(pads: Pads) -> tuple[int, ...]:

@@ -5,7 +5,9 @@ from ports.errors import PortsError
 
 def brief(value: object) -> str:
     """A setting or a metric, as a table shows it."""
-    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "-"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def missing_extra(what: str, extra: str) -> PortsError:

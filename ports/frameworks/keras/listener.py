@@ -46,16 +46,19 @@ class Listener:
 
     def __call__(self, layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         counted, wrapper = not self.distributed, type(layer).__name__ == "TimeDistributed"
-        self.counts[id(layer)] += counted
+        if counted:
+            self.counts[id(layer)] += 1
         key = id(layer), self.counts[id(layer)]
         if self.rounding:
             with our_code():
                 args = _rounded_inputs(self.rounding, layer, args)
-        self.distributed += wrapper
+        depth = self.distributed
+        if wrapper:
+            self.distributed += 1
         try:
             results = _call(layer, call, args, kwargs)
         finally:
-            self.distributed -= wrapper
+            self.distributed = depth
         with our_code():
             if self.rounding:
                 results = _rounded_results(self.rounding, layer, results)

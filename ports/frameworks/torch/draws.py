@@ -259,7 +259,7 @@ def _init_call(frame: FrameType | None) -> tuple[str, dict[str, Any], bool] | No
 def _from_init(function: str, given: dict[str, Any]) -> Draw | None:
     match function:
         case "zeros_" | "ones_":
-            return Draw("constant", float(function == "ones_"))
+            return Draw("constant", 1.0 if function == "ones_" else 0.0)
         case "constant_" if is_number(given["val"]):
             return Draw("constant", float(given["val"]))
         case "uniform_":

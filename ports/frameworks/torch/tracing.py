@@ -54,7 +54,8 @@ class Tracing:
         signature, lengths = self.signature, self._lengths(first)
         admitted = [*self._admitted(signature, first)]
         choices = most_telling(signature, lengths, first.formulas, admitted)
-        self.memory.seed += bool(signature.batch)  # the batch size cannot set this trace's apart
+        if signature.batch:  # the batch size cannot set this trace's apart
+            self.memory.seed += 1
         trace = self._first_accepted(map(signature.shapes, choices))
         signature.examples.append(trace.shapes)
         return trace

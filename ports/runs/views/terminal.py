@@ -23,7 +23,9 @@ def show_predictions(result: "Predictions") -> None:
     rows = [["image", "prediction", "probability", "label" if marks else ""]]
     columns = result.images, result.labels, result.probabilities.max(1), result.expected
     for image, label, probability, expected in zip(*columns, strict=True):
-        mark = "" if expected is None else expected if expected == label else f"{expected} (wrong)"
+        mark = ""
+        if expected is not None:
+            mark = expected if expected == label else f"{expected} (wrong)"
         rows.append([str(image), label, f"{probability:.1%}", mark])
     table(rows)
     if marks:
