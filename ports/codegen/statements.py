@@ -243,6 +243,18 @@ class Naming:
             yield tree.Assign(self.given[skips], tree.List(()))
             turn = self._keeping(line.loop.skip, self.given[skips], results[0], value)
         yield tree.For(line.loop.target, line.loop.iterable, turn)
+        yield from self._renamed(targets, index)
+
+    def _renamed(self, results: list[Variable], index: int) -> Iterator[tree.Assign]:
+        """`memory = x`, where the author had a telling name for what a loop ends with."""
+        for variable in results:
+            held, wanted = self.given[variable], self.wanted.get(variable, "x")
+            is_kept = self.last_use[variable] > index + 1
+            is_telling = held.text in SHORT_NAMES and wanted not in SHORT_NAMES
+            if is_kept and is_telling and self._is_free(wanted, index):
+                del self.holders[held.text]
+                self._give(variable, wanted)
+                yield tree.Assign(Name(wanted), held)
 
     def _keeping(self, skip: Skip, skips: Name, result: Name, value: Expression) -> tree.Body:
         """A turn that adds a tensor to a list."""

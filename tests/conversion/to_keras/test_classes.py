@@ -127,3 +127,24 @@ def test_keras_opens_the_file_without_a_warning():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*unbuilt state")
         keras.saving.load_model(ported.folder / "model.keras")
+
+
+class Seq2Seq(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.ModuleList(Blend() for _ in range(2))
+        self.decoder = nn.ModuleList(Blend() for _ in range(2))
+
+    def through(self, blocks, x, context):
+        x = x.tanh()
+        for block in blocks:
+            x = block(x, context)
+        return x
+
+    def forward(self, source, target):
+        memory = self.through(self.encoder, source, source)
+        return self.through(self.decoder, target, memory)
+
+
+def test_what_a_loop_ends_with_keeps_its_name():
+    assert "(x, memory)" in check(Seq2Seq(), (5, 4), (3, 4)).code
