@@ -18,6 +18,8 @@ from ports.frameworks.slots import Changes, Items, Kind, Slot
 SAME_OUTPUTS = 1e-6  # of one model, which may round otherwise once it has filled a cache
 # Calls that a counter leaps over: past any threshold, and up to a multiple of most periods.
 LEAPS = tuple(2**7 * 3**2 * 5**5 * 7 + shift for shift in (-2, -1, 0))
+PERIODS = 2**7 * 3**2 * 5**3 * 7  # fewer, which a float32 counter still holds exactly
+MAX_NUMBERS = 32
 LONG_HISTORY = 1024
 RECORD = 1e4  # times the usual inputs
 STEP = 1.01  # what an update does to the weights
@@ -99,6 +101,12 @@ class Memory:
         leaps = [
             {slot: _leap(first[slot], second[slot], calls) for slot in moving} for calls in LEAPS
         ]
+        if not self.training:  # a counter may act at any count, whatever it has come to by now
+            counters = [slot for slot in moving if _is_number(second[slot])]
+            leaps += (
+                {slot: (second[slot] - first[slot]) * count for slot in counters}
+                for count in (self._telling_counts() if counters else ())
+            )
         futures = [first, second, *(second | leap for leap in leaps if leap)]
         if not self.training:  # what has entered a delay line comes out only many calls later
             shifting = [s for s in second if s in first and s.kind is not Kind.WEIGHT]
@@ -108,6 +116,12 @@ class Memory:
             self.rehearsal.call([scaled(array, RECORD) for array in arrays], self.training)
             futures.append(self._changes())
         return [future for future in futures if future]
+
+    def _telling_counts(self) -> list[int]:
+        """At, and just before, a multiple of most periods and each number that the code has."""
+        numbers = sorted(self.state.whole_numbers())[-MAX_NUMBERS:]
+        counts = (number + shift for number in (2, PERIODS, *numbers) for shift in (-2, -1, 0))
+        return [count for count in dict.fromkeys(counts) if count >= 0]
 
     def _outputs(self, changes: Changes, training: bool) -> Arrays | None:
         try:

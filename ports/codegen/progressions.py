@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ports.codegen import tree
-from ports.codegen.fitting import FLOAT32_DIGITS
 from ports.codegen.table import Table
 from ports.codegen.tree import Expression, Literal, Name, call, operation
 
 INDEX = Name("i")
+RATE_DIGITS = 1e-6  # to which a rate of dropout is read
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Series:
             expected = (row[-1] * index / (len(row) - 1) for index in range(len(row)))
             pairs = zip(row, expected, strict=True)
             if not isinstance(row[0], float) or not all(
-                math.isclose(*pair, rel_tol=FLOAT32_DIGITS) for pair in pairs
+                math.isclose(*pair, abs_tol=RATE_DIGITS) for pair in pairs
             ):
                 return None
         ends = [_rounded(row[-1]) for row in self.rows]

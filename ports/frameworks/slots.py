@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -108,6 +108,14 @@ class State:
         shared = map(self._access, (random, np.random, *generators, *_globals_of(owners)))
         accesses = [*shared, *(slot.access for slot in self.saved)]
         self.streams = [access for access in accesses if access and access.kind is Kind.STREAM]
+
+    def whole_numbers(self) -> set[int]:
+        """That the user's layers have as attributes, or in their methods."""
+        own = (names for owner, names in self.namespaces if not _is_stock(owner.code))
+        items = [item for names in own for item in names.values()]
+        functions = [item for item in items if isinstance(item, FunctionType)]
+        items += (constant for each in functions for constant in each.__code__.co_consts)
+        return {item for item in items if type(item) is int and item < 2**31}
 
     def changes(self) -> Changes:
         return {slot: slot.value() for slot in self._changed()}

@@ -235,7 +235,7 @@ class Residual(nn.Module):
 
 
 class Deepening(nn.Module):
-    def __init__(self, depth=3, rate=0.2):
+    def __init__(self, depth=4, rate=0.2):
         super().__init__()
         self.blocks = nn.ModuleList(map(Residual, torch.linspace(0, rate, depth).tolist()))
 
@@ -328,3 +328,23 @@ def test_a_loop_that_calls_a_function_with_a_loop_and_whose_name_holds_at_any_de
     port = builder(convert(f"{__file__}:loop_in_a_loop"))(depth=6, width=9)
     assert_same_function(loop_in_a_loop(6, 9), port, 9)
     assert "encoder_layers.5.linear.weight" in port.state_dict(), [*port.state_dict()]
+
+
+class Capped(nn.Module):
+    def __init__(self, depth=2, width=4, kernel=2, outputs=3):
+        super().__init__()
+        assert outputs % 1 == 0
+        self.stem = nn.Conv1d(2, min(2 * width, 512), kernel)
+        size = self.stem.out_channels
+        self.convs = nn.Sequential(
+            *(nn.Conv1d(size, size, 2, 1, 0, 1 + i % 10) for i in range(depth))
+        )
+        self.head = nn.Conv1d(size, max(outputs, 1), 1)
+
+    def forward(self, x):
+        return self.head(self.convs(self.stem(x)))
+
+
+def test_a_cap_or_a_cycle_that_no_trial_reaches_fixes_its_arguments():
+    ported = convert(randomize(Capped()), input_shape="2,61", args=defaults(Capped))
+    assert ported.report.fixed_arguments == ["depth", "width"]

@@ -229,3 +229,25 @@ def test_a_keras_weight_with_a_rare_update_is_ported():
     port = convert(source).model
     for x in (noise(2, 3) * 1e10, noise(2, 3)):
         assert_close(port(torch.tensor(x)), source(x), tolerances.OUTPUTS)
+
+
+@pytest.mark.parametrize("acts", [lambda net: net.calls % 50 == 0, lambda net: net.calls == net.at])
+def test_a_counter_that_has_run_already_and_acts_at_one_count_is_refused(acts):
+    def forward(net, x):
+        net.calls += 1
+        return 2 * x if acts(net) else x
+
+    model = Net(forward)
+    model.calls, model.at = 3, 777
+    with pytest.raises(ports.PortsError, match="changes calls"):
+        convert(model, input_shape="3")
+
+
+def test_state_in_float64_is_reported():
+    def forward(net, x):
+        net.phase += 0.1
+        return x * net.phase.sin().float()
+
+    model = Net(forward)
+    model.register_buffer("phase", torch.zeros((), dtype=torch.float64))
+    assert "phase is float64" in " ".join(convert(model, input_shape="3").report.not_compared)

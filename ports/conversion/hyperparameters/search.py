@@ -64,7 +64,12 @@ class Search:
         for candidate in ranges:
             self.chooser.ranges[name] = candidate
             if variant := self.maker.variant(self.chooser.trials([name])[0]):
-                if self._is_followed(name, [variant]) and self._keeps_its_axes(variant):
+                is_plain = not self.maker.feeds_a_rule(variant)
+                if (
+                    is_plain
+                    and self._is_followed(name, [variant])
+                    and self._keeps_its_axes(variant)
+                ):
                     self.singles[name] = variant
                 return True
         return False

@@ -9,6 +9,7 @@ import numpy as np
 from ports import sources
 from ports.checking.effects import carry_state, rehearsal_of
 from ports.codegen.table import UnlikeError
+from ports.conversion.hyperparameters.rules import Operands, watching_rules
 from ports.conversion.hyperparameters.trial_values import Numbers
 from ports.conversion.reading import Reading, complete, graph_with_state
 from ports.errors import ModelError, PortsError
@@ -71,6 +72,19 @@ class Maker:
             return None
         sizes = {int(self.usual[n]): int(values[n]) for n in values if n in self._input_sizes}
         return self._made(values, sizes)
+
+    def feeds_a_rule(self, variant: Variant) -> bool:
+        """Whether its values change what a cap, a cycle or a comparison in the source is given."""
+        return bool(self._usual_operands) and self._operands(variant.values) != self._usual_operands
+
+    @functools.cached_property
+    def _usual_operands(self) -> Operands:
+        return self._operands({})
+
+    def _operands(self, values: Numbers) -> Operands:
+        with watching_rules() as found:
+            self.variant(values)
+        return found
 
     def is_input_size(self, name: str) -> bool:
         return name in self._input_sizes

@@ -112,7 +112,11 @@ class Source:
         floats = (p.dtype for p in self.original.parameters() if p.is_floating_point())
         dtype = next((dtype for dtype in floats if dtype != torch.float32), None)
         if dtype is None:
-            return []
+            return [
+                f"many calls in a row: {name} is float64, and its rounding adds up in float32"
+                for name, buffer in self.original.named_buffers()
+                if name in self.state and buffer.dtype == torch.float64
+            ]
         name = str(dtype).removeprefix("torch.")
         said = f"the PyTorch model in its own {name}: a float32 copy was run"
         model = copy.deepcopy(self.original).cpu()
