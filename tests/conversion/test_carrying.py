@@ -259,7 +259,9 @@ def test_several_outputs_with_every_kind_of_weight_both_ways():
     ported = convert(model)
     training = training_of(ported)
     batch = ported.inputs(inputs), {"class": torch.tensor(LABELS), "map": torch.zeros(6, 2, 4, 4)}
-    assert np.diff(training["fit"](ported.model, [batch] * 8, epochs=2)) < 0
+    torch.manual_seed(0)  # dropout makes an epoch's loss vary by more than a few steps gain
+    first, *_, last = training["fit"](ported.model, [batch] * 8, epochs=8)
+    assert last < first
 
     def loss(outputs, targets):
         return F.cross_entropy(outputs[0], targets[0]) + 0.3 * F.l1_loss(outputs[1], targets[1])
