@@ -15,7 +15,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from pathlib import Path
 
 from ports.errors import Defect, MismatchError, PortsError
@@ -23,7 +23,7 @@ from ports.errors import Defect, MismatchError, PortsError
 LISTS = ("opinfo", "keras_ops", "keras_layers")
 
 
-class Status(str, Enum):
+class Status(StrEnum):
     """From the best to the worst."""
 
     CONVERTED = "converted"
