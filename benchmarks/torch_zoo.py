@@ -2,7 +2,7 @@
 
 Weights are random, with calibrated BatchNorm statistics, but for timm's pretrained ResNet-18. Each
 port also runs on Keras's torch and JAX backends, and both sides are exported to ONNX.
-Needs `pip install timm jax`.
+Needs `pip install timm`.
 """
 
 import argparse
