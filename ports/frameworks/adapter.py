@@ -58,6 +58,9 @@ class Adapter(Protocol[OwnSource]):
 
     def read_graph(self, source: OwnSource, attempts: Iterable[Iterator[Shapes]]) -> Graph: ...
 
+    def read_every_path(self, source: OwnSource, attempts: Iterable[Iterator[Shapes]]) -> Graph:
+        """With both sides of its branches, as a port needs, at the cost of more traces."""
+
     def add_initializers(
         self, graph: Graph, model: Any, constructor: Constructor | None, find: FindConstructor
     ) -> list[str]:

@@ -69,6 +69,8 @@ class KerasAdapter:
             raise PortsError(graph.signature.unfollowed, FIX_THE_SIZE)
         return graph
 
+    read_every_path = read_graph  # TensorFlow traces both sides
+
     def add_initializers(
         self, graph: Graph, model: Any, constructor: Constructor | None, find: FindConstructor
     ) -> list[str]:

@@ -69,6 +69,11 @@ class TorchAdapter:
 
         return read.read(source, attempts)
 
+    def read_every_path(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
+        from ports.frameworks.torch import paths
+
+        return paths.read_every_path(source, attempts)
+
     def add_initializers(
         self, graph: Graph, model: nn.Module, constructor: Constructor | None, find: FindConstructor
     ) -> list[str]:

@@ -14,7 +14,7 @@ from ports.frameworks.torch.shapes.probing import Probes, by_probing
 from ports.frameworks.torch.shapes.rules import Context, Operand, Sizes, by_rule
 from ports.graph.core import Origin
 from ports.graph.formulas import Formula
-from ports.graph.signature import Shapes
+from ports.graph.signature import Condition, Shapes
 
 MAX_FORMULA_CHARACTERS = 1000  # nested slices can double a formula each time
 OVERWRITING = ("copy", "zero", "fill")  # which do not read their first tensor
@@ -58,9 +58,23 @@ class Event:
         return Length in kinds
 
 
+@dataclass(eq=False)
+class Decision:
+    """The model's Python asked whether a tensor is true, or compared two sizes."""
+
+    key: Hashable  # the same on each path that comes to it, whatever the outcome
+    outcome: bool
+    operands: tuple[Any, ...]  # the tensor, or a size, a relation and a size
+    origin: Origin
+    place: str
+    after: Event | None  # the last call before it
+    condition: Condition | None = None  # on sizes, as it came out
+
+
 @dataclass
 class Trace:
     guards: Guards
+    decisions: list[Decision] = field(default_factory=list)
     inputs: list[Ref] = field(default_factory=list)
     outputs: Any = None
     state: dict[str, tuple[Ref, Any]] = field(default_factory=dict)  # before and after, by name

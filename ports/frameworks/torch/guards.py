@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -44,15 +44,19 @@ class Guards:
     branches: list[Condition] = field(default_factory=list)  # comparisons, as they came out
     numbers: list[Condition] = field(default_factory=list)  # sizes that became plain numbers
     required: list[Condition] = field(default_factory=list)  # by ops, as for their count of results
+    on_comparison: Callable[[Condition, bool, tuple[object, ...]], None] | None = None
 
-    def decide(self, condition: Condition) -> bool:
+    def decide(self, condition: Condition, *operands: object) -> bool:
         """The outcome of a comparison in Python."""
         opposite = condition.negated()
         if condition in self.assumed or opposite in self.assumed:
             return condition in self.assumed
         holds = condition.holds(self.lengths)
         if frame := caller():
-            self._add(self.branches, (condition if holds else opposite).at(place_of(frame)))
+            found = (condition if holds else opposite).at(place_of(frame))
+            self._add(self.branches, found)
+            if operands and self.on_comparison:
+                self.on_comparison(found, holds, operands)
         return holds
 
     def fix(self, formula: Formula) -> int:

@@ -131,7 +131,8 @@ class Length(Symbol, torch.SymInt):  # type: ignore[misc]
             other = math.ceil(other) if name in ("lt", "ge") else math.floor(other)
         if not self._follows(other):
             return self.plainly(name, False, other)
-        return self.guards.decide(Condition.that(self.formula, RELATIONS[name], formula_of(other)))
+        condition = Condition.that(self.formula, RELATIONS[name], formula_of(other))
+        return self.guards.decide(condition, self, RELATIONS[name], _whole(other))
 
     def _follows(self, other: object) -> bool:
         return other.guards is self.guards if type(other) is Length else _is_whole(other)

@@ -6,7 +6,7 @@ the mode.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -50,12 +50,16 @@ from ports.report.causes import Cause
 def read(source: Source, attempts: Iterable[Iterable[Shapes]]) -> Graph:
     """Each attempt is a series of shapes to begin with, best first."""
     tracing = Tracing(source)
-    trace = tracing.first(attempts)
+    return from_trace(tracing, tracing.first(attempts), Reader)
+
+
+def from_trace(tracing: Tracing, trace: Trace, reader: Callable[..., "Reader"]) -> Graph:
+    source = tracing.source
     if tracing.signature.unfollowed:
         raise PortsError(tracing.signature.unfollowed, FIX_THE_SIZE)
     other = tracing.second(trace)
     training, branches = tracing.in_training(trace)
-    graph = Reader(source, tracing.signature, trace, other, training).read()
+    graph = reader(source, tracing.signature, trace, other, training).read()
     graph.signature.unread_state = unread_state(trace)
     for place in dict.fromkeys(branch.place for branch in branches):
         message = f"In training it branches on an open size, at {place}; the port does not."
@@ -134,12 +138,15 @@ class Reader:
         for update, ref in zip(updates, results[count:], strict=True):
             update.new = self._value(call, ref, self.twins.get(ref, ref))
         updates = acting(graph, updates)
-        graph.prune([update.new for update in updates])
+        self._prune(updates)
         add_state(graph, updates)
         add_module_calls(graph, self.trace.names, self._values_of)
         self._require_fixed()
         self._note_weights()
         return graph
+
+    def _prune(self, updates: list[Update]) -> None:
+        self.graph.prune([update.new for update in updates])
 
     def _unchanged_state(self, name: str) -> Update:
         model, (path, _, attribute) = self.source.model, name.rpartition(".")
@@ -282,28 +289,28 @@ class Reader:
         return call.add(sizes.Length(axis), self._value(call, ref, ref), shape=(), dtype=SIZE)
 
     def _note_weights(self) -> None:
-        notes, weights = self.graph.notes, self.graph.weights()
-        locations = Counter(
-            (location.name, location.rows) for weight in weights for location in weight.locations
-        )
-        if twice := [name for (name, _), count in locations.items() if count > 1]:
-            raise PortsError(f"{twice[0]} is shared in a way that Keras's layers cannot be.")
-        used = {name for name, _ in locations}
-        for name, parameter in self.parameters.items():
-            if parameter.requires_grad and name not in used:
-                message = "It has weights that no output depends on, which the port leaves out."
-                owner = name.rpartition(".")[0] or name
-                notes.append(
-                    Note(Cause.UNUSED_WEIGHTS, owner, message, "None is needed for inference.")
-                )
-        for name, module in self.source.model.named_modules():
-            if getattr(module, "momentum", 0) is None and getattr(
-                module, "track_running_stats", False
-            ):
-                message = "It averages all batches equally, which Keras cannot."
-                notes.append(
-                    Note(Cause.MOMENTUM, name, message, "Choose its momentum in model.py.")
-                )
+        note_weights(self.graph, self.source)
+
+
+def note_weights(graph: Graph, source: Source) -> None:
+    notes, weights = graph.notes, graph.weights()
+    locations = Counter(
+        (location.name, location.rows) for weight in weights for location in weight.locations
+    )
+    if twice := [name for (name, _), count in locations.items() if count > 1]:
+        raise PortsError(f"{twice[0]} is shared in a way that Keras's layers cannot be.")
+    used = {name for name, _ in locations}
+    for name, parameter in source.model.named_parameters():
+        if parameter.requires_grad and name not in used:
+            message = "It has weights that no output depends on, which the port leaves out."
+            owner = name.rpartition(".")[0] or name
+            notes.append(
+                Note(Cause.UNUSED_WEIGHTS, owner, message, "None is needed for inference.")
+            )
+    for name, module in source.model.named_modules():
+        if getattr(module, "momentum", 0) is None and getattr(module, "track_running_stats", False):
+            message = "It averages all batches equally, which Keras cannot."
+            notes.append(Note(Cause.MOMENTUM, name, message, "Choose its momentum in model.py."))
 
 
 def _with_fixed_axes(call: TorchCall, result: Value, like: Value, ref: Ref) -> Value:

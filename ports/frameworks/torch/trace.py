@@ -21,7 +21,7 @@ from ports.frameworks.structures import flatten, mapped
 from ports.frameworks.torch import dropping
 from ports.frameworks.torch.buffers import buffer_places, sharing_memory
 from ports.frameworks.torch.copies import copy_sharing_parameters
-from ports.frameworks.torch.events import Event, Ref, Trace, fingerprint, sizes_of_results
+from ports.frameworks.torch.events import Decision, Event, Ref, Trace, fingerprint, sizes_of_results
 from ports.frameworks.torch.guards import LIBRARIES, Guards, caller
 from ports.frameworks.torch.lengths import (
     Length,
@@ -70,6 +70,8 @@ class Memory:
     gave_symbols: bool = False
     state: list[str] = field(default_factory=list)  # the buffers that hold data of earlier calls
     seed: int = 0  # is added to the batch size
+    # What Python is told of whether a tensor is true, by the call's key. None: it may not ask.
+    answers: dict[Hashable, bool] | None = None
 
 
 def call_name(function: Any) -> str:
@@ -95,6 +97,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.model, self.training, self.memory = copy_sharing_parameters(model), training, memory
         self.trace, self.guards, self.follows_values = Trace(guards), guards, follows_values
+        guards.on_comparison = self._compared
         self._expected: Trace | None = None
         self._events = self.trace.events
         self._known: dict[int, tuple[Any, Ref, int]] = {}
@@ -348,6 +351,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
         sized = event.takes_lengths or (takes_values and any(ref.follows_sizes for ref in given))
         results = tensors_in(args[0] if name == "setitem" else returned)
         if not results and returned is not None:
+            if data and name == "bool" and caller() and self._may_answer(event):
+                return self._answer(event, returned)
             if data and not self.follows_values:
                 _refuse_branch(name, self._open[-1])
             return self._python_value(returned) if sized and not data else returned
@@ -366,6 +371,26 @@ class Tracer(torch.overrides.TorchFunctionMode):
             for tensor in tensors_in((args[1:], kwargs)):
                 self._known[id(tensor)] = *self._known[id(tensor)][:2], tensor._version
         return returned
+
+    def _may_answer(self, event: Event) -> bool:
+        """Training is read only along a path of inference."""
+        answers = self.memory.answers
+        return answers is not None and (not self.training or event.key in answers)
+
+    def _answer(self, event: Event, truth: bool) -> bool:
+        assert self.memory.answers is not None
+        outcome = self.memory.answers.setdefault(event.key, truth)
+        decision = Decision(event.key, outcome, event.args, event.origin, user_place(), event)
+        self.trace.decisions.append(decision)
+        return outcome
+
+    def _compared(self, condition: Condition, outcome: bool, operands: tuple[object, ...]) -> None:
+        key, events = frozenset((condition, condition.negated())), self.trace.events
+        after = events[-1] if events else None
+        decision = Decision(
+            key, outcome, operands, self._open[-1], condition.place, after, condition
+        )
+        self.trace.decisions.append(decision)
 
     def _python_value(self, value: Any) -> Any:
         """For what Python takes from a tensor that was computed from open sizes."""

@@ -1,12 +1,13 @@
 """The traces that a module is read from, and the signature that they share."""
 
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ports.errors import ModelError, PortsError
+from ports.frameworks.raising import is_deliberate
 from ports.frameworks.torch.conditions import Branches, most_telling, other_lengths
 from ports.frameworks.torch.copies import on_the_cpu
 from ports.frameworks.torch.events import Trace
@@ -25,6 +26,10 @@ class UnfollowedError(PortsError):
     """The model does something with an open size that no condition covers."""
 
 
+class RaisingSideError(PortsError):
+    """The model raises on purpose when it gets the answer that was chosen for a tensor."""
+
+
 @dataclass
 class Tracing:
     source: Source
@@ -34,6 +39,7 @@ class Tracing:
     def __post_init__(self) -> None:
         self.signature = signature_taking(self.source.inputs)
         self.memory.state = self.source.state
+        self._chosen = set(self.memory.answers or ())  # and not left to the tensors' values
 
     def first(self, attempts: Iterable[Iterable[Shapes]]) -> Trace:
         """A trace at the first sizes that the model takes, which settles the signature.
@@ -89,16 +95,35 @@ class Tracing:
         # In training a model may change its weights.
         model = on_the_cpu(self.source.model) if training else self.source.model
         tracer = Tracer(model, training, self.memory, guards, self.follows_values)
+        self._latest = tracer.trace
         with shadowed(self.memory.shadows):
             return tracer.run(arrays, self.source.call, self.signature, expected, keeps_names)
 
     def _trace(self, shapes: Shapes, training: bool = False, keeps_names: bool = False) -> Trace:
+        changed = set[Hashable]()
         while True:
             try:
                 guards = Guards({**self.signature.lengths(shapes)})
                 return self._run(shapes, training, guards, keeps_names=keeps_names)
             except NeedsShadow as need:
                 self.memory.shadows.append(need.shadow)
+            except ModelError as error:
+                if training or not self._answers_otherwise(error, changed):
+                    raise
+
+    def _answers_otherwise(self, error: ModelError, changed: set[Hashable]) -> bool:
+        """Our made-up values may fail a check of the model's. It then gets the other answer."""
+        decisions, answers = self._latest.decisions, self.memory.answers
+        is_check = error.__cause__ and is_deliberate(error.__cause__, ("numpy", "ports", "torch"))
+        if not (answers and is_check and decisions) or decisions[-1].condition:
+            return False
+        last = decisions[-1]
+        if last.key in self._chosen:
+            raise RaisingSideError(f"{last.place}: {error}")
+        answers[last.key] = not last.outcome
+        is_new = last.key not in changed
+        changed.add(last.key)
+        return is_new
 
     def _branches(self, trace: Trace, training: bool = False) -> Branches:
         def rerun(guards: Guards) -> None:
