@@ -66,6 +66,10 @@ def _expression(code: tree.Expression | None) -> Any:
             return ast.IfExp(*map(_expression, (condition, chosen, otherwise)))
         case tree.Choice(condition):  # only in messages, and to measure a line
             return _expression(tree.Conditional(tree.Name("..."), condition, tree.Name("...")))
+        case tree.LocalFunction(name):  # likewise
+            return ast.Name(name)
+        case tree.Lambda(parameters, result):
+            return ast.Lambda(_parameters(parameters), _expression(result))
         case tree.FormattedString(parts):
             return ast.JoinedStr([*map(_formatted, parts)])
     raise TypeError(f"{type(code).__name__} has no text.")

@@ -163,6 +163,7 @@ class Step:
     member: Member | None = None
     role: Role = Role.ARITHMETIC
     node: Node | None = None  # that it comes from
+    region_call: Expression | None = None  # where it only names a layer: how a region calls that
 
     @functools.cached_property
     def inputs(self) -> list[Variable]:

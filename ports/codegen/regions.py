@@ -1,5 +1,7 @@
 """Lowering a region. It becomes part of one step, so folding never cuts through it."""
 
+import dataclasses
+
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.plan import Orders
@@ -14,7 +16,8 @@ def lowered(
     plan, start = outside.plan, len(outside.plan.steps)
     moves_before = {value: dict(moves) for value, moves in plan.moves.items()}
     for node in region.nodes:
-        type(outside)(plan, node.origin, node).emit()
+        if node not in plan.fused:
+            type(outside)(plan, node.origin, node).emit()
     orders = orders or tuple(map(outside.order, region.results))
     results = [*map(outside.get, region.results, orders)]
     plan.moves = moves_before  # code after the region cannot use what was moved inside it
@@ -28,9 +31,12 @@ def lowered(
 def _statement(outside: Emitter, step: Step) -> tree.Assign | None:
     """A step has only one member, so each of the region's is named by a step before the region."""
     if step.role is Role.BARE:
-        outside.assign(step.target, step.value, step.member, Role.BARE)
+        outside.plan.steps.append(
+            dataclasses.replace(step, origin=outside.origin, node=outside.node)
+        )
         return None
     if not step.member:
         return tree.Assign(step.target, step.value)
     member = outside.step(MEMBER, step.member, Role.BARE)
+    outside.plan.steps[-1].region_call = step.value
     return tree.Assign(step.target, tree.substituted(step.value, {MEMBER: member}))

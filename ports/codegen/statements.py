@@ -21,6 +21,7 @@ from ports.codegen.tree import (
 )
 
 WIDTH = 68  # of an expression, so that most statements fit on a line
+LAMBDA_WIDTH = 40
 SHORT_NAMES = ("x", "y", "z")
 UNUSED = Name("_")
 NO_TARGET = tree.Tuple(())
@@ -75,7 +76,8 @@ class Body:
         ]
         if isinstance(last.value, Choice):
             return [*found, *naming.branching(len(lines), last.value, target)]
-        result = substituted(last.value, naming.given)
+        definitions, result = naming.with_functions(len(lines), last.value)
+        found += definitions
         if target is None:
             return [*found, tree.Return(result)]
         return [*found, *_assignments(target, result)]
@@ -124,7 +126,7 @@ class Body:
         for line in lines:
             for variable in dict.fromkeys(variables_in(line.value)):
                 inner = made.get(variable)
-                if not inner or inner.loop or isinstance(inner.value, Choice):
+                if not inner or inner.loop or tree.has_suite(inner.value):
                     continue
                 is_free = inner.role is Role.BARE and not (
                     line.loop and variable in line.loop.carried
@@ -150,8 +152,9 @@ class Body:
         return self.names.get(line.target) if isinstance(line.target, Variable) else None
 
     def _reads_well(self, inner: Line, outer: Line, value: Expression) -> bool:
-        if isinstance(outer.value, Choice) and inner.target != outer.value.condition:
-            return False  # on one of the sides, the inner line would not always run
+        suites = (node for node in outer.value.walk() if isinstance(node, tree.Suite))
+        if any(inner.target in variables_in(suite) for suite in suites):
+            return False  # in a suite, the inner line would not run exactly once
         if outer.loop or len(printed(value)) > WIDTH:
             return False
         name = self._name_of(inner)
@@ -211,7 +214,8 @@ class Naming:
     def statements(self, index: int, line: Line) -> Iterator[tree.Statement]:
         targets = variables_in(line.target)
         if line.target == NO_TARGET:
-            yield tree.Evaluate(substituted(line.value, self.given))
+            definitions, value = self.with_functions(index, line.value)
+            yield from (*definitions, tree.Evaluate(value))
             return
         if isinstance(line.value, Choice):
             for variable in targets:
@@ -219,7 +223,8 @@ class Naming:
             yield from self.branching(index, line.value, substituted(line.target, self.given))
             return
         if not line.loop:
-            value = substituted(line.value, self.given)
+            definitions, value = self.with_functions(index, line.value)
+            yield from definitions
             for variable in targets:
                 self._name(variable, index, line)
             yield tree.Assign(substituted(line.target, self.given), value)
@@ -266,14 +271,49 @@ class Naming:
         append = tree.Evaluate(skips.method("append", kept))
         return (append, call) if skip.is_input else (call, append)
 
+    def _alive(self, index: int) -> dict[Variable, str]:
+        given = self.given.items()
+        return {v: name.text for v, name in given if self.last_use.get(v, -1) >= index}
+
+    def with_functions(
+        self, index: int, code: Expression
+    ) -> tuple[list[tree.Statement], Expression]:
+        """The definitions of its local functions, and the code with names."""
+        definitions = list[tree.Statement]()
+
+        def defined(node: tree.Code) -> Expression | None:
+            if not isinstance(node, tree.LocalFunction):
+                return None
+            parameters, body = self._function(index, node)
+            match body:
+                case [tree.Return(result)] if len(printed(result)) <= LAMBDA_WIDTH:
+                    return tree.Lambda(parameters, result)
+            name = self.namespace.claim(node.name)
+            definitions.append(tree.Function(name, parameters, tuple(body)))
+            return Name(name)
+
+        return definitions, substituted(tree.rewritten(code, defined), self.given)
+
+    def _function(
+        self, index: int, function: tree.LocalFunction
+    ) -> tuple[tuple[tree.Parameter, ...], list[tree.Statement]]:
+        """It assigns to no name that it reads from outside, which Python would take as local."""
+        alive, used = self._alive(index), variables_in(function)
+        outer = {variable: name for variable, name in alive.items() if variable in used}
+        namespace = Namespace({*self.body.reserved, *outer.values()})
+        own = {
+            variable: namespace.claim(self.wanted.get(variable) or variable.hint or "x")
+            for variable in function.parameters
+        }
+        body = replace(self.body, inputs=outer | own, kept=frozenset(outer))
+        lines = [Line(line.target, line.value) for line in function.suite.body]
+        parameters = tuple(map(tree.Parameter, own.values()))
+        return parameters, body.statements(lines, function.suite.result)
+
     def branching(self, index: int, choice: Choice, target: Expression | None) -> Iterator[tree.If]:
         """Each side returns its result, or assigns it to `target`."""
         results = variables_in(self.lines[index].target)
-        alive = {
-            variable: name.text
-            for variable, name in self.given.items()
-            if self.last_use.get(variable, -1) >= index and variable not in results
-        }
+        alive = {v: name for v, name in self._alive(index).items() if v not in results}
         kept = frozenset(variable for variable in alive if self.last_use[variable] > index)
 
         def side(suite: tree.Suite) -> tree.Body:

@@ -284,6 +284,21 @@ class Choice(Expression):
 
 
 @dataclass(frozen=True)
+class LocalFunction(Expression):
+    """A suite to pass to a call. `statements` makes a `Lambda` of it, or a `Function` before."""
+
+    name: str  # that is wanted
+    parameters: tuple[Variable, ...]
+    suite: Suite
+
+
+@dataclass(frozen=True)
+class Lambda(Expression):
+    parameters: tuple["Parameter", ...]
+    result: Expression
+
+
+@dataclass(frozen=True)
 class Evaluate(Statement):
     value: Expression
 
@@ -446,7 +461,13 @@ def variables_in(code: Code) -> list[Variable]:
     if isinstance(code, Suite):
         own = {variable for line in code.body for variable in variables_in(line.target)}
         return [variable for variable in found if variable not in own]
+    if isinstance(code, LocalFunction):
+        return [variable for variable in found if variable not in code.parameters]
     return found
+
+
+def has_suite(code: Code) -> bool:
+    return any(isinstance(node, Suite) for node in code.walk())
 
 
 def reads_values(code: Code) -> Iterator[Variable]:

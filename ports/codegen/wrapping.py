@@ -1,6 +1,7 @@
 """A Functional model's own code runs once, on tensors of unknown open sizes, and holds no weights.
 
-Its steps that need an open size or a bare tensor are therefore wrapped in small layers.
+Its steps that need an open size or a bare tensor, or that have a region, are therefore
+wrapped in small layers.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ from ports.codegen.names import class_name
 from ports.codegen.plan import Plan
 from ports.codegen.program import Member, Role, Step, members_of
 from ports.codegen.spans import Span
-from ports.codegen.tree import Length, Variable, reads_values
+from ports.codegen.tree import Length, Variable, has_suite, reads_values
 
 MIN_TELLING_NAME = 4  # characters; `x` and `out` say nothing
 
@@ -37,7 +38,7 @@ def wrapped(plan: Plan, steps: list[Step]) -> list[Step]:
 
 
 def _calls_a_layer(step: Step) -> bool:
-    return step.member is not None and not step.member.is_bare
+    return step.member is not None and step.role is not Role.BARE and not step.member.is_bare
 
 
 def _dataless(steps: list[Step]) -> set[Variable]:
@@ -74,7 +75,7 @@ def _ranges(steps: list[Step], dataless: set[Variable]) -> Iterator[tuple[int, i
             continue
         has_sizes = any(isinstance(node, Length) for node in step.value.walk())
         joins = start is not None and not _calls_a_layer(step)
-        if joins or has_sizes or step.role is Role.HELPER:
+        if joins or has_sizes or step.role is Role.HELPER or has_suite(step.value):
             yield index if start is None else start, index + 1
         elif start is not None:
             yield start, index

@@ -1,9 +1,11 @@
 """A choice between two regions, by a value that is known only when the model runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ports.codegen import regions, tree
 from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
 from ports.graph.core import SIZE, Op, Region, Value
 from ports.ops.registry import Call, RefusedError, reads
 
@@ -16,10 +18,29 @@ class Branch(Op):
     otherwise: Region
 
     def to_torch(self, emitter: Emitter) -> None:
+        self._write(emitter, tree.Choice)
+
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        def cond(condition: tree.Expression, then: tree.Suite, otherwise: tree.Suite) -> tree.Call:
+            sides = (
+                tree.LocalFunction("if_true", (), then),
+                tree.LocalFunction("if_false", (), otherwise),
+            )
+            return tree.call(
+                "cond_on_size" if emitter.x.dtype == SIZE else "ops.cond", condition, *sides
+            )
+
+        self._write(emitter, cond)
+
+    def _write(
+        self,
+        emitter: Emitter,
+        choice: Callable[[tree.Expression, tree.Suite, tree.Suite], tree.Expression],
+    ) -> None:
         condition = emitter.get(emitter.x)
         then, orders = regions.lowered(emitter, self.then)
         otherwise, _ = regions.lowered(emitter, self.otherwise, orders)
-        results = emitter.unpack(tree.Choice(condition, then, otherwise), len(orders))
+        results = emitter.unpack(choice(condition, then, otherwise), len(orders))
         for index, (result, order) in enumerate(zip(results, orders, strict=True)):
             emitter.give(result, order, index)
 

@@ -1,8 +1,8 @@
 """Which generated layers must spell out their shapes.
 
 Keras builds a layer, and learns the shapes of its results, by calling it on made-up lengths. A
-layer that slices by an open size, or changes one, may not take those. It gets `build` and
-`compute_output_spec`, so that Keras need not try.
+layer that slices by an open size, or changes one, may not take those, and one with a region may
+not call all of its layers. It gets `build` and `compute_output_spec`, so that Keras need not try.
 """
 
 from collections.abc import Iterator
@@ -18,9 +18,12 @@ def state_shapes(plans: list[Plan], models: list[Block]) -> None:
     outermost, inner = set[str](), set[str]()
     for plan, model in zip(plans, models, strict=True):
         usual = {lengths for value in plan.graph.inputs for lengths in _open_lengths(value)}
-        for layer in _layers(model) if plan.graph.has_open_axes else ():
+        for layer in _layers(model):
             blocks = [member for member in layer.walk() if isinstance(member, Block)]
-            if any(_needs_real_lengths(step, usual) for block in blocks for step in block.steps):
+            steps = [step for block in blocks for step in block.steps]
+            has_region = any(tree.has_suite(step.value) for step in steps)
+            is_open = plan.graph.has_open_axes
+            if has_region or (is_open and any(_needs_real_lengths(step, usual) for step in steps)):
                 outermost.add(layer.form)
                 inner.update(block.form for block in blocks)
     for block in (member for model in models for member in model.walk()):
@@ -33,11 +36,10 @@ def state_shapes(plans: list[Plan], models: list[Block]) -> None:
 
 def built_from(step: Step) -> list[tree.Variable]:
     """The variables whose shapes the `build` of a step's layer takes, if it needs to be built."""
-    if not (
-        step.member and isinstance(step.value, tree.Call) and _has_layers_to_build(step.member)
-    ):
+    code = step.region_call or step.value
+    if not (step.member and isinstance(code, tree.Call) and _has_layers_to_build(step.member)):
         return []
-    given = (item.value for item in step.value.arguments if item.positional or item.name == "key")
+    given = (item.value for item in code.arguments if item.positional or item.name == "key")
     return [value for value in given if isinstance(value, tree.Variable)]
 
 
