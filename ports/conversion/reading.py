@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from ports import sources
 from ports.checking import effects
-from ports.checking.state import add_starts
+from ports.checking.state import add_starts, enter_state
 from ports.errors import PortsError, listed
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.source import Source
 from ports.graph.core import Graph, Unsupported
 from ports.ops.idioms import recognise_idioms
 from ports.sources.constructor import Constructor, add_initializers, add_settings, constructor_of
+from ports.sources.first_axis import only_length
 from ports.sources.given import Given
 from ports.sources.reading import graph_of
 
@@ -26,12 +27,28 @@ class Reading:
 def read(opened: sources.Opened, given: Given) -> Reading:
     source = sources.source_of(opened, given)
     with effects.stateless(source, given, carries=True):
-        graph = graph_with_state(source, given)
+        graph = _graph_at_any_or_one_length(source, given, opened)
         _refuse_unsupported(graph, ADAPTERS[opened.framework].way_around_unsupported)
         effects.refuse_rare_updates(graph.signature)
     constructor = constructor_of(opened)
     complete(graph, source, opened, constructor)
     return Reading(source, given, graph, constructor)
+
+
+def _graph_at_any_or_one_length(source: Source, given: Given, opened: sources.Opened) -> Graph:
+    length = opened.first_length
+    if not length:
+        try:
+            return graph_with_state(source, given)
+        except PortsError:
+            length = only_length(source, given)
+            if not length:
+                raise
+    enter_state(source, source.state, length)
+    opened.not_compared.append(
+        f"other lengths of the first axis than {length}: the source takes none, nor does the port"
+    )
+    return graph_with_state(source, given)
 
 
 def graph_with_state(source: Source, given: Given) -> Graph:

@@ -6,6 +6,7 @@ framework that it is written in, and a command pays only for what it uses.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ports.framework import Framework
 from ports.frameworks.keras.adapter import KerasAdapter
+from ports.frameworks.opened import keras_version
 from ports.frameworks.torch.adapter import TorchAdapter
 
 if TYPE_CHECKING:
@@ -124,3 +126,13 @@ ADAPTERS: dict[Framework, Adapter[Any]] = {
     Framework.KERAS: KerasAdapter(),
     Framework.TORCH: TorchAdapter(),
 }
+
+
+def as_model(item: Any) -> Any:
+    """A plain `tf.Module` as a Keras model, and anything else as it is."""
+    tf = sys.modules.get("tensorflow")
+    if tf and isinstance(item, tf.Module) and not keras_version(item):
+        from ports.frameworks.keras import tf_module
+
+        return tf_module.of_live(item)
+    return item

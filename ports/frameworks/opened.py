@@ -45,6 +45,7 @@ class Opened:
     args: dict[str, Any] = field(default_factory=dict)  # what the user says that it was given
     shared: bool = False  # the caller holds it too
     architecture: Path | None = None  # a file that has no weights
+    first_length: int | None = None  # of its inputs, where it is declared to take only one
 
     @property
     def framework(self) -> Framework:

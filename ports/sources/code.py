@@ -10,7 +10,7 @@ from typing import Any
 from ports.errors import PortsError
 from ports.framework import Framework
 from ports.frameworks import user_code
-from ports.frameworks.adapter import ADAPTERS
+from ports.frameworks.adapter import ADAPTERS, as_model
 from ports.frameworks.opened import Opened
 
 FRAMEWORKS = {
@@ -26,7 +26,8 @@ Arguments = Mapping[Framework, dict[str, Any]]  # for code that makes a model, b
 def open_code(reference: str, arguments: Arguments, flag: str) -> Opened:
     module, item = user_code.look_up(reference)
     if not (inspect.isclass(item) or inspect.isroutine(item)):
-        return Opened(item, trained=False, shared=module.__name__ == reference.rpartition(":")[0])
+        is_shared = module.__name__ == reference.rpartition(":")[0]
+        return Opened(as_model(item), trained=False, shared=is_shared)
 
     # Which framework's arguments are meant for a function shows only in the model that it makes.
     choices = [arguments[_likely_framework(module, item)]]
@@ -36,7 +37,7 @@ def open_code(reference: str, arguments: Arguments, flag: str) -> Opened:
     failures = []
 
     def make(**keywords: Any) -> Any:
-        return user_code.call(reference, item, keywords, flag)
+        return as_model(user_code.call(reference, item, keywords, flag))
 
     for chosen in choices:
         try:

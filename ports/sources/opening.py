@@ -10,7 +10,7 @@ from typing import Any
 from ports.errors import PortsError, explained
 from ports.framework import KERAS_AND_TORCH, Framework
 from ports.frameworks import user_code
-from ports.frameworks.adapter import ADAPTERS
+from ports.frameworks.adapter import ADAPTERS, as_model
 from ports.frameworks.loaded import execute
 from ports.frameworks.opened import CustomObjects, Opened, read_custom_objects
 from ports.frameworks.source import Source
@@ -63,7 +63,7 @@ def open_without_weights(model: Any, options: Options, arguments: Arguments, fla
         if named:
             opened = open_code(str(model), arguments, flag)
         else:
-            opened = Opened(model, live=True, shared=True)
+            opened = Opened(as_model(model), live=True, shared=True)
     opened.trust = options.trust
     return opened
 

@@ -16,7 +16,8 @@ from ports.sources.sizes import for_tracing
 def graph_of(source: Source, given: Given) -> Graph:
     graph = ADAPTERS[source.framework].read_graph(source, for_tracing(source.inputs, given))
     if batch := graph.signature.batch:
-        fixed = Condition.that(Formula.of(BATCH), "==", batch, "its state has that many rows")
+        why = "its state has that many rows" if source.state else "it does not run"
+        fixed = Condition.that(Formula.of(BATCH), "==", batch, why)
         graph.signature.conditions.append(fixed)
     return graph
 

@@ -44,6 +44,7 @@ class KerasAdapter:
     def prepare(self, opened: Opened, weights: Path | None) -> None:
         from ports.frameworks.keras import compiled
 
+        opened.first_length = getattr(opened.model, "only_batch_size", None)
         opened.pending_weights = weights or opened.pending_weights
         opened.compiled = opened.compiled or compiled.of_model(opened.model)
 

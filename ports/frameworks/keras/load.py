@@ -35,6 +35,11 @@ def import_keras(major: int) -> ModuleType:
 def load_file(path: Path, custom_objects: CustomObjects, trust: bool) -> Opened:
     if (path / "saved_model.pb").exists():
         import_keras(2)
+        from ports.frameworks.keras import saved_graph
+
+        if saved_graph.holds_only_a_graph(path):
+            read_custom_objects(custom_objects)  # for its `ports.register` calls
+            return saved_graph.load(path, trust)
     saved = inspect_saved(path)
     keras = import_keras(saved.major)
     if saved.major == 2 and isinstance(custom_objects, str | os.PathLike):

@@ -151,7 +151,7 @@ def _read_json(path: Path) -> SavedModel:
 
 
 def _read_folder(path: Path) -> SavedModel:
-    """Only the Keras config of a SavedModel is read. Its TensorFlow graph could do anything."""
+    """Of a SavedModel with a Keras config, only that is read. Its graph could do anything."""
     if not (path / "saved_model.pb").is_file():
         raise PortsError(f"{path} is neither a SavedModel nor a run folder.")
     if (path / "keras_metadata.pb").is_file():
@@ -164,11 +164,6 @@ def _read_folder(path: Path) -> SavedModel:
 
         graph = Proto.FromString((path / "saved_model.pb").read_bytes()).meta_graphs[0]
         text = next((node.user_object.metadata for node in graph.object_graph_def.nodes), "")
-    if not text:
-        raise PortsError(
-            f"{path} holds a TensorFlow graph without Keras layers, as `model.export` writes.",
-            "Save the model with `model.save('model.keras')` instead.",
-        )
     root = _parse(text)
     config = {"class_name": root["class_name"], "config": root.get("config", {})}
     return SavedModel(
