@@ -14,7 +14,7 @@ import keras
 from keras import layers
 
 from benchmarks.coverage import Outcome
-from benchmarks.keras_lists import NO_SAMPLE, outcome_for
+from benchmarks.keras_lists import NO_SAMPLE, Calling, outcome_for
 
 EXCLUDED = {
     "Layer": "it is an abstract base",
@@ -154,7 +154,7 @@ SAMPLES: dict[str, list[Sample]] = {
     "MelSpectrogram": [on(SOUND, 32, 16, num_mel_bins=6)],
     "STFTSpectrogram": [on(Input((96, 1)), "magnitude", 32, 16)],
     # Images
-    """AugMix AutoContrast CutMix Equalization MixUp Mosaic RandAugment RandomElasticTransform
+    """AugMix AutoContrast CutMix MixUp Mosaic RandAugment RandomElasticTransform
     RandomErasing RandomFlip RandomGaussianBlur RandomGrayscale RandomInvert
     RandomPerspective""": [on(PIXELS)],
     """RandomBrightness RandomColorDegeneration RandomContrast RandomHue RandomRotation
@@ -162,6 +162,8 @@ SAMPLES: dict[str, list[Sample]] = {
     "RandomShear RandomTranslation Solarization": [on(PIXELS, 0.2, 0.3)],
     "CenterCrop RandomCrop Resizing": [on(PIXELS, 7, 6)],
     "ContrastLimitedAdaptiveHistogramEqualization": [on(PIXELS, tile_grid_size=(2, 2))],
+    # By itself it makes a cycle in a Functional model.
+    "Equalization": [Sample((PIXELS,), lambda kind, x: Calling(kind())(x))],
     "MaxNumBoundingBoxes": [Sample((PIXELS, SEQUENCE), with_boxes)],
     "Pipeline": [wrapping(PIXELS, lambda: [layers.Rescaling(0.1), layers.RandomFlip()])],
     "RandomColorJitter": [on(PIXELS, (0, 255), 0.2, 0.3, 0.4, 0.1)],

@@ -13,13 +13,17 @@ import numpy as np
 from keras import ops
 
 from benchmarks.coverage import Outcome
-from benchmarks.keras_lists import NO_SAMPLE, outcome_for
+from benchmarks.keras_lists import NO_SAMPLE, Calling, outcome_for
 
 Sample = Callable[..., Any]
 
 SHAPES = {"x": (5, 6), "y": (5, 6), "image": (7, 6, 3), "volume": (4, 5, 4, 2)}
+NOT_IN_A_GRAPH = "on the TensorFlow backend it raises in `fit` and `predict`"
 EXCLUDED = {
-    "convert_to_numpy": "it leaves Keras, so `fit` cannot run a layer that calls it",
+    "bartlett": NOT_IN_A_GRAPH,
+    "isin": NOT_IN_A_GRAPH,
+    "vectorize": "on the TensorFlow backend it raises for any tensor but a scalar",
+    "convert_to_numpy": NOT_IN_A_GRAPH,
     "dtype": "it gives a string, and computes nothing",
     "is_tensor": "it gives a Python boolean, and computes nothing",
 }
@@ -131,15 +135,17 @@ ALIKE: dict[str, Callable[[Sample], Sample]] = {
     "fmax fmin": lambda f: lambda x, y: f(holed(x), y),
     "logical_and logical_or logical_xor": lambda f: lambda x, y: f(x > 0, y > 0),
     """bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift left_shift
-    right_shift gcd lcm""": lambda f: lambda x, y: f(whole(x, 13) - 3, whole(y, 7)),
+    right_shift""": lambda f: lambda x, y: f(whole(x, 13) - 3, whole(y, 7)),
+    "gcd lcm": lambda f: lambda x, y: rows(f, whole(x, 13) - 3, whole(y, 7)),
     "bitwise_invert bitwise_not": lambda f: lambda x: f(whole(x)),
     """amax amin average cumsum flip logsumexp max mean median min ptp std sum var argmax argmin
     argsort sort count_nonzero expand_dims""": lambda f: lambda x: [f(x, axis=1), f(x, axis=-1)],
     "cumprod prod": lambda f: lambda x: [f(unit(x), axis=1), f(ops.relu(unit(x)), axis=-1)],
     "all any": lambda f: lambda x: f(x > 0, axis=1),
-    """nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmedian nanmin nanprod nanstd
+    "nanargmax nanargmin": lambda f: lambda x: f(holed(x), axis=-1),
+    """nancumprod nancumsum nanmax nanmean nanmedian nanmin nanprod nanstd
     nansum nanvar""": lambda f: lambda x: f(holed(unit(x)), axis=-1),
-    "bartlett blackman hamming hanning": lambda f: lambda x: x * f(6),
+    "blackman hamming hanning": lambda f: lambda x: x * f(6),
     "column_stack dstack hstack": lambda f: lambda x, y: f([x, y]),
     "concatenate stack": lambda f: lambda x, y: f([x, y], axis=2),
     "det inv matrix_rank pinv slogdet": lambda f: lambda x: f(square(x)),
@@ -160,7 +166,7 @@ ALIKE: dict[str, Callable[[Sample], Sample]] = {
         ]
     ),
     "image.hsv_to_rgb image.rgb_to_hsv image.rgb_to_grayscale image.gaussian_blur "
-    "image.sobel_edges": lambda f: lambda image: f(0.5 + unit(image) / 2),
+    "image.sobel_edges": lambda f: lambda image: f(ops.abs(image) % 1),
 }
 OWN: dict[str, Sample] = {
     "allclose": lambda x, y: x * ops.cast(ops.allclose(x, y, atol=100.0), "float32"),
@@ -226,7 +232,6 @@ OWN: dict[str, Sample] = {
     "identity": lambda x: ops.matmul(x, ops.identity(6)),
     "in_top_k": lambda x, y: ops.in_top_k(whole(y[:, 0, 0]), x[:, 0], 2),
     "irfft": lambda x, y: ops.irfft((x, y)),
-    "isin": lambda x: ops.isin(whole(x), np.array([1, 3], "int32")),
     "istft": lambda x, y: ops.istft((x[..., :5], y[..., :5]), 8, 2, 8),
     "jvp": lambda x, y: ops.jvp(ops.sin, (x,), (y,)),
     "kaiser": lambda x: x * ops.kaiser(6, 2.0),
@@ -306,7 +311,6 @@ OWN: dict[str, Sample] = {
     "unravel_index": lambda x: ops.unravel_index(whole(x[:, 0, 0], 12), (3, 4)),
     "unstack": lambda x: ops.unstack(x, axis=1),
     "vander": lambda x: ops.vander(positive(x[:, 0, 0]), 3),
-    "vectorize": lambda x: ops.vectorize(ops.tanh)(x),
     "vectorized_map": lambda x: ops.vectorized_map(lambda row: ops.tanh(row) - row[0], x),
     "view": lambda x: ops.view(x, "int32"),
     "view_as_complex": lambda x: ops.abs(ops.view_as_complex(positive(x[..., :2]))),
@@ -360,22 +364,6 @@ def sample_of(name: str) -> Sample | None:
             module = ops.image if name.startswith("image.") else ops
             return make(getattr(module, name.removeprefix("image.")))
     return OWN.get(name)
-
-
-class Calling(keras.Layer):
-    """A custom layer that calls a sample."""
-
-    def __init__(self, sample: Sample) -> None:
-        super().__init__()
-        self.sample = sample
-
-    def call(self, *inputs: Any) -> list[Any]:
-        return keras.tree.flatten(self.sample(*inputs))
-
-    def compute_output_spec(self, *inputs: Any) -> list[Any]:
-        """From a real call, since not every function can tell its shapes for an open batch."""
-        results = self.call(*(ops.ones((2, *x.shape[1:])) for x in inputs))
-        return [keras.KerasTensor((None, *y.shape[1:]), y.dtype) for y in results]
 
 
 def model_of(sample: Sample) -> keras.Model:

@@ -11,9 +11,12 @@ from ports.ops import (
     dense,
     elementwise,
     indexing,
+    matrices,
+    networks,
     noise,
     norm,
     pad,
+    pointwise,
     pool,
     rearrange,
     recurrent,
@@ -26,4 +29,5 @@ from ports.ops import (
 FAMILIES = (
     *(conv, pool, dense, norm, activation, noise, recurrent, attention, resize, augmentation),
     *(elementwise, arithmetic, reduce, shape, rearrange, pad, indexing, sizes, branch, custom),
+    *(pointwise, matrices, networks),
 )

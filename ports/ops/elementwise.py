@@ -15,7 +15,7 @@ from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.tree import Expression, Name, omit_if_default, operation
 from ports.graph.core import SIZE, Op, Value
 from ports.ops.activation import Activation
-from ports.ops.registry import Call, RefusedError, is_last, reads
+from ports.ops.registry import Call, RefusedError, reads
 from ports.report.causes import Cause
 
 
@@ -61,11 +61,34 @@ SPELLINGS = {
     "LogicalAnd": Spelling(keras="logical_and", operator="&"),
     "LogicalOr": Spelling(keras="logical_or", operator="|"),
     "BitwiseAnd": Spelling(operator="&"),
+    "BitwiseOr": Spelling(operator="|"),
+    "BitwiseXor": Spelling("torch.bitwise_xor"),
+    "Invert": Spelling(operator="~"),
+    "LeftShift": Spelling("torch.bitwise_left_shift"),
+    "RightShift": Spelling("torch.bitwise_right_shift"),
+    "MulNoNan": Spelling("multiply_no_nan"),
+    **{name: Spelling(name.lower()) for name in ("Xlogy", "Xlog1py", "Xdivy")},
+    "NextAfter": Spelling("next_after"),
+    "Igamma": Spelling("gammainc"),
+    "Igammac": Spelling("gammaincc"),
+    "Zeta": Spelling("torch.special.zeta"),
+    **{name: Spelling(f"torch.{name.lower()}") for name in ("Lgamma", "Digamma", "Erfinv")},
+    "Ndtri": Spelling("torch.special.ndtri"),
+    **{
+        f"Bessel{name}": Spelling(f"torch.special.{name.lower()}")
+        for name in ("I0", "I0e", "I1", "I1e")
+    },
     # `Elementwise` spells these out for PyTorch.
     "StopGradient": Spelling(keras="stop_gradient"),
     "SquaredDifference": Spelling(),
     "Bitcast": Spelling(),
 }
+# Other names that TensorFlow has for these.
+SYNONYMS = {"Add": "AddV2", "Inv": "Reciprocal", "Mod": "TruncateMod"}
+SHIFTS = ("LeftShift", "RightShift")  # `pointwise.py` reads them
+# PyTorch's function takes no plain number.
+ONLY_TENSORS = {"Atan2", "DivNoNan", "MulNoNan", "NextAfter", "Igamma", "Igammac"}
+ONLY_TENSORS |= {"Xlogy", "Xlog1py", "Xdivy"}
 COMPARISONS = {"eq": "Equal", "ne": "NotEqual", "lt": "Less", "le": "LessEqual"}
 COMPARISONS |= {"gt": "Greater", "ge": "GreaterEqual"}
 # TensorFlow lets a gradient of zero through these at zero, where PyTorch makes it NaN.
@@ -125,7 +148,7 @@ class Elementwise(Op):
             tensor, limit = operands[plain.index(False)], operands[plain.index(True)]
             emitter.give(tensor.method("clamp", **{CLAMPS[self.name]: limit}), order)
         else:
-            if all(plain) or (any(plain) and self.name in ("Atan2", "DivNoNan")):
+            if all(plain) or (any(plain) and self.name in ONLY_TENSORS):
                 pairs = zip(operands, plain, strict=True)
                 operands = [tree.call("torch.as_tensor", x) if number else x for x, number in pairs]
             emitter.give(self._in_torch(*operands), order)
@@ -277,7 +300,7 @@ def converted(call: Call, item: Value | ArrayLike, dtype: str) -> Value:
         return Value.of(np.asarray(item).astype(dtype))
     if item.dtype in (dtype, SIZE):
         return item
-    if item.constant is not None:
+    if item.constant is not None and item.constant.dtype != object:
         return dataclasses.replace(Value.of(item.constant.astype(dtype)), name=item.name)
     return call.add(Cast(dtype), item, shape=item.shape, dtype=dtype)
 
@@ -305,25 +328,21 @@ def _is_positive(value: Value) -> bool:
     return isinstance(op, Cast) and _is_positive(operands[0])
 
 
-@reads(*(f"tf.{name}" for name in SPELLINGS), "tf.Add", ignored=("incompatible_shape_error",))
+@reads(
+    *(f"tf.{name}" for name in (*SPELLINGS, *SYNONYMS) if name not in SHIFTS),
+    ignored=("incompatible_shape_error",),
+)
 def elementwise(call: Call) -> Value:
     if call.kind == "tf.Bitcast" and (call.x.dtype, call.result.dtype) != ("float32", "int32"):
         raise RefusedError("it reads the bits of one type as another")
     if call.kind in STEEP_AT_ZERO and not (is_number(call.x) or _is_positive(call.x)):
         return call.add(Guarded(call.kind[3:]), call.x)
-    return combine(call, "AddV2" if call.kind == "tf.Add" else call.kind[3:], *call.inputs)
+    return combine(call, SYNONYMS.get(call.kind[3:], call.kind[3:]), *call.inputs)
 
 
 @reads("tf.AddN", ignored=("N",))
 def add_all(call: Call) -> Value:
     return functools.reduce(lambda a, b: combine(call, "AddV2", a, b), call.inputs)
-
-
-@reads("tf.BiasAdd")
-def bias_add(call: Call, *, data_format: str) -> Value:
-    if not is_last(data_format) and call.x.rank > 2:
-        raise RefusedError("it adds a bias with the channels first; write it as `x + bias`")
-    return combine(call, "AddV2", *call.inputs)
 
 
 @reads("tf.Cast", ignored=("Truncate",))

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
+
+import numpy as np
 
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
@@ -62,41 +64,42 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Cumsum(Op):
-    axis: int
-    exclusive: bool
-    reverse: bool
+    """Only TensorFlow's can be exclusive, or run in reverse."""
 
+    axis: int
+    exclusive: bool = False
+    reverse: bool = False
+
+    function: ClassVar[str] = "cumsum"
+    start: ClassVar[float] = 0
     keeps_open_axes = True
     is_pure = True
 
     def to_torch(self, emitter: Emitter) -> None:
-        x, order = emitter.as_held(emitter.x)
+        code, order = emitter.as_held(emitter.x)
         dim = order.index(self.axis)
         if self.reverse:
-            sums = x.method("flip", dim).method("cumsum", dim).method("flip", dim)
-        else:
-            sums = x.method("cumsum", dim)
-        emitter.give(sums - x if self.exclusive else sums, order)
+            code = code.method("flip", dim)
+        code = code.method(self.function, dim)
+        if self.exclusive:
+            code = tree.call("shifted", code, dim, self.start)
+        emitter.give(code.method("flip", dim) if self.reverse else code, order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x, order = emitter.as_held(emitter.x)
-        emitter.give(tree.call("ops.cumsum", x, axis=order.index(self.axis)), order)
+        emitter.give(tree.call(f"ops.{self.function}", x, axis=order.index(self.axis)), order)
 
 
 @dataclass(frozen=True)
-class Cumprod(Op):
-    axis: int
+class Cumprod(Cumsum):
+    function = "cumprod"
+    start = 1
 
-    keeps_open_axes = True
-    is_pure = True
 
-    def to_torch(self, emitter: Emitter) -> None:
-        x, order = emitter.as_held(emitter.x)
-        emitter.give(x.method("cumprod", order.index(self.axis)), order)
-
-    def to_keras(self, emitter: KerasEmitter) -> None:
-        x, order = emitter.as_held(emitter.x)
-        emitter.give(tree.call("ops.cumprod", x, axis=order.index(self.axis)), order)
+@dataclass(frozen=True)
+class CumulativeLogsumexp(Cumsum):
+    function = "logcumsumexp"
+    start = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)
@@ -144,18 +147,20 @@ def extreme(call: Call, *, axis: int, keepdims: bool = False) -> Value:
     return call.add(Reduce(call.kind[4:].lower(), (axis % call.x.rank,), keepdims), call.x)
 
 
-@reads("tf.Cumsum")
-def cumsum(call: Call, *, exclusive: bool, reverse: bool) -> Value:
-    x, axis = call.inputs
-    return call.add(Cumsum(axes(axis, x.rank)[0], exclusive, reverse), x)
+RUNNING = {f"tf.{kind.__name__}": kind for kind in (Cumsum, Cumprod, CumulativeLogsumexp)}
 
 
-@reads("tf.Cumprod")
-def cumprod(call: Call, *, exclusive: bool, reverse: bool) -> Value:
-    if exclusive or reverse:
-        raise RefusedError("its product is exclusive or runs backwards")
+@reads(*RUNNING)
+def running(call: Call, *, exclusive: bool, reverse: bool) -> Value:
     x, axis = call.inputs
-    return call.add(Cumprod(axes(axis, x.rank)[0]), x)
+    return call.add(RUNNING[call.kind](axes(axis, x.rank)[0], exclusive, reverse), x)
+
+
+@reads("tf.EuclideanNorm")
+def euclidean_norm(call: Call, *, keep_dims: bool) -> Value:
+    x, along = call.inputs
+    squares = call.add(Reduce("sum", axes(along, x.rank), keep_dims), compute(call, "Square", x))
+    return compute(call, "Sqrt", squares)
 
 
 def _sorted(call: Call, x: Value, axis: int, descending: bool) -> list[Value]:

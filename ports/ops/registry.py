@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ports.graph.core import Graph, Node, Note, Op, Origin, Shape, Size, Value, Weight
+from ports.ops.size_lists import SizeList, is_size_list, measured
 from ports.report.causes import Cause
 
 # These say nothing about the function, or reach the graph another way: with the weights.
@@ -72,15 +73,18 @@ class Call:
         return next((weight for weight in self.weights if weight.name in names), None)
 
     def add_many(self, op: Op, inputs: list[Value], like: list[Value]) -> list[Value]:
-        for value in inputs:
-            if value.constant is not None and value.constant.dtype == object:
-                raise RefusedError("it computes with a list of open sizes as with a tensor")
+        inputs = [self._as_tensor(value) if is_size_list(value) else value for value in inputs]
         outputs = [Value(v.shape, v.dtype, examples=v.examples) for v in like]
         node = Node(op, tuple(inputs), tuple(outputs), self.origin)
         for output in outputs:
             output.node = node
         self.graph.nodes.append(node)
         return outputs
+
+    def _as_tensor(self, size_list: Value) -> Value:
+        items = tuple(sizes(size_list))
+        first_open = next(item for item in items if isinstance(item, Value))
+        return self.add(SizeList(items), measured(first_open), shape=size_list.shape, dtype="int32")
 
     def add(self, op: Op, *inputs: Value, shape: Shape | None = None, dtype: str = "") -> Value:
         """Add a node. Its output is like the call's own, unless told otherwise."""

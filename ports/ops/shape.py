@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +17,8 @@ from ports.codegen.tree import Expression, Variable, expression
 from ports.graph.core import Op, Size, Value
 from ports.graph.orders import Order, source_order, without, written_axis
 from ports.ops.reduce import Reduce
-from ports.ops.registry import Call, RefusedError, axes, reads, sizes
-from ports.ops.sizes import known
+from ports.ops.registry import Call, axes, reads, sizes
+from ports.ops.sizes import arithmetic, known, lengths_of
 from ports.ops.windows import ChannelOp
 
 
@@ -165,7 +166,7 @@ class Join(Op):
 @dataclass(frozen=True)
 class Split(Op):
     axis: int
-    lengths: tuple[int, ...] | None = None  # None for equal parts
+    lengths: tuple[Size, ...] | None = None  # None for equal parts
     unstack: bool = False
 
     def to_torch(self, emitter: Emitter) -> None:
@@ -174,7 +175,8 @@ class Split(Op):
         if self.unstack:
             self._give(emitter, x.method("unbind", dim), without(order, [self.axis]))
         elif self.lengths:
-            self._give(emitter, x.method("split", self.lengths, dim=dim), order)
+            lengths = tuple(map(emitter.size, self.lengths))
+            self._give(emitter, x.method("split", lengths, dim=dim), order)
         else:
             self._give(emitter, x.method("chunk", len(emitter.outputs), dim=dim), order)
 
@@ -184,9 +186,10 @@ class Split(Op):
         if self.unstack:
             self._give(emitter, tree.call("ops.unstack", x, axis=axis), without(order, [self.axis]))
         else:
-            cuts = (
-                [*itertools.accumulate(self.lengths[:-1])] if self.lengths else len(emitter.outputs)
-            )
+            lengths: list[Any] = [
+                emitter.size(n) if isinstance(n, Value) else n for n in self.lengths or ()
+            ]
+            cuts = [*itertools.accumulate(lengths[:-1])] if lengths else len(emitter.outputs)
             self._give(emitter, tree.call("ops.split", x, cuts, axis=axis), order)
 
     def _give(self, emitter: Emitter, code: Expression, order: Order) -> None:
@@ -304,13 +307,18 @@ def split_evenly(call: Call) -> list[Value]:
 @reads("tf.SplitV", ignored=("num_split",))
 def split(call: Call) -> list[Value]:
     (axis,) = axes(call.inputs[2], call.x.rank)
-    lengths = tuple(result.shape[axis] or 0 for result in call.results)
-    if 0 in lengths:
-        raise RefusedError("it splits off a part that is empty, or of open length")
-    return call.add_many(Split(axis, lengths), [call.x], call.results)
+    lengths = sizes(call.inputs[1])
+    if -1 in lengths:  # the rest
+        place, rest = lengths.index(-1), lengths_of(call, call.x)[axis]
+        for length in lengths[:place] + lengths[place + 1 :]:
+            rest = arithmetic(call, "-", rest, length)
+        lengths[place] = rest
+    return call.add_many(Split(axis, tuple(lengths)), [call.x], call.results)
 
 
 @reads("tf.Tile", "tf.BroadcastTo")
 def repeat(call: Call) -> Value:
+    if call.result.rank == 0:
+        return call.x
     method = "repeat" if call.kind == "tf.Tile" else "expand"
     return call.add(Repeat(method, tuple(sizes(call.inputs[1]))), call.x)

@@ -1,6 +1,7 @@
 """The lengths of open axes. TensorFlow holds them in tensors; in the port they are integers."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,16 +14,27 @@ from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.tree import Expression, Name, omit_if_default, operation
 from ports.graph.core import SIZE, Op, Shape, Size, Value
+from ports.ops.elementwise import Cast, compute
 from ports.ops.parameters import OneOrMany, TensorOrNumber
 from ports.ops.registry import Call, RefusedError, numbers, reads, reads_torch, sizes
+from ports.ops.size_lists import measured
 from ports.ops.torch_call import TorchCall
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv}
 OPERATORS |= {"%": operator.mod, "max": max, "min": min}
 SIGNS = {"AddV2": "+", "Add": "+", "Sub": "-", "Mul": "*", "FloorDiv": "//", "FloorMod": "%"}
 SIGNS |= {"Maximum": "max", "Minimum": "min"}
-# These only move their first operands about, whatever those are.
-MOVES = "StridedSlice Slice Pack Unpack ConcatV2 GatherV2 Reshape ExpandDims Squeeze Identity Cast"
+SIGNS |= {"Sum": "+", "Prod": "*", "Max": "max", "Min": "min"}
+REDUCTIONS = ("Sum", "Prod", "Max", "Min")
+# These only move some of their operands about, whatever those hold. The others must be fixed.
+FIRST, ALL_BUT_FIRST = slice(1), slice(1, None)
+MOVES = {
+    **dict.fromkeys(("StridedSlice", "Slice", "GatherV2", "Unpack", "SplitV", "Identity"), FIRST),
+    **dict.fromkeys(("Reshape", "ExpandDims", "Squeeze", "Transpose", "ReverseV2", "Cast"), FIRST),
+    **dict.fromkeys(("Pad", "PadV2", "Tile", "BroadcastTo"), FIRST),
+    **dict.fromkeys(("Select", "SelectV2", "Split", "Fill"), ALL_BUT_FIRST),
+    **dict.fromkeys(("Pack", "ConcatV2", "DynamicStitch"), slice(None)),
+}
 T = TypeVar("T")
 STAND_IN = -(2**30)
 FILLED_WITH = {0: "zeros", 1: "ones"}
@@ -154,26 +166,67 @@ def on_sizes(call: Call) -> list[Value] | None:
     if not (is_known and call.results and call.result.dtype in ("int32", "int64")):
         return None
     arrays = [np.array(sizes(value), dtype=object).reshape(value.shape) for value in call.inputs]
-    if name in SIGNS:
-        return [
-            packed(np.frompyfunc(functools.partial(arithmetic, call, SIGNS[name]), 2, 1)(*arrays))
-        ]
-    if name == "Prod" and call.x.rank == 1:
-        return [packed(np.full(call.result.shape, product(call, arrays[0]), object))]
-    moved = arrays if name in ("Pack", "ConcatV2") else arrays[:1]
-    settings = (item for array in arrays[len(moved) :] for item in array.flat)
-    if name not in MOVES.split() or any(isinstance(item, Value) for item in settings):
+    if name in MOVES:
+        return _moved(call, arrays, MOVES[name])
+    if name == "Neg":
+        name, arrays = "Sub", [np.array(0, object), *arrays]
+    if name not in SIGNS:
         return None
-    # Let TensorFlow move numbers that stand in for the open sizes.
+    step = functools.partial(arithmetic, call, SIGNS[name])
+    if name not in REDUCTIONS:
+        return [packed(np.frompyfunc(step, 2, 1)(*arrays))]
+    if call.x.rank != 1 or arrays[1].size != 1:
+        return None
+    return [packed(np.full(call.result.shape, functools.reduce(step, arrays[0]), object))]
+
+
+def _open_sizes(arrays: list[np.ndarray]) -> list[Value]:
+    return [item for array in arrays for item in array.flat if isinstance(item, Value)]
+
+
+def _moved(call: Call, arrays: list[np.ndarray], moved: slice) -> list[Value] | None:
+    """TensorFlow moves numbers that stand in for the open sizes."""
+    found = _open_sizes(arrays[moved])
+    if len(found) < len(_open_sizes(arrays)):
+        return None
     assert call.evaluate
-    found = dict.fromkeys(item for array in moved for item in array.flat if isinstance(item, Value))
-    codes: dict[Value, int] = {size: STAND_IN + number for number, size in enumerate(found)}
+    codes = {size: STAND_IN + number for number, size in enumerate(dict.fromkeys(found))}
     back = {code: size for size, code in codes.items()}
     encode, decode = (
         np.frompyfunc(lambda i, t=table: t.get(i, i), 1, 1) for table in (codes, back)
     )
-    results = call.evaluate(*(np.array(encode(array), np.int64) for array in arrays))
-    return [packed(decode(result.astype(object))) for result in results]
+    operands = [
+        np.array(encode(array), bool if value.dtype == "bool" else np.int64)
+        for array, value in zip(arrays, call.inputs, strict=True)
+    ]
+    return [packed(decode(result.astype(object))) for result in call.evaluate(*operands)]
+
+
+def _aligned_shapes(call: Call) -> list[tuple[Size, Size]]:
+    """Its two shapes, axis by axis, as broadcasting pairs them."""
+    first, second = (sizes(value)[::-1] for value in call.inputs)
+    return list(itertools.zip_longest(first, second, fillvalue=1))[::-1]
+
+
+@reads("tf.BroadcastArgs")
+def broadcast_shape(call: Call) -> Value:
+    def length(a: Size, b: Size) -> Size:
+        if isinstance(a, Value) and isinstance(b, Value):
+            return arithmetic(call, "max", a, b)
+        fixed, other = (b, a) if isinstance(a, Value) else (a, b)
+        return other if fixed == 1 else fixed
+
+    return packed([length(a, b) for a, b in _aligned_shapes(call)])
+
+
+@reads("tf.BroadcastGradientArgs")
+def broadcast_axes(call: Call) -> list[Value]:
+    """Along which each operand's gradient is summed.
+
+    An open axis is taken not to broadcast. Where it does, the reshape after the sum raises.
+    """
+    pairs = _aligned_shapes(call)
+    return [packed([a for a, pair in enumerate(pairs) if pair[side] == 1]) for side in (0, 1)]
 
 
 @reads("tf.Shape", "tf.Size")
@@ -205,22 +258,30 @@ def _measured(lengths: list[Size]) -> Value:
     value = next((length for length in lengths if isinstance(length, Value)), None)
     if value is None:
         raise RefusedError("it makes a tensor whose values change from call to call")
-    while value.dtype == SIZE and value.node and value.node.uses:
-        value = value.node.uses[0]
-    return value
+    return measured(value)
+
+
+def _bound(value: Value) -> Size:
+    """Of a range: a number, an open size even if it was cast, or a tensor of one value."""
+    if value.node and isinstance(value.node.op, Cast) and value.node.inputs[0].dtype == SIZE:
+        return value.node.inputs[0]
+    return value if value.constant is None else sizes(value)[0]
 
 
 @reads("tf.Range")
 def arange(call: Call) -> Value:
-    start, stop, step = (sizes(value)[0] for value in call.inputs)
+    start, stop, step = map(_bound, call.inputs)
     bounds = (stop,) if (start, step) == (0, 1) else (start, stop, step)
     return call.add(Create("arange", bounds), _measured(list(bounds)))
 
 
 @reads("tf.Fill")
 def fill(call: Call) -> Value:
-    lengths, (value,) = sizes(call.x), numbers(call.inputs[1])
-    return call.add(Create("full", tuple(lengths), value), _measured(lengths))
+    lengths, value = sizes(call.x), call.inputs[1]
+    if value.constant is not None:
+        return call.add(Create("full", tuple(lengths), numbers(value)[0]), _measured(lengths))
+    zeros = call.add(Create("full", tuple(lengths), 0), measured(value))
+    return compute(call, "AddV2", zeros, value)
 
 
 @reads_torch("arange")

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from ports.frameworks.keras.branches import unique_name
 from ports.frameworks.keras.open_sizes import SIGNS, Decision, OpenSize
-from ports.graph.core import Graph, Node, Note, Origin, Value
+from ports.graph.core import Graph, Node, Note, Origin, Size, Value
 from ports.graph.formulas import UNKNOWN, Formula
 from ports.graph.signature import Condition, Shapes
 from ports.ops.elementwise import COMPARISONS, Elementwise
@@ -15,6 +15,7 @@ from ports.ops.indexing import Index
 from ports.ops.lengths import Lengths, combined, require
 from ports.ops.reduce import Reduce
 from ports.ops.resize import CenterCrop
+from ports.ops.size_lists import SizeList
 from ports.report.causes import Cause
 
 RELATIONS = dict(zip(COMPARISONS.values(), ("==", "!=", "<", "<=", ">", ">="), strict=True))
@@ -45,9 +46,11 @@ class Conditions:
             return
         match value and value.node:
             case Node(Elementwise(name), operands) if name in RELATIONS and op.graph is self.traced:
-                a, b = map(self.lengths.of_size, operands)
-                if a.is_known and b.is_known:
-                    return require(self.graph, _compared(a, RELATIONS[name], b, place))
+                left, right = ([*map(self.lengths.of_size, _listed(item))] for item in operands)
+                if len(left) == len(right) and all(size.is_known for size in left + right):
+                    for a, b in zip(left, right, strict=True):
+                        require(self.graph, _compared(a, RELATIONS[name], b, place))
+                    return
         message = "It raises on some inputs, which the port takes without a check."
         self.graph.notes.append(
             Note(Cause.ASSERTION, place, message, "Check them before the call.")
@@ -85,6 +88,13 @@ class Conditions:
         # The bodies of loops and branches have their own names for tensors.
         value = self.values.get(first.name) if first.graph is self.traced else None
         return self.lengths.of_axis(value, rest[0]) if value else UNKNOWN
+
+
+def _listed(operand: Value) -> tuple[Size, ...]:
+    """An assertion may compare whole shapes."""
+    if operand.node and isinstance(operand.node.op, SizeList):
+        return operand.node.op.items
+    return (operand,)
 
 
 def _compared(a: Formula, relation: str, b: Formula, place: str) -> Condition:

@@ -347,7 +347,9 @@ class Reader:
         call.results, call.graph = [spec_of(tensor) for tensor in outputs], self.graph
         call.keras_version = self.source.version
         try:
-            if any(tensor.shape.rank is None for tensor in outputs):
+            # An op may give further results only for its own backward pass.
+            used = [*outputs[:1], *(tensor for tensor in outputs[1:] if tensor.consumers())]
+            if any(tensor.shape.rank is None for tensor in used):
                 raise RefusedError("the rank of its result is unknown")
             results = read(call)
         except RefusedError as refusal:
@@ -483,10 +485,14 @@ def _evaluate(op: tf.Operation, *arrays: np.ndarray) -> list[np.ndarray]:
     pending = [
         tf.constant(array, tensor.dtype) for array, tensor in zip(arrays, op.inputs, strict=True)
     ]
-    spare, arguments = len(pending) - len(op.op_def.input_arg), []
+    arguments = []
     for argument in op.op_def.input_arg:
-        is_list = argument.number_attr or argument.type_list_attr
-        arguments.append([pending.pop(0) for _ in range(spare + 1)] if is_list else pending.pop(0))
+        if argument.number_attr:
+            arguments.append([pending.pop(0) for _ in range(op.get_attr(argument.number_attr))])
+        elif argument.type_list_attr:
+            arguments.append([pending.pop(0) for _ in op.get_attr(argument.type_list_attr)])
+        else:
+            arguments.append(pending.pop(0))
     function = getattr(tf.raw_ops, op.type)
     names = list(inspect.signature(function).parameters)
     keywords = {a.name: op.get_attr(a.name) for a in op.op_def.attr if a.name in names}

@@ -131,6 +131,8 @@ def product_of_flattened_rows(around: Surroundings) -> Rewrites:
     if not (following and isinstance(following.op, Reshape)):
         return
     x, old = flattening.inputs[0], following.outputs[0]
+    if not (x.rank and old.rank):
+        return
     keeps_features = (x.shape[-1], old.shape[-1]) == matrix.shape and None not in matrix.shape
     if keeps_features and _restores_rows(following.op.shape, x, old):
         rewrite = Rewrite(old, [product])
