@@ -24,10 +24,11 @@ from ports.ops import (
     resize,
     shape,
     sizes,
+    spectral_norm,
 )
 
 FAMILIES = (
     *(conv, pool, dense, norm, activation, noise, recurrent, attention, resize, augmentation),
     *(elementwise, arithmetic, reduce, shape, rearrange, pad, indexing, sizes, branch, custom),
-    *(pointwise, matrices, networks),
+    *(pointwise, matrices, networks, spectral_norm),
 )

@@ -138,6 +138,8 @@ def initializers(layer: Any) -> dict[str, Any]:
     names = [weight_name(variable) for variable in own_weights(layer)]
     if not names:
         return {}
+    if (stock := stock_class(layer)) and stock.__name__ == "SpectralNormalization":
+        return initializers(layer.layer)  # whose kernel it holds too
     found = {}
     for name in names if stock_class(layer) else ():
         stems = name, name.removesuffix("_kernel")

@@ -65,14 +65,16 @@ class TorchAdapter:
         return construction
 
     def read_graph(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
-        from ports.frameworks.torch import read
+        from ports.frameworks.torch import read, spectral_norm
 
-        return read.read(source, attempts)
+        return spectral_norm.with_spectral_norms(read.read(source, attempts), source.model)
 
     def read_every_path(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
-        from ports.frameworks.torch import paths
+        from ports.frameworks.torch import paths, spectral_norm
 
-        return paths.read_every_path(source, attempts)
+        return spectral_norm.with_spectral_norms(
+            paths.read_every_path(source, attempts), source.model
+        )
 
     def add_initializers(
         self, graph: Graph, model: nn.Module, constructor: Constructor | None, find: FindConstructor

@@ -215,9 +215,18 @@ def _modules_in(member: Member) -> dict[str, Member]:
     found: dict[str, Member] = {}
     for name, tensor in member.tensors.items():
         path, _, own_name = name.rpartition(".")
-        module = Member("nn.Linear") if path else Member(member.kind, member.arguments)
-        found.setdefault(path, module).tensors[own_name] = tensor
+        found.setdefault(path, _module_at(member, path)).tensors[own_name] = tensor
     return found
+
+
+def _module_at(member: Member, path: str) -> Member:
+    if not path:
+        return Member(member.kind, member.arguments)
+    for argument in member.arguments:
+        match argument:
+            case tree.Argument(name, tree.Call(Name(kind), arguments)) if name == path:
+                return Member(kind, list(arguments))  # one that it wraps
+    return Member("nn.Linear")
 
 
 def _exceptions(
