@@ -19,7 +19,10 @@ ROUNDING = f"""{SATURATING} activation add addcmul addmm attention average avg b
     conv cumprod cumsum dense div divide dot einsum exp iadd imul interpolate isub itruediv linear
     log logsumexp matmul mean mm mul multiply norm normalization normalize pow power prod radd
     rescaling resize resizing rmul rnn rsqrt rsub sampling similarity sin softmax sqrt square std
-    sub subtract sum tan truediv var"""
+    sub subtract sum tan truediv var addbmm addcdiv addmv addr cdist cholesky corrcoef cov cross det
+    diff digamma dist erfinv fmod frac hypot inner inv inverse lerp lgamma logaddexp logcumsumexp
+    logdet logit loss mvlgamma nanmean nanquantile nansum pdist pinverse polygamma quantile sinc
+    slogdet solve svdvals tensordot trace trapezoid xlogy"""
 
 LONG_SUMS = "mean norm normalization std sum var"
 SHORT_SUM = 32  # the root of a length up to which the last bits cover that

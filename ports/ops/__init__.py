@@ -7,6 +7,7 @@ from ports.ops import (
     augmentation,
     branch,
     conv,
+    counterparts,
     custom,
     dense,
     elementwise,
@@ -30,5 +31,5 @@ from ports.ops import (
 FAMILIES = (
     *(conv, pool, dense, norm, activation, noise, recurrent, attention, resize, augmentation),
     *(elementwise, arithmetic, reduce, shape, rearrange, pad, indexing, sizes, branch, custom),
-    *(pointwise, matrices, networks, spectral_norm),
+    *(counterparts, pointwise, matrices, networks, spectral_norm),
 )

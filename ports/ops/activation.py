@@ -258,6 +258,6 @@ def torch_softmax(
 
 @reads_torch("prelu")
 def torch_prelu(call: TorchCall, x: Value, weight: Value) -> Value:
-    if not call.owns(weight):
+    if not call.owns(weight) or weight.rank != 1 or x.rank < 2:
         raise RefusedError("its PReLU slopes are computed, or shared with another layer")
     return call.add(PReLU(call.take(weight), None if weight.shape == (1,) else 1), x)

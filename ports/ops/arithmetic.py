@@ -6,6 +6,7 @@ import numpy as np
 
 from ports.graph.core import Value
 from ports.ops.activation import Activation
+from ports.ops.counterparts import pointwise
 from ports.ops.elementwise import (
     CASTS,
     COMPARISONS,
@@ -57,8 +58,12 @@ def add(call: TorchCall, x: TensorOrNumber, other: TensorOrNumber, *, alpha: flo
 def divide(
     call: TorchCall, x: TensorOrNumber, other: TensorOrNumber, *, rounding_mode: str | None = None
 ) -> Value:
+    if rounding_mode == "trunc" and call.result.dtype.startswith("float"):
+        return pointwise(call, "trunc", compute(call, "RealDiv", x, other))
     if rounding_mode == "trunc":
-        raise RefusedError("it divides with rounding towards zero")
+        return compute(
+            call, "FloorDiv", compute(call, "Sub", x, pointwise(call, "fmod", x, other)), other
+        )
     return compute(call, "FloorDiv" if rounding_mode else "RealDiv", x, other)
 
 
@@ -135,7 +140,9 @@ def softplus(call: TorchCall, x: Value, beta: float = 1, threshold: float = 20) 
     return compute(call, "SelectV2", compute(call, "Greater", scaled, threshold), x, curve)
 
 
-@reads_torch("to", "type", "type_as", "contiguous", "clone", "cpu", "as_tensor", *CASTS.values())
+@reads_torch(
+    "to", "_to_copy", "type", "type_as", "contiguous", "clone", "cpu", "as_tensor", *CASTS.values()
+)
 def cast(
     call: TorchCall, x: object, *how: object, dtype: object = None, copy: bool = False
 ) -> Value:
@@ -144,6 +151,11 @@ def cast(
     if call.result.dtype not in CASTS or call.result.dtype in ("float16", "float64"):
         raise RefusedError(f"it computes in {call.result.dtype}, and only float32 is supported")
     return converted(call, x, call.result.dtype)
+
+
+@reads_torch("alias", "lift_fresh", "lift_fresh_copy")
+def same(call: TorchCall, x: Value) -> Value:
+    return x
 
 
 @reads_torch("triu", "tril")

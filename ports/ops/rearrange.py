@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ def _reshape(call: TorchCall, x: Value, lengths: list[Size]) -> Value:
     return reshape_to_result(call, x, lambda: lengths)
 
 
-@reads_torch("view", "reshape")
+@reads_torch("view", "reshape", "_unsafe_view")
 def view(call: TorchCall, x: Value, *lengths: Sizes, shape: Sizes = (), size: Sizes = ()) -> Value:
     if x.dtype != call.result.dtype:
         raise RefusedError("it reads the bits of one type as another")
@@ -70,6 +71,20 @@ def permute(call: TorchCall, x: Value, *axes: Ints, dims: Ints = ()) -> Value:
     return transposed(call, x, [axis % x.rank for axis in spread(axes or (dims,))])
 
 
+@reads_torch("slice")
+def part(
+    call: TorchCall,
+    x: Value,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Size | None = None,
+    step: int = 1,
+) -> Value:
+    """ATen spells an open end as the largest integer."""
+    stop = None if end == sys.maxsize else end
+    return along(call, x, dim % x.rank, slice(start or None, stop, None if step == 1 else step))
+
+
 @reads_torch("transpose", "swapaxes", "swapdims", "mT")
 def transpose(call: TorchCall, x: Value, dim0: int = -1, dim1: int = -2) -> Value:
     return swapped(call, x, dim0, dim1)
@@ -82,6 +97,8 @@ def reverse_axes(call: TorchCall, x: Value) -> Value:
 
 @reads_torch("movedim", "moveaxis")
 def move_axes(call: TorchCall, x: Value, source: Ints, destination: Ints) -> Value:
+    if x.rank == 0:
+        return x
     return transposed(call, x, np.moveaxis(np.empty(range(x.rank)), source, destination).shape)
 
 
@@ -111,10 +128,13 @@ def split(call: TorchCall, x: Value, *how: Any, dim: int = 0, **named: object) -
     if len(lengths) == 1:
         return [x]
     even = len({result.examples for result in call.results}) == 1
+    if x.shape[axis] and not all(lengths):
+        parts = itertools.pairwise([0, *itertools.accumulate(lengths)])
+        return [along(call, x, axis, slice(start, stop)) for start, stop in parts]
     if all(lengths) or (even and call.kind == "torch.chunk"):
         return call.add_many(Split(axis, None if even else lengths), [x], call.results)
-    if x.shape[axis] or call.kind == "torch.tensor_split" or not how:
-        raise RefusedError("it splits off a part that is empty, or of open length")
+    if call.kind == "torch.tensor_split" or not how:
+        raise RefusedError("it splits off a part of open length")
     size = how[0]
     if call.kind == "torch.chunk":
         total = arithmetic(call, "+", lengths_of(call, x)[axis], arithmetic(call, "-", size, 1))
@@ -139,7 +159,8 @@ def repeat(call: TorchCall, x: Value, *counts: Sizes) -> Value:
 
 
 @reads_torch("expand", "broadcast_to", "expand_as")
-def expand(call: TorchCall, x: Value, *sizes: Sizes) -> Value:
+def expand(call: TorchCall, x: Value, *sizes: Sizes, size: Sizes = ()) -> Value:
+    sizes = sizes or (size,)
     lengths: list[Size] = lengths_of(call, sizes[0]) if is_tensor(sizes[0]) else spread(sizes)
     have = (1,) * (len(lengths) - x.rank) + x.shape
     pairs = zip(lengths, have, strict=True)

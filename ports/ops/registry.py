@@ -33,6 +33,7 @@ IGNORED_ENDINGS = ("_initializer", "_regularizer", "_constraint")
 # In PyTorch's calls.
 ABOUT_MEMORY = ("inplace", "device", "memory_format", "non_blocking", "pin_memory", "layout")
 SYNONYMS = {"input": "x", "axis": "dim", "keepdims": "keepdim"}
+AXIS_PARAMETERS = frozenset({"dim", "dims", "dim0", "dimension", "start_dim"})
 
 Function = TypeVar("Function", bound=Callable[..., Value | list[Value]])
 
@@ -168,21 +169,10 @@ def reads_torch(*names: str) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         @functools.wraps(function)
-        def read(*args: Any, **kwargs: Any) -> list[Value]:
-            kwargs = {SYNONYMS.get(name, name): item for name, item in kwargs.items()}
-            kwargs = {
-                k: v for k, v in kwargs.items() if k not in ABOUT_MEMORY and (k, v) != ("out", None)
-            }
-            try:
-                bound = signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise RefusedError(
-                    f"its call of {args[0].kind} is not supported: {error}"
-                ) from None
-            for name, item in bound.arguments.items():
-                if isinstance(item, Value) and signature.parameters[name].annotation is int:
-                    raise RefusedError(f"its {name} is an open size or a tensor, and not a number")
-            result = function(*args, **kwargs)
+        def read(call: Call, /, *args: Any, **kwargs: Any) -> list[Value]:
+            given = bound(signature, call.kind, (call, *args), kwargs)
+            _settle_forms(call, given)
+            result = function(*given.args, **given.kwargs)
             return result if isinstance(result, list) else [result]
 
         signature = inspect.signature(function)
@@ -192,6 +182,39 @@ def reads_torch(*names: str) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def bound(
+    signature: inspect.Signature, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> inspect.BoundArguments:
+    """A PyTorch call's arguments, for the parameters of a function that stands for it."""
+    kwargs = {
+        SYNONYMS.get(name, name): item
+        for name, item in kwargs.items()
+        if name not in ABOUT_MEMORY and not (name == "out" and item is None)
+    }
+    try:
+        return signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise RefusedError(f"its call of {kind} is not supported: {error}") from None
+
+
+def _settle_forms(call: Call, given: inspect.BoundArguments) -> None:
+    """So that no reader has to think of these. What is refused may still be decomposed."""
+    parameters = given.signature.parameters
+    for name, item in given.arguments.items():
+        is_constant = isinstance(item, Value) and item.constant is not None and item.rank == 0
+        if parameters[name].annotation in (int, Size) and is_constant:
+            given.arguments[name] = int(item.constant)
+        elif parameters[name].annotation is int and isinstance(item, Value):
+            raise RefusedError(f"its {name} is an open size or a tensor, and not a number")
+        elif parameters[name].annotation is int and item is None:
+            raise RefusedError(f"it is given no {name}")
+    x = given.arguments.get("x", given.arguments.get("x1"))
+    if isinstance(x, Value) and x.rank == 0 and call.kind != "torch.unsqueeze":
+        for name in AXIS_PARAMETERS.intersection(parameters):
+            if given.arguments.get(name, parameters[name].default) not in (None, ()):
+                raise RefusedError("it works along an axis of a tensor that has none")
 
 
 def ranks(*names: str, among: str = "123") -> list[str]:

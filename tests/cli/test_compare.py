@@ -147,7 +147,7 @@ class Branching(keras.Model):
     ("function", "traceable"),
     [
         (lambda x: x if x.isfinite().all() else -x, True),
-        (lambda x: x.lgamma().clamp(0, 0) + x, True),
+        (lambda x: torch.special.airy_ai(x).clamp(0, 0) + x, True),
         (lambda x: x, False),
     ],
 )
@@ -165,7 +165,7 @@ def test_unreadable_models_are_compared_at_weights_and_outputs(function, traceab
 
 def test_a_difference_in_steps_that_were_not_read_still_fails():
     model = randomize(keras.Sequential([keras.Input((4,)), layers.Dense(5)]))
-    port = Net(lambda n, x: n.a(x).cummax(1).values, a=nn.Linear(4, 5))
+    port = Net(lambda n, x: torch.special.airy_ai(n.a(x)), a=nn.Linear(4, 5))
     report = library.compare(model, port, carry=True)
     assert (report.ok, report.findings[0].cause) == (False, "unknown")
 

@@ -58,6 +58,8 @@ def _rounded(rounding: Rounding, func: Any, args: Any, kwargs: dict[str, Any]) -
     for place, item in enumerate(args):
         if _is_float32(item) and not isinstance(item, nn.Parameter):
             array = rounding.before(call_name(func), item.detach().numpy(), has_weights)
+            if call_name(func) == "binary_cross_entropy" and place < 2:
+                array = np.asarray(array.clip(0, 1))  # it raises on anything but probabilities
             if not (in_place and place == 0):
                 changed[place] = torch.empty_like(item)
             _overwrite(changed[place], array)

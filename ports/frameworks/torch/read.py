@@ -230,7 +230,7 @@ class Reader:
         self.graph.layer_outputs[event.ordinal] = event.origin, results
 
     def _instead(self, event: Event, trained: Event, call: TorchCall, why: str) -> list[Value]:
-        """A function that is written in Python may still be read through the calls inside it."""
+        """A function may still be read through the calls that it is made of."""
         if event.inner:
             start = len(self.graph.nodes)
             events = event, self.twins[event], trained
@@ -238,6 +238,15 @@ class Reader:
             known = event.name in TORCH_READERS
             if not (known and any(isinstance(n.op, Unsupported) for n in self.graph.nodes[start:])):
                 return [self._value(call, ref, ref) for ref in refs]
+        elif not MODAL.search(event.name) or settings(event) == settings(trained):
+            # It takes a second to import what decomposition needs, and most models need none.
+            from ports.frameworks.torch.decomposition.dispatch import decomposed
+
+            try:
+                return decomposed(call, event, self.twins[event])
+            except RefusedError as refusal:
+                if event.name not in TORCH_READERS and str(refusal) != why:
+                    why = f"it uses {event.name}, and there {refusal}"
         tensors = [
             v for v in flatten(call.inference) if isinstance(v, Value) and v.constant is None
         ]
@@ -254,7 +263,7 @@ class Reader:
         if item.stale:
             why = "it uses a tensor that was changed in place through another view of it"
             return call.add(Unsupported(why), shape=item.shape, dtype=item.dtype)
-        if item.name in self.parameters:
+        if item.name in self.parameters and item.array is None:
             parameter = self.parameters[item.name]
             weight = call.whole(item.name, parameter.detach().numpy(), parameter.requires_grad)
             value = call.add(Parameter(weight), shape=item.shape, dtype=item.dtype)

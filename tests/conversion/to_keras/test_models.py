@@ -182,7 +182,7 @@ def stale_view(x):
         (lambda x: x if len(x) in {1, 8} else -x, r"test_models.py:\d+ needs the batch size"),
         (lambda x: torch.stack([row * 2 for row in x]), r"test_models.py:\d+ .* on the batch size"),
         (lambda x: x[x > 0], "indexes with a mask"),
-        (lambda x: x.digamma() + x.lgamma(), r"(?s)uses digamma.*uses lgamma"),
+        (lambda x: torch.special.airy_ai(x).igamma(x), r"(?s)uses special_airy_ai.*uses igamma"),
         (lambda x: x + torch.randn_like(x), "uses randn_like"),
         (lambda x: F.dropout(x, 0.5), "under .eval"),
         (lambda x: x / x.size(0) ** 0.5, r"test_models.py:\d+ .* plain Python number"),
