@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 from collections.abc import Callable, Iterable
 
-from ports.codegen import loops, periods, spans, wrapping
+from ports.codegen import loops, periods, regions, spans, wrapping
 from ports.codegen.aliases import unaliased
 from ports.codegen.cuts import Cut, Cutter, identity
 from ports.codegen.idle_noise import with_idle_noise
@@ -24,6 +24,7 @@ def fold(plan: Plan, looped: periods.Looped = frozenset()) -> Block:
     """The whole model, from the innermost modules outwards."""
     steps = plan.steps
     for depth in range(max((len(step.origin.scopes) for step in steps), default=0), -1, -1):
+        steps = regions.closed(steps, depth)
         if depth == 0 and plan.is_functional:
             steps = wrapping.wrapped(plan, steps)
         steps = _fold_repeats(plan, steps, depth, lambda c: spans.parts(c.steps), MIN_CHAINS)

@@ -68,6 +68,8 @@ def _expression(code: tree.Expression | None) -> Any:
             return _expression(tree.Conditional(tree.Name("..."), condition, tree.Name("...")))
         case tree.LocalFunction(name):  # likewise
             return ast.Name(name)
+        case tree.Iteration(starts):  # likewise
+            return _expression(tree.call("loop", *starts))
         case tree.Lambda(parameters, result):
             return ast.Lambda(_parameters(parameters), _expression(result))
         case tree.FormattedString(parts):
@@ -153,6 +155,8 @@ def _without_comment(code: tree.Statement) -> ast.stmt:
             return ast.For(_expression(target), _expression(iterable), _body(body), [])
         case tree.While(condition, body):
             return ast.While(_expression(condition), _body(body), [])
+        case tree.Break():
+            return ast.Break()
         case tree.If(condition, body, otherwise):
             return ast.If(_expression(condition), _body(body), _body(otherwise))
         case tree.With(context, body):

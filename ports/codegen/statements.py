@@ -4,8 +4,10 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ports.codegen import tree
+from ports.codegen.loop_statements import iterating
 from ports.codegen.names import Namespace, identifier
 from ports.codegen.printer import printed
 from ports.codegen.program import Role, Skip, Spec
@@ -49,6 +51,10 @@ class Line:
     def __post_init__(self) -> None:
         self.has_layer = self.role in (Role.LAYER, Role.BLOCK)
 
+    @property
+    def is_loop(self) -> bool:
+        return bool(self.loop) or isinstance(self.value, tree.Iteration)
+
 
 @dataclass
 class Body:
@@ -68,7 +74,7 @@ class Body:
         self.names = {v: name for v, name in self.names.items() if name not in self.reserved}
         lines = self._with_named_lengths([*lines, Line(UNUSED, result)])
         *lines, last = self._nested(lines)
-        if lines and lines[-1].target == last.value and not lines[-1].loop:
+        if lines and lines[-1].target == last.value and not lines[-1].is_loop:
             last = lines.pop()
         naming = Naming(self, [*lines, last])
         found = [
@@ -81,6 +87,20 @@ class Body:
         if target is None:
             return [*found, tree.Return(result)]
         return [*found, *_assignments(target, result)]
+
+    def inner(
+        self,
+        suite: tree.Suite,
+        outer: dict[Variable, str],
+        own: dict[Variable, str],
+        target: Expression | None = None,
+        wanted: "dict[Any, str] | None" = None,
+    ) -> list[tree.Statement]:
+        """The statements of a suite in it. They leave the names in `outer` alone."""
+        names = self.names | (wanted or {})
+        body = replace(self, inputs=outer | own, names=names, kept=frozenset(outer))
+        lines = [Line(line.target, line.value) for line in suite.body]
+        return body.statements(lines, suite.result, target)
 
     def _with_named_lengths(self, lines: list[Line]) -> list[Line]:
         """`batch, length = x.shape[:2]`, where a size is used twice or outlives its tensor."""
@@ -222,6 +242,9 @@ class Naming:
                 self._name(variable, index, line)
             yield from self.branching(index, line.value, substituted(line.target, self.given))
             return
+        if isinstance(line.value, tree.Iteration):
+            yield from iterating(self, index, line.value, line.target)
+            return
         if not line.loop:
             definitions, value = self.with_functions(index, line.value)
             yield from definitions
@@ -235,7 +258,7 @@ class Naming:
         for start, variable in zip(line.loop.carried, targets, strict=True):
             self.last_use.setdefault(variable, index + 1)
             if self.last_use[start] == index:
-                self._give(variable, self.given[start].text)
+                self.give(variable, self.given[start].text)
             else:
                 self._name(variable, index - 1, line)
                 yield tree.Assign(self.given[variable], self.given[start])
@@ -244,7 +267,7 @@ class Naming:
         value = substituted(line.value, self.given | inside)
         turn: tree.Body = (tree.Assign(tree.one_or_tuple(results), value),)
         if skips and line.loop.skip:
-            self._give(skips, self.namespace.claim("skips"))
+            self.give(skips, self.namespace.claim("skips"))
             yield tree.Assign(self.given[skips], tree.List(()))
             turn = self._keeping(line.loop.skip, self.given[skips], results[0], value)
         yield tree.For(line.loop.target, line.loop.iterable, turn)
@@ -258,7 +281,7 @@ class Naming:
             is_telling = held.text in SHORT_NAMES and wanted not in SHORT_NAMES
             if is_kept and is_telling and self._is_free(wanted, index):
                 del self.holders[held.text]
-                self._give(variable, wanted)
+                self.give(variable, wanted)
                 yield tree.Assign(Name(wanted), held)
 
     def _keeping(self, skip: Skip, skips: Name, result: Name, value: Expression) -> tree.Body:
@@ -271,7 +294,7 @@ class Naming:
         append = tree.Evaluate(skips.method("append", kept))
         return (append, call) if skip.is_input else (call, append)
 
-    def _alive(self, index: int) -> dict[Variable, str]:
+    def alive(self, index: int) -> dict[Variable, str]:
         given = self.given.items()
         return {v: name.text for v, name in given if self.last_use.get(v, -1) >= index}
 
@@ -298,22 +321,20 @@ class Naming:
         self, index: int, function: tree.LocalFunction
     ) -> tuple[tuple[tree.Parameter, ...], list[tree.Statement]]:
         """It assigns to no name that it reads from outside, which Python would take as local."""
-        alive, used = self._alive(index), variables_in(function)
+        alive, used = self.alive(index), variables_in(function)
         outer = {variable: name for variable, name in alive.items() if variable in used}
         namespace = Namespace({*self.body.reserved, *outer.values()})
         own = {
             variable: namespace.claim(self.wanted.get(variable) or variable.hint or "x")
             for variable in function.parameters
         }
-        body = replace(self.body, inputs=outer | own, kept=frozenset(outer))
-        lines = [Line(line.target, line.value) for line in function.suite.body]
         parameters = tuple(map(tree.Parameter, own.values()))
-        return parameters, body.statements(lines, function.suite.result)
+        return parameters, self.body.inner(function.suite, outer, own)
 
     def branching(self, index: int, choice: Choice, target: Expression | None) -> Iterator[tree.If]:
         """Each side returns its result, or assigns it to `target`."""
         results = variables_in(self.lines[index].target)
-        alive = {v: name for v, name in self._alive(index).items() if v not in results}
+        alive = {v: name for v, name in self.alive(index).items() if v not in results}
         kept = frozenset(variable for variable in alive if self.last_use[variable] > index)
 
         def side(suite: tree.Suite) -> tree.Body:
@@ -334,13 +355,13 @@ class Naming:
             return
         wanted = self.wanted.get(variable)
         if wanted and self._is_free(wanted, index):
-            self._give(variable, wanted)
+            self.give(variable, wanted)
         elif (
             wanted
             and line.role is not Role.MOVE
             and wanted not in (*self.input_names, *SHORT_NAMES)
         ):
-            self._give(variable, self.namespace.claim(wanted))
+            self.give(variable, self.namespace.claim(wanted))
         else:
             spare = (
                 name
@@ -348,7 +369,7 @@ class Naming:
                 if self._can_lend(name, variable, index)
             )
             hint = identifier(line.hint, "value").lower()
-            self._give(variable, next(spare, None) or self.namespace.claim(hint))
+            self.give(variable, next(spare, None) or self.namespace.claim(hint))
 
     def _spare_names(self, variable: Variable, line: Line) -> Iterator[str]:
         used = [self.given[operand].text for operand in variables_in(line.value)]
@@ -372,5 +393,17 @@ class Naming:
     def _is_free(self, name: str, index: int) -> bool:
         return name not in self.holders or self.last_use.get(self.holders[name], -1) <= index
 
-    def _give(self, variable: Variable, name: str) -> None:
+    def give_free(
+        self, variable: Variable, index: int, alike: list[Expression], fallback: str
+    ) -> None:
+        """The author's name for one of those alike, if that is free."""
+        wanted = (self.wanted.get(each) for each in alike if isinstance(each, Variable))
+        name = next(filter(None, wanted), fallback)
+        is_free = self._is_free(name, index) and name not in self.body.reserved
+        if not is_free or name not in self.holders:  # so that no other variable claims it
+            claimed = self.namespace.claim(name)
+            name = name if is_free else claimed
+        self.give(variable, name)
+
+    def give(self, variable: Variable, name: str) -> None:
         self.given[variable], self.holders[name] = Name(name), variable

@@ -293,6 +293,18 @@ class LocalFunction(Expression):
 
 
 @dataclass(frozen=True)
+class Iteration(Expression):
+    """The last values that a Python loop carries. `loop_statements` writes the loop."""
+
+    starts: tuple[Expression, ...]
+    carried: tuple[Variable, ...]  # as a turn finds them
+    item: Expression  # the target of a `for`
+    iterable: Expression | None
+    test: Suite | None  # of a `while`
+    suite: Suite  # gives the next carried values
+
+
+@dataclass(frozen=True)
 class Lambda(Expression):
     parameters: tuple["Parameter", ...]
     result: Expression
@@ -324,6 +336,11 @@ class For(Statement):
 class While(Statement):
     condition: Expression
     body: Body
+
+
+@dataclass(frozen=True)
+class Break(Statement):
+    pass
 
 
 @dataclass(frozen=True)
@@ -460,6 +477,9 @@ def variables_in(code: Code) -> list[Variable]:
     found = [variable for child in code.children for variable in variables_in(child)]
     if isinstance(code, Suite):
         own = {variable for line in code.body for variable in variables_in(line.target)}
+        return [variable for variable in found if variable not in own]
+    if isinstance(code, Iteration):
+        own = {*code.carried, *variables_in(code.item)}
         return [variable for variable in found if variable not in own]
     if isinstance(code, LocalFunction):
         return [variable for variable in found if variable not in code.parameters]

@@ -110,20 +110,27 @@ def add_module_calls(
     graph: Graph, calls: dict[Origin, CallNames], values_of: Callable[[Any], list[Value]]
 ) -> None:
     """Give a pruned graph its module tree. `values_of` gives what a record was read as."""
-    scopes = {scope for node in graph.nodes for scope in node.origin.scopes}
+    nodes = graph.all_nodes()
+    scopes = {scope for node in nodes for scope in node.origin.scopes}
     used = {*graph.inputs, *graph.outputs}
-    for node in graph.nodes:
+    for node in nodes:
         used.update(node.uses, node.outputs)
+
+    def used_values(record: Any) -> Iterator[Value]:
+        for value in values_of(record):
+            while value not in used and value.node and value.node.op.only_relabels:
+                value = value.node.inputs[0]  # it was merged with a later transpose
+            if value in used:
+                yield value
+
     for origin, names in calls.items():
         call = ModuleCall()
         for name, record in names.arguments().items():
-            if values := [value for value in values_of(record) if value in used]:
+            if values := list(used_values(record)):
                 call.arguments[name] = values[0]
         for record, name in names.local_names():
-            for value in values_of(record):
-                while value not in used and value.node and value.node.op.only_relabels:
-                    value = value.node.inputs[0]  # it was merged with a later transpose
-                if value in used and value not in call.arguments.values():
+            for value in used_values(record):
+                if value not in call.arguments.values():
                     call.local_names.setdefault(value, name)
         if not origin.layer:
             graph.model_call = call

@@ -182,6 +182,9 @@ class Op:
     def regions(self) -> list["Region"]:
         return [item for item in vars(self).values() if isinstance(item, Region)]
 
+    def drop_unused(self, node: "Node", needed: "set[Value]") -> None:
+        """An op with regions may change its node, so that they compute only these results."""
+
     def parts(self) -> Iterator[Any]:
         """Every attribute, with tuples and slices opened. A region stands for what it uses."""
         pending = [getattr(self, item.name) for item in dataclasses.fields(self)]
@@ -245,9 +248,18 @@ class Region:
 
     nodes: list[Node]
     results: list[Value]
+    parameters: list[Value] = field(default_factory=list)  # which that op gives it
+
+    def needs(self, results: list[Value]) -> set[Value]:
+        """These, and all that its nodes compute them from."""
+        needed = set(results)
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.uses)
+        return needed
 
     def outer_values(self) -> list[Value]:
-        made = {value for node in self.nodes for value in node.outputs}
+        made = {*self.parameters, *(value for node in self.nodes for value in node.outputs)}
         used = [*(value for node in self.nodes for value in node.uses), *self.results]
         return [value for value in dict.fromkeys(used) if value not in made]
 
@@ -269,6 +281,7 @@ def _pruned(nodes: list[Node], results: list[Value]) -> list[Node]:
     needed, kept = set(results), []
     for node in reversed(nodes):
         if needed.intersection(node.outputs):
+            node.op.drop_unused(node, needed)
             for region in node.op.regions:
                 region.nodes = _pruned(region.nodes, region.results)
             needed.update(node.uses)

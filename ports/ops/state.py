@@ -8,6 +8,7 @@ from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.program import BUFFER, MEMBER, Member, Role, Tensor
 from ports.graph.core import Graph, Node, Op, Origin, Shape, State, Unsupported, Value, Weight
+from ports.ops.branch import Branch
 from ports.ops.elementwise import Elementwise
 from ports.ops.registry import Call
 
@@ -113,7 +114,7 @@ def _writing(graph: Graph, update: Update) -> Op:
         return Unsupported(f"it changes {name} in a way that cannot be followed")
     if new.dtype != old.dtype or not all(_fits(s, old.shape) for s in (new.shape, *new.examples)):
         return Unsupported(f"its state {name} does not keep its shape and its type")
-    if any(node.op.regions for node in graph.nodes):
+    if any(isinstance(node.op, Branch) for node in graph.all_nodes()):
         return Unsupported(f"it keeps {name} between calls, in a model that has a branch")
     return WriteState(update.tensor)
 

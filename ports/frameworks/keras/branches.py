@@ -1,4 +1,4 @@
-"""How TensorFlow keeps a `cond`: as one op, with a graph of its own for each side."""
+"""How TensorFlow keeps a `cond` or a `while_loop`: as one op, with two graphs of its own."""
 
 import tensorflow as tf
 from tensorflow.python.ops import cond_v2, control_flow_util_v2
@@ -16,17 +16,34 @@ def sides_of(op: tf.Operation) -> list[tf.Graph]:
     return list(cond_v2.get_func_graphs(op))
 
 
+def loop_graphs(op: tf.Operation) -> list[tf.Graph]:
+    """Those of its condition and its body. Empty for any other op."""
+    return [op._cond_graph, op._body_graph] if op.type in ("While", "StatelessWhile") else []
+
+
 def is_side(graph: tf.Graph | None) -> bool:
     return isinstance(graph, control_flow_util_v2.CondBranchFuncGraph)
 
 
+def is_of_loop(graph: tf.Graph | None) -> bool:
+    kinds = control_flow_util_v2.WhileCondFuncGraph, control_flow_util_v2.WhileBodyFuncGraph
+    return isinstance(graph, kinds)
+
+
+def is_in_loop(graph: tf.Graph) -> bool:
+    while is_side(graph):
+        graph = graph.outer_graph
+    return is_of_loop(graph)
+
+
 def is_within(graph: tf.Graph | None, model: tf.Graph) -> bool:
-    """Whether it is the model's graph, or lies in it with nothing but branches around it."""
-    while graph is not None and is_side(graph):
+    """Whether it is the model's graph, or has nothing but branches and loops around it."""
+    while graph is not None and (is_side(graph) or is_of_loop(graph)):
         graph = graph.outer_graph
     return graph is model
 
 
 def unique_name(tensor: tf.Tensor) -> str:
-    """Each side names its tensors anew."""
-    return f"{tensor.graph.name} {tensor.name}" if is_side(tensor.graph) else tensor.name
+    """Each inner graph names its tensors anew."""
+    is_inner = is_side(tensor.graph) or is_of_loop(tensor.graph)
+    return f"{tensor.graph.name} {tensor.name}" if is_inner else tensor.name

@@ -13,8 +13,16 @@ import tensorflow as tf
 from ports.errors import ModelError, PortsError, explained
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.assignments import assigned, influential
-from ports.frameworks.keras.branches import is_assertion, is_side, sides_of, unique_name
+from ports.frameworks.keras.branches import (
+    is_assertion,
+    is_in_loop,
+    is_side,
+    loop_graphs,
+    sides_of,
+    unique_name,
+)
 from ports.frameworks.keras.conditions import Conditions
+from ports.frameworks.keras.loops import read_loop
 from ports.frameworks.keras.names import SLICES_AND_CASTS, constant_name, tensors_of
 from ports.frameworks.keras.open_sizes import LIBRARIES, Watcher
 from ports.frameworks.keras.run import Source
@@ -35,7 +43,7 @@ from ports.graph.core import (
     signature_taking,
 )
 from ports.graph.signature import Shapes
-from ports.ops import sizes
+from ports.ops import conv_lstm, sizes
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
 from ports.ops.elementwise import compute
@@ -178,7 +186,7 @@ def _owned_ops(trace: Trace, graph: tf.Graph, around: LayerCall | None = None) -
 def _with_sides(trace: Trace, ops: list[OwnedOp]) -> Iterator[OwnedOp]:
     for op, call in ops:
         yield op, call
-        for side in sides_of(op):
+        for side in (*sides_of(op), *loop_graphs(op)):
             yield from _with_sides(trace, _owned_ops(trace, side, call))
 
 
@@ -188,7 +196,9 @@ def _differing(inference: Trace, training: Trace) -> list[Origin]:
     def contents(trace: Trace) -> Counter[tuple[Key, Any]]:
         found: Counter[tuple[Key, Any]] = Counter()
         for op, call in _with_sides(trace, _owned_ops(trace, trace.graph)):
-            is_step = op.type not in ("Identity", "Placeholder") and not sides_of(op)
+            is_step = op.type not in ("Identity", "Placeholder") and not (
+                sides_of(op) or loop_graphs(op)
+            )
             if call and not call.whole and is_step:
                 value = op.get_attr("value").SerializeToString() if op.type == "Const" else None
                 found[call.key, (op.type, value)] += 1
@@ -295,12 +305,18 @@ class Reader:
             elif index == call.stop - 1:
                 self._read_layer(call, call.whole)
 
-    def _region(self, op: tf.Operation, side: tf.Graph, around: LayerCall | None) -> Region:
-        for inner, outer in zip(side.inputs, op.inputs[1:], strict=True):
-            self.outer[unique_name(inner)] = self._outermost(outer)
+    def _region(
+        self, graph: tf.Graph, given: list[Value | tf.Tensor], around: LayerCall | None
+    ) -> Region:
+        for inner, item in zip(graph.inputs, given, strict=True):
+            if isinstance(item, Value):
+                self.values[unique_name(inner)] = item
+            else:
+                self.outer[unique_name(inner)] = self._outermost(item)
         outer_nodes, self.graph.nodes = self.graph.nodes, []
-        self._read_ops(side, around)
-        region = Region(self.graph.nodes, [*map(self._value, side.outputs)])
+        self._read_ops(graph, around)
+        tensors = [tensor for tensor in graph.outputs if tensor.dtype != tf.resource]
+        region = Region(self.graph.nodes, [*map(self._value, tensors)])
         self.graph.nodes = outer_nodes
         return region
 
@@ -319,11 +335,12 @@ class Reader:
         repeated = {call.origin.layer for call in calls if call.key[1] > 1}
         on_a_side = {call.origin.layer for call in calls if is_side(call.graph)}
         unread = {call.origin.layer for call in calls if call.graph not in self.read_graphs}
-        return (repeated & on_a_side) | unread
+        in_a_loop = {call.origin.layer for call in calls if is_in_loop(call.graph)}
+        return (repeated & on_a_side) | unread | in_a_loop
 
     def _values_of(self, record: Any) -> list[Value]:
-        tensors = [tensor for tensor in tensors_of(record) if tensor.graph is self.trace.graph]
-        return [self.values[tensor.name] for tensor in tensors if tensor.name in self.values]
+        tensors = [tensor for tensor in tensors_of(record) if tensor.graph in self.read_graphs]
+        return [self.values[name] for name in map(unique_name, tensors) if name in self.values]
 
     def _name_constant(self, value: Value, origin: Origin) -> None:
         if value.constant is not None and not value.name:
@@ -354,7 +371,7 @@ class Reader:
             results = read(call)
         except RefusedError as refusal:
             inputs = [v for v in tf.nest.flatten(call.arguments) if isinstance(v, Value)]
-            inputs = [value for value in inputs if value.constant is None]
+            inputs = [v for v in inputs if v.constant is None and v.dtype != "variant"]
             results = call.add_many(Unsupported(str(refusal)), inputs, call.results)
         self.values.update(zip(map(unique_name, outputs), results, strict=True))
 
@@ -384,7 +401,8 @@ class Reader:
                 raise RefusedError("its weights are assigned to in inference")
             states = (self.weights.by_variable.get(id(v)) for v in layers.rnn_states(layer))
             updates = [self.updates[state] for state in states if state in self.updates]
-            if updates and call.kind in STOCK and len(updates) == len(layers.rnn_states(layer)):
+            is_stock = call.kind in (*STOCK, *conv_lstm.KINDS)
+            if updates and is_stock and len(updates) == len(layers.rnn_states(layer)):
                 return stateful_recurrent(call, updates)
             return READERS[call.kind](call)
 
@@ -410,6 +428,8 @@ class Reader:
         )
         if sides_of(op):
             self._apply(call, list(op.outputs), functools.partial(self._read_branch, op, owner))
+        elif loop_graphs(op):
+            self._apply(call, list(op.outputs), functools.partial(self._read_loop, op, owner))
         else:
             self._apply(call, list(op.outputs), functools.partial(_read_raw, op))
 
@@ -429,11 +449,20 @@ class Reader:
     def _read_branch(self, op: tf.Operation, owner: LayerCall | None, call: Call) -> list[Value]:
         if owner and owner.key in self.trace.stepwise:
             raise RefusedError("it branches inside TimeDistributed, and so anew for each step")
-        then, otherwise = (self._region(op, side, owner) for side in sides_of(op))
+        then, otherwise = (self._region(side, op.inputs[1:], owner) for side in sides_of(op))
         if any(self._has_mask(result) for side in sides_of(op) for result in side.outputs):
             raise RefusedError("a side of its branch gives a mask, which only eager calls keep")
         call.options = {"then": then, "otherwise": otherwise}
         return READERS[call.kind](call)
+
+    def _read_loop(self, op: tf.Operation, owner: LayerCall | None, call: Call) -> list[Value]:
+        results = read_loop(op, functools.partial(self._region, around=owner), self._value, call)
+        ops = (result.node.op for result in results if result.node)
+        if owner and owner.key in self.trace.stepwise and any(len(op.regions) > 1 for op in ops):
+            raise RefusedError(
+                "its loop has a condition, which TimeDistributed tests for each step"
+            )
+        return results
 
     def _operand(self, tensor: tf.Tensor, origin: Origin) -> Value:
         name = unique_name(self._outermost(tensor))

@@ -15,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from ports.errors import our_code, users_code
-from ports.frameworks.keras import branches, layers
+from ports.frameworks.keras import branches, cells, layers
 from ports.frameworks.keras.names import attribute_paths, has_own_call, watch_call
 from ports.frameworks.keras.open_sizes import Decision, Watcher
 from ports.frameworks.names import CallNames
@@ -113,6 +113,8 @@ class Tracer:
         stock = layers.stock_class(layer)
         if stock is None:
             return type(layer).__name__, None
+        if record := cells.as_stock_layer(layer, stock):
+            return record
         kind = stock.__name__ if layers.is_layer(layer) else f"ops.{stock.__name__}"
         return kind, stock.get_config(layer) if kind in READERS else None
 
@@ -124,6 +126,7 @@ class Tracer:
         self.counts: Counter[tuple[int, bool]] = Counter()
         self.inside_whole, self.distributed = False, False
         patches = [layers.listening(item, self._on_call) for item in self.operations]
+        patches += cells.plain_loops(self.operations)
         for layer in filter(layers.is_layer, self.operations):
             patches.append((layer, "add_loss", self._on_loss))
             if callable(function := vars(layer).get("activation")) and not layers.is_layer(
@@ -181,7 +184,9 @@ class Tracer:
         elif around.kind == "TimeDistributed" and (around.named or not named):
             name, named, attribute = around.name, around.named, around.attribute
         origin = Origin(name, kind, id(layer), around.scopes, named, attribute)
-        composite = hasattr(layer, "layers") or not layers.stock_class(layer)
+        composite = (
+            hasattr(layer, "layers") or not layers.stock_class(layer) or cells.is_cell(layer)
+        )
         if composite and self.records[id(layer)][0] != "registered":
             return dataclasses.replace(origin, scopes=(*around.scopes, origin))
         return origin

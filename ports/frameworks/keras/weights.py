@@ -53,10 +53,12 @@ class Weights:
                 self.layer_names[weight] = layer.name
                 if weight.trainable:
                     self._note_training(layer, variable, weight)
-            for name, variable in zip(RNN_STATES, layers.rnn_states(layer), strict=False):
+            for place, variable in enumerate(layers.rnn_states(layer)):
+                name = RNN_STATES[place] if place < len(RNN_STATES) else f"state_{place}"
                 array, locations = np.array(variable.numpy()), (source.location_of(variable),)
-                self.by_variable[id(variable)] = Weight(name, array, False, None, locations)
-                self.layer_names[self.by_variable[id(variable)]] = layer.name
+                weight = Weight(name, array, False, None, locations)
+                self.by_variable[id(variable)] = self.by_handle[id(variable.handle)] = weight
+                self.layer_names[weight] = layer.name
             if getattr(layer, "_callable_losses", None) and layer.trainable_weights:
                 self._note(layer, Cause.REGULARIZER, PENALISED, ADD_TO_LOSS)
             if getattr(layer, "activity_regularizer", None):
