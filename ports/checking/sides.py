@@ -24,10 +24,11 @@ Arrays = list[np.ndarray]
 class Coverage:
     cases: list[Case] = field(default_factory=list)
     missed: list[Side] = field(default_factory=list)  # that none of the cases takes
+    paths: list[list[Side]] = field(default_factory=list)  # that each of the cases takes
     failure: str = ""  # of the port, on the first candidate on which it raised
 
 
-def cover(cases: Cases, sides_of: Callable[[Arrays], set[Side]]) -> Coverage:
+def cover(cases: Cases, sides_of: Callable[[Arrays], list[Side]]) -> Coverage:
     """`sides_of` runs the port."""
     found, counts = Coverage(), Counter[Side]()
     for about, arrays in _candidates(cases):
@@ -47,7 +48,8 @@ def cover(cases: Cases, sides_of: Callable[[Arrays], set[Side]]) -> Coverage:
         if all(map(is_usable, case.outputs)):
             case.groups = {about: slice(None)}
             found.cases.append(case)
-            counts.update(sides)
+            found.paths.append(sides)
+            counts.update(set(sides))
             if all(counts[side.opposite] >= CASES_OF_A_SIDE for side in counts):
                 break
     found.missed = sorted(side.opposite for side in counts if not counts[side.opposite])
@@ -61,12 +63,18 @@ def _candidates(cases: Cases) -> Iterator[tuple[str, Arrays]]:
     if cases.examples:
         yield "of the example", [array[:MAX_ROWS] for array in cases.examples]
     variations = cases.variations(random)
+    for shapes in cases.graph.signature.examples:  # one takes each side of a branch on a size
+        yield f"of the shapes {' and '.join(map(str, shapes))}", cases.like_ordinary(shapes, random)
     for variation in (*variations.shifts(), *variations):
         ordinary = cases.like_ordinary(usual.shapes, random)
         yield variation.about, [*map(variation.change, ordinary, cases.domains)]
     yield "of the smallest batch", cases[0].arrays
     for about, shapes in Lengths(cases.graph, usual.shapes, cases.row_cost, cases.thresholds):
         yield about, cases.like_ordinary(shapes, random)
+    for shapes in cases.graph.signature.examples[2:]:  # for a branch on values within such a side
+        for variation in (*variations.shifts(), *variations):
+            ordinary = cases.like_ordinary(shapes, random)
+            yield variation.about, [*map(variation.change, ordinary, cases.domains)]
     for row in range(min([MAX_ROWS, *map(len, cases.examples)]) if cases.examples else 0):
         rows = [row] * len(usual.arrays[0])
         yield f"like row {row} of the example", [array[rows] for array in cases.examples]

@@ -58,7 +58,9 @@ class Server:
 
     def answer(self, request: Request) -> object:
         try:
-            self.port = self.port or WrittenPort(self.framework, request.folder)
+            if self.port is None or request.method is WrittenPort.load:
+                self.port = None  # which it stays if this raises
+                self.port = WrittenPort(self.framework, request.folder)
             return request.method(self.port, *request.arguments)
         except ModelError as error:
             raise PortRaisedError(f"The port does not run: {error}") from error

@@ -42,7 +42,7 @@ class WrittenPort:
 
     def sides(
         self, classes: list[str], method: Callable[..., object], arguments: tuple[object, ...]
-    ) -> set[Side]:
+    ) -> list[Side]:
         """Those that the branches of these classes take during another of these methods."""
         with sides_taken(self._port.folder / "model.py", classes) as found:
             method(self, *arguments)

@@ -36,8 +36,10 @@ class Definition:
             if variable not in chosen:
                 spec = block.specs.get(variable)
                 usual = (name for name in USUAL_INPUT_NAMES if name not in chosen.values())
-                is_mask = spec is not None and spec.dtype == "bool"
-                chosen[variable] = namespace.claim("mask" if is_mask else next(usual, "x"))
+                name = next(usual, "x")
+                if spec is not None and spec.dtype == "bool":
+                    name = "mask" if spec.shape else "condition"
+                chosen[variable] = namespace.claim(name)
         return [chosen[variable] for variable in block.inputs]
 
     def parameters(self) -> list[tree.Parameter]:

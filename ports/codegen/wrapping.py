@@ -110,6 +110,8 @@ def _name(steps: list[Step], names: dict[Variable, str]) -> str:
     """After its tensor, else after its result, else after what it does."""
     if any(step.role is Role.STORE for step in steps):
         return "stateful_step"
+    if steps[-1].node and has_suite(steps[-1].value):
+        return steps[-1].node.op.title
     tensors = [member for member in members_of(steps) if member.is_bare]
     wanted = [member.name for member in tensors if member.part != "constant"]
     wanted += (names.get(variable, "") for variable in steps[-1].outputs)

@@ -1,5 +1,7 @@
 """The cases on which each side of a port's branches is checked. No side is claimed without one."""
 
+import dataclasses
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,6 +14,7 @@ from ports.checking.worker import Runner
 from ports.checking.written_port import WrittenPort
 from ports.errors import PortsError, listed
 from ports.frameworks.writing import Port
+from ports.graph.core import Graph, Node
 from ports.ops.branch import Branch
 
 
@@ -22,24 +25,60 @@ class SideCases:
     not_compared: list[str] = field(default_factory=list)
 
 
+class MissedSidesError(PortsError):
+    """No input was found for some sides."""
+
+    def __init__(self, port: Port, coverage: Coverage) -> None:
+        problems = [describe(side, port) for side in coverage.missed]
+        super().__init__(
+            "No input was found that takes these sides of branches, so they cannot be verified:",
+            *listed(problems or _branching_layers(port), 100),
+            *filter(None, [coverage.failure]),
+            f"Pass rows that take each side with --example, among its first {MAX_ROWS}.",
+        )
+        self.coverage = coverage
+
+
+def close_missed_sides(graph: Graph, error: MissedSidesError) -> None:
+    """Have the port raise on them. A port takes its branches in the order of the graph's."""
+    taken: dict[Node, set[bool]] = defaultdict(set)
+
+    def follow(nodes: list[Node], outcomes: deque[bool]) -> None:
+        for node in nodes:
+            if isinstance(node.op, Branch) and outcomes:
+                taken[node].add(outcome := outcomes.popleft())
+                follow((node.op.then if outcome else node.op.otherwise).nodes, outcomes)
+
+    if error.coverage.failure:
+        raise error
+    for path in error.coverage.paths:
+        follow(graph.nodes, deque(side.outcome for side in path))
+    for node, outcomes in taken.items():
+        if len(outcomes) == 1:
+            assert isinstance(node.op, Branch)
+            node.op = dataclasses.replace(node.op, always=outcomes.pop())
+
+
 def side_cases(port: Port, cases: Cases, runner: Runner) -> SideCases:
-    """Refuses a port with a side that no input takes in inference."""
+    """Refuses a port with a side that no input takes in inference, unless it raises there."""
     if not cases.has_branches:
         return SideCases()
     inference = coverage_of(port, cases, runner, WrittenPort.outputs)
-    if inference.missed or not inference.cases:
-        problems = [describe(side, port) for side in inference.missed]
-        raise PortsError(
-            "No input was found that takes these sides of branches, so they cannot be verified:",
-            *listed(problems or _branching_layers(port), 100),
-            *filter(None, [inference.failure]),
-            f"Pass rows that take each side with --example, among its first {MAX_ROWS}.",
-        )
+    ops = (node.op for node in cases.graph.all_nodes())
+    closed = sum(isinstance(op, Branch) and op.always is not None for op in ops)
+    if len(inference.missed) != closed or not inference.cases or (closed and inference.failure):
+        raise MissedSidesError(port, inference)
     # Batch statistics and dropout may send the same input another way.
     training = coverage_of(port, cases, runner, WrittenPort.outputs_in_training)
     left_out = [
+        f"{describe(side, port)}, since no input was found for that: the port raises there. "
+        "To have it verified, pass rows that take it with --example"
+        for side in inference.missed
+    ]
+    left_out += [
         f"training mode and gradients in {describe(side, port)}, since no input was found for that"
         for side in training.missed
+        if side not in inference.missed
     ]
     return SideCases(inference.cases, training.cases, left_out)
 
@@ -50,7 +89,7 @@ def coverage_of(
     """`method` of the written port takes the arguments `first`, and then the inputs."""
     orders = [end.order for end in cases.plan.inputs]
 
-    def sides_of(arrays: Arrays) -> set[Side]:
+    def sides_of(arrays: Arrays) -> list[Side]:
         arguments = (*first, [*map(np.transpose, arrays, orders)])
         return runner.ask(WrittenPort.sides, port.classes, method, arguments).result()
 

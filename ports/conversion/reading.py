@@ -53,14 +53,14 @@ def _graph_at_any_or_one_length(source: Source, given: Given, opened: sources.Op
 
 def graph_with_state(source: Source, given: Given) -> Graph:
     """A trace also shows state that our calls left as it was, such as one with a rare update."""
-    graph = graph_of(source, given)
+    graph = graph_of(source, given, every_path=True)
     while graph.signature.unread_state:
         carriable = effects.rehearsal_of(source).held().keys() - source.state
         more = [name for name in dict.fromkeys(graph.signature.unread_state) if name in carriable]
         if not more:
             break
         source.state = [*source.state, *more]
-        graph = graph_of(source, given)
+        graph = graph_of(source, given, every_path=True)
     return graph
 
 

@@ -13,6 +13,7 @@ from ports.conversion.verify import Verifier
 from ports.errors import PortsError
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
+from ports.frameworks.writing import Draft, Port
 from ports.graph.training import Parts
 from ports.report.result import Report
 from ports.sources.given import Given
@@ -38,10 +39,20 @@ def write_verified(
     original, writer = read(opened, given), ADAPTERS[target.framework]
     drafter = functools.partial(writer.draft_port, keep_layout=target.keep_layout)
     draft, variants = hyperparameters.draft_with_arguments(original, drafter)
-    port, source = writer.write_port(draft, target.draft), original.source
-    runner.load(target.draft)
-    cases = Cases(source, port.plan, given)
-    sides = branches.side_cases(port, cases, runner)
+    source = original.source
+
+    def written(draft: Draft) -> tuple[Port, Cases, branches.SideCases]:
+        port = writer.write_port(draft, target.draft)
+        runner.load(target.draft)
+        cases = Cases(source, port.plan, given)
+        return port, cases, branches.side_cases(port, cases, runner)
+
+    try:
+        port, cases, sides = written(draft)
+    except branches.MissedSidesError as error:
+        branches.close_missed_sides(original.graph, error)
+        original.graph.model_call.settings, variants = {}, []  # which would take other sides
+        port, cases, sides = written(drafter([original.graph]))
     # Both give the port its work at once, so that it does not wait while the source runs.
     checker = backward.Checker(source, port, cases, runner, sides.training)
     verifier = Verifier(source, port, cases, runner)

@@ -10,7 +10,9 @@ from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.learner import Teacher
 from ports.frameworks.writing import Port
+from ports.graph.core import weights_of
 from ports.graph.training import Parts, UnportableError
+from ports.ops.branch import Branch
 from ports.report.causes import Cause, Scope
 from ports.report.result import Finding, Report
 from ports.sources import Opened
@@ -47,7 +49,7 @@ def carry(
             raise UnportableError(f"the port trains otherwise at {note.layer} ({note.cause})")
         if graph.states:
             raise UnportableError(f"the model keeps {graph.states[0].title} between calls")
-        if cases.has_branches:
+        if weights_of([node for node in graph.all_nodes() if isinstance(node.op, Branch)]):
             raise UnportableError(IDLE_SIDE)
         batches = cases.for_training()
         with adapter.read_setup(opened, source, graph, batches[0].arrays, parts) as teacher:

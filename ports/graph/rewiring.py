@@ -17,7 +17,7 @@ def outline(node: Node) -> Hashable:
         match part:
             case Value():
                 return numbers.setdefault(part, len(numbers)), part.shape, part.dtype
-            case Weight():
+            case Weight() | frozenset():
                 return part
             case Node():
                 return part.origin.name, of(part.op), of(part.inputs), of(part.outputs)

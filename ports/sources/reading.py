@@ -13,8 +13,10 @@ from ports.sources.given import Given
 from ports.sources.sizes import for_tracing
 
 
-def graph_of(source: Source, given: Given) -> Graph:
-    graph = ADAPTERS[source.framework].read_graph(source, for_tracing(source.inputs, given))
+def graph_of(source: Source, given: Given, every_path: bool = False) -> Graph:
+    adapter = ADAPTERS[source.framework]
+    read = adapter.read_every_path if every_path else adapter.read_graph
+    graph = read(source, for_tracing(source.inputs, given))
     if batch := graph.signature.batch:
         why = "its state has that many rows" if source.state else "it does not run"
         fixed = Condition.that(Formula.of(BATCH), "==", batch, why)

@@ -103,7 +103,7 @@ def test_thresholds_come_from_branches_asserts_and_slices():
 
 def test_the_port_raises_however_it_is_called():
     def run(net, x, y):
-        x = x[:, :20] if x.size(1) > 20 else x
+        x = x * math.log(x.size(1)) if x.size(1) > 20 else x  # a side that has no port
         return sum(net.fc(x)[:, :3].unbind(1)) + y.chunk(2, 1)[1].mean(1)
 
     model = randomize(Net(run, fc=nn.Linear(4, 4)))

@@ -58,7 +58,7 @@ class LayerClass(Definition):
             first = Evaluate(tree.Call(call("super").attribute("__init__"), (KWARGS,)))
             methods.append(tree.Function("__init__", parameters, (first, *constructor), tree.NONE))
         if self.block.stated and (building := self._building()):
-            methods.append(method("build", [f"{n}_shape" for n in self.input_names], building))
+            methods.append(tree.Function("build", self._build_parameters(), tuple(building)))
         methods.append(method("call", self.input_names, self.body(self._result())))
         if set(self.block.outputs) <= set(self.block.stated):
             methods.append(method("compute_output_spec", self.input_names, self._output_spec()))
@@ -91,6 +91,15 @@ class LayerClass(Definition):
             return shapes[node] if isinstance(node, Variable) else None
 
         return self.with_attributes(tree.rewritten(self.template.shapes[variable], known))
+
+    def _build_parameters(self) -> tuple[tree.Parameter, ...]:
+        """Keras does not pass the shapes of masks."""
+        found, default = [tree.Parameter("self")], None
+        for name in self.input_names:
+            if name == "mask" or name.endswith("_mask"):
+                default = tree.NONE
+            found.append(tree.Parameter(f"{name}_shape", default=default))
+        return tuple(found)
 
     def _building(self) -> list[tree.Statement]:
         inputs = [Name(f"{name}_shape") for name in self.input_names]

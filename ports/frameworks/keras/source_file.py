@@ -8,6 +8,7 @@ from ports.codegen.tree import Expression, call
 
 IMPORTS = {
     "math": "import math",
+    "Callable": "from collections.abc import Callable",
     "Path": "from pathlib import Path",
     "Any": "from typing import Any",
     "keras": "import keras",

@@ -28,7 +28,7 @@ class Marker(Op):
 
 
 class UnjoinableError(Exception):
-    """How the outputs of the two paths differ."""
+    """Why two paths have no graph in common."""
 
 
 @dataclass
@@ -56,6 +56,11 @@ def join(first: Graph, second: Graph, outcomes: dict[Node, bool], may_resize: bo
         if not obstacles:
             break
         pairs = [pair for place, pair in enumerate(pairs) if place not in obstacles]
+    first_marker = next(
+        (n for n, (node, _) in enumerate(alignment.pairs) if node in outcomes), None
+    )
+    if first_marker is None or any(gap.results for gap in alignment.gaps[: first_marker + 1]):
+        raise UnjoinableError("the steps before it are not the same on both sides")
     _join_layer_outputs(first, second, alignment.twins)
     _join_names(first, second, alignment)
     *first.nodes, end = alignment.nodes(first, outcomes)
@@ -143,8 +148,7 @@ class Alignment:
         # On its own path, a gap's result is the value that was chosen.
         known = dict(self.twins)
         for gap, (a, b) in zip(self.gaps, self.pairs, strict=True):
-            if gap.results:
-                assert marker, "the paths are the same until the decision"
+            if marker and gap.results:
                 origin = marker.origin if found[-1] is marker else _around(found[-1], a, graph)
                 found.append(self._branch(gap, known, marker.inputs[0], outcomes[marker], origin))
             for both, result in gap.results.items():
@@ -164,8 +168,8 @@ class Alignment:
             sides.append(
                 Region(nodes, [known.get(both[place], both[place]) for both in gap.results])
             )
-        op = Branch(*sides) if outcome else Branch(*reversed(sides))
-        node = Node(op, (condition,), tuple(gap.results.values()), origin)
+        then, otherwise = sides if outcome else reversed(sides)
+        node = Node(Branch(then, otherwise), (condition,), tuple(gap.results.values()), origin)
         for result in node.outputs:
             result.node = node
         return node

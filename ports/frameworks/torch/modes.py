@@ -82,7 +82,8 @@ def _work(events: list[Event], outputs: object) -> Counter[tuple[str, str, str]]
     for event in reversed(events):
         refs = event.refs
         stores = refs and refs[0].name and getattr(event.function, "__name__", "").endswith("_")
-        if stores or needed.intersection(event.results):
+        is_asked = event.name in ("bool", "item") and not event.results  # by a branch
+        if stores or is_asked or needed.intersection(event.results):
             needed.update(refs)
             if event.name != "dropping" and any(ref.array is None for ref in event.results):
                 arguments = "" if MODAL.search(event.name) else settings(event)

@@ -7,9 +7,10 @@ import math
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from ports.frameworks.torch.buffers import buffer_places, sharing_memory
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.events import Decision, Event, Ref, Trace, fingerprint, sizes_of_results
 from ports.frameworks.torch.guards import LIBRARIES, Guards, caller
+from ports.frameworks.torch.items import Item, tensor_of
 from ports.frameworks.torch.lengths import (
     Length,
     Quotient,
@@ -106,8 +108,10 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self._drops: dict[str, Any] = {}
         self._slices: dict[Ref, Any] = {}  # the tensor and the index that each was taken with
         self._buffers: dict[int, torch.Tensor] = {}  # as the call finds them, by identity
+        self._questions: dict[Ref, Hashable] = {}  # the key of the first `bool` of each
         self._inside: Any = None
         self._paused = False
+        self._gave_items = self._is_aside = False
         self._keeps_names = False
         self._watched: list[CallNames | None] = []  # one for each open call
 
@@ -308,6 +312,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = call_name(func), kwargs or {}
+        if self._gave_items:
+            args, kwargs = mapped(tensor_of, (args, kwargs))
         if self._paused or name.startswith(FACTS):
             return _call_plainly(func, args, kwargs)
         if args and id(args[0]) in self._buffers and (name == "data" or func == SET_DATA):
@@ -316,7 +322,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
             return self._measure(name, func(*args, **kwargs), *args, **kwargs)
 
         with our_code():
-            event = self._event(name, func, args, kwargs, self._events is self.trace.events)
+            counted = self._events is self.trace.events and not self._is_aside
+            event = self._event(name, func, args, kwargs, counted)
         try:
             returned = self._call(event, types, args, kwargs)
         except Exception:
@@ -351,8 +358,10 @@ class Tracer(torch.overrides.TorchFunctionMode):
         sized = event.takes_lengths or (takes_values and any(ref.follows_sizes for ref in given))
         results = tensors_in(args[0] if name == "setitem" else returned)
         if not results and returned is not None:
-            if data and name == "bool" and caller() and self._may_answer(event):
-                return self._answer(event, returned)
+            if data and name in ("bool", "item") and caller() and self.memory.answers is not None:
+                if isinstance(returned, bool):
+                    return self._answer(event, returned, self.memory.answers)
+                return self._item(args[0])
             if data and not self.follows_values:
                 _refuse_branch(name, self._open[-1])
             return self._python_value(returned) if sized and not data else returned
@@ -372,15 +381,26 @@ class Tracer(torch.overrides.TorchFunctionMode):
                 self._known[id(tensor)] = *self._known[id(tensor)][:2], tensor._version
         return returned
 
-    def _may_answer(self, event: Event) -> bool:
-        """Training is read only along a path of inference."""
-        answers = self.memory.answers
-        return answers is not None and (not self.training or event.key in answers)
+    def _item(self, tensor: torch.Tensor) -> Item:
+        self._gave_items = True
+        with self, self._aside():
+            number = tensor.detach().sum()  # which has no axes, and is no view
+        return Item(number, self._aside, lambda: _refuse_python_value("item", self._open[-1]))
 
-    def _answer(self, event: Event, truth: bool) -> bool:
-        assert self.memory.answers is not None
-        outcome = self.memory.answers.setdefault(event.key, truth)
-        decision = Decision(event.key, outcome, event.args, event.origin, user_place(), event)
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        self._is_aside = True
+        try:
+            yield
+        finally:
+            self._is_aside = False
+
+    def _answer(self, event: Event, truth: bool, answers: dict[Hashable, bool]) -> bool:
+        key = self._questions.setdefault(event.args[0], event.key)  # it may ask twice
+        if self.training and key not in answers:  # training is read along a path of inference
+            _refuse_python_value(event.name, event.origin)
+        outcome = answers.setdefault(key, truth)
+        decision = Decision(key, outcome, event.args, event.origin, user_place(), event)
         self.trace.decisions.append(decision)
         return outcome
 
@@ -452,11 +472,17 @@ def tensors_in(structure: object) -> list[torch.Tensor]:
 def _refuse_branch(name: str, origin: Origin) -> None:
     # PyTorch's own modules look at a mask only to choose between kernels that agree.
     if caller() or "Transformer" not in origin.kind:
-        raise PortsError(
-            f"{user_place()}: {origin.name} takes a Python value from a tensor ({name}), so what "
-            "it does depends on the values in that tensor. A port cannot follow that.",
-            "Write the choice with torch.where.",
-        )
+        _refuse_python_value(name, origin)
+
+
+def _refuse_python_value(name: str, origin: Origin) -> NoReturn:
+    raise PortsError(
+        f"{user_place()}: {origin.name} takes a Python value from a tensor ({name}), so what "
+        "it does depends on the values in that tensor. A port cannot follow that.",
+        "A port can follow `if tensor:`, and arithmetic and comparisons with `tensor.item()`, "
+        "in a model that keeps no state. For anything else, give that module a port with "
+        "ports.register.",
+    )
 
 
 def _refuse_sharing(names: tuple[str, str] | None) -> None:

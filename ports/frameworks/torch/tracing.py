@@ -35,6 +35,7 @@ class Tracing:
     source: Source
     follows_values: bool = False
     memory: Memory = field(default_factory=Memory)
+    pinned: Values = field(default_factory=dict)  # axes that have one length in every trace
 
     def __post_init__(self) -> None:
         self.signature = signature_taking(self.source.inputs)
@@ -191,5 +192,6 @@ class Tracing:
         return signature
 
     def _admitted(self, signature: Signature, trace: Trace) -> Iterator[Values]:
-        choices = other_lengths(signature, self._lengths(trace))
+        others = other_lengths(signature, self._lengths(trace))
+        choices = ({**lengths, **self.pinned} for lengths in others)
         return (choice for choice in choices if signature.admits(signature.shapes(choice)))

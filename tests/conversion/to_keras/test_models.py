@@ -177,8 +177,7 @@ def stale_view(x):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: x if x.sum() > 0 else -x, r"test_models.py:\d+: .* depends on the values"),
-        (lambda x: x * x.max().item(), r"test_models.py:\d+: .* depends on the values"),
+        (lambda x: x * x.max().tolist(), r"test_models.py:\d+: .* depends on the values"),
         (lambda x: x if len(x) in {1, 8} else -x, r"test_models.py:\d+ needs the batch size"),
         (lambda x: torch.stack([row * 2 for row in x]), r"test_models.py:\d+ .* on the batch size"),
         (lambda x: x[x > 0], "indexes with a mask"),

@@ -1,6 +1,7 @@
 """`cond` on a tensor's value becomes an `if`, and each side is verified."""
 
 import dataclasses
+import re
 import runpy
 from unittest import mock
 
@@ -70,6 +71,19 @@ def test_layers_and_another_branch_on_a_side():
         assert_agrees(model, ported, x)
 
 
+class Thinning(layers.Layer):
+    def call(self, x):
+        return tf.cond(tf.shape(x)[1] > 40, lambda: x[:, ::2], lambda: 2 * x)
+
+
+def test_a_branch_on_a_size():
+    model = sequential(keras, (None, 3), Thinning(), layers.Dense(2))
+    ported = convert(model)
+    assert "if x.shape[1] > 40:" in ported.code and not ported.report.not_compared
+    for length in (1, 40, 41):
+        assert_agrees(model, ported, noise(2, length, 3))
+
+
 class Experts(keras.Model):
     def __init__(self, width=6):
         super().__init__()
@@ -119,11 +133,13 @@ class Picky(layers.Layer):
         )
 
 
-def test_a_side_that_no_input_takes_is_refused_until_the_example_does():
+def test_a_side_that_no_input_takes_raises_in_the_port_until_the_example_does():
     model = sequential(keras, (3,), layers.Identity(), Picky(name="picky"), layers.Dense(2))
-    with pytest.raises(ports.PortsError, match=r"picky, where .* is true"):
-        convert(model)
-    rows = np.concatenate([noise(7, 3), np.float32([[0, 1, 2]])])
+    rows, ported = np.concatenate([noise(7, 3), np.float32([[0, 1, 2]])]), convert(model)
+    assert re.match(r"picky, where .* is true.* raises there", ported.report.not_compared[0])
+    assert_agrees(model, ported, rows)
+    with pytest.raises(ValueError, match="not verified"):
+        ported(rows[-1:])
     assert_agrees(model, convert(model, example=rows), rows[-1:])
 
 
@@ -139,7 +155,7 @@ class Either(layers.Layer):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: Either(tf.math.bessel_i0e), "BesselI0e"),
+        (lambda: Either(tf.math.special.fresnel_cos), "FresnelCos"),
         (lambda: Either(lambda x: x[:, :2]), "the sides of its branch give"),
         (lambda: Either(layers.Masking()), "gives a mask"),
         (lambda: layers.TimeDistributed(Either(tf.tanh)), "anew for each step"),

@@ -1,0 +1,69 @@
+"""Ports of control flow and of the rarer ops run and train on Keras's other backends."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.conversion.to_keras.porting import randomize
+from tests.conversion.to_torch.porting import convert, noise
+
+SCRIPT = """
+import runpy, sys
+import numpy as np
+
+for folder in sys.argv[1:]:
+    model = runpy.run_path(f"{folder}/model.py")["load"]()
+    cases = list(np.load(f"{folder}/cases.npz").values())
+    for x, y in zip(cases[::2], cases[1::2]):
+        np.testing.assert_allclose(model.predict_on_batch(x), y, atol=1e-4 * abs(y).max())
+    before = model.get_weights()
+    model.compile("sgd", "mse")
+    for x, y in zip(cases[::2], cases[1::2]):
+        assert np.isfinite(model.train_on_batch(x, y + 1))
+    for weight, old, new in zip(model.weights, before, model.get_weights()):
+        assert (old != new).any() or not (weight.trainable or "moving" in weight.name), weight.path
+"""
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.loud = nn.Sequential(
+            nn.Conv1d(2, 3, 1, bias=False), nn.BatchNorm1d(3), nn.Dropout(0.1), nn.Tanh()
+        )
+        self.quiet = nn.Conv1d(2, 3, 3, padding=1)
+
+    def forward(self, x):
+        if x.shape[2] > 8:
+            x = F.avg_pool1d(x, 2)
+        return self.loud(x) if x.abs().mean() > 2 else self.quiet(x)
+
+
+MODELS = [
+    (Branching, "2,?6", [noise(3, 2, 5), 9 * noise(2, 2, 13)]),
+]
+
+
+@pytest.fixture(scope="module")
+def folders():
+    found = []
+    for make, input_shape, inputs in MODELS:
+        model = randomize(make()).eval()
+        found.append(convert(model, input_shape=input_shape, keep_layout=True).folder)
+        pairs = [(x, model(torch.tensor(x)).detach().numpy()) for x in inputs]
+        np.savez(found[-1] / "cases.npz", *(array for pair in pairs for array in pair))
+    return found
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_ports_agree_and_train(folders, backend):
+    environment = {**os.environ, "KERAS_BACKEND": backend}
+    command = [sys.executable, "-c", SCRIPT, *folders]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
