@@ -161,6 +161,7 @@ class Op:
     # Facts that an op states where they hold for it.
     keeps_open_axes: ClassVar[bool] = False  # its first result has those of its first input
     is_pure: ClassVar[bool] = False  # it gives one result, and the same for the same inputs
+    updates_in_training: ClassVar[bool] = False  # in Keras: its statistics, or its seed
     only_relabels: ClassVar[bool] = False  # its result is its input, with the axes in another order
 
     @property

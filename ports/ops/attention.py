@@ -43,6 +43,7 @@ class Attending(Op):
     add_mask: bool  # as a large negative number, which lets a gradient reach such a query
 
     keeps_open_axes = True
+    updates_in_training = True
 
     def call_helper(self, emitter: Emitter, module: Member, **more: Value | None) -> None:
         masks = {"mask": self.mask, **more}

@@ -7,11 +7,7 @@ from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.plan import Orders
 from ports.graph.core import SIZE, Op, Region, Value, walk
-from ports.ops.attention import Attending
 from ports.ops.elementwise import Elementwise
-from ports.ops.noise import Noise
-from ports.ops.norm import Norm
-from ports.ops.recurrent import Recurrent
 from ports.ops.registry import Call, RefusedError, reads, sizes
 from ports.ops.sizes import Arithmetic
 
@@ -19,7 +15,6 @@ RELATIONS = {
     "Equal": "==", "NotEqual": "!=",
     "Less": "<", "LessEqual": "<=", "Greater": ">", "GreaterEqual": ">=",
 }  # fmt: skip
-UPDATE_IN_TRAINING = Norm, Noise, Recurrent, Attending  # in Keras: their statistics, or their seeds
 
 
 @dataclass(frozen=True)
@@ -55,7 +50,7 @@ class Branch(Op):
         inside = walk([*self.then.nodes, *self.otherwise.nodes])
         if emitter.x.dtype == SIZE:
             code = tree.call("cond_on_size", condition, *sides)
-        elif any(isinstance(node.op, UPDATE_IN_TRAINING) for node in inside):
+        elif any(node.op.updates_in_training for node in inside):
             code = tree.call("cond_with_state", condition, *sides, layer=tree.SELF)
         else:
             code = tree.call("ops.cond", condition, *sides)

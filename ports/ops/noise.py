@@ -22,6 +22,7 @@ class Noise(Op):
     shared_axes: tuple[int, ...] = ()  # along which one draw serves
 
     keeps_open_axes = True
+    updates_in_training = True
 
     def describe(self) -> str:
         text = f"{self.module.removeprefix('nn.')} at {as_typed(self.amount)}"

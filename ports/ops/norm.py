@@ -35,6 +35,7 @@ class Norm(Op):
     beta: Weight | None
 
     keeps_open_axes = True
+    updates_in_training = True
 
     @property
     def is_pointwise(self) -> bool:

@@ -52,6 +52,8 @@ class Recurrent(Op):
     mask: Value | None = None
     zero_masked: bool = False
 
+    updates_in_training = True
+
     keeps_open_axes = True
 
     def weights_by_role(self) -> dict[str, Weight | None]:
