@@ -92,7 +92,7 @@ class MultiHeadAttention(Attending):
         layers = [
             (node.op, any(map(emitter.is_used, node.outputs[1:])))
             for node in emitter.plan.graph.nodes
-            if isinstance(node.op, MultiHeadAttention)
+            if type(node.op) is MultiHeadAttention
         ]
         fit_stock = all(op._fits_stock(with_weights) for op, with_weights in layers)
         if fit_stock and not emitter.plan.sizes_vary:
@@ -181,6 +181,28 @@ class MultiHeadAttention(Attending):
 
 
 @dataclass(frozen=True)
+class GroupedQueryAttention(MultiHeadAttention):
+    """Its keys and values have fewer heads than its queries."""
+
+    @property
+    def even_split(self) -> tuple[int, int] | None:
+        return None
+
+    def to_torch(self, emitter: Emitter) -> None:
+        size, heads, head_dim = self.kernels[0].array.shape
+        sizes = {"embed_dim": size, "heads": heads}
+        sizes |= {"key_value_heads": self.kernels[1].array.shape[1], "head_dim": head_dim}
+        module = Member.module(
+            "GroupedQueryAttention",
+            sizes,
+            self.tensors(),
+            dropout=omit_if_default(self.dropout, 0.0),
+            bias=omit_if_default(bool(self.biases), True),
+        )
+        self.call_helper(emitter, module)
+
+
+@dataclass(frozen=True)
 class Attention(Attending):
     additive: bool
     scale: Weight | None
@@ -220,6 +242,21 @@ def _is_plain(call: Call) -> bool:
     return flat and not unusual and np.size(options.get("output_shape") or 0) == 1
 
 
+def _is_plain_grouped(call: Call) -> bool:
+    given = call.arguments
+    tensors = (given.get(name) for name in ("query", "key", "value"))
+    widths = {x.shape[-1] for x in tensors if x is not None}
+    return _is_plain(call) and len(widths) == 1 and not given.get("return_attention_scores")
+
+
+@reads(
+    "GroupedQueryAttention",
+    ignored=(
+        *("head_dim", "num_query_heads", "num_key_value_heads", "use_bias"),  # in the weights
+        *("use_gate", "sliding_window"),
+    ),
+    when=_is_plain_grouped,
+)
 @reads(
     "MultiHeadAttention",
     ignored=(
@@ -249,7 +286,8 @@ def multi_head(call: Call, *, dropout: float, softmax_robust_masking: bool = Fal
             Elementwise("LogicalAnd"), a, b, shape=(None,) * max(a.rank, b.rank), dtype="bool"
         )
 
-    op = MultiHeadAttention(
+    kind = MultiHeadAttention if call.kind == "MultiHeadAttention" else GroupedQueryAttention
+    op = kind(
         dropout=float(dropout) if call.trains else 0.0,
         mask=functools.reduce(both, masks) if masks else None,
         causal=bool(given.get("use_causal_mask")),

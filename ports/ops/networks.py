@@ -83,6 +83,18 @@ def fused_batch_norm(
     return [compute(call, "AddV2", y, per_channel(offset)), *statistics]
 
 
+@reads("tf.FakeQuantWithMinMaxArgs")
+def fake_quantize(
+    call: Call, *, min: float, max: float, num_bits: int, narrow_range: bool
+) -> Value:
+    """The range is moved so that zero is one of its steps, in float32 as TensorFlow does it."""
+    first, last = np.float32(narrow_range), np.float32(2**num_bits - 1)
+    step = (np.float32(max) - np.float32(min)) / (last - first)
+    zero = np.clip(np.floor(first - np.float32(min) / step + np.float32(0.5)), first, last)
+    low, high = (first - zero) * step, (last - zero) * step
+    return called(call, "fake_quantize", call.x, low=low, high=high, step=step)
+
+
 @reads("tf.Unique", "tf.UniqueWithCounts")
 def unique(call: Call) -> list[Value]:
     options = {"return_counts": True} if call.kind == "tf.UniqueWithCounts" else {}

@@ -10,6 +10,7 @@ import numpy as np
 from ports.graph.core import Value
 from ports.ops.activation import Activation
 from ports.ops.elementwise import SHIFTS, combine, compute
+from ports.ops.function import called
 from ports.ops.indexing import ALL, indexed
 from ports.ops.registry import Call, is_last, reads
 
@@ -41,6 +42,11 @@ def shift(call: Call) -> Value:
     else:
         places = compute(call, "ClipByValue", places, 0, most)
     return compute(call, call.kind[3:], x, places)
+
+
+@reads("tf.TruncateDiv")
+def divide_towards_zero(call: Call) -> Value:
+    return called(call, "torch.div", *call.inputs, rounding_mode="trunc")
 
 
 @reads("tf.ApproximateEqual")

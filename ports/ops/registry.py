@@ -126,8 +126,12 @@ def is_last(data_format: str | None) -> bool:
 class Reader:
     function: Callable[..., Value | list[Value]]
     ignored: tuple[str, ...]
-    # Where this is false the layer is not read whole, but traced through to the ops inside it.
-    when: Callable[[Call], bool]
+    condition: Callable[[Call], bool]
+
+    def when(self, call: Call) -> bool:
+        """Where this is false the layer is not read whole, but traced through to its ops."""
+        computes_its_kernel = call.options.get("lora_rank")
+        return not computes_its_kernel and self.condition(call)
 
     def __call__(self, call: Call) -> list[Value]:
         used = inspect.getfullargspec(self.function).kwonlyargs

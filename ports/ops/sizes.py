@@ -237,6 +237,11 @@ def shape(call: Call) -> Value:
     return packed(lengths)
 
 
+@reads("tf.ShapeN", ignored=("N",))
+def shapes(call: Call) -> list[Value]:
+    return [packed(lengths_of(call, x)) for x in call.inputs]
+
+
 @reads("tf.Rank")
 def rank(call: Call) -> Value:
     return packed(call.x.rank)

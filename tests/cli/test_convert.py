@@ -1,5 +1,6 @@
 """The `convert` command: the files that it reads, what it refuses, and what it leaves behind."""
 
+import dataclasses
 import json
 import runpy
 import subprocess
@@ -18,6 +19,7 @@ from ports.checking import worker
 from ports.frameworks.keras import screening
 from ports.graph import mapping
 from ports.ops import activation
+from ports.ops.registry import READERS
 from tests.conversion.to_torch.porting import VERSIONS, noise, randomize, this_process
 
 CUSTOM = """
@@ -252,10 +254,10 @@ def test_everything_unsupported_is_listed_at_once(convert, k, tmp_path):
     assert "fine" not in outcome.err
 
 
-def test_an_option_that_nobody_looked_at_is_refused(convert, tmp_path):
-    (model := small(keras)).layers[-1].enable_lora(2)
-    model.save(tmp_path / "m.keras")
-    assert_refused(convert("m.keras"), tmp_path, "last (Dense)", "lora_rank")
+def test_an_option_that_nobody_looked_at_is_refused(convert, monkeypatch, tmp_path):
+    monkeypatch.setitem(READERS, "Dense", dataclasses.replace(READERS["Dense"], ignored=("units",)))
+    small(keras).save(tmp_path / "m.keras")
+    assert_refused(convert("m.keras"), tmp_path, "last (Dense)", "use_bias")
 
 
 @pytest.mark.parametrize("fault", ["activation", "flatten order", "hidden by saturation"])

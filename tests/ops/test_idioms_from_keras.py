@@ -92,7 +92,7 @@ def test_causal_attention_is_one_call_with_no_mask():
         return ops.softmax(ops.where(earlier, ops.einsum("bid,bjd->bij", x, x), -1e9)) @ x
 
     def spellings(x):
-        stock = layers.GroupQueryAttention(3, 4, 2)(x, x, use_causal_mask=True)
+        stock = layers.GroupQueryAttention(3, 4, 2, use_gate=True)(x, x, use_causal_mask=True)
         return [Custom(with_band_part)(x), Custom(with_tril)(x), stock]
 
     ported = port(model_of(spellings, x := noise(3, 7, 6)), x)
@@ -141,7 +141,8 @@ def test_masks_that_leave_each_query_a_key_need_no_helper():
 def test_a_masked_softmax_layer_gives_zeros_to_a_row_that_is_all_padding():
     def attend(x, mask):
         allowed = ops.logical_and(mask[:, None] > 0, mask[:, :, None] > 0)
-        return layers.GroupQueryAttention(3, 4, 2, dropout=0.25)(x, x, attention_mask=allowed)
+        traced_through = layers.GroupQueryAttention(3, 4, 2, dropout=0.25, use_gate=True)
+        return traced_through(x, x, attention_mask=allowed)
 
     x, mask = noise(3, 7, 6), (np.arange(7) < np.array([[0], [3], [7]])).astype(np.int32)
     ported = port(model_of(attend, x, mask), x, mask)

@@ -14,7 +14,7 @@ from benchmarks.keras_lists import Calling, outcome_for
 from benchmarks.keras_ops import positive, square, symmetric, unit, whole
 from ports.errors import MismatchError, PortsError
 from ports.ops import matrices
-from tests.conversion.to_torch.porting import check, convert
+from tests.conversion.to_torch.porting import check, convert, noise
 
 CONVERTED = Outcome(Status.CONVERTED)
 RUNNING = (tf.math.cumsum, tf.math.cumprod, tf.math.cumulative_logsumexp)
@@ -56,7 +56,10 @@ ROWS = {
         tf.math.multiply_no_nan(x, tf.round(y)),
         tf.compat.v1.where(x[:, 0, 0] > 0, x, y),
     ],
-    "shifts": lambda x, y: tf.bitwise.right_shift(whole(x, 99) - 50, whole(y, 50) - 5),
+    "integers": lambda x, y: [
+        tf.bitwise.right_shift(whole(x, 99) - 50, whole(y, 50) - 5),
+        tf.truncatediv(whole(x, 9) - 4, 3),
+    ],
     "running": lambda x: [
         function(unit(x), 1, exclusive, reverse)[:, 1:-1]
         for function in RUNNING
@@ -77,6 +80,7 @@ ROWS = {
         tf.nn.local_response_normalization(image, 1, 1.5, 0.3, 0.75),
         tf.nn.bias_add(image, np.arange(7, dtype="float32"), "NCHW"),
         tf.compat.v1.nn.fused_batch_norm(image, x[0, 0, :3], x[0, 1, :3])[0],
+        tf.quantization.fake_quant_with_min_max_args(x, -0.7, 1.3, 4),
         tf.reverse_sequence(x, whole(x[:, 0, 0], 6), 1),
         x * tf.cast(tf.unique_with_counts(whole(x[:, 0, 0]))[1], "float32")[:, None, None],
     ],
@@ -102,6 +106,25 @@ def test_open_sizes_serve_as_tensors():
 @pytest.mark.parametrize("name", ["svd", "gammainc", "vdot", "in_top_k", "image.hsv_to_rgb"])
 def test_keras_functions(name):
     assert keras_ops.run(name, read_only=False) == [CONVERTED]
+
+
+def test_grouped_query_attention_is_a_layer():
+    def attend(x):
+        x = keras.layers.Masking()(x)
+        return keras.layers.GroupQueryAttention(3, 4, 2, 0.25)(x, x, use_causal_mask=True)
+
+    padded = noise(4, 6, 5) * (np.arange(6) < 4)[:, None].astype("float32")
+    assert (
+        "GroupedQueryAttention(5, 4, 2, 3, "
+        in check(keras, attend, (None, 5), arrays=[padded]).code
+    )
+
+
+def test_only_the_adapters_of_a_lora_layer_train():
+    def adapted(x):
+        return keras.layers.Dense(3, lora_rank=2)(keras.layers.Conv2D(4, 2, lora_rank=2)(x))
+
+    assert not check(keras, adapted, (5, 6, 3)).report.findings
 
 
 def test_every_name_in_the_lists_has_a_sample():

@@ -97,6 +97,29 @@ class MultiHeadAttention(nn.Module):
         return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
 
 
+class GroupedQueryAttention(MultiHeadAttention):
+    """Each head of the keys and the values serves a group of the query's heads."""
+
+    def __init__(
+        self,
+        embed_dim: int,
+        heads: int,
+        key_value_heads: int,
+        head_dim: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(embed_dim, heads, head_dim, dropout, bias)
+        self.key = nn.Linear(embed_dim, key_value_heads * head_dim, bias)
+        self.value = nn.Linear(embed_dim, key_value_heads * head_dim, bias)
+        self.head_dim = head_dim
+
+    def split_heads(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.unflatten(2, (-1, self.head_dim)).transpose(1, 2)
+        group = self.heads // x.shape[1]
+        return x.repeat_interleave(group, dim=1) if group > 1 else x
+
+
 class GeneralMultiHeadAttention(MultiHeadAttention):
     """Each projection may have its own size, and it can give the attention weights."""
 

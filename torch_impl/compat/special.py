@@ -71,6 +71,13 @@ def local_response_normalization(
     return x / (bias + alpha * sums) ** beta
 
 
+def fake_quantize(x: torch.Tensor, low: float, high: float, step: float) -> torch.Tensor:
+    """Rounds to a step, with a slope of one from `low` to `high`. A half goes up."""
+    within = torch.where((x >= low) & (x <= high), x, x.detach().clamp(low, high))
+    rounded = (within * (1 / step) + 0.5).floor() * step
+    return rounded.detach() + (within - within.detach())
+
+
 def unique_in_order(x: torch.Tensor, return_counts: bool = False) -> tuple[torch.Tensor, ...]:
     """The values in the order in which they first occur, and each element's place among them."""
     values, places, counts = x.detach().unique(return_inverse=True, return_counts=True)

@@ -14,7 +14,7 @@ from ports.ops.conv import Conv, ConvTranspose
 from ports.ops.custom import Parameter
 from ports.ops.dense import Dense, Einsum, MatMul
 from ports.ops.elementwise import Elementwise, Triangle, compute
-from ports.ops.indexing import Flip, Index, with_new_axis
+from ports.ops.indexing import Flip, Gather, Index, with_new_axis
 from ports.ops.noise import dropped
 from ports.ops.pad import absorbing_pad
 from ports.ops.recurrent import Recurrent, results_of
@@ -223,14 +223,23 @@ def _open_attention(call: Call, op: MultiHeadAttention, *inputs: Value) -> list[
         batch_steps_heads_depth = [*lengths_of(call, x)[:2], *kernel.array.shape[1:]]
         projected.append(reshaped(call, _project(call, x, kernel, bias), batch_steps_heads_depth))
     query, key, value = projected
+    key, value = (_for_each_query_head(call, x, query.shape[2] or 1) for x in (key, value))
 
     weights = _attention_weights(call, op, query, key)
     kept = dropped(call, weights, op.dropout)
     mixed_shape = (*query.shape[:3], value.shape[3])
     mixed = call.add(Einsum("bhqk,bkhd->bqhd"), kept, value, shape=mixed_shape)
-    width = math.prod(input_kernels[2].array.shape[1:])
+    width = math.prod(output_kernel.array.shape[:2])
     merged = reshaped(call, mixed, [*lengths_of(call, query)[:2], width])
     return [_project(call, merged, output_kernel, output_bias), weights]
+
+
+def _for_each_query_head(call: Call, x: Value, heads: int) -> Value:
+    """In grouped-query attention, each head of the keys or the values serves several."""
+    if (group := heads // (x.shape[2] or 1)) == 1:
+        return x
+    shape = (*x.shape[:2], heads, x.shape[3])
+    return call.add(Gather(2), x, Value.of(np.arange(heads) // group), shape=shape)
 
 
 def _attention_weights(call: Call, op: MultiHeadAttention, query: Value, key: Value) -> Value:

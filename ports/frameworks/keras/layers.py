@@ -142,13 +142,14 @@ def initializers(layer: Any) -> dict[str, Any]:
         return initializers(layer.layer)  # whose kernel it holds too
     found = {}
     for name in names if stock_class(layer) else ():
-        stems = name, name.removesuffix("_kernel")
+        stems = name, name.removesuffix("_kernel").removeprefix("reverse_")
         if name == "kernel" and hasattr(layer, "depthwise_initializer"):
             stems = "depthwise", name
         candidates = (getattr(layer, f"{stem}_initializer", None) for stem in stems)
         found[name] = next(filter(None, candidates), None)
-    # EinsumDense adapts its initialiser to the equation as it builds.
-    if any(found.values()) and not hasattr(layer, "equation"):
+    # EinsumDense adapts its initialiser to the equation as it builds, and LoRA's are not kept.
+    is_settled = not (hasattr(layer, "equation") or getattr(layer, "lora_enabled", False))
+    if any(found.values()) and is_settled:
         return found
     return _initializers_by_rebuilding(layer) or found
 
