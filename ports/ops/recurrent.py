@@ -53,7 +53,6 @@ class Recurrent(Op):
     zero_masked: bool = False
 
     updates_in_training = True
-
     keeps_open_axes = True
 
     def weights_by_role(self) -> dict[str, Weight | None]:
