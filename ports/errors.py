@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 PREAMBLES = ("Exception encountered", "in user code", "Traceback", "File ")
 
@@ -11,6 +12,7 @@ class PortsError(Exception):
     """Bad or unsupported input. Each argument is a line of the message."""
 
     exit_status = 2
+    origin: Any = None  # the `Origin` of the layer that was being traced, if one was
 
     def __str__(self) -> str:
         return "\n".join(self.args)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ports.checking import inputs, layers
+from ports.checking.sequence_lengths import SequenceLengths
 from ports.checking.variations import Variations
 from ports.codegen.plan import Plan
 from ports.errors import ModelError, PortsError
@@ -60,6 +61,7 @@ class Cases:
     def __init__(self, source: Source, plan: Plan, given: Given) -> None:
         self.source, self.plan, self.graph, self.given = source, plan, plan.graph, given
         self.domains = inputs.domains(self.graph)
+        self.sequence_lengths = SequenceLengths(self.graph)
         self.has_branches = any(isinstance(node.op, Branch) for node in self.graph.nodes)
         # Of the source, and of any other model that the caller watches.
         self.thresholds = Thresholds(lengths=set(self.graph.signature.thresholds))
@@ -129,7 +131,7 @@ class Cases:
         if self.examples and not (self._ordinary and graph.has_open_axes):
             options = [_rows(self.examples, batch, len(self._ordinary)) for batch in batches]
             admitted = (x for x in options if graph.signature.admits([a.shape for a in x]))
-            yield next(admitted, options[0])
+            yield self.sequence_lengths.valid(next(admitted, options[0]))
             return
         hints = self.given.hints or [array.shape for array in self.examples]
         usual = (row for batch in batches for row in shapes_to_try(graph.inputs, batch, hints))
@@ -147,9 +149,9 @@ class Cases:
         if batch := self.graph.signature.batch:
             shapes = [(batch, *shape[1:]) for shape in shapes]
         if not self.examples:
-            return self._drawn(shapes, random)
+            return self.sequence_lengths.valid(self._drawn(shapes, random))
         arrays = _rows(self.examples, shapes[0][0], start=int(random.integers(MAX_ROWS)))
-        return [_stretched(array, shape) for array, shape in zip(arrays, shapes, strict=True)]
+        return self.sequence_lengths.valid([*map(_stretched, arrays, shapes)])
 
     @property
     def row_cost(self) -> int:

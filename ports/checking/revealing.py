@@ -32,6 +32,8 @@ class Revealing:
             yield from self._accepted(self._varied(quantities))
         for sign, about in ((1, "of ids past the table's end"), (-1, "of negative ids")):
             yield from self._accepted(self._outside_the_table(domains, sign, about))
+        for about, arrays in cases.sequence_lengths.others(cases[1].arrays):
+            yield from self._accepted({about: arrays})
         lengths = Lengths(cases.graph, cases[0].shapes, cases.row_cost, cases.thresholds)
         for about, shapes in lengths:
             yield from self._accepted({about: cases.like_ordinary(shapes, self.random)})
@@ -53,7 +55,7 @@ class Revealing:
         found = {"of the usual size": cases.like_ordinary(shapes, random)} if rows > 1 else {}
         for variation in variations:
             ordinary = cases.like_ordinary(shapes, random)
-            varied = [*map(variation.change, ordinary, domains)]
+            varied = cases.sequence_lengths.valid([*map(variation.change, ordinary, domains)])
             if not all(map(np.array_equal, varied, ordinary)):
                 found[variation.about] = varied
         if not cases.examples and any(

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from ports import sources
 from ports.checking import effects
 from ports.checking.state import add_starts, enter_state
-from ports.errors import PortsError, listed
-from ports.frameworks.adapter import ADAPTERS
+from ports.conversion.refusal import refuse_unsupported, way_out
+from ports.errors import PortsError
 from ports.frameworks.source import Source
-from ports.graph.core import Graph, Unsupported
+from ports.graph.core import Graph
 from ports.ops.idioms import recognise_idioms
 from ports.sources.constructor import Constructor, add_initializers, add_settings, constructor_of
 from ports.sources.first_axis import only_length
@@ -27,8 +27,13 @@ class Reading:
 def read(opened: sources.Opened, given: Given) -> Reading:
     source = sources.source_of(opened, given)
     with effects.stateless(source, given, carries=True):
-        graph = _graph_at_any_or_one_length(source, given, opened)
-        _refuse_unsupported(graph, ADAPTERS[opened.framework].way_around_unsupported)
+        try:
+            graph = _graph_at_any_or_one_length(source, given, opened)
+        except PortsError as error:
+            if error.origin and error.origin.layer:
+                error.args += tuple(way_out(source, given, [error.origin]))
+            raise
+        refuse_unsupported(graph, source, given)
         effects.refuse_rare_updates(graph.signature)
     constructor = constructor_of(opened)
     complete(graph, source, opened, constructor)
@@ -75,14 +80,3 @@ def complete(
     recognise_idioms(graph)
     add_settings(graph, opened.model, constructor)
     graph.model_call.settings = {}  # until they are known to hold in the port
-
-
-def _refuse_unsupported(graph: Graph, way_out: str) -> None:
-    problems: dict[tuple[str, str], None] = {}
-    for node in graph.all_nodes():
-        if isinstance(node.op, Unsupported):
-            name, kind, place = node.origin.name, node.origin.kind, node.origin.place
-            problems[f"{name} ({', '.join(filter(None, (kind, place)))})", node.op.reason] = None
-    if problems:
-        lines = [f"{layer}: {why}" for layer, why in problems]
-        raise PortsError("These layers cannot be ported exactly:", *listed(lines, 100), way_out)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ports import sources
 from ports.checking.cases import Cases
+from ports.checking.own_gradients import scheduled_gradients
 from ports.checking.worker import Runner
 from ports.conversion import backward, branches, hyperparameters, training, verify_state
 from ports.conversion.reading import read
@@ -57,6 +58,7 @@ def write_verified(
     checker = backward.Checker(source, port, cases, runner, sides.training)
     verifier = Verifier(source, port, cases, runner)
     in_training = checker.check()  # first, for the notes that it makes
+    port.plan.graph.notes += scheduled_gradients(source, port.plan.graph, cases[1].arrays)
     report = verifier.verify(sides.inference)
     report.training_error = in_training.output_error
     report.gradient_error = in_training.gradient_error

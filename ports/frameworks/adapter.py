@@ -38,7 +38,6 @@ OwnSource = TypeVar("OwnSource", bound="Source")  # the framework's own class of
 
 class Adapter(Protocol[OwnSource]):
     runs_a_copy: bool  # of the user's model, so that our calls cannot change theirs
-    way_around_unsupported: str  # what to do about layers that are not read
 
     # Opening a model
 

@@ -22,6 +22,7 @@ from ports.ops import (
     rearrange,
     recurrent,
     reduce,
+    registered,
     resize,
     shape,
     sizes,
@@ -29,6 +30,7 @@ from ports.ops import (
 )
 
 FAMILIES = (
+    registered,
     *(conv, pool, dense, norm, activation, noise, recurrent, attention, resize, augmentation),
     *(elementwise, arithmetic, reduce, shape, rearrange, pad, indexing, sizes, branch, custom),
     *(counterparts, pointwise, matrices, networks, spectral_norm),

@@ -9,9 +9,9 @@ from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.plan import LayoutConflictError
 from ports.codegen.program import MEMBER, PARAMETER, Member, Role, Tensor
-from ports.graph.core import Op, Value, Weight
+from ports.errors import explained
+from ports.graph.core import Op, Weight
 from ports.graph.mapping import Permute
-from ports.ops.registry import Call, reads
 
 Port = TypeVar("Port", bound=Callable[..., Any])
 
@@ -48,56 +48,52 @@ class Parameter(Op):
 
 @dataclass(frozen=True)
 class Registration:
+    source: Any  # a class, a function, or a name
     port: Callable[..., Any]
     arguments: Callable[[Any], dict[str, Any]]
+
+    def settings(self, layer: Any) -> dict[str, Any]:
+        with explained(f"The `arguments` of {self.port.__name__} fail on a {type(layer).__name__}"):
+            found = dict(self.arguments(layer))
+            tree.expression(found)
+        return found
 
 
 REGISTERED: dict[str, Registration] = {}
 
 
 def register(
-    layer: type | str, *, arguments: Callable[[Any], dict[str, Any]] = lambda layer: {}
+    layer: Callable[..., Any] | str,
+    *,
+    arguments: Callable[[Any], dict[str, Any]] = lambda layer: {},
 ) -> Callable[[Port], Port]:
-    """Make the decorated `nn.Module` class, or function, the port of a Keras layer class.
+    """Make the decorated class or function the port of a layer, a module or a function.
 
-    Its source is copied into the generated file. It gets the layer's input tensors, with their axes
-    as in Keras, and its parameters are filled from the layer's weights of the same names.
-    `arguments` gives its keyword arguments, as plain values, for a layer.
+    `layer` is a class, a function, the name of a class, or the name of one layer in a model. The
+    port's source is copied into the generated file. That of a layer or a module gets its input
+    tensors, with their axes as in the source, and a class also gets its weights. `arguments` gives
+    its keyword arguments, as plain values, for a layer. That of a function is called as that was.
     """
 
     def decorate(port: Port) -> Port:
-        REGISTERED[layer if isinstance(layer, str) else layer.__name__] = Registration(
-            port, arguments
-        )
+        name = layer if isinstance(layer, str) else layer.__name__
+        REGISTERED[name] = Registration(layer, port, arguments)
         return port
 
     return decorate
 
 
-@dataclass(frozen=True)
-class Registered(Op):
-    port: Callable[..., Any]
-    arguments: tuple[tuple[str, Any], ...]
-    weights: tuple[Weight, ...]
-
-    def to_torch(self, emitter: Emitter) -> None:
-        name, options = self.port.__name__, dict(self.arguments)
-        inputs, count = [*map(emitter.get, emitter.inputs)], len(emitter.outputs)
-        if isinstance(self.port, type):
-            # The class draws its own initial weights.
-            tensors = {weight.name: Tensor(weight.array, (weight,)) for weight in self.weights}
-            module = Member.module(name, {}, tensors, **options)
-            emitter.give_all(emitter.unpack(tree.call(MEMBER, *inputs), count, module))
-        else:
-            emitter.give_all(emitter.unpack(tree.call(name, *inputs, **options), count))
+def registration_of(layer: object, name: str) -> Registration | None:
+    """For a layer or a module that has this name in its model."""
+    if (found := REGISTERED.get(name)) and isinstance(found.source, str):
+        return found
+    found = REGISTERED.get(type(layer).__name__)
+    if not found or isinstance(found.source, str):
+        return found
+    # A class may have been read anew from its file, and its port may have its name.
+    is_class = isinstance(found.source, type)
+    return found if is_class and _is_module(found.source) == _is_module(type(layer)) else None
 
 
-@reads("registered")
-def registered(call: Call, *, port: Callable[..., Any], arguments: dict[str, Any]) -> list[Value]:
-    given = call.arguments.items()
-    groups = (item for name, item in given if name != "mask" and not name.endswith("_mask"))
-    items = (
-        item for group in groups for item in (group if isinstance(group, list | tuple) else [group])
-    )
-    op = Registered(port, tuple(arguments.items()), tuple(call.weights))
-    return call.add_many(op, [item for item in items if isinstance(item, Value)], call.results)
+def _is_module(kind: type) -> bool:
+    return any(base.__module__ == "torch.nn.modules.module" for base in kind.__mro__)

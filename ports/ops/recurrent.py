@@ -188,7 +188,8 @@ class Recurrent(Op):
         else:
             inner = tree.call(kind, units, **options)
             layer = emitter.module("layers.Bidirectional", {"layer": inner}, tensors)
-        code = tree.call(MEMBER, x, initial_state=omit_if_default(states, []))
+        mask = omit_if_default(emitter.optional(self.mask), None)
+        code = tree.call(MEMBER, x, initial_state=omit_if_default(states, []), mask=mask)
         count = len(emitter.outputs) if with_states else 1
         for index, result in enumerate(emitter.unpack(code, count, layer), only_last):
             emitter.give(result, index=index)
@@ -320,7 +321,11 @@ TORCH_KINDS = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "SimpleRNN", "rnn_relu"
 
 
 def _torch_layer(
-    call: TorchCall, x: Value, states: list[Value], directions: list[Sequence[Value]]
+    call: TorchCall,
+    x: Value,
+    states: list[Value],
+    directions: list[Sequence[Value]],
+    mask: Value | None = None,
 ) -> list[Value]:
     """One layer of a stack, batch first. Each direction has two or four tensors."""
     name = call.kind[6:].removesuffix("_cell")
@@ -349,7 +354,7 @@ def _torch_layer(
                 )
                 call.note(Cause.MERGED_BIASES, message, "None is needed for inference.")
         found.append(tuple(weights))
-    op = Recurrent(kind, tuple(found), "relu" if name == "rnn_relu" else "tanh")
+    op = Recurrent(kind, tuple(found), "relu" if name == "rnn_relu" else "tanh", mask=mask)
     inputs = [x] if all(map(is_zeros, states)) else [x, *states]
     return call.add_many(op, inputs, results_of(op, x))
 
@@ -360,24 +365,26 @@ def torch_recurrent(
     x: Value,
     hx: Value | Sequence[Value],
     params: Sequence[Value],
-    has_biases: bool | Sequence[Value],  # with a packed sequence, the weights stand here
+    has_biases: bool | Sequence[Value],  # for a sequence packed by hand, the weights stand here
     num_layers: int,
     dropout: float,
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    mask: Value | None = None,  # of a packed sequence, which `torch/packing.py` keeps padded
 ) -> list[Value]:
     ways = 2 if bidirectional else 1
     each = 4 if has_biases else 2
     if not isinstance(has_biases, bool) or len(params) != num_layers * ways * each:
-        raise RefusedError("it takes a packed sequence, or has a proj_size")
+        raise RefusedError("it has a proj_size, or takes a sequence that was packed by hand")
     x, starts, finals = x if batch_first else swapped(call, x, 0, 1), _as_list(hx), list[Value]()
     for layer in range(num_layers):
         rows = range(layer * ways, (layer + 1) * ways)
         states = [along(call, start, 0, row) for row in rows for start in starts]
         if train and layer > 0:
             x = dropped(call, x, dropout)
-        x, *ends = _torch_layer(call, x, states, [params[r * each : (r + 1) * each] for r in rows])
+        directions = [params[row * each : (row + 1) * each] for row in rows]
+        x, *ends = _torch_layer(call, x, states, directions, mask)
         finals += ends
     stacked = (joined(call, finals[i :: len(starts)], 0, stack=True) for i in range(len(starts)))
     return [x if batch_first else swapped(call, x, 0, 1), *stacked]

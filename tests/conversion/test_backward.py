@@ -43,7 +43,10 @@ def assert_trains_alike(ported):
 
 
 def function(forward, backward):
-    """A module that applies an `autograd.Function`; `backward` takes the input and the gradient."""
+    """A module that applies an `autograd.Function`; `backward` takes the input and the gradient.
+
+    That goes through NumPy, where no port can follow it.
+    """
 
     class Own(torch.autograd.Function):
         @staticmethod
@@ -53,7 +56,7 @@ def function(forward, backward):
 
         @staticmethod
         def backward(context, gradient):
-            return backward(*context.saved_tensors, gradient)
+            return backward(*context.saved_tensors, torch.tensor(gradient.numpy()))
 
     return Net(lambda m, x: Own.apply(x))
 
@@ -70,7 +73,7 @@ def clipping_hook():
     def forward(m, x):
         y = x.tanh()
         if y.requires_grad:
-            y.register_hook(lambda gradient: gradient.clamp(-50, 50))
+            y.register_hook(lambda gradient: torch.tensor(gradient.numpy().clip(-50, 50)))
         return y
 
     return Net(forward)
@@ -92,6 +95,13 @@ def halve(parameter):
     parameter.grad.mul_(0.5)
 
 
+def rounded_in_place(m, x):
+    y = 4 * x
+    with torch.no_grad():
+        y.round_()
+    return y
+
+
 OWN_GRADIENTS = {
     "reversal": reversal,
     "straight_through": lambda: function(torch.sign, lambda x, gradient: gradient),
@@ -100,7 +110,7 @@ OWN_GRADIENTS = {
     "module_hook": with_backward_hook,
     "weight_hook": lambda: hooked_linear(lambda p: p.register_hook(lambda g: g.clamp(-9, 9))),
     "late_hook": lambda: hooked_linear(lambda p: p.register_post_accumulate_grad_hook(halve)),
-    "no_grad": lambda: Net(torch.no_grad()(lambda m, x: x.tanh())),
+    "in_place": lambda: Net(rounded_in_place),
 }
 
 
@@ -115,7 +125,7 @@ def test_a_reversal_at_the_input_is_named():
     assert differences(convert(model, input_shape="4")) == {("custom_gradient", "0")}
 
 
-def test_a_backbone_under_no_grad_is_named_and_gets_no_training_file():
+def test_a_backbone_under_no_grad_stays_so_and_gets_a_training_file():
     def forward(m, x):
         with torch.no_grad():
             features = m.backbone(x)
@@ -125,8 +135,8 @@ def test_a_backbone_under_no_grad_is_named_and_gets_no_training_file():
     model = Net(forward, backbone=backbone, head=nn.Linear(5, 2))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     ported = convert(model, input_shape="4", optimizer=optimizer, loss=nn.MSELoss())
-    assert differences(ported) == {("custom_gradient", "backbone")}
-    assert not (ported.folder / "training.py").exists()
+    assert not differences(ported)
+    assert (ported.folder / "training.py").exists()
 
 
 def test_a_large_gradient_does_not_hide_a_fault_in_a_small_one():

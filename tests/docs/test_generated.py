@@ -17,7 +17,7 @@ def test_the_support_table_is_current():
 
 
 def test_the_example_of_a_registered_port(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "convert.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "register.md").read_text(), re.DOTALL)
     (tmp_path / "custom.py").write_text(
         next(block for block in blocks if "@ports.register" in block)
     )

@@ -29,9 +29,6 @@ if TYPE_CHECKING:
 
 class KerasAdapter:
     runs_a_copy = False
-    way_around_unsupported = (
-        "Port each with ports.register in a --custom-objects file, or change the model."
-    )
 
     def open_file(self, path: Path, custom_objects: CustomObjects, trust: bool) -> Opened:
         from ports.frameworks.keras import load

@@ -22,9 +22,11 @@ from ports.frameworks.keras.branches import (
     unique_name,
 )
 from ports.frameworks.keras.conditions import Conditions
+from ports.frameworks.keras.gradients import Backward, traced_backward
 from ports.frameworks.keras.loops import read_loop
 from ports.frameworks.keras.names import SLICES_AND_CASTS, constant_name, tensors_of
 from ports.frameworks.keras.open_sizes import LIBRARIES, Watcher
+from ports.frameworks.keras.places import at_its_line
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.trace import Key, LayerCall, Trace, Tracer, spec_of
 from ports.frameworks.keras.weights import Weights
@@ -47,6 +49,7 @@ from ports.ops import conv_lstm, sizes
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
 from ports.ops.elementwise import compute
+from ports.ops.gradients import with_gradient
 from ports.ops.recurrent import STOCK, stateful_recurrent
 from ports.ops.registry import READERS, Call, RefusedError
 from ports.ops.state import Update, acting, add_state
@@ -70,10 +73,12 @@ def read(source: Source, shapes: Shapes | None = None) -> Graph:
         inference = tracer.trace(source.call, source.inputs, False, Watcher(shapes))
     except ModelError as error:
         origin = tracer.open[-1].origin if tracer.open else Origin(source.model.name, "model", 0)
-        raise PortsError(
+        refusal = PortsError(
             f"{origin.name} ({origin.kind}) cannot be traced: {error}",
             "A layer that branches on values, or leaves TensorFlow, needs ports.register.",
-        ) from error
+        )
+        refusal.origin = origin
+        raise refusal from error
     try:
         training = tracer.trace(source.call, source.inputs, True, Watcher(shapes))
     except ModelError:
@@ -372,7 +377,9 @@ class Reader:
         except RefusedError as refusal:
             inputs = [v for v in tf.nest.flatten(call.arguments) if isinstance(v, Value)]
             inputs = [v for v in inputs if v.constant is None and v.dtype != "variant"]
-            results = call.add_many(Unsupported(str(refusal)), inputs, call.results)
+            is_op = call.kind.startswith("tf.")
+            why = at_its_line(outputs[0].op, str(refusal)) if is_op else str(refusal)
+            results = call.add_many(Unsupported(why), inputs, call.results)
         self.values.update(zip(map(unique_name, outputs), results, strict=True))
 
     def _read_layer(self, traced: LayerCall, whole: Call) -> None:
@@ -430,8 +437,22 @@ class Reader:
             self._apply(call, list(op.outputs), functools.partial(self._read_branch, op, owner))
         elif loop_graphs(op):
             self._apply(call, list(op.outputs), functools.partial(self._read_loop, op, owner))
+        elif backward := traced_backward(op):
+            read = functools.partial(self._read_custom_gradient, op, backward, owner)
+            self._apply(call, list(op.outputs), read)
         else:
             self._apply(call, list(op.outputs), functools.partial(_read_raw, op))
+
+    def _read_custom_gradient(
+        self, op: tf.Operation, backward: Backward, owner: LayerCall | None, call: Call
+    ) -> list[Value]:
+        upstream = Value(call.x.shape, call.x.dtype)
+        used = [op.graph.capture(tensor) for tensor in backward.graph.external_captures]
+        self.captured |= {inner.name: outer for outer, inner in self.trace.graph.captures}
+        region = self._region(backward.graph, [upstream, *used], owner)
+        region.parameters = [upstream]
+        result = with_gradient(call, call.x, [*map(self._value, backward.inputs)], region)
+        return [result, *call.inputs[1:]] if result else _read_raw(op, call)
 
     def _update_of(self, handle: tf.Tensor) -> Update | None:
         variable = self.captured.get(unique_name(self._outermost(handle)))

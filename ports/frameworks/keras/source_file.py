@@ -1,6 +1,7 @@
 """What a generated Keras file may use."""
 
 import hashlib
+from collections.abc import Callable, Sequence
 
 from ports.codegen import helpers
 from ports.codegen.source_file import SourceFile
@@ -18,7 +19,7 @@ IMPORTS = {
 }
 
 
-def source_file(title: str) -> SourceFile:
+def source_file(title: str, registered: Sequence[Callable[..., object]] = ()) -> SourceFile:
     """Its classes are registered with Keras, so that a saved model loads."""
 
     def registration(classes: list[str]) -> Expression:
@@ -26,4 +27,4 @@ def source_file(title: str) -> SourceFile:
         digest = hashlib.sha256("".join(classes).encode()).hexdigest()[:6]
         return call("keras.saving.register_keras_serializable", f"{title}_{digest}")
 
-    return SourceFile(helpers.available("keras_ref", IMPORTS, []), registration)
+    return SourceFile(helpers.available("keras_ref", IMPORTS, registered), registration)

@@ -15,13 +15,13 @@ from typing import Any
 import tensorflow as tf
 
 from ports.errors import our_code, users_code
-from ports.frameworks.keras import branches, cells, layers
+from ports.frameworks.keras import branches, cells, layers, registered
 from ports.frameworks.keras.names import attribute_paths, has_own_call, watch_call
 from ports.frameworks.keras.open_sizes import Decision, Watcher
 from ports.frameworks.names import CallNames
 from ports.graph.core import Origin, Value
 from ports.ops import activation
-from ports.ops.custom import REGISTERED
+from ports.ops.custom import Registration, registration_of
 from ports.ops.registry import READERS, Call
 
 Key = tuple[int, int, bool]  # a layer, which of its calls, and whether inside TimeDistributed
@@ -94,6 +94,12 @@ def _likeness(call: LayerCall, whole: Call, specs: dict[str, Any]) -> tuple[Any,
     return type(call.layer), repr(options), repr(specs)
 
 
+def _results(whole: Call, run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if whole.kind == "registered":
+        return registered.result_specs(run, args, kwargs)
+    return tf.nest.map_structure(spec_of, run(*args, **kwargs))
+
+
 class Tracer:
     def __init__(self, model: Any) -> None:
         self.model, self.operations = model, layers.operations(model)
@@ -105,11 +111,8 @@ class Tracer:
 
     def _record(self, layer: Any) -> tuple[str, dict[str, Any] | None]:
         """A layer's kind and, if it has a reader, its options."""
-        if registration := REGISTERED.get(type(layer).__name__):
-            return "registered", {
-                "port": registration.port,
-                "arguments": registration.arguments(layer),
-            }
+        if found := registration_of(layer, layer.name):
+            return "registered", {"port": found.port, "arguments": found.settings(layer)}
         stock = layers.stock_class(layer)
         if stock is None:
             return type(layer).__name__, None
@@ -138,6 +141,7 @@ class Tracer:
             layers.patched(patches),
             graph.as_default(),
             watcher.watching(graph),
+            registered.functions_intercepted(self._on_function),
         ):
             inputs = [tf.compat.v1.placeholder(spec.dtype, spec.shape) for spec in specs]
             with users_code():
@@ -244,9 +248,8 @@ class Tracer:
             if "training" in bound.arguments:
                 bound.arguments["training"] = False
             self.inside_whole, masked = True, _masked(whole.arguments)
-            results = run(*bound.args[1:], **bound.kwargs)
+            self.known_results[likeness] = _results(whole, run, bound.args[1:], bound.kwargs)
             self.inside_whole = False
-            self.known_results[likeness] = tf.nest.map_structure(spec_of, results)
             self.unmasked[likeness] = masked - _masked(whole.arguments)
         # Keras 3's attention takes the masks off its inputs, for the layers after it too.
         for name in self.unmasked[likeness]:
@@ -269,6 +272,21 @@ class Tracer:
         )
         self.result.calls.append(inner)
         return outputs
+
+    def _on_function(
+        self, registration: Registration, run: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.inside_whole or not self._is_read(tf.compat.v1.get_default_graph()):
+            return run(*args, **kwargs)
+        args, kwargs = tf.nest.map_structure(registered.as_tensor, (args, kwargs))
+        graph, around = tf.compat.v1.get_default_graph(), self.open[-1]
+        call = LayerCall(around.layer, around.key, around.origin, graph, graph.version)
+        given = {"args": args, "kwargs": kwargs}
+        whole = Call("registered", {"port": registration.port}, given, around.origin)
+        self.inside_whole = True
+        specs = registered.result_specs(run, args, kwargs)
+        self.inside_whole = False
+        return self._stand_in(call, whole, specs)
 
     def _activate(self, function: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
         name = layers.activation_name(function)

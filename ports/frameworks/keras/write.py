@@ -47,6 +47,7 @@ from ports.ops.norm import Norm
 from ports.ops.pad import Pad
 from ports.ops.pool import AdaptivePool, Pool
 from ports.ops.reduce import Reduce
+from ports.ops.registered import ports_in
 from ports.ops.resize import Resize
 from ports.ops.shape import Join
 
@@ -87,7 +88,7 @@ def _tensors(templates: Templates, model: Block) -> dict[str, Tensor]:
 def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
     """The first graph is the source's. Any others are the same at other hyper-parameters."""
     graph = graphs[0]
-    constants, file = Constants(), source_file(class_name(graph.name, "Model"))
+    constants, file = Constants(), source_file(class_name(graph.name, "Model"), ports_in(graph))
     plans, models = writing.folded(graphs, functools.partial(_lower, constants, keep_layout))
     state_shapes(plans, models)
     templates = Templates(

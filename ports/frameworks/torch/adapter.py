@@ -31,9 +31,6 @@ if TYPE_CHECKING:
 
 class TorchAdapter:
     runs_a_copy = True
-    way_around_unsupported = (
-        "Write these with other functions: docs/support.md lists those that are read."
-    )
 
     def open_file(self, path: Path, custom_objects: CustomObjects, trust: bool) -> Opened:
         from ports.frameworks.torch import load

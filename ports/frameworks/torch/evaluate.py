@@ -18,12 +18,15 @@ from ports.codegen.tree import AnyCode, Assign, Expression, Name, substituted, v
 from ports.errors import users_code
 from ports.frameworks.structures import mapped
 from ports.frameworks.torch.source_file import IMPORTS
+from ports.frameworks.torch.trace import tensors_in
 from ports.graph.core import SIZE, Graph, Node, Value
 from ports.graph.orders import source_order
 from ports.ops import sizes
 from ports.ops.augmentation import Augmentation
-from ports.ops.custom import Parameter, Registered
+from ports.ops.custom import Parameter
+from ports.ops.gradients import WithGradient
 from ports.ops.noise import Noise
+from ports.ops.registered import Registered
 
 
 @functools.cache
@@ -41,8 +44,12 @@ def evaluate(node: Node, known: Mapping[Value, Any]) -> list[Any]:
     given = {v: known[v] if v.constant is None else v.constant for v in node.uses}
     if isinstance(op, Parameter):
         return [op.weight.array]
-    if isinstance(op, Noise | Augmentation):
+    if isinstance(op, Noise | Augmentation | WithGradient):
         return [given[node.inputs[0]]]
+    if isinstance(op, Registered) and op.original:  # whose port is Keras's
+        tensors = [given[v] if v.dtype == SIZE else _tensor(given[v]) for v in node.inputs]
+        with torch.no_grad(), users_code():
+            return [result.numpy() for result in tensors_in(op.original(tensors))]
     if isinstance(op, sizes.Length):
         return [given[node.inputs[0]].shape[op.axis]]
     if isinstance(op, sizes.Arithmetic):

@@ -46,6 +46,8 @@ class Event:
     results: list[Ref] = field(default_factory=list)
     inner: list["Event"] = field(default_factory=list)  # what a function written in Python called
     inner_results: list[Ref] = field(default_factory=list)
+    has_gradient: bool = True  # false under the model's own `no_grad`
+    backwards: list["Backward"] = field(default_factory=list)  # for its results, innermost first
 
     @property
     def refs(self) -> list[Ref]:
@@ -56,6 +58,26 @@ class Event:
         kinds: set[type] = set()
         mapped(lambda item: kinds.add(type(item)), (self.args, self.kwargs))  # in slices too
         return Length in kinds
+
+
+@dataclass(eq=False)
+class Backward:
+    """The calls by which the model's own function passes on the gradient of a tensor."""
+
+    result: Ref
+    upstream: Ref  # the gradient of `result`
+    events: list[Event]
+    inputs: list[Ref] = field(default_factory=list)
+    gradients: list[Ref] = field(default_factory=list)  # one for each input
+
+
+@dataclass(frozen=True)
+class Hook:
+    """On the gradient of a result of a call."""
+
+    key: tuple[Hashable, ...]  # of the call
+    place: int  # among its results
+    function: Callable[..., Any]
 
 
 @dataclass(eq=False)
@@ -82,6 +104,8 @@ class Trace:
     events: list[Event] = field(default_factory=list)
     formulas: set[Formula] = field(default_factory=set)  # of every open axis of every tensor
     names: dict[Origin, CallNames] = field(default_factory=dict)  # if it was asked to keep them
+    hooks: list[Hook] = field(default_factory=list)  # in training
+    trace_hook: Callable[[Origin, Ref, Callable[..., Any]], Backward | None] | None = None
 
     @property
     def shapes(self) -> Shapes:

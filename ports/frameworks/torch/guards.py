@@ -9,11 +9,12 @@ from types import FrameType
 
 import torch
 
+from ports.frameworks import interception
 from ports.graph.formulas import Axis, Formula, Unknown
 from ports.graph.signature import Condition
 
 OURS, TORCH = (f"{Path(file).parent}/" for file in (__file__, torch.__file__))
-LIBRARIES = TORCH, OURS, contextlib.__file__
+LIBRARIES = TORCH, OURS, contextlib.__file__, interception.__file__
 # Between a line that calls a tensor's method and our listener.
 DISPATCH = (
     *LIBRARIES[1:],

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from ports.errors import our_code
 from ports.frameworks.rounding import Rounding, rounds, saturates
 from ports.frameworks.source import OnLayer
 from ports.frameworks.structures import flatten
+from ports.frameworks.torch.packing import packing_intercepted
+from ports.frameworks.torch.registered import registered_intercepted
 from ports.frameworks.torch.trace import call_name, tensors_in
 
 IN_PLACE = re.compile(r".*[^_]_|__i(add|sub|mul|truediv|div|pow)__")
@@ -23,6 +27,25 @@ class Listener(torch.overrides.TorchFunctionMode):
     def __init__(self, on_layer: OnLayer | None, rounding: Rounding | None) -> None:
         super().__init__()
         self.on_layer, self.rounding, self.counts = on_layer, rounding, Counter[str]()
+
+    @contextmanager
+    def over_whole_calls(self, model: nn.Module) -> Iterator[None]:
+        """The tracer does not look into these, so the calls that they make get no keys."""
+        with (
+            packing_intercepted(lambda stand_in, *a, **k: self._uncounted(*a, **k)),
+            registered_intercepted(
+                model, lambda port, module, /, *a, **k: self._uncounted(*a, **k)
+            ),
+        ):
+            yield
+
+    def _uncounted(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        around = self.on_layer, self.counts
+        self.on_layer, self.counts = None, Counter()
+        try:
+            return run(*args, **kwargs)
+        finally:
+            self.on_layer, self.counts = around
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None

@@ -21,8 +21,10 @@ from ports.frameworks.torch.guards import Guards
 from ports.frameworks.torch.lengths import Length, sample_of
 from ports.frameworks.torch.modes import BY_HAND, MODAL, Steps, differences, settings, with_dropouts
 from ports.frameworks.torch.names import ConstantNames
+from ports.frameworks.torch.read_gradients import GradientReader
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.trace import Memory, Tracer
+from ports.frameworks.torch.trace_gradients import add_hooks
 from ports.frameworks.torch.tracing import Tracing, UnfollowedError
 from ports.graph.core import (
     SIZE,
@@ -59,6 +61,8 @@ def from_trace(tracing: Tracing, trace: Trace, reader: Callable[..., "Reader"]) 
         raise PortsError(tracing.signature.unfollowed, FIX_THE_SIZE)
     other = tracing.second(trace)
     training, branches = tracing.in_training(trace)
+    add_hooks(training, trace)
+    add_hooks(training, other)
     graph = reader(source, tracing.signature, trace, other, training).read()
     graph.signature.unread_state = unread_state(trace)
     for place in dict.fromkeys(branch.place for branch in branches):
@@ -103,6 +107,8 @@ class Reader:
         self.constant_names = ConstantNames(source.model)
         self.size_values: dict[int, list[Value]] = {}  # one for each use of a Length, by its id
         self.place = ""  # of the event that is being read
+        tables = self.graph, self.values, self.twins, self.in_training, self.made
+        self.gradients = GradientReader(*tables, self._value, self._read_all)
         for ref, value in self.values.items():
             value.examples = ref.shape, self.twins[ref].shape
         # A parameter that is used in two ways, as a tied one is, cannot belong to a stock layer.
@@ -169,6 +175,7 @@ class Reader:
         self._pair(first[0], second[0])
         for event in first[0]:
             self._read(event)
+            self.gradients.follow(event)
         self.graph.notes += differences(first, training)
         return flatten(first[1])
 

@@ -100,7 +100,8 @@ class Source:
         model, tensors = copy_sharing_parameters(self.model), [*map(torch.tensor, arrays)]
         with users_code():
             model.eval()
-            with torch.no_grad(), Listener(on_layer, rounding):
+            listener = Listener(on_layer, rounding)
+            with listener.over_whole_calls(model), torch.no_grad(), listener:
                 outputs = self.call(model, tensors)
         self.output_naming = Naming.of(outputs, lambda leaf: isinstance(leaf, torch.Tensor))
         return [as_array(tensor) for tensor in tensors_in(outputs)]

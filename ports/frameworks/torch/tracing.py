@@ -14,7 +14,8 @@ from ports.frameworks.torch.events import Trace
 from ports.frameworks.torch.guards import LIBRARIES, Guards
 from ports.frameworks.torch.lengths import NeedsShadow, shadowed
 from ports.frameworks.torch.run import Source
-from ports.frameworks.torch.trace import Memory, Tracer
+from ports.frameworks.torch.trace import Memory
+from ports.frameworks.torch.trace_whole_calls import WholeCallTracer
 from ports.graph.core import signature_taking
 from ports.graph.formulas import Values
 from ports.graph.signature import Condition, Shapes, Signature, turning_points
@@ -95,7 +96,7 @@ class Tracing:
         arrays = [np.ones(shape, value.dtype) for shape, value in inputs]
         # In training a model may change its weights.
         model = on_the_cpu(self.source.model) if training else self.source.model
-        tracer = Tracer(model, training, self.memory, guards, self.follows_values)
+        tracer = WholeCallTracer(model, training, self.memory, guards, self.follows_values)
         self._latest = tracer.trace
         with shadowed(self.memory.shadows):
             return tracer.run(arrays, self.source.call, self.signature, expected, keeps_names)

@@ -23,7 +23,7 @@ from ports.frameworks.torch.source_file import source_file
 from ports.frameworks.writing import Constants, Draft, Port
 from ports.graph.core import Graph, Origin
 from ports.graph.orders import channels_first, source_order
-from ports.ops.custom import Registered
+from ports.ops.registered import ports_in
 
 INFERRED_DTYPES = ("float32", "int32", "int64", "bool")
 
@@ -58,9 +58,7 @@ def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
     """The first graph is the source's. Any others are the same at other hyper-parameters."""
     graph = graphs[0]
     constants = Constants()
-    file = source_file(
-        node.op.port for node in graph.all_nodes() if isinstance(node.op, Registered)
-    )
+    file = source_file(ports_in(graph))
     plans, models = writing.folded(graphs, functools.partial(_lower, constants, keep_layout))
     templates = Templates(models, classes.dialect(file.taken_names))
     model = ModelClass(templates, plans[0])

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.conversion.test_own_gradients import Quantize
 from tests.conversion.to_keras.porting import randomize
 from tests.conversion.to_torch.porting import convert, noise
 
@@ -45,7 +46,23 @@ class Branching(nn.Module):
         return self.loud(x) if x.abs().mean() > 2 else self.quiet(x)
 
 
+class PackedAndRounded(nn.Module):
+    """Its recurrent layer trains only if the gradient passes straight through the rounding."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(3, 2, batch_first=True, bidirectional=True)
+        self.step = nn.Parameter(torch.ones(1, 4, 1))
+
+    def forward(self, x):
+        lengths = 1 + (x[:, 1:, 0] > 0).sum(1)
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        y, _ = nn.utils.rnn.pad_packed_sequence(self.gru(packed)[0], True, total_length=4)
+        return Quantize.apply(y, self.step / 4)
+
+
 MODELS = [
+    (PackedAndRounded, "4,3", [noise(5, 4, 3)]),
     (Branching, "2,?6", [noise(3, 2, 5), 9 * noise(2, 2, 13)]),
 ]
 

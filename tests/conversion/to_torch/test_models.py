@@ -258,8 +258,6 @@ def test_a_registered_port(monkeypatch):
     def function(x):
         return Cumulative(2)(keras.layers.Conv2D(4, 1)(x))
 
-    with pytest.raises(ports.PortsError, match=r"\(Cumulative\).*runs backwards"):
-        check(keras, function, (3, 5, 2))
     monkeypatch.setitem(REGISTERED, "Cumulative", None)
     ports.register(Cumulative, arguments=lambda layer: {"channels": 4, "power": layer.power})(
         CumulativePort

@@ -183,7 +183,7 @@ def test_what_is_not_carried_is_named(k):
 
     @tf.custom_gradient
     def reverse(x):
-        return tf.identity(x), lambda gradient: -gradient
+        return tf.identity(x), lambda gradient: tf.numpy_function(np.negative, [gradient], x.dtype)
 
     def function(x):
         x = k.layers.Dense(3, kernel_regularizer="l2", kernel_constraint="non_neg")(x)

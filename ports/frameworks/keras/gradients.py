@@ -1,0 +1,54 @@
+"""What `tf.custom_gradient` leaves in a graph: an `IdentityN` of the results and the arguments."""
+
+import inspect
+from dataclasses import dataclass
+
+import tensorflow as tf
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import control_flow_util_v2
+
+from ports.errors import ModelError, users_code
+
+# TensorFlow's own, which have the true gradient and only save memory.
+TRUE_GRADIENTS = ("swish.", "recompute_grad.")
+
+
+@dataclass
+class Backward:
+    graph: tf.Graph  # it takes the result's gradient, and captures what else it needs
+    inputs: list[tf.Tensor]  # of the forward pass: one for each output of the graph
+
+
+def traced_backward(op: tf.Operation) -> Backward | None:
+    """None for any other op, for a function of several results, and if it cannot be traced."""
+    if op.type != "IdentityN" or "_gradient_op_type" not in op.node_def.attr:
+        return None
+    result, *others = op.outputs
+    if any(other.consumers() for other in others):
+        return None
+    with op.graph.as_default():
+        graph = control_flow_util_v2.CondBranchFuncGraph(f"backward_{ops.uid()}")
+    try:
+        with graph.as_default(), users_code():
+            function = ops.get_gradient_function(op)
+            if _written_as(function).startswith(TRUE_GRADIENTS):
+                return None
+            upstream = tf.compat.v1.placeholder(result.dtype, result.shape)
+            graph.inputs.append(upstream)
+            backward = Backward(graph, [])
+            found = function(op, upstream, *map(tf.zeros_like, op.inputs[1:]))
+            for x, gradient in zip(op.inputs, found, strict=True):
+                if gradient is not None and x.dtype.is_floating:
+                    backward.inputs.append(x)
+                    graph.outputs.append(tf.identity(tf.convert_to_tensor(gradient)))
+    except ModelError:
+        return None
+    return backward
+
+
+def _written_as(function: object) -> str:
+    """The qualified name of the author's function, inside TensorFlow's two wrappers."""
+    for name in ("tape_grad_fn", "grad_fn"):
+        if inspect.isfunction(function):
+            function = inspect.getclosurevars(function).nonlocals.get(name)
+    return getattr(function, "__qualname__", "")
