@@ -67,7 +67,13 @@ class KerasAdapter:
             raise PortsError(graph.signature.unfollowed, FIX_THE_SIZE)
         return graph
 
-    read_every_path = read_graph  # TensorFlow traces both sides
+    def read_every_path(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
+        from ports.frameworks.keras import autograph
+
+        firsts = [[next(series)] for series in attempts]
+        return autograph.read_every_path(
+            source.model, lambda: self.read_graph(source, map(iter, firsts))
+        )
 
     def add_initializers(
         self, graph: Graph, model: Any, constructor: Constructor | None, find: FindConstructor

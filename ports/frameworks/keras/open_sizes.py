@@ -27,6 +27,10 @@ LIBRARIES = ("keras", "tf_keras", "tensorflow", "numpy", "optree", "ports")
 GETTERS = ("get_shape", "int_shape", "__instancecheck__")
 SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
 RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+TENSOR_COMPARISONS = {
+    "eq": tf.equal, "ne": tf.not_equal,
+    "lt": tf.less, "le": tf.less_equal, "gt": tf.greater, "ge": tf.greater_equal,
+}  # fmt: skip
 
 
 def _user_frame(getters: tuple[str, ...] = GETTERS) -> FrameType | None:
@@ -214,6 +218,8 @@ class OpenSize:
         if other is None or isinstance(other, str):
             return name == "ne"
         if (frame := _user_frame()) and _is_size(other):
+            if "ag__" in frame.f_code.co_freevars:  # AutoGraph makes a branch of it
+                return TENSOR_COMPARISONS[name](self.as_tensor(), _plain(other))
             return self.watcher.decide(self, name, other, frame)
         return self.compute(name, False, other)
 

@@ -84,6 +84,31 @@ def test_a_branch_on_a_size():
         assert_agrees(model, ported, noise(2, length, 3))
 
 
+def test_pythons_own_if_and_while_are_followed(k):
+    class Plain(k.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.dense = k.layers.Dense(3)
+
+        def call(self, x):
+            y = self.dense(x)
+            if x.shape[1] is not None and x.shape[1] > 12:
+                y = y[:, ::2]
+            if tf.reduce_mean(x) > 0.5:
+                return -y
+            while tf.reduce_max(tf.abs(y)) > 1:
+                y = y / 2
+            return y
+
+    layer = Plain()
+    layer(noise(2, 3, 3)), layer.dense(noise(2, 3, 3))
+    layer.compute_output_shape = lambda shape: shape
+    model = sequential(k, (None, 3), layer)
+    ported = convert(model)
+    for x in (noise(2, 12, 3), 5 * noise(2, 13, 3) - 2, 1 + noise(1, 1, 3), 1 + noise(1, 20, 3)):
+        assert_agrees(model, ported, x)
+
+
 class Experts(keras.Model):
     def __init__(self, width=6):
         super().__init__()
