@@ -22,6 +22,7 @@ from ports.frameworks.structures import flatten, mapped
 from ports.frameworks.torch import dropping
 from ports.frameworks.torch.buffers import buffer_places, sharing_memory
 from ports.frameworks.torch.copies import copy_sharing_parameters
+from ports.frameworks.torch.decomposition.table import WHOLE
 from ports.frameworks.torch.events import Decision, Event, Ref, Trace, fingerprint, sizes_of_results
 from ports.frameworks.torch.guards import LIBRARIES, Guards, caller
 from ports.frameworks.torch.items import Item, tensor_of
@@ -128,7 +129,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         with users_code():
             self.model.train(self.training)
         for name, tensor in self.model.named_parameters():
-            self._bind(tensor, data=True).name = name
+            self._bind(tensor, data=tensor.numel() > 0).name = name
         shared = sharing_memory(self.model, self.memory.state)
         before = self._bind_buffers(parts=bool(shared))
         versions = [buffer._version for buffer in self._buffers.values()]
@@ -337,6 +338,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
         function = event.function
         if not inspect.isfunction(function) or function is self._inside:  # as `super()` comes back
             return _call_plainly(function, args, kwargs)
+        if event.name in WHOLE:
+            return _call_plainly(function, args, kwargs)
         if "dropout" in event.name:
             # A tensor of its own, since the input may be used again without the dropout.
             return args[0] if kwargs.get("inplace") else args[0].view_as(args[0])
@@ -371,6 +374,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
         found = sizes_of_results(event, context, self.memory.probes)
         for ref, sizes in zip(event.results, found, strict=True):
             ref.sizes, ref.follows_sizes = sizes, sized or _is_open(sizes)
+            if 0 in ref.shape and not _is_open(sizes):  # it has no values that could differ
+                ref.array, ref.follows_sizes = np.zeros(ref.shape, ref.dtype), False
             self.trace.formulas.update(size for size in sizes if size.constant is None)
         if name == "getitem":
             self._slices[event.results[0]] = args
