@@ -19,8 +19,9 @@ from torch.testing._internal import common_methods_invocations as table
 
 from benchmarks.coverage import Outcome, Status, WrongResultError, outcome_of
 from ports.conversion.forms import forms
-from ports.errors import PortsError
+from ports.errors import PortsError, explained
 from ports.frameworks.structures import flatten
+from ports.report.causes import Cause
 
 OTHER_NAMESPACES = ("special.", "sparse.", "masked.", "linalg.", "fft.")
 COMMON_IN_MODELS = (
@@ -29,6 +30,7 @@ COMMON_IN_MODELS = (
     *("linalg.solve", "linalg.cholesky"),
 )
 INTERNAL = ("torch.ops.", "native_")
+ABOUT_GRADIENTS = (Cause.CUSTOM_GRADIENT, Cause.KINK, Cause.PADDING_ROW)
 SAMPLES_IN_A_MODEL = 48
 TOLERANCE = 1e-3  # of a tensor's largest value
 RESIDUE = 1e-4  # what may be left where terms cancel; the samples are about 10 in size
@@ -69,8 +71,9 @@ class Calls(nn.Module):
         self.calls = [
             _replaced(self._keep, (sample.input, sample.args, sample.kwargs)) for sample in samples
         ]
-        with torch.no_grad():  # for each result, whether some of it is not finite
-            self.has_gaps = [not y.isfinite().all() for y in self._results()]
+        # Such as an op on the memory around a view, or one that gives a sparse tensor.
+        with torch.no_grad(), explained("It cannot be a model"):
+            self.has_gaps = [not y.isfinite().all() for y in self._results()]  # NaN or infinity
 
     def _keep(self, item: object) -> object:
         if not isinstance(item, torch.Tensor):
@@ -175,7 +178,7 @@ def _convert_and_compare(model: Model) -> None:
     try:
         _compare(model.eval(), ported.model)
     except WrongResultError as error:
-        notes = (f.message for f in ported.report.findings if f.cause != "unused_weights")
+        notes = (f.message for f in ported.report.findings if f.cause in ABOUT_GRADIENTS)
         if note := next(notes, None):
             raise PortsError(f"{error}, as its report says: {note}") from error
         raise
@@ -204,8 +207,8 @@ def _compare(model: Model, port: Any) -> None:
 
 def _compare_gradients(model: Model, port: Any, gradients: list[Any]) -> None:
     """The port may hold a weight in another layout, so its entries are paired by value."""
-    parameters = [p for p in model.parameters() if p.numel()]
-    theirs = _sums_by_value([(p.detach(), p.grad) for p in parameters])
+    parameters = [p for p in model.parameters() if p.grad is not None]
+    theirs = _sums_by_value([(p.detach(), p.grad.numpy(force=True)) for p in parameters])
     dense = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
     ours = _sums_by_value([*zip(port.trainable_weights, dense, strict=True)])
     for name, parameter in model.named_parameters():

@@ -54,6 +54,11 @@ class KerasEmitter(Emitter):
         assert isinstance(stored, Permute)
         self.plan.place(value, Placement(self.step(MEMBER, member, Role.BARE), stored.axes))
 
+    def as_tensor(self, code: Expression) -> Expression:
+        """For the few functions of `keras.ops` that fail on a bare variable."""
+        is_bare = any(step.target is code and step.role is Role.BARE for step in self.plan.steps)
+        return code.attribute("value") if is_bare else code
+
     def small_buffer(self, array: np.ndarray, name: str) -> Expression:
         if array.size > MAX_WRITTEN_CONSTANT or self.in_a_class:
             return self.buffer(array, name)

@@ -113,7 +113,7 @@ def masked_fill(call: TorchCall, x: Value, mask: Value, value: TensorOrNumber) -
 def clamp(
     call: TorchCall, x: Value, min: TensorOrNumber | None = None, max: TensorOrNumber | None = None
 ) -> Value:
-    if isinstance(min, int | float) and isinstance(max, int | float):
+    if isinstance(min, int | float) and isinstance(max, int | float) and min <= max:
         return compute(call, "ClipByValue", x, min, max)
     x = x if min is None else compute(call, "Maximum", x, min)
     return x if max is None else compute(call, "Minimum", x, max)

@@ -45,7 +45,7 @@ class Pointwise(Op):
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         order = emitter.leading_order(emitter.inputs)
-        operands = [emitter.operand(value, order) for value in emitter.inputs]
+        operands = [emitter.as_tensor(emitter.operand(value, order)) for value in emitter.inputs]
         emitter.give(tree.call(f"ops.{self.name}", *operands, **dict(self.keywords)), order)
 
 

@@ -303,6 +303,8 @@ def torch_matmul(call: TorchCall, x: Value, other: Value) -> Value:
 def add_product(
     call: TorchCall, x: Value, a: Value, b: Value, *, beta: float = 1, alpha: float = 1
 ) -> Value:
+    if 0 in a.shape:  # for which `ops.matmul` gives a wrong shape
+        raise RefusedError("it multiplies empty matrices")
     product = compute(call, "Mul", call.add(MatMul(), a, b), alpha)
     return compute(call, "AddV2", product, compute(call, "Mul", x, beta)) if beta else product
 
@@ -325,6 +327,8 @@ def torch_einsum(call: TorchCall, equation: str, *operands: OneOrMany[Value]) ->
         )
         ellipsis = "..." if "..." in equation else ""
         equation += "->" + ellipsis + "".join(once)
+    if "..." in equation and "..." not in equation.partition("->")[2]:
+        raise RefusedError("its einsum sums over the axes of an ellipsis")
     spare = (letter for letter in string.ascii_lowercase if letter not in equation)
     capitals = dict.fromkeys(filter(str.isupper, equation))  # which Keras misreads
     equation = equation.translate(str.maketrans(dict(zip(capitals, spare, strict=False))))

@@ -265,7 +265,8 @@ def unsqueeze(call: TorchCall, x: Value, dim: int) -> Value:
 
 @reads_torch("squeeze")
 def torch_squeeze(call: TorchCall, x: Value, *dims: Ints, dim: Ints | None = None) -> Value:
-    asked = [axis % x.rank for axis in spread(dims if dim is None else (dim,))] or range(x.rank)
+    given = spread(dims if dim is None else (dim,)) if dims or dim is not None else range(x.rank)
+    asked = [axis % x.rank for axis in given if x.rank]
     return indexed(call, x, [0 if n == 1 and a in asked else ALL for a, n in enumerate(x.shape)])
 
 

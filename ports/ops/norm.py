@@ -10,7 +10,7 @@ import numpy as np
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Member, Role, Tensor
+from ports.codegen.program import MEMBER, Member, Role, Tensor
 from ports.codegen.tree import Omittable, compact, omit_if_default
 from ports.graph.core import LayerSetting, Op, Value, Weight, as_typed
 from ports.graph.orders import Order, channels_first, channels_last
@@ -67,7 +67,11 @@ class Norm(Op):
                 "scale": omit_if_default(bool(self.gamma), True),
             }
         layer = emitter.module(f"layers.{kind}", {}, tensors | (more or {}), **options)
-        emitter.give(emitter.apply(layer, emitter.get(emitter.x, order)), order)
+        # One module may call a function with other settings or shapes each time.
+        key = emitter.origin.layer, layer.construction, emitter.x.rank, sizes
+        layer = emitter.adopt(layer, key=None if layer.tensors else key)
+        x = emitter.get(emitter.x, order)
+        emitter.give(emitter.step(tree.call(MEMBER, x), layer, Role.LAYER), order)
 
     def sizes(self, x: Value) -> tuple[int, ...]:
         return tuple(x.shape[axis] or 0 for axis in self.axes)
@@ -369,6 +373,8 @@ def torch_group_norm(
     bias: Value | None = None,
     eps: float = 1e-5,
 ) -> Value:
+    if eps <= 0:
+        raise RefusedError("Keras's layer takes only a positive epsilon")
     return _normalised(call, x, lambda g, b: GroupNorm((1,), eps, g, b, num_groups), weight, bias)
 
 

@@ -273,6 +273,8 @@ def vector_norm(
 
 @reads_torch("cosine_similarity")
 def cosine(call: TorchCall, x1: Value, x2: Value, dim: int = 1, eps: float = 1e-8) -> Value:
+    if x1.rank != x2.rank or x1.shape[dim] != x2.shape[dim]:
+        raise RefusedError("it broadcasts along the axis that it compares")
     units = (
         compute(
             call, "RealDiv", x, compute(call, "Maximum", vector_norm(call, x, 2, dim, True), eps)

@@ -158,6 +158,8 @@ class Join(Op):
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         parts, axis, order = self.lowered(emitter)
+        if self.stack:
+            parts = [*map(emitter.as_tensor, parts)]
         emitter.give(
             tree.call("ops.stack" if self.stack else "ops.concatenate", parts, axis=axis), order
         )

@@ -50,7 +50,7 @@ FACTS: tuple[str, ...] = (
     "device",
     "layout",
     "requires_grad",
-    "grad",
+    "grad_",
 )
 FACTS += ("data_ptr", "element_size", "get_device", "hash", "repr", "format", "_base", "_version")
 MEASURES = ("shape", "size", "numel", "nelement", "len", "stride")
@@ -315,7 +315,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         name, kwargs = call_name(func), kwargs or {}
         if self._gave_items:
             args, kwargs = mapped(tensor_of, (args, kwargs))
-        if self._paused or name.startswith(FACTS):
+        if self._paused or name.startswith(FACTS) or name == "grad":
             return _call_plainly(func, args, kwargs)
         if args and id(args[0]) in self._buffers and (name == "data" or func == SET_DATA):
             return self._on_data_of_buffer(func, name, *args)

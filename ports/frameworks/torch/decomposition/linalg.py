@@ -44,8 +44,10 @@ def triangular_solve(
 
 @decomposes("cholesky_solve")
 def cholesky_solve(x: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
-    lower = input2.mT if upper else input2
-    return solve_triangular(lower.mT, solve_triangular(lower, x, upper=False), upper=True)
+    """PyTorch reads one triangle of the factor, and gives a gradient to both."""
+    factor = input2.mT if upper else input2
+    lower = factor - factor.triu(1).detach()
+    return torch.linalg.solve(*_with_one_batch(lower @ lower.mT, x))
 
 
 @decomposes("cholesky_inverse")

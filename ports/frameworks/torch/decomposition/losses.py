@@ -1,6 +1,7 @@
 """Losses that a model computes inside its `forward`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +48,15 @@ def gaussian_nll_loss(
     if full:
         losses = losses + 0.5 * math.log(2 * math.pi)
     return _reduced(losses, ("none", "mean", "sum").index(reduction))
+
+
+@decomposes("linear_cross_entropy", whole=True)
+def linear_cross_entropy(
+    x: Tensor, linear_weight: Tensor, target: Tensor, **settings: Any
+) -> Tensor:
+    """Its `options` only save memory, by kernels that have no decomposition."""
+    plain = settings | {"options": None}
+    return torch.nn.functional.linear_cross_entropy(x, linear_weight, target, **plain)
 
 
 def _with_floor(x: Tensor, floor: float) -> Tensor:

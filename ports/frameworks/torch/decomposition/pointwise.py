@@ -55,6 +55,14 @@ def ldexp(x: Tensor, other: Tensor) -> Tensor:
     return x * other.exp2()
 
 
+@decomposes("frexp")
+def mantissa_and_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
+    size = torch.where((x == 0) | ~x.isfinite(), 0.5, x.detach().abs())
+    power = size.log2().floor()  # which rounding may leave one off
+    power = power + (size >= 2 * power.exp2()).float() - (size < power.exp2()).float()
+    return x / power.exp2() / 2, power.int() + 1
+
+
 @decomposes("addcdiv")
 def add_quotient(x: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
     return x + value * tensor1 / tensor2
@@ -63,7 +71,7 @@ def add_quotient(x: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 
 @decomposes("logit", "special_logit")
 def logit(x: Tensor, eps: float | None = None) -> Tensor:
     if eps is not None:
-        x = x.clamp(eps, 1 - eps)
+        x = torch.where(x < eps, eps, x.clamp(max=1 - eps))
     return (x / (1 - x)).log()
 
 

@@ -103,7 +103,8 @@ def permute(context: Context, x: Operand, *axes: Ints, dims: Ints = ()) -> Sizes
 
 @rule("squeeze")
 def squeeze(context: Context, x: Operand, *dims: Ints, dim: Ints | None = None) -> Sizes:
-    asked = [axis % x.rank for axis in spread(dims if dim is None else (dim,))] or range(x.rank)
+    given = spread(dims if dim is None else (dim,)) if dims or dim is not None else range(x.rank)
+    asked = [axis % x.rank for axis in given]
     gone = [axis for axis in asked if context.sample(x.sizes[axis]) == 1]
     for axis in asked:
         # A bare `squeeze()` drops a batch of one by accident. The port keeps that axis, and its
