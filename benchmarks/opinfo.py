@@ -207,8 +207,9 @@ def _compare(model: Model, port: Any) -> None:
 
 def _compare_gradients(model: Model, port: Any, gradients: list[Any]) -> None:
     """The port may hold a weight in another layout, so its entries are paired by value."""
-    parameters = [p for p in model.parameters() if p.grad is not None]
-    theirs = _sums_by_value([(p.detach(), p.grad.numpy(force=True)) for p in parameters])
+    theirs = _sums_by_value(
+        [(p.detach(), p.grad.numpy(force=True)) for p in model.parameters() if p.grad is not None]
+    )
     dense = [None if g is None else tf.convert_to_tensor(g) for g in gradients]
     ours = _sums_by_value([*zip(port.trainable_weights, dense, strict=True)])
     for name, parameter in model.named_parameters():

@@ -47,3 +47,17 @@ def running_argmax(x: Any, axis: int) -> Any:
     start = ops.convert_to_tensor(1, "int32"), x, ops.zeros_like(x, "int32") + places
     *_, best = ops.while_loop(lambda reach, *_: reach < ops.shape(x)[-1], look_further, start)
     return ops.moveaxis(best, -1, axis)
+
+
+def matrix_exp(x: Any) -> Any:
+    """By scaling and squaring: a Taylor series at `x / 2**n`, which is then squared `n` times."""
+    identity = ops.eye(ops.shape(x)[-1], dtype=x.dtype)
+    norm = ops.max(ops.sum(ops.abs(x), axis=-2, keepdims=True), axis=-1, keepdims=True)
+    halvings = ops.stop_gradient(ops.ceil(ops.log2(ops.maximum(norm, 1.0))))
+    small, result = x / ops.power(2.0, halvings), identity
+    for term in range(10, 0, -1):
+        result = identity + ops.matmul(small, result) / term
+    # Past this many squarings no digit of a float32 is left.
+    for done in range(24):
+        result = ops.matmul(result, ops.where(halvings > done, result, identity))
+    return result

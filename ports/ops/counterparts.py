@@ -7,7 +7,7 @@ from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.program import Role
-from ports.codegen.tree import Expression, omit_if_default
+from ports.codegen.tree import Expression, Variable, omit_if_default
 from ports.graph.core import SIZE, Op, Value
 from ports.ops.elementwise import compute, converted, is_number
 from ports.ops.indexing import Gather
@@ -45,7 +45,12 @@ class Pointwise(Op):
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         order = emitter.leading_order(emitter.inputs)
-        operands = [emitter.as_tensor(emitter.operand(value, order)) for value in emitter.inputs]
+        operands = [
+            tree.call("ops.convert_to_tensor", emitter.operand(value, order))
+            if is_number(value)
+            else emitter.as_tensor(emitter.operand(value, order))
+            for value in emitter.inputs
+        ]
         emitter.give(tree.call(f"ops.{self.name}", *operands, **dict(self.keywords)), order)
 
 
@@ -98,16 +103,20 @@ class Counterpart(Op):
 
     def to_torch(self, emitter: Emitter) -> None:
         given = map(emitter.get, emitter.inputs)
-        _give(emitter, tree.call(f"torch.{self.torch}", *given, **dict(self.torch_keywords)))
+        _give(emitter, tree.call(self.torch, *given, **dict(self.torch_keywords)), Role.ARITHMETIC)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        given = map(emitter.get, emitter.inputs)
-        _give(emitter, tree.call(f"ops.{self.keras}", *given, **dict(self.keras_keywords)))
+        given = [emitter.as_tensor(emitter.get(value)) for value in emitter.inputs]
+        # Keras cannot work out the shapes of these from open sizes, so they run inside a layer.
+        is_open = any(None in (*value.shape[1:], *value.shape[-2:]) for value in emitter.inputs)
+        role = Role.HELPER if is_open or not self.keras.startswith("ops.") else Role.ARITHMETIC
+        _give(emitter, tree.call(self.keras, *given, **dict(self.keras_keywords)), role)
 
 
-def _give(emitter: Emitter, code: Expression) -> None:
-    count = len(emitter.outputs)
-    emitter.give_all(emitter.unpack(code, count) if count > 1 else [code])
+def _give(emitter: Emitter, code: Expression, role: Role) -> None:
+    results = [Variable() for _ in emitter.outputs]
+    emitter.assign(tree.one_or_tuple(results), code, None, role)
+    emitter.give_all(results)
 
 
 def pointwise(call: TorchCall, name: str, *given: TensorOrNumber) -> Value:
@@ -172,13 +181,13 @@ def diagonal(call: TorchCall, x: Value, offset: int = 0, dim1: int = 0, dim2: in
         ("axis1", omit_if_default(dim1, 0)),
         ("axis2", omit_if_default(dim2, 1)),
     )
-    return call.add(Counterpart("diagonal", "diagonal", in_torch, in_keras), x)
+    return call.add(Counterpart("torch.diagonal", "ops.diagonal", in_torch, in_keras), x)
 
 
 @reads_torch("linalg_cross")
 def cross(call: TorchCall, x: Value, other: Value, *, dim: int = -1) -> Value:
     op = Counterpart(
-        "linalg.cross", "cross", (("dim", dim),), (("axis", omit_if_default(dim, -1)),)
+        "torch.linalg.cross", "ops.cross", (("dim", dim),), (("axis", omit_if_default(dim, -1)),)
     )
     return call.add(op, x, other)
 
@@ -195,7 +204,13 @@ def _require_real(*values: Value) -> None:
 def of_one_matrix(call: TorchCall, x: Value) -> list[Value]:
     _require_real(x)
     name = OF_ONE_MATRIX[call.kind[6:]]
-    return call.add_many(Counterpart(f"linalg.{name}", name), [x], call.results)
+    return call.add_many(Counterpart(f"torch.linalg.{name}", f"ops.{name}"), [x], call.results)
+
+
+@reads_torch("linalg_matrix_exp")
+def matrix_exp(call: TorchCall, x: Value) -> Value:
+    _require_real(x)
+    return call.add(Counterpart("torch.linalg.matrix_exp", "matrix_exp"), x)
 
 
 @reads_torch("linalg_cholesky")
@@ -203,20 +218,20 @@ def cholesky(call: TorchCall, x: Value, *, upper: bool = False) -> Value:
     _require_real(x)
     if upper:  # PyTorch then reads the upper triangle, and Keras still the lower
         return swapped(call, cholesky(call, swapped(call, x, -1, -2)), -1, -2)
-    return call.add(Counterpart("linalg.cholesky", "cholesky"), x)
+    return call.add(Counterpart("torch.linalg.cholesky", "ops.cholesky"), x)
 
 
 @reads_torch("linalg_svdvals")
 def singular_values(call: TorchCall, x: Value, *, driver: None = None) -> Value:
     _require_real(x)
-    return call.add(Counterpart("linalg.svdvals", "svd", (), (("compute_uv", False),)), x)
+    return call.add(Counterpart("torch.linalg.svdvals", "ops.svd", (), (("compute_uv", False),)), x)
 
 
 @reads_torch("pinverse")
 def pseudo_inverse(call: TorchCall, x: Value, rcond: float = 1e-15) -> Value:
     _require_real(x)
     keywords = (("rcond", rcond),)
-    return call.add(Counterpart("pinverse", "pinv", keywords, keywords), x)
+    return call.add(Counterpart("torch.pinverse", "ops.pinv", keywords, keywords), x)
 
 
 def _require_one_batch(a: Value, b: Value) -> None:
@@ -229,12 +244,12 @@ def _require_one_batch(a: Value, b: Value) -> None:
 @reads_torch("linalg_solve")
 def solve(call: TorchCall, a: Value, b: Value) -> Value:
     _require_one_batch(a, b)
-    return call.add(Counterpart("linalg.solve", "solve"), a, b)
+    return call.add(Counterpart("torch.linalg.solve", "ops.solve"), a, b)
 
 
 @reads_torch("linalg_solve_triangular")
 def solve_triangular(call: TorchCall, a: Value, b: Value, *, upper: bool) -> Value:
     _require_one_batch(a, b)
     lower = omit_if_default(not upper, False)
-    names = "linalg.solve_triangular", "solve_triangular"
+    names = "torch.linalg.solve_triangular", "ops.solve_triangular"
     return call.add(Counterpart(*names, (("upper", upper),), (("lower", lower),)), a, b)

@@ -63,6 +63,23 @@ def add_products(
     return products + beta * x if beta else products
 
 
+@decomposes("tensordot")
+def tensordot(x: Tensor, other: Tensor, dims_self: list[int], dims_other: list[int]) -> Tensor:
+    first, second = list(range(x.dim())), list(range(x.dim(), x.dim() + other.dim()))
+    for mine, theirs in zip(dims_self, dims_other, strict=True):
+        second[theirs] = first[mine]
+    kept = [axis for axis in first + second if (axis in first) != (axis in second)]
+    return torch.einsum(x, first, other, second, kept)
+
+
+@decomposes("kron")
+def kronecker_product(x: Tensor, other: Tensor) -> Tensor:
+    rank = max(x.dim(), other.dim())
+    x, other = (tensor[(None,) * (rank - tensor.dim())] for tensor in (x, other))
+    blocks = x[(slice(None), None) * rank] * other[(None, slice(None)) * rank]
+    return blocks.reshape([a * b for a, b in zip(x.shape, other.shape, strict=True)])
+
+
 @decomposes("logdet")
 def log_determinant(x: Tensor) -> Tensor:
     sign, size = torch.linalg.slogdet(x)

@@ -55,8 +55,8 @@ def linear_cross_entropy(
     x: Tensor, linear_weight: Tensor, target: Tensor, **settings: Any
 ) -> Tensor:
     """Its `options` only save memory, by kernels that have no decomposition."""
-    plain = settings | {"options": None}
-    return torch.nn.functional.linear_cross_entropy(x, linear_weight, target, **plain)
+    settings.pop("options", None)
+    return torch.nn.functional.linear_cross_entropy(x, linear_weight, target, **settings)
 
 
 def _with_floor(x: Tensor, floor: float) -> Tensor:
