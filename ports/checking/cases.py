@@ -19,6 +19,7 @@ from ports.frameworks.structures import in_order
 from ports.frameworks.thresholds import Thresholds
 from ports.graph.signature import Shapes
 from ports.ops.branch import Branch
+from ports.ops.loop import Loop
 from ports.sources.given import Given
 from ports.sources.sizes import BATCH_SIZES, refuse_large, shapes_to_try
 
@@ -62,7 +63,10 @@ class Cases:
         self.source, self.plan, self.graph, self.given = source, plan, plan.graph, given
         self.domains = inputs.domains(self.graph)
         self.sequence_lengths = SequenceLengths(self.graph)
-        self.has_branches = any(isinstance(node.op, Branch) for node in self.graph.nodes)
+        ops = [node.op for node in self.graph.all_nodes()]
+        self.has_branches = any(isinstance(op, Branch) for op in ops)
+        # Nothing stops a port in a loop that never ends, so the source must try each input first.
+        self.may_not_end = any(isinstance(op, Loop) and op.condition for op in ops)
         # Of the source, and of any other model that the caller watches.
         self.thresholds = Thresholds(lengths=set(self.graph.signature.thresholds))
         self._ordinary: list[Case] = []

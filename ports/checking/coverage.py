@@ -89,8 +89,8 @@ class Watcher:
 
 
 def _is_branch(node: ast.AST) -> TypeGuard[ast.If]:
-    """The checks of sizes only raise, and the mode is not the inputs' to choose."""
-    if not isinstance(node, ast.If) or isinstance(node.body[0], ast.Raise):
+    """Not a check of sizes, the end of a loop, or the mode, which the inputs do not choose."""
+    if not isinstance(node, ast.If) or isinstance(node.body[0], ast.Raise | ast.Break):
         return False
     return ast.unparse(node.test).removeprefix("not ") not in ("self.training", "training")
 

@@ -8,6 +8,8 @@ from ports.frameworks.thresholds import Thresholds
 from ports.graph.core import Graph
 from ports.graph.signature import Shapes
 from ports.ops.attention import Attending
+from ports.ops.conv_lstm import ConvLSTM
+from ports.ops.loop import Loop
 from ports.ops.recurrent import Recurrent
 
 SHORT = (1, 2)
@@ -59,8 +61,10 @@ class Lengths:
         return [threshold, threshold + 1 + threshold // 4] if threshold > 1 else []
 
     def _lengths(self) -> Iterator[int]:
-        steps_one_by_one = any(isinstance(node.op, Recurrent) for node in self.graph.all_nodes())
-        if self.is_sequence:
+        steps_one_by_one = any(
+            isinstance(node.op, (Recurrent, Loop, ConvLSTM)) for node in self.graph.all_nodes()
+        )
+        if self.is_sequence or steps_one_by_one:
             yield from SHORT
         limits = sorted(self.limits - self.cuts) if self.is_sequence else []
         wanted = [n for n in (*sorted(self.cuts), *limits) if n > max(SHORT)][:MAX_THRESHOLDS]

@@ -35,6 +35,8 @@ def cover(cases: Cases, sides_of: Callable[[Arrays], list[Side]]) -> Coverage:
         if not cases.graph.signature.admits([array.shape for array in arrays]):
             continue
         try:
+            if cases.may_not_end:
+                cases.source.run(arrays)
             sides = sides_of(arrays)
             if all(counts[side] >= CASES_OF_A_SIDE for side in sides):
                 continue

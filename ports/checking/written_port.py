@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ports.checking.coverage import Side, sides_taken
+from ports.checking.turns import turns_taken
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.learner import Learner
@@ -47,6 +48,14 @@ class WrittenPort:
         with sides_taken(self._port.folder / "model.py", classes) as found:
             method(self, *arguments)
         return found
+
+    def turns(
+        self, classes: list[str], method: Callable[..., object], arrays: Arrays
+    ) -> list[Side]:
+        """Likewise, whether their loops run."""
+        with turns_taken(self._port.folder / "model.py", classes) as found:
+            method(self, arrays)
+        return list(dict.fromkeys(found))
 
     # As a `Rehearsal`
 

@@ -63,8 +63,9 @@ class Checker:
         self.ordinary = trials.ordinary(batches)
         self.ordinary += (trial for case in sides for trial in trials.ordinary([case]))
         self.at_zero = trials.with_a_row_of_zeros(port, batches[0])
-        self.asked = [(trial, self._ask(trial)) for trial in (*self.ordinary, *self.at_zero)]
         self.framework, self.rehearsal = source.framework, effects.rehearsal_of(source)
+        self.may_not_end = cases.may_not_end
+        self.asked = [(trial, self._ask(trial)) for trial in (*self.ordinary, *self.at_zero)]
         self.outcome = Outcome()
         self.layers = {  # the last layer to use each weight
             part: node.origin.name
@@ -96,6 +97,10 @@ class Checker:
         return self.outcome
 
     def _ask(self, trial: Trial) -> Future[Pass]:
+        if self.may_not_end and (expected := self._source_pass(trial)).failure:
+            answer = Future[Pass]()
+            answer.set_result(expected)
+            return answer
         return self.runner.ask(WrittenPort.backward, *trial.as_ported(self.port))
 
     def both_passes(self, trial: Trial) -> tuple[Pass, Pass]:

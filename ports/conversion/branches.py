@@ -14,8 +14,9 @@ from ports.checking.worker import Runner
 from ports.checking.written_port import WrittenPort
 from ports.errors import PortsError, listed
 from ports.frameworks.writing import Port
-from ports.graph.core import Graph, Node
+from ports.graph.core import Graph, Node, walk
 from ports.ops.branch import Branch
+from ports.ops.loop import Loop
 
 
 @dataclass
@@ -49,7 +50,9 @@ def close_missed_sides(graph: Graph, error: MissedSidesError) -> None:
                 taken[node].add(outcome := outcomes.popleft())
                 follow((node.op.then if outcome else node.op.otherwise).nodes, outcomes)
 
-    if error.coverage.failure:
+    loops = (node for node in graph.all_nodes() if isinstance(node.op, Loop))
+    is_repeated = any(isinstance(node.op, Branch) for node in walk(list(loops)))
+    if error.coverage.failure or is_repeated:
         raise error
     for path in error.coverage.paths:
         follow(graph.nodes, deque(side.outcome for side in path))
@@ -103,5 +106,5 @@ def describe(side: Side, port: Port) -> str:
 
 
 def _branching_layers(port: Port) -> list[str]:
-    nodes = (node for node in port.plan.graph.nodes if isinstance(node.op, Branch))
+    nodes = (node for node in port.plan.graph.all_nodes() if isinstance(node.op, Branch))
     return list(dict.fromkeys(node.origin.name for node in nodes))

@@ -8,7 +8,7 @@ from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.own_gradients import scheduled_gradients
 from ports.checking.worker import Runner
-from ports.conversion import backward, branches, hyperparameters, training, verify_state
+from ports.conversion import backward, branches, hyperparameters, loops, training, verify_state
 from ports.conversion.reading import read
 from ports.conversion.verify import Verifier
 from ports.errors import PortsError
@@ -54,6 +54,7 @@ def write_verified(
         branches.close_missed_sides(original.graph, error)
         original.graph.model_call.settings, variants = {}, []  # which would take other sides
         port, cases, sides = written(drafter([original.graph]))
+    loops.add_turn_cases(sides, port, cases, runner)
     # Both give the port its work at once, so that it does not wait while the source runs.
     checker = backward.Checker(source, port, cases, runner, sides.training)
     verifier = Verifier(source, port, cases, runner)

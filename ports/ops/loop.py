@@ -121,8 +121,10 @@ class Loop(Op):
             sequences.append(self._range(emitter, "ops.arange"))
             items.append(_parameter(emitter, self.body.parameters[0], (), "t"))
         for x, axis, value in self._sequences(emitter):
-            held = emitter.order(x)
-            sequences.append(emitter.get(x, (axis, *(other for other in held if other != axis))))
+            code, held = emitter.as_held(x)
+            place = held.index(axis)
+            others = (other for other in range(x.rank) if other != place)
+            sequences.append(emitter.move(code, (place, *others)) if place else code)
             items.append(_parameter(emitter, value, without(held, [axis]), _slice_name(value)))
         # Without a head for each output, `scan` learns their shapes from a first turn.
         first = [emitter.get(head) for (head,) in self.heads] if all(self.heads) else None

@@ -241,7 +241,7 @@ def test_limits(convert, monkeypatch, tmp_path):
 
 def test_everything_unsupported_is_listed_at_once(convert, k, tmp_path):
     layers = [
-        k.layers.ConvLSTM1D(2, 3, name="one"),
+        k.layers.ConvLSTM1D(2, 3, activation="leaky_relu", name="one"),
         k.layers.Dense(2, name="fine"),
         k.layers.LSTM(2, activation="leaky_relu", name="two"),
         k.layers.Dense(2, dtype="float64", name="three"),

@@ -15,6 +15,7 @@ from ports.ops.custom import Parameter
 from ports.ops.dense import Dense, Einsum, MatMul
 from ports.ops.elementwise import Elementwise, Triangle, compute
 from ports.ops.indexing import Flip, Gather, Index, with_new_axis
+from ports.ops.loop import Loop
 from ports.ops.noise import dropped
 from ports.ops.pad import absorbing_pad
 from ports.ops.recurrent import Recurrent, results_of
@@ -32,16 +33,17 @@ class QueryKeyValue(Join):
 
 
 def close_branches(graph: Graph) -> None:
-    """The comparer does not follow a branch. It sees only the weights and tensors that go in."""
+    """The comparer follows no branch or loop. It sees only the weights and tensors that go in."""
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
-        if isinstance(node.op, Branch):
+        if isinstance(node.op, Branch | Loop):
             call = Call("", {}, {}, node.origin, graph=graph)
             inputs = [value for value in node.uses if value.constant is None]
             for weight in dict.fromkeys(part.root for part in weights_of([node])):
                 shape = weight.array.shape
                 inputs.append(call.add(Parameter(weight), shape=shape, dtype="float32"))
-            node.op, node.inputs = Unsupported("it branches on a tensor's value"), tuple(inputs)
+            why = "it loops" if isinstance(node.op, Loop) else "it branches on a tensor's value"
+            node.op, node.inputs = Unsupported(why), tuple(inputs)
         graph.nodes.append(node)
 
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from ports.errors import PortsError, explained, users_code
 from ports.framework import Framework
 from ports.frameworks.keras import layers, thresholds
+from ports.frameworks.keras.branches import bounded_loops
 from ports.frameworks.keras.listener import listening
 from ports.frameworks.opened import keras_version
 from ports.frameworks.rounding import Rounding
@@ -116,7 +117,8 @@ class Source:
             p for p in parameters if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD
         ]
         separate = len([p for p in required if p.name not in ("self", "training", "mask")]) > 1
-        return self.model(*(tensors if separate else [packed]), training=training)
+        with bounded_loops(tensors):
+            return self.model(*(tensors if separate else [packed]), training=training)
 
     def build(self) -> None:
         """Give a model that was never called its weights."""
