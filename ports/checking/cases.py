@@ -18,6 +18,7 @@ from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order
 from ports.frameworks.thresholds import Thresholds
 from ports.graph.signature import Shapes
+from ports.graph.text import as_input
 from ports.ops.branch import Branch
 from ports.ops.loop import Loop
 from ports.sources.given import Given
@@ -79,7 +80,7 @@ class Cases:
 
     def _typed(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         pairs = zip(arrays, self.graph.inputs, strict=True)
-        return [array.astype(value.dtype, copy=False) for array, value in pairs]
+        return [as_input(array, value) for array, value in pairs]
 
     def run(self, arrays: list[np.ndarray]) -> Case:
         """An ordinary case of these inputs."""
@@ -143,6 +144,13 @@ class Cases:
             refuse_large(shapes)
             if graph.signature.admits(shapes):
                 yield self.like_ordinary(shapes, random)
+                while self._lengthen_sentences():
+                    yield self.like_ordinary(shapes, random)
+
+    def _lengthen_sentences(self) -> bool:
+        """A convolution over words, say, needs enough of them."""
+        have_grown = [domain.column.lengthen() for domain in self.domains if domain.column]
+        return any(have_grown)
 
     def _drawn(self, shapes: Shapes, random: np.random.Generator) -> list[np.ndarray]:
         pairs = zip(self.domains, shapes, strict=True)
@@ -169,7 +177,7 @@ class Cases:
             raise PortsError(
                 f"The model has {len(self.graph.inputs)} inputs, and there is one {title}."
             )
-        growth = arrays[0][0].size / self[0].arrays[0][0].size
+        growth = arrays[0][:1].size / self[0].arrays[0][:1].size
         usual, count, start = len(self[1].arrays[0]), max(map(len, arrays)), 0
         size = int(np.clip(BATCH_COST // (self.row_cost * growth), usual, MAX_ROWS))
         while start < count:
@@ -197,7 +205,7 @@ class Cases:
         markers = self.thresholds.markers
         kept = [marker for marker in markers if any((x == marker).any() for x in self.examples)]
         missing = sorted(self.thresholds.searched_in(self[0].arrays), key=str)
-        return Variations(self.thresholds, kept, missing, len(self.domains) == 1, random)
+        return Variations(self.thresholds, kept, missing, self.domains, random)
 
     def for_training(self) -> list[Case]:
         """Batches of two rows or more, which differ in size and length where the source allows.

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ports.checking.tables import TABLE_OPS, Column
 from ports.graph.core import Graph, Node, Unsupported, Value
+from ports.graph.text import TEXT
 from ports.ops.adapted import Normalization
 from ports.ops.dense import Embedding
 from ports.ops.elementwise import Elementwise
@@ -23,10 +25,15 @@ class Domain:
     highest: float | None = None  # if it takes only positive numbers: 255 for pixels
     padding: float | None = None  # the value of a masked step
     binned: bool = False  # its ids may be computed from a quantity
+    column: Column | None = None  # if it is text, or is looked up, hashed or put in buckets
 
     def draw(self, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
         array: np.ndarray
-        if self.ids:
+        if self.dtype == TEXT:
+            return (self.column or Column(TEXT)).draw(shape, random)
+        if self.column and not self.ids:
+            array = self.column.draw(shape, random)
+        elif self.ids:
             array = random.integers(0, self.ids, shape)
         elif self.highest:
             array = random.uniform(0.1, self.highest, shape)
@@ -78,7 +85,8 @@ def _domain(value: Value, consumers: dict[Value, list[Node]]) -> Domain:
     elif positive and value.dtype.startswith("float"):
         highest = 1
     binned = value.dtype.startswith("float") and any(_may_bin(node) for node, _ in early)
-    return Domain(value.dtype, min(counts, default=None), highest, padding, binned)
+    column = Column.of(value.dtype, [node.op for node, _ in early])
+    return Domain(value.dtype, min(counts, default=None), highest, padding, binned, column)
 
 
 def _may_bin(node: Node) -> bool:
@@ -87,14 +95,15 @@ def _may_bin(node: Node) -> bool:
 
 
 def _early_nodes(value: Value, consumers: dict[Value, list[Node]]) -> list[tuple[Node, Value]]:
-    """The nodes that an input reaches before it has passed through any weights."""
+    """The nodes that an input reaches before it has passed through any weights or table."""
     found: list[tuple[Node, Value]] = []
     pending, seen = [value], {value}
     while pending and len(found) < MAX_EARLY_NODES:
         value = pending.pop(0)
         for node in consumers.get(value, ()):
             found.append((node, value))
-            if not any(hasattr(part, "trainable") for part in node.op.parts()):
+            has_weights = any(hasattr(part, "trainable") for part in node.op.parts())
+            if not (has_weights or isinstance(node.op, TABLE_OPS)):
                 pending += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
     return found

@@ -213,6 +213,8 @@ class Judge:
             left_out.append(
                 f"sizes past {min(self.revealing.out_of_reach):,}, which would take too long"
             )
+        if (share := self.revealing.share_of_tokens) < 1:
+            left_out.append(f"a vocabulary past its first {share:.0%}, which would take too long")
         left_out += (
             f"inputs {' or '.join(abouts)}, which only one of the two takes: {why}"
             for why, abouts in self._rejected.items()

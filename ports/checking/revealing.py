@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +13,7 @@ from ports.checking.lengths import Lengths
 from ports.errors import ModelError
 
 ROWS_OF_A_VARIATION = 16
+BATCHES_OF_TOKENS = 8
 LARGEST_ID = 1 << 30
 
 Groups = dict[str, list[np.ndarray]]  # rows of inputs, by words that complete "on inputs ..."
@@ -23,6 +25,7 @@ class Revealing:
     def __init__(self, cases: Cases) -> None:
         self.cases, self.random = cases, np.random.default_rng(0)
         self.out_of_reach: list[int] = []
+        self.share_of_tokens = 1.0  # of the vocabularies, that there was time for
 
     def __iter__(self) -> Iterator[Case]:
         cases, domains = self.cases, self._domains()
@@ -30,6 +33,7 @@ class Revealing:
         if any(domain.binned and domain.ids for domain in domains):
             quantities = [dataclasses.replace(d, ids=None) if d.binned else d for d in domains]
             yield from self._accepted(self._varied(quantities))
+        yield from self._every_token(domains)
         for sign, about in ((1, "of ids past the table's end"), (-1, "of negative ids")):
             yield from self._accepted(self._outside_the_table(domains, sign, about))
         for about, arrays in cases.sequence_lengths.others(cases[1].arrays):
@@ -64,6 +68,24 @@ class Revealing:
             found["of any id"] = [d.draw(s, random) for d, s in zip(domains, shapes, strict=True)]
         return found
 
+    def _every_token(self, domains: list[Domain]) -> Iterator[Case]:
+        """The whole of each vocabulary, as far as a few batches hold it."""
+        columns = {place: d.column for place, d in enumerate(domains) if d.column and not d.ids}
+        tokens = {place: each.every_token() for place, each in columns.items() if each.known}
+        if not tokens:
+            return
+        shapes = self.cases[0].inner_shapes
+        needed = max(math.ceil(len(x) / math.prod(shapes[place])) for place, x in tokens.items())
+        rows = min(needed, max(BATCH_COST // (BATCHES_OF_TOKENS * self.cases.row_cost), 1))
+        rows = self.cases.graph.signature.batch or rows
+        self.share_of_tokens = min(1.0, BATCHES_OF_TOKENS * rows / needed)
+        for start in range(0, needed, rows)[:BATCHES_OF_TOKENS]:
+            arrays = self.cases.like_ordinary([(rows, *shape) for shape in shapes], self.random)
+            for place, values in tokens.items():
+                places = start * math.prod(shapes[place]) + np.arange(arrays[place].size)
+                arrays[place] = values[places % len(values)].reshape(arrays[place].shape)
+            yield from self._accepted({"from the vocabulary": arrays})
+
     def _outside_the_table(self, domains: list[Domain], sign: int, about: str) -> Groups:
         """Where a model wraps ids round its table or clips them to it, it takes any."""
         limits, arrays = self.cases.thresholds.whole_limits, list(self.cases[1].arrays)
@@ -83,7 +105,7 @@ class Revealing:
         domains, sizes = list(self.cases.domains), self.cases.thresholds.table_sizes
         if sizes and not any(domain.ids for domain in domains):
             for place, array in enumerate(self.cases[0].arrays):
-                if array.dtype != bool and np.array_equal(array, array.round()):
+                if array.dtype.kind in "iuf" and np.array_equal(array, array.round()):
                     ids = min((size for size in sizes if size > array.max()), default=None)
                     domains[place] = dataclasses.replace(domains[place], ids=ids)
                     break

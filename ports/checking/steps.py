@@ -8,6 +8,7 @@ import numpy as np
 
 from ports import tolerances
 from ports.checking.gradients import Gap, Key, Nudge, judge
+from ports.graph.text import is_text
 from ports.graph.training import Gradients
 
 Arrays = dict[Key, np.ndarray]
@@ -38,7 +39,7 @@ def rerunning(learner: Learner[Key], inputs: list[np.ndarray], targets: list[np.
     def rerun(nudge: Nudge) -> Gradients:
         weights = learner.weights()
         learner.assign({key: nudge(array) for key, array in weights.items()})
-        found = learner.gradients([*map(nudge, inputs)], targets)
+        found = learner.gradients([x if is_text(x) else nudge(x) for x in inputs], targets)
         learner.assign(weights)
         return found
 

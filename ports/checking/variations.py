@@ -9,6 +9,7 @@ import numpy as np
 
 from ports.checking.inputs import Domain, padded_steps
 from ports.frameworks.thresholds import Thresholds
+from ports.graph.text import TEXT
 
 SCALES = (30.0, 1e-3)
 MORE_SCALES = (5.0, 200.0, 1e3, 0.05)
@@ -31,7 +32,7 @@ class Variations:
     thresholds: Thresholds
     kept: list[float]  # markers that the user's example has: it shows where they may stand
     missing: list[float]  # NaN or infinity, where a model searches its inputs for them
-    alone: bool  # the model has one input, which is then no mask
+    domains: list[Domain]  # of all the inputs
     random: np.random.Generator
 
     def __iter__(self) -> Iterator[Variation]:
@@ -40,6 +41,7 @@ class Variations:
             about = f"{scale:g} times the usual size"
             yield Variation(about, change, essential=scale not in MORE_SCALES)
         yield from self.paddings()
+        yield from self._of_columns()
         for marker in (*self._markers(), *self.missing):
             yield Variation(f"that hold {marker:g}", functools.partial(self._holding, [marker]))
         for limits in self._limits():
@@ -50,6 +52,17 @@ class Variations:
         yield Variation("of both signs", self._of_both_signs, essential=False)
         if 0 not in self.thresholds.markers:  # a row that is all padding means nothing
             yield Variation("of zeros", self._zeros, essential=False)
+
+    def _of_columns(self) -> Iterator[Variation]:
+        columns = (domain.column for domain in self.domains if domain.column)
+        abouts = (about for column in columns for about, _ in column.revealing(self.random))
+        for about in dict.fromkeys(abouts):
+            yield Variation(about, functools.partial(self._filled, about))
+
+    def _filled(self, about: str, array: np.ndarray, domain: Domain) -> np.ndarray:
+        if not domain.column or domain.ids:
+            return array
+        return domain.column.filled(about, array, self.random)
 
     def shifts(self) -> Iterator[Variation]:
         """They move a whole batch's mean, size and extremes, which a branch may go by."""
@@ -83,9 +96,12 @@ class Variations:
 
     def _is_quantity(self, array: np.ndarray, domain: Domain) -> bool:
         """Whether its values measure something, as ids and masks do not."""
-        if domain.ids or array.dtype == bool:
+        if domain.ids or array.dtype == bool or domain.dtype == TEXT:
             return False
-        return self.alone or not np.isin(array, (0, 1)).all()
+        if domain.column and domain.column.only is not None:
+            return False
+        is_alone = len(self.domains) == 1  # and so no mask
+        return is_alone or not np.isin(array, (0, 1)).all()
 
     def _instead(self, array: np.ndarray, domain: Domain, values: np.ndarray) -> np.ndarray:
         """These values in the array's type, but for its padding, which stays."""

@@ -22,7 +22,9 @@ InputShape = Annotated[
     list[str] | None,
     Option(help="Such as 3,224,224 or ?,16:int64, without the batch. One for each input."),
 ]
-Example = Annotated[Path | None, Option(help="Real inputs to check on: .npy or .npz.")]
+Example = Annotated[
+    Path | None, Option(help="Real inputs to check on: .npy, .npz, or .txt (a text a line).")
+]
 CustomObjects = Annotated[
     Path | None, Option(help="A .py file of custom Keras layers, Lambda replacements and ports.")
 ]

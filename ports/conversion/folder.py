@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ports import files
+from ports.codegen import vocabularies
 from ports.conversion import training
 from ports.errors import PortsError
 from ports.framework import KERAS_AND_TORCH, Framework
@@ -19,6 +20,7 @@ REPORT = "report.json"
 FILES = (
     "weights.safetensors",
     "constants.safetensors",
+    vocabularies.FILE,
     "model.keras",
     "constants.npz",
     *training.FILES,

@@ -10,6 +10,7 @@ from ports.checking.cases import BATCH_COST, Case, Cases
 from ports.conversion.allowances import values_per_channel
 from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents
 from ports.frameworks.writing import Port
+from ports.graph.text import is_text
 from ports.ops.elementwise import Elementwise
 from ports.ops.norm import BatchNorm
 
@@ -65,7 +66,9 @@ def with_a_row_of_zeros(port: Port, case: Case) -> list[Trial]:
     names = (node.op.name for node in nodes if isinstance(node.op, Elementwise))
     if port.trainable_parameters > LARGE_MODEL and set(names).isdisjoint(SINGULAR_AT_ZERO):
         return []
-    arrays = [np.concatenate([np.zeros_like(x[:1]), x[1:]]) for x in case.arrays]
+    arrays = [
+        x if is_text(x) else np.concatenate([np.zeros_like(x[:1]), x[1:]]) for x in case.arrays
+    ]
     return [Trial(arrays, _cotangents(case, 1))]
 
 

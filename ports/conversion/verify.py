@@ -19,6 +19,7 @@ from ports.frameworks.source import Source
 from ports.frameworks.writing import Port
 from ports.graph.core import Value
 from ports.graph.orders import Order
+from ports.graph.text import is_text
 from ports.report.causes import Scope
 from ports.report.result import Endpoint, Finding, Layer, Report
 
@@ -83,7 +84,8 @@ class Verifier:
     def _matches(
         self, case: Case, probes: list[layers.Probe], result: Result
     ) -> list[layers.Match]:
-        return [*layers.matches(probes, [*map(sample, self.inputs(case.arrays)), *result.tensors])]
+        inputs = [sample(x) for x in self.inputs(case.arrays) if not is_text(x)]
+        return [*layers.matches(probes, [*inputs, *result.tensors])]
 
     def _each_on_the_sources_input(self, case: Case) -> list[layers.Match]:
         source, tensors = self.judge.cases.source, layers.WholeTensors(self.port.plan)

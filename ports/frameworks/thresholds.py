@@ -40,7 +40,7 @@ class Thresholds:
         return {
             number
             for sample, numbers in self.searched.items()
-            if any(sample) and any(np.isin(sample, array).all() for array in arrays)
+            if any(sample) and any(np.isin(sample, x).all() for x in arrays if x.dtype != object)
             for number in numbers
         }
 

@@ -17,6 +17,7 @@ from ports.codegen.source_file import SourceFile
 from ports.codegen.table import UnlikeError
 from ports.codegen.templates import Templates
 from ports.codegen.tree import Expression, Statement, expression, one_or_tuple
+from ports.codegen.vocabularies import Vocabularies
 from ports.frameworks.classifier import open_the_classes
 from ports.graph.core import Graph, Value, Weight
 from ports.graph.mapping import Location, scatter
@@ -90,6 +91,7 @@ class Constants:
     stored: dict[str, np.ndarray] = field(default_factory=dict)
     keys: dict[object, str] = field(default_factory=dict)  # by content
     names: Namespace = field(default_factory=Namespace)
+    vocabularies: Vocabularies = field(default_factory=Vocabularies)
 
     def store(self, name: str, array: np.ndarray) -> str:
         content = array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()

@@ -325,6 +325,7 @@ class Graph:
     name: str
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    input_keys: list[str] | None = None  # where the model takes a dict
     output_keys: list[str] | None = None  # where the model gives a dict
     nodes: list[Node] = field(default_factory=list)
     states: list[State] = field(default_factory=list)

@@ -11,6 +11,7 @@ from ports.ops import (
     custom,
     dense,
     elementwise,
+    encoding,
     indexing,
     matrices,
     networks,
@@ -27,6 +28,8 @@ from ports.ops import (
     shape,
     sizes,
     spectral_norm,
+    tables,
+    text,
 )
 
 FAMILIES = (
@@ -34,4 +37,5 @@ FAMILIES = (
     *(conv, pool, dense, norm, activation, noise, recurrent, attention, resize, augmentation),
     *(elementwise, arithmetic, reduce, shape, rearrange, pad, indexing, sizes, branch, custom),
     *(counterparts, pointwise, matrices, networks, spectral_norm),
+    *(text, tables, encoding),
 )

@@ -6,6 +6,7 @@ from ports.errors import ModelError
 from ports.framework import Framework
 from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order
+from ports.graph.text import as_input
 from ports.sources.given import Given
 from ports.sources.sizes import for_tracing
 
@@ -28,7 +29,7 @@ def only_length(source: Source, given: Given) -> int | None:
     def runs_at(rows: int) -> bool:
         pairs = zip(arrays, source.inputs, strict=True)
         try:
-            source.run([x[np.arange(rows) % length].astype(value.dtype) for x, value in pairs])
+            source.run([as_input(x[np.arange(rows) % length], value) for x, value in pairs])
         except ModelError:
             return False
         return True

@@ -13,8 +13,9 @@ from ports.files import leading_bytes
 from ports.frameworks.source import InputSpecs
 from ports.frameworks.structures import flatten, in_order, mapped
 from ports.graph.core import Shape, Value
+from ports.graph.text import TEXT, is_text, text_array
 
-SHAPE = re.compile(r"((\??\d+|\?)([,x](\??\d+|\?))*)?(:(float32|int32|int64|uint8|bool))?")
+SHAPE = re.compile(r"((\??\d+|\?)([,x](\??\d+|\?))*)?(:(float32|int32|int64|uint8|bool|string))?")
 
 OneShape = str | Sequence[int | None]  # such as "?,16:int32" or (None, 16), without the batch
 InputShape = OneShape | Sequence[OneShape] | None
@@ -25,8 +26,10 @@ class Given:
 
     def __init__(self, input_shape: InputShape, example: Any) -> None:
         self.arrays = _arrays(example)
-        if not all(map(_is_batch_of_numbers, flatten(self.arrays or []))):
-            raise PortsError("The example must be a batch of finite numbers, and not empty.")
+        if not all(map(_is_batch, flatten(self.arrays or []))):
+            raise PortsError(
+                "The example must be a batch of finite numbers or of text, and not empty."
+            )
         self.hints: list[Shape] = []  # for each input, sizes that it is known to take
         self.specs: InputSpecs = None
         if input_shape:
@@ -65,7 +68,7 @@ class Given:
         def array(value: Value, example: np.ndarray) -> np.ndarray:
             lengths = [length or 0 for length in shape(value, example.shape)]
             resized = np.resize(example, lengths)
-            are_ids = resized.dtype != bool and np.array_equal(resized, resized.round())
+            are_ids = resized.dtype.kind in "iuf" and np.array_equal(resized, resized.round())
             return np.minimum(resized, 1) if are_ids else resized
 
         other = Given(None, None)
@@ -96,27 +99,42 @@ def _one_for_each_input(input_shape: OneShape | Sequence[OneShape]) -> Sequence[
     return cast(Sequence[OneShape], input_shape)
 
 
-def _is_batch_of_numbers(array: np.ndarray) -> bool:
-    if not array.ndim or not array.size or array.dtype.kind not in "biuf":
+def _is_batch(array: np.ndarray) -> bool:
+    if not array.ndim or not array.size:
         return False
-    return bool(np.isfinite(array).all())
+    if is_text(array):
+        return all(isinstance(item, str) for item in array.flat)
+    return array.dtype.kind in "biuf" and bool(np.isfinite(array).all())
 
 
 def _describe(array: np.ndarray, name: str = "") -> Value:
     dtype = "float32" if array.dtype.kind == "f" else array.dtype.name
-    return Value((None, *array.shape[1:]), dtype, name)
+    return Value((None, *array.shape[1:]), TEXT if is_text(array) else dtype, name)
 
 
 def _arrays(example: Any) -> list[np.ndarray] | dict[str, np.ndarray] | None:
     if example is None:
         return None
     with explained("The example is not an array, an .npy file or an .npz file"):
+        if isinstance(example, str | os.PathLike) and Path(example).suffix == ".txt":
+            return [_lines(Path(example))]
         if isinstance(example, str | os.PathLike):
             if not leading_bytes(Path(example)).startswith((b"\x93NUMPY", b"PK")):
-                raise PortsError(f"{example} is not an .npy or .npz file.")
+                raise PortsError(f"{example} is not an .npy, .npz or .txt file.")
             example = np.load(Path(example), allow_pickle=False)
             example = example if isinstance(example, np.ndarray) else dict(example)
         if isinstance(example, dict):
-            return {name: np.asarray(array) for name, array in example.items()}
+            return {name: _array(array) for name, array in example.items()}
         items = example if isinstance(example, list | tuple) else [example]
-        return [np.asarray(item) for item in items]
+        if items and all(isinstance(item, str | bytes) for item in items):  # one input's rows
+            items = [items]
+        return [_array(item) for item in items]
+
+
+def _array(item: Any) -> np.ndarray:
+    array = np.asarray(item)
+    return text_array(item) if is_text(array) else array
+
+
+def _lines(path: Path) -> np.ndarray:
+    return text_array(path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n"))

@@ -13,6 +13,7 @@ from ports.framework import Framework
 from ports.frameworks.source import Source
 from ports.graph.core import Shape, Value
 from ports.graph.orders import Order, channels_first, channels_last, source_order
+from ports.graph.text import TEXT, is_text
 from ports.sources.given import Given
 from ports.sources.reading import signature_of
 
@@ -30,6 +31,8 @@ class InputAdapter:
     adds_channel: bool = False
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
+        if self.dtype == TEXT:
+            return array
         array = array.transpose(self.order).astype(self.dtype, order="C")
         return array[:, None] if self.adds_channel else array
 
@@ -151,6 +154,8 @@ def _candidate_adapters(
 ) -> list[InputAdapter]:
     """The likeliest first."""
     rank = array.ndim
+    if is_text(array):
+        return [InputAdapter(source_order(rank), TEXT)]
     orders = [source_order(rank)]
     if rank > 2:
         moved = channels_first(rank) if is_channels_last else channels_last(rank)

@@ -16,6 +16,7 @@ from ports.errors import ModelError, PortsError
 from ports.frameworks.host import unnoticed
 from ports.frameworks.source import Source
 from ports.graph.core import Graph, Shape, Unsupported
+from ports.graph.text import plain_input
 from ports.sources.constructor import Constructor
 from ports.sources.given import Given
 
@@ -124,4 +125,6 @@ class Maker:
 
 def _ones(shape: Shape, traced: tuple[int, ...], dtype: str) -> np.ndarray:
     """With the open axes as long as they were in the trace."""
-    return np.ones([fixed or length for fixed, length in zip(shape, traced, strict=True)], dtype)
+    return plain_input(
+        [fixed or length for fixed, length in zip(shape, traced, strict=True)], dtype
+    )

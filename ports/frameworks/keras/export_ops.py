@@ -63,6 +63,21 @@ def _one_hot(graph: Graph, node: Node, *_: object) -> None:
         new.finish("Where", new.add("Cast", hot, to=TensorProto.BOOL), *node.input[2:])
 
 
+def _bucketize(graph: Graph, node: Node, *_: object) -> None:
+    """The count of boundaries that a value is not below, so that NaN is in the last bucket."""
+    new, (x,) = Rewrite(graph, node), node.input
+    precision = (
+        TensorProto.DOUBLE if graph.get_dtype(x) == TensorProto.DOUBLE else TensorProto.FLOAT
+    )
+    boundaries = new.constant(list(node.get_attr_value("boundaries")), precision)
+    last = new.constant([-1], TensorProto.INT64)
+    is_below = new.add(
+        "Less", new.add("Unsqueeze", new.add("Cast", x, to=precision), last), boundaries
+    )
+    passed = new.add("Cast", new.add("Not", is_below), to=TensorProto.INT32)
+    new.finish("ReduceSum", passed, last, keepdims=0)
+
+
 def _floor_div(graph: Graph, node: Node, *_: object) -> None:
     """`Div` rounds integers towards zero."""
     new, (a, b) = Rewrite(graph, node), node.input
@@ -113,6 +128,7 @@ def _nearest_places(new: Rewrite, length: str, wanted: str) -> str:
 
 
 HANDLERS: dict[str, tuple[Callable[..., None], list[str]]] = {
+    "Bucketize": (_bucketize, []),
     "Erfc": (_erfc, []),
     "FloorDiv": (_floor_div, []),
     "FloorMod": (_floor_mod, []),

@@ -99,7 +99,17 @@ def listening(layer: Any, listener: Callable[..., Any]) -> Patch:
 def own_weights(layer: Any) -> list[Any]:
     if hasattr(layer, "_trainable_variables"):
         return [*layer._trainable_variables, *layer._non_trainable_variables]
-    return [*layer._trainable_weights, *layer._non_trainable_weights]
+    return [*filter(_is_variable, (*layer._trainable_weights, *layer._non_trainable_weights))]
+
+
+def all_weights(layer: Any) -> list[Any]:
+    """With those of the layers in it."""
+    return [*filter(_is_variable, getattr(layer, "weights", ()))]
+
+
+def _is_variable(weight: Any) -> bool:
+    """Keras 2 also lists a lookup's table."""
+    return hasattr(weight, "assign")
 
 
 def rnn_states(layer: Any) -> list[Any]:

@@ -21,6 +21,7 @@ from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass, Step, 
 from ports.frameworks.rounding import Rounding
 from ports.frameworks.slots import Access, Kind, Owner, State
 from ports.frameworks.structures import flatten
+from ports.graph.text import as_numbers
 
 # What TensorFlow raises for a case that its CPU kernels lack.
 NO_KERNEL = (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError, tf.errors.NotFoundError)
@@ -52,7 +53,8 @@ class Rehearsal(rehearsal.Rehearsal):
                 stack.enter_context(self._journalled(journal))
             with tf.device("CPU"), users_code():
                 outputs = self.invoke(inputs, training)
-        return [tf.convert_to_tensor(y) for y in flatten(outputs) if y is not None]
+                tensors = [tf.convert_to_tensor(y) for y in flatten(outputs) if y is not None]
+        return [tf.constant(as_numbers(y.numpy())) if y.dtype == tf.string else y for y in tensors]
 
     def held(self) -> Tensors:
         frozen = {name: v for name, v in self.tensors.items() if id(v) not in self.trainable}
@@ -193,7 +195,9 @@ def has_own_code(source: Source) -> bool:
 
 def of_source(source: Source) -> Rehearsal:
     states = (v for layer in layers.operations(source.model) for v in layers.rnn_states(layer))
-    variables = {source.location_of(v).name: v for v in (*source.model.weights, *states)}
+    variables = {
+        source.location_of(v).name: v for v in (*layers.all_weights(source.model), *states)
+    }
     return Rehearsal(source.model, source.call, variables)
 
 

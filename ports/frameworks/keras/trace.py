@@ -18,6 +18,7 @@ from ports.errors import our_code, users_code
 from ports.frameworks.keras import branches, cells, layers, registered
 from ports.frameworks.keras.names import attribute_paths, has_own_call, watch_call
 from ports.frameworks.keras.open_sizes import Decision, Watcher
+from ports.frameworks.keras.tables import learnt_options
 from ports.frameworks.names import CallNames
 from ports.graph.core import Origin, Value
 from ports.ops import activation
@@ -119,7 +120,9 @@ class Tracer:
         if record := cells.as_stock_layer(layer, stock):
             return record
         kind = stock.__name__ if layers.is_layer(layer) else f"ops.{stock.__name__}"
-        return kind, stock.get_config(layer) if kind in READERS else None
+        if kind not in READERS:
+            return kind, None
+        return kind, stock.get_config(layer) | learnt_options(kind, layer)
 
     def trace(
         self, call_model: Callable[..., Any], specs: list[Value], training: bool, watcher: Watcher

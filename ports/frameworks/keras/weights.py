@@ -70,7 +70,7 @@ class Weights:
                 )
 
     def of(self, layer: Any) -> list[Weight]:
-        return [self.by_variable[id(variable)] for variable in getattr(layer, "weights", ())]
+        return [self.by_variable[id(variable)] for variable in layers.all_weights(layer)]
 
     def _note_training(self, layer: Any, variable: Any, weight: Weight) -> None:
         if getattr(variable, "regularizer", None):

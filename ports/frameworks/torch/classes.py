@@ -10,6 +10,7 @@ from ports.codegen.state import Resetting
 from ports.codegen.statements import Loop
 from ports.codegen.templates import Dialect
 from ports.codegen.tree import NONE, SELF, Comprehension, Expression, Name, call
+from ports.graph.text import TEXT
 
 # What a module has already, and what generated classes add.
 MODULE_ATTRIBUTES = """
@@ -68,14 +69,18 @@ class ModuleClass(Definition):
         self, name: str, body: Sequence[tree.Statement], docstring: str = ""
     ) -> tree.Function:
         """One that takes the block's inputs and gives its results."""
-        parameters = (tree.Parameter(name, TENSOR) for name in self.input_names)
+        parameters = map(tree.Parameter, self.input_names, map(self.type_of, self.block.inputs))
         return tree.Function(
             name, (tree.Parameter("self"), *parameters), tuple(body), self.returns(), docstring
         )
 
     def returns(self) -> Expression:
-        count = len(self.block.outputs)
-        return TENSOR if count == 1 else Name("tuple")[(TENSOR,) * count]
+        types = tuple(map(self.type_of, self.block.outputs))
+        return types[0] if len(types) == 1 else Name("tuple")[types]
+
+    def type_of(self, variable: tree.Variable) -> Expression:
+        spec = self.block.specs.get(variable)
+        return Name("Strings") if spec and spec.dtype == TEXT else TENSOR
 
     def making(self, member: Member, name: str, code: Expression) -> tree.Statement:
         if isinstance(code, Comprehension):

@@ -15,6 +15,7 @@ from ports.codegen.printer import printed
 from ports.codegen.program import BUFFER, MEMBER, Member
 from ports.codegen.torch_emitter import TorchEmitter
 from ports.codegen.tree import AnyCode, Assign, Expression, Name, substituted, variables_in
+from ports.codegen.vocabularies import TOKENS, LookupMember
 from ports.errors import users_code
 from ports.frameworks.structures import mapped
 from ports.frameworks.torch.source_file import IMPORTS
@@ -108,6 +109,8 @@ def _made(member: Member, scope: dict[str, Any]) -> Any:
     state = {name: _tensor(tensor.array) for name, tensor in member.tensors.items()}
     if member.kind == BUFFER:
         return state[""]
+    if isinstance(member, LookupMember):
+        scope[TOKENS.text] = member.vocabulary.tokens
     # On the meta device no time goes into initial weights.
     large = member.kind.startswith(("nn.Conv", "nn.Linear"))
     with torch.device("meta") if large else contextlib.nullcontext():

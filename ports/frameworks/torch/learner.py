@@ -9,6 +9,7 @@ from torch import nn
 
 from ports.errors import users_code
 from ports.frameworks.torch.steady import Draws, steady
+from ports.graph.text import is_text
 from ports.graph.training import Gradients
 
 Arrays = dict[str, np.ndarray]
@@ -29,7 +30,8 @@ class Learner:
         """In training mode, with nothing random but the dropout that `draws` gives masks to."""
         device = next(self.model.parameters()).device
         tensors = (
-            [torch.tensor(x, device=device).contiguous() for x in xs] for xs in (inputs, targets)
+            [x if is_text(x) else torch.tensor(x, device=device).contiguous() for x in xs]
+            for xs in (inputs, targets)
         )
         with steady(self.model, draws):
             found = differentiated(self.model, self.backward, *tensors)

@@ -1,5 +1,6 @@
 """The class of the whole model, and the functions that make it."""
 
+import builtins
 import functools
 import re
 
@@ -15,12 +16,15 @@ from ports.frameworks.torch import initializers
 from ports.frameworks.torch.classes import MODULE, SHAPE, TENSOR, ModuleClass
 from ports.graph.core import Node, Value
 from ports.graph.orders import channels_first
+from ports.graph.text import has_text
 from ports.ops.activation import Activation
 from ports.ops.conv import Conv
 
 DEEP_CNN = 16  # convolutions
 NARROW = 16  # channels
 UNNAMED_INPUT = re.compile(r"((input(_layer)?|keras_tensor)(_\d+)?)?")
+# Those that its loops and checks of sizes may use.
+BUILTINS_OF_A_CALL = ("ValueError", "enumerate", "len", "max", "min", "range", "reversed", "zip")
 LOSSES = {"softmax": "`CrossEntropyLoss`", "sigmoid": "`BCEWithLogitsLoss`"}
 
 
@@ -28,6 +32,10 @@ def head_of(output: Value) -> Node | None:
     """The softmax or sigmoid that ends an output."""
     op = output.node and output.node.op
     return output.node if isinstance(op, Activation) and op.name in LOSSES else None
+
+
+def _is_plain(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not name.startswith("__")
 
 
 def _is_narrow_shortcut(conv: Conv) -> bool:
@@ -43,14 +51,19 @@ class ModelClass(ModuleClass):
 
     @functools.cached_property
     def input_names(self) -> list[str]:
-        names = [value.name for value in self.graph.inputs]
-        if len(names) == 1 and UNNAMED_INPUT.fullmatch(names[0]):
+        """Callers pass them as keywords, so one may hide a builtin that the method does not use."""
+        keys = self.graph.input_keys
+        names = keys or [value.name for value in self.graph.inputs]
+        if not keys and len(names) == 1 and UNNAMED_INPUT.fullmatch(names[0]):
             return ["x"]
-        namespace = Namespace(self.reserved)
-        return [namespace.claim(identifier(name, "x")) for name in names]
+        used = {*BUILTINS_OF_A_CALL, *tree.global_names(*(s.value for s in self.template.steps))}
+        namespace = Namespace(self.reserved - ({*dir(builtins)} - used))
+        return [namespace.claim(n if _is_plain(n) else identifier(n, "x")) for n in names]
 
     def returns(self) -> Expression:
-        return Name("dict")[Name("str"), TENSOR] if self.graph.output_keys else super().returns()
+        if not self.graph.output_keys:
+            return super().returns()
+        return Name("dict")[Name("str"), Name("Any") if has_text(self.graph.outputs) else TENSOR]
 
     def code(self) -> tree.Class:
         templates, models = self.templates, self.templates.root.instances

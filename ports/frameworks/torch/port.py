@@ -13,6 +13,7 @@ from ports.frameworks.source import CallKey
 from ports.frameworks.structures import flatten, output_keys
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.listener import Listener
+from ports.frameworks.torch.slots import as_argument, without_text
 
 # Listening turns the fused paths of these off, and users will have them on.
 FUSING = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
@@ -35,7 +36,7 @@ def outputs(port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]:
     has_state = hasattr(port.model, "reset_state")
     model = copy_sharing_parameters(port.model) if has_state else port.model
     with torch.no_grad(), users_code():
-        results = model(*map(torch.tensor, arrays))
+        results = without_text(model(*map(as_argument, arrays)))
     port.output_keys = output_keys(results)
     return [y.detach().numpy() for y in flatten(results)]
 

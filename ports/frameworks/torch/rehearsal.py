@@ -18,9 +18,10 @@ from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.journal import journalled
 from ports.frameworks.torch.listener import Listener
 from ports.frameworks.torch.run import Source
-from ports.frameworks.torch.slots import as_array, state_of
+from ports.frameworks.torch.slots import as_argument, as_array, state_of, without_text
 from ports.frameworks.torch.steady import Steady, steady
 from ports.frameworks.torch.trace import tensors_in
+from ports.graph.text import is_text
 
 
 class Rehearsal(rehearsal.Rehearsal):
@@ -41,16 +42,16 @@ class Rehearsal(rehearsal.Rehearsal):
             return [*map(_copied, self._forward(_leaves(arrays), training, journal))]
 
     def _forward(
-        self, inputs: list[torch.Tensor], training: bool, journal: Journal | None
+        self, inputs: list[Any], training: bool, journal: Journal | None
     ) -> list[torch.Tensor]:
         for buffer in self.buffers.values():
             if buffer.grad_fn:  # an earlier call, which is undone, updated it in place
                 buffer.detach_()
-        tensors = [x.clone() for x in inputs]  # which the model may change in place
+        tensors = [x.copy() if is_text(x) else x.clone() for x in inputs]  # it may change them
         listening = journalled(self.model, journal) if journal else nullcontext()
         mode = steady(self.model, keeping=True) if training else Steady(None, keeping=True)
         with mode, listening, users_code():
-            return tensors_in(self.invoke(self.model, tensors))
+            return tensors_in(without_text(self.invoke(self.model, tensors)))
 
     def _buffers_now(self) -> Iterator[tuple[str, torch.Tensor]]:
         """A call may have put other tensors under their names."""
@@ -99,9 +100,10 @@ class Rehearsal(rehearsal.Rehearsal):
             torch.overrides.redispatch_function(backward, (torch.Tensor,), (losses,), {})
 
 
-def _leaves(arrays: Arrays) -> list[torch.Tensor]:
+def _leaves(arrays: Arrays) -> list[Any]:
     # Contiguous, since PyTorch can crash going back through a narrow convolution otherwise.
-    return [torch.tensor(x.copy("C"), requires_grad=x.dtype.kind == "f") for x in arrays]
+    arguments = [as_argument(x.copy("C")) for x in arrays]
+    return [x if is_text(x) else x.requires_grad_(x.is_floating_point()) for x in arguments]
 
 
 def _copied(tensor: torch.Tensor) -> np.ndarray:
@@ -112,7 +114,7 @@ def _gradients(tensors: dict[Any, torch.Tensor]) -> dict[Any, np.ndarray]:
     return {
         key: as_array(torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.to_dense())
         for key, tensor in tensors.items()
-        if tensor.requires_grad
+        if not is_text(tensor) and tensor.requires_grad
     }
 
 

@@ -1,10 +1,14 @@
 """What PyTorch modules hold between calls."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import nn
 
 from ports.frameworks.slots import Access, Kind, Owner, State
+from ports.frameworks.structures import flatten, mapped
+from ports.graph.text import as_numbers, is_text
 
 # A BatchNorm's count of batches changes no output.
 INTERNALS = frozenset([*vars(nn.Module()), "num_batches_tracked"])
@@ -21,6 +25,18 @@ def state_of(modules: dict[str, nn.Module]) -> State:
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """A view where that can be. NumPy has no bfloat16."""
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def as_argument(array: np.ndarray) -> Any:
+    """A tensor, but for text, which a port takes as it is."""
+    return array if is_text(array) else torch.tensor(array)
+
+
+def without_text(outputs: Any) -> Any:
+    """With numbers for any text among a model's outputs, as the judge needs."""
+    if not any(map(is_text, flatten(outputs))):
+        return outputs
+    return mapped(lambda y: torch.tensor(as_numbers(y)) if is_text(y) else y, outputs)
 
 
 def _access_to(item: object) -> Access | None:

@@ -6,11 +6,17 @@ from ports.codegen import helpers
 from ports.codegen.source_file import SourceFile
 
 IMPORTS = {
+    "json": "import json",
+    "re": "import re",
+    "struct": "import struct",
     "math": "import math",
     "Callable": "from collections.abc import Callable",
     "Iterable": "from collections.abc import Iterable",
+    "Sequence": "from collections.abc import Sequence",
+    "partial": "from functools import partial",
     "Path": "from pathlib import Path",
     "Any": "from typing import Any",
+    "np": "import numpy as np",
     "torch": "import torch",
     "F": "import torch.nn.functional as F",
     "load_file": "from safetensors.torch import load_file",

@@ -15,6 +15,7 @@ from ports.codegen.source_file import HERE
 from ports.codegen.templates import Templates
 from ports.codegen.torch_emitter import TorchEmitter
 from ports.codegen.tree import Expression, Name, call, omit_if_default
+from ports.codegen.vocabularies import LOADING, VOCABULARIES, LookupMember
 from ports.framework import Framework
 from ports.frameworks import writing
 from ports.frameworks.torch import classes, initializers
@@ -37,6 +38,7 @@ def write(draft: Draft, folder: Path) -> Port:
     save_file(state, folder / "weights.safetensors")
     if draft.constants.stored:
         save_file(draft.constants.stored, folder / "constants.safetensors")
+    draft.constants.vocabularies.write(folder)
     port = draft.port(functools.partial(_tensors, templates))
     for path, member in templates.walk(model):
         if path:
@@ -59,6 +61,7 @@ def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
     graph = graphs[0]
     constants = Constants()
     file = source_file(ports_in(graph))
+    file.definitions[VOCABULARIES.text] = LOADING
     plans, models = writing.folded(graphs, functools.partial(_lower, constants, keep_layout))
     templates = Templates(models, classes.dialect(file.taken_names))
     model = ModelClass(templates, plans[0])
@@ -85,6 +88,8 @@ def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
     for member in plan.members.values():
         if member.kind == BUFFER:
             member.arguments = [tree.argument(member.part, _constant(constants, member), True)]
+        if isinstance(member, LookupMember):
+            constants.vocabularies.store(member)
         member.epilogue = initializers.epilogue(member)
 
 

@@ -10,6 +10,7 @@ from ports.codegen.tree import (
     Comprehension,
     Expression,
     Function,
+    If,
     Name,
     Parameter,
     Return,
@@ -18,6 +19,7 @@ from ports.codegen.tree import (
     call,
     expression,
     omit_if_default,
+    one_or_tuple,
     operation,
 )
 from ports.frameworks import writing
@@ -42,7 +44,7 @@ def loss_functions(setup: Setup, port: writing.Port) -> list[Function]:
     graph = port.plan.graph
     forward = MODEL.attribute("logits") if any(map(head_of, graph.outputs)) else MODEL
     inputs = Starred(INPUTS) if len(graph.inputs) > 1 else INPUTS
-    body: list[Statement] = [Assign(OUTPUTS, call(forward, inputs))]
+    body: list[Statement] = [*inputs_in_order(graph), Assign(OUTPUTS, call(forward, inputs))]
     summands = []
     for place, term in enumerate(setup.terms):
         if term:
@@ -62,6 +64,14 @@ def loss_functions(setup: Setup, port: writing.Port) -> list[Function]:
         Parameter("targets", Name("Any")),
     )
     return [*functions, Function("compute_loss", parameters, tuple(body), TENSOR)]
+
+
+def inputs_in_order(graph: Graph) -> list[Statement]:
+    """For a source that takes a dict: its batches then suit the port too."""
+    if not graph.input_keys:
+        return []
+    ordered = Assign(INPUTS, one_or_tuple([INPUTS[key] for key in graph.input_keys]))
+    return [If(call("isinstance", INPUTS, Name("dict")), (ordered,))]
 
 
 def _sum(summands: list[Expression]) -> Expression:

@@ -21,9 +21,10 @@ from ports.codegen.tree import (
 )
 from ports.frameworks import writing
 from ports.frameworks.torch.source_file import source_file
-from ports.frameworks.torch.write_losses import loss_functions
+from ports.frameworks.torch.write_losses import inputs_in_order, loss_functions
 from ports.frameworks.torch.write_optimizer import make_optimizer, save_state
 from ports.frameworks.torch.write_schedules import learning_rate
+from ports.graph.core import Graph
 from ports.graph.training import Setup
 
 MODEL, OPTIMIZER = Name("model"), Name("optimizer")
@@ -39,7 +40,7 @@ def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
         make_optimizer(setup, port),
         *loss_functions(setup, port),
         _train_step(),
-        _fit(has_several_inputs=len(port.plan.graph.inputs) > 1),
+        _fit(port.plan.graph),
     ]
     about = "The loss and the optimizer that the model in model.py had in Keras."
     source_file().write(folder / "training.py", about, functions)
@@ -65,13 +66,14 @@ def _train_step() -> Function:
     return Function("train_step", parameters, body, Name("torch.Tensor"), about)
 
 
-def _fit(has_several_inputs: bool) -> Function:
+def _fit(graph: Graph) -> Function:
     history, losses, sizes = Name("history"), Name("losses"), Name("sizes")
     loss, size = Name("loss"), Name("size")
     batch = (
+        *inputs_in_order(graph),
         Assign(loss, call("train_step", MODEL, OPTIMIZER, INPUTS, TARGETS)),
         Evaluate(losses.method("append", call("float", loss))),
-        Evaluate(sizes.method("append", call("len", INPUTS[0] if has_several_inputs else INPUTS))),
+        Evaluate(sizes.method("append", call("len", INPUTS[0] if graph.inputs[1:] else INPUTS))),
     )
     totals = Comprehension(
         loss * size, Tuple((loss, size)), call("zip", losses, sizes), is_list=False
