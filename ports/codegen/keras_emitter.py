@@ -57,7 +57,7 @@ class KerasEmitter(Emitter):
     def as_tensor(self, code: Expression) -> Expression:
         """For the few functions of `keras.ops` that fail on a bare variable."""
         is_bare = any(step.target is code and step.role is Role.BARE for step in self.plan.steps)
-        return code.attribute("value") if is_bare else code
+        return call("ops.copy", code) if is_bare else code
 
     def small_buffer(self, array: np.ndarray, name: str) -> Expression:
         if array.size > MAX_WRITTEN_CONSTANT or self.in_a_class:

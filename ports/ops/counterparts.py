@@ -48,9 +48,11 @@ class Pointwise(Op):
         operands = [
             tree.call("ops.convert_to_tensor", emitter.operand(value, order))
             if is_number(value)
-            else emitter.as_tensor(emitter.operand(value, order))
+            else emitter.operand(value, order)
             for value in emitter.inputs
         ]
+        if self.name == "nan_to_num":
+            operands = [*map(emitter.as_tensor, operands)]
         emitter.give(tree.call(f"ops.{self.name}", *operands, **dict(self.keywords)), order)
 
 
@@ -106,7 +108,7 @@ class Counterpart(Op):
         _give(emitter, tree.call(self.torch, *given, **dict(self.torch_keywords)), Role.ARITHMETIC)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        given = [emitter.as_tensor(emitter.get(value)) for value in emitter.inputs]
+        given = map(emitter.get, emitter.inputs)
         # Keras cannot work out the shapes of these from open sizes, so they run inside a layer.
         is_open = any(None in (*value.shape[1:], *value.shape[-2:]) for value in emitter.inputs)
         role = Role.HELPER if is_open or not self.keras.startswith("ops.") else Role.ARITHMETIC
