@@ -22,6 +22,7 @@ from ports.frameworks.torch.decomposition.table import DECOMPOSITIONS
 from ports.frameworks.torch.events import Event, Ref
 from ports.frameworks.torch.lengths import Length, sample_of
 from ports.graph.core import SIZE, Node, Origin, Value
+from ports.ops.lengths import require
 from ports.ops.registry import AXIS_PARAMETERS, TORCH_READERS, RefusedError
 from ports.ops.sizes import lengths_of
 from ports.ops.torch_call import TorchCall, parameter
@@ -57,11 +58,13 @@ def decomposed(call: TorchCall, event: Event, twin: Event) -> list[Value]:
             raise RefusedError(str(error)) from None
         tensors = _tensors(args[0] if event.name == "setitem" else returned)
         results = [mode.value_of(tensor) for tensor in tensors]
-    mode.symbols.require_followed()
+    conditions = mode.symbols.conditions()
     if mode.changed_inputs - {_memory(tensor) for tensor in tensors}:
         raise RefusedError("it changes an argument in place")
     if [(y.rank, y.dtype) for y in results] != [(y.rank, y.dtype) for y in call.results]:
         raise RefusedError("its decomposition gives other results than it does")
+    for condition in conditions:
+        require(call.graph, condition)
     _give_a_scope(call.graph.nodes[start:], call.origin, event.name)
     return results
 
