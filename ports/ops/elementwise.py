@@ -175,6 +175,8 @@ class Elementwise(Op):
             else emitter.operand(value, order)
             for value in inputs
         ]
+        if self.name == "SelectV2":  # JAX's `where` takes no variable
+            operands = [emitter.as_tensor(operand) for operand in operands]
         has_gradient = dtype.startswith("float")
         if has_gradient and self.name in CLAMPS and is_number(inputs[1]):
             operands.reverse()

@@ -89,10 +89,11 @@ def fake_quantize(
 ) -> Value:
     """The range is moved so that zero is one of its steps, in float32 as TensorFlow does it."""
     first, last = np.float32(narrow_range), np.float32(2**num_bits - 1)
-    step = (np.float32(max) - np.float32(min)) / (last - first)
+    width = np.float32(max) - np.float32(min)
+    step, steps_in_one = width / (last - first), (last - first) / width
     zero = np.clip(np.floor(first - np.float32(min) / step + np.float32(0.5)), first, last)
     low, high = (first - zero) * step, (last - zero) * step
-    return called(call, "fake_quantize", call.x, low=low, high=high, step=step)
+    return called(call, "fake_quantize", call.x, low=low, high=high, step=step, scale=steps_in_one)
 
 
 @reads("tf.Unique", "tf.UniqueWithCounts")

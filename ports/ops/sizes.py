@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ MOVES = {
     **dict.fromkeys(("Pack", "ConcatV2", "DynamicStitch"), slice(None)),
 }
 T = TypeVar("T")
+MAX_SIZES = 32  # in a list; more are a tensor
 STAND_IN = -(2**30)
 FILLED_WITH = {0: "zeros", 1: "ones"}
 
@@ -164,6 +166,8 @@ def on_sizes(call: Call) -> list[Value] | None:
     name = call.kind.removeprefix("tf.")
     is_known = all(value.dtype == SIZE or value.constant is not None for value in call.inputs)
     if not (is_known and call.results and call.result.dtype in ("int32", "int64")):
+        return None
+    if math.prod(length or 1 for length in call.result.shape) > MAX_SIZES:
         return None
     arrays = [np.array(sizes(value), dtype=object).reshape(value.shape) for value in call.inputs]
     if name in MOVES:

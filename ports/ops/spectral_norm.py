@@ -90,6 +90,8 @@ class SpectralNorm(Op):
     epsilon: float
     u_first: bool  # the parametrization begins each step with `u`, and the older hook with `v`
 
+    updates_in_training = True
+
     def to_torch(self, emitter: Emitter) -> None:
         """In inference, for the comparer."""
         weight = emitter.get(emitter.x)

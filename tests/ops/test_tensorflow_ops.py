@@ -99,6 +99,15 @@ def test_ops(name):
     assert outcome == CONVERTED, outcome.reason
 
 
+def test_fake_quantisation_breaks_ties_as_tensorflow_does():
+    def quantise(x):
+        ranges = (-0.7, 1.3, 4), (0, 6, 8), (-1, 1, 8, True), (0.2, 0.9, 3)
+        return [tf.quantization.fake_quant_with_min_max_args(x, *given) for given in ranges]
+
+    grid = np.arange(-300, 900, dtype="float32").reshape(4, 300) / 150
+    check(keras, lambda x: Calling(quantise)(x), (300,), arrays=[grid])
+
+
 def test_open_sizes_serve_as_tensors():
     check(keras, lambda x: Calling(sizes)(x), (None, 3))
 

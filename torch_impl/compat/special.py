@@ -71,10 +71,15 @@ def local_response_normalization(
     return x / (bias + alpha * sums) ** beta
 
 
-def fake_quantize(x: torch.Tensor, low: float, high: float, step: float) -> torch.Tensor:
-    """Rounds to a step, with a slope of one from `low` to `high`. A half goes up."""
+def fake_quantize(
+    x: torch.Tensor, low: float, high: float, step: float, scale: float
+) -> torch.Tensor:
+    """Rounds to a step, with a slope of one from `low` to `high`.
+
+    `scale` is one over `step`, with the last digit that decides TensorFlow's ties.
+    """
     within = torch.where((x >= low) & (x <= high), x, x.detach().clamp(low, high))
-    rounded = (within * (1 / step) + 0.5).floor() * step
+    rounded = ((within - low) * scale - round(-low * scale) + 0.5).floor() * step
     return rounded.detach() + (within - within.detach())
 
 
