@@ -41,7 +41,7 @@ def scan(
         return [*rows[-1][:count], *(ops.stack(list(items)) for items in outputs)]
 
     def scanned() -> list[Any]:
-        if isinstance(length, int) or len(sequences) == 1:
+        if not ops.is_tensor(length) or len(sequences) == 1:
             last, stacks = ops.scan(turn, start, sequences)
         else:  # in a `tf.function`, it takes only one sequence of an open length
             last, stacks = ops.scan(
@@ -52,7 +52,7 @@ def scan(
         outputs = zip(start[count:], stacks[count:], strict=True)
         return [*last[:count], *(ops.concatenate([head[None], rest]) for head, rest in outputs)]
 
-    if not isinstance(length, int):
+    if ops.is_tensor(length):
         results = ops.cond(length > 0, scanned, unrolled)
     elif length == 0 or (updates_variables and keras.backend.backend() == "jax"):
         results = unrolled(length)  # JAX's scan lets no random seed or statistic change

@@ -18,6 +18,23 @@ from ports.ops.windows import ChannelOp
 
 
 @dataclass(frozen=True)
+class Slicing:
+    """How a loop goes through a sequence."""
+
+    axis: int
+    margins: tuple[int, int]  # how many places it leaves out at each end
+    is_backward: bool
+
+    def trimmed(self, code: Expression, place: int) -> Expression:
+        """`place` is where the code has the axis."""
+        before, after = self.margins
+        if not (before or after):
+            return code
+        part = slice(before or None, -after or None)
+        return code[(*[slice(None)] * place, part)] if place else code[part]
+
+
+@dataclass(frozen=True)
 class Loop(Op):
     """Takes the starts of the carried values, and then the sequences.
 
@@ -29,7 +46,7 @@ class Loop(Op):
     body: Region
     bounds: tuple[Size, Size, int] | None  # of the index, as `range` takes them
     condition: Region | None = None  # in place of bounds; it is given the carried values
-    axes: tuple[int, ...] = ()  # along which each sequence is sliced
+    slicings: tuple[Slicing, ...] = ()  # one for each sequence
     heads: tuple[tuple[Value, ...], ...] = ()  # for each output, what is stacked before the turns'
 
     @property
@@ -38,7 +55,7 @@ class Loop(Op):
 
     @property
     def carried(self) -> list[Value]:
-        return self.body.parameters[1 : len(self.body.parameters) - len(self.axes)]
+        return self.body.parameters[1 : len(self.body.parameters) - len(self.slicings)]
 
     @property
     def slices(self) -> list[Value]:
@@ -63,7 +80,7 @@ class Loop(Op):
         node.outputs = tuple(node.outputs[place] for place in kept)
         node.op = dataclasses.replace(
             self,
-            axes=tuple(self.axes[place] for place in sliced),
+            slicings=tuple(self.slicings[place] for place in sliced),
             heads=tuple(self.heads[place - count] for place in kept if place >= count),
         )
 
@@ -72,10 +89,12 @@ class Loop(Op):
     def to_torch(self, emitter: Emitter) -> None:
         starts, state = self._carry(emitter)
         sequences, items = [], []
-        for x, axis, value in self._sequences(emitter):
+        for x, slicing, value in self._sequences(emitter):
             code, order = emitter.as_held(x)
-            sequences.append(code.method("unbind", *tree.axis_numbers([order.index(axis)])))
-            items.append(_parameter(emitter, value, without(order, [axis]), _slice_name(value)))
+            place = order.index(slicing.axis)
+            code = slicing.trimmed(code, place).method("unbind", *tree.axis_numbers([place]))
+            sequences.append(tree.call("reversed", code) if slicing.is_backward else code)
+            items.append(_slice(emitter, value, without(order, [slicing.axis])))
         item, iterable = self._in_python(emitter, items, sequences)
         test = regions.lowered(emitter, self.condition)[0] if self.condition else None
         heads = [[*map(emitter.get, each)] for each in self.heads]
@@ -117,15 +136,19 @@ class Loop(Op):
         """Only a PyTorch source comes here, and its loops have bounds."""
         starts, state = self._carry(emitter)
         sequences, items = list[Expression](), list[Variable]()
-        if self._uses_index or not self.axes:
+        if self._uses_index or not self.slicings:
             sequences.append(self._range(emitter, "ops.arange"))
             items.append(_parameter(emitter, self.body.parameters[0], (), "t"))
-        for x, axis, value in self._sequences(emitter):
-            code, held = emitter.as_held(x)
-            place = held.index(axis)
-            others = (other for other in range(x.rank) if other != place)
-            sequences.append(emitter.move(code, (place, *others)) if place else code)
-            items.append(_parameter(emitter, value, without(held, [axis]), _slice_name(value)))
+        for x, slicing, value in self._sequences(emitter):
+            code, order = emitter.as_held(x)
+            if place := order.index(slicing.axis):
+                code = emitter.move(code, (place, *range(place), *range(place + 1, x.rank)))
+            code = slicing.trimmed(code, 0)
+            first_axis = tree.axis_numbers([0])
+            sequences.append(
+                tree.call("ops.flip", code, *first_axis) if slicing.is_backward else code
+            )
+            items.append(_slice(emitter, value, without(order, [slicing.axis])))
         # Without a head for each output, `scan` learns their shapes from a first turn.
         first = [emitter.get(head) for (head,) in self.heads] if all(self.heads) else None
 
@@ -156,8 +179,8 @@ class Loop(Op):
         given = (stop,) if (start, step) == (0, 1) else (start, stop, step)[: 2 if step == 1 else 3]
         return tree.call(function, *map(emitter.size, given))
 
-    def _sequences(self, emitter: Emitter) -> list[tuple[Value, int, Value]]:
-        return [*zip(emitter.inputs[len(self.carried) :], self.axes, self.slices, strict=True)]
+    def _sequences(self, emitter: Emitter) -> list[tuple[Value, Slicing, Value]]:
+        return [*zip(emitter.inputs[len(self.carried) :], self.slicings, self.slices, strict=True)]
 
     def _carry(self, emitter: Emitter) -> tuple[list[Expression], list[Variable]]:
         """The code of each start, and the variable that the body has it in."""
@@ -208,8 +231,8 @@ def _updates_variables(step: Step) -> bool:
     return step.role is Role.NOISE or drops or has_statistics
 
 
-def _slice_name(value: Value) -> str:
-    return "mask_t" if value.dtype == "bool" else "x_t"
+def _slice(emitter: Emitter, value: Value, order: Order) -> Variable:
+    return _parameter(emitter, value, order, "mask_t" if value.dtype == "bool" else "x_t")
 
 
 def _wanted_place(emitter: Emitter, stacked: Value) -> int:

@@ -8,9 +8,9 @@ from ports.graph.core import Graph, Node, Size, Value
 from ports.graph.formulas import Formula, Unknown
 from ports.graph.rewiring import rewire
 from ports.ops import sizes
-from ports.ops.indexing import ALL, Flip, Index, along
+from ports.ops.indexing import ALL, Flip, Index
 from ports.ops.lengths import Lengths
-from ports.ops.loop import Loop
+from ports.ops.loop import Loop, Slicing
 from ports.ops.registry import Call
 from ports.ops.shape import Transpose
 
@@ -79,15 +79,15 @@ class Formulas:
 def add_loop(call: Call, loop: Loop, starts: Sequence[Value]) -> list[Value]:
     """For a loop that has no sequences yet."""
     body, count = loop.body, len(starts)
-    sequences = _take_sequences(call, loop) if loop.bounds else []
+    sequences = _take_sequences(call, loop) if loop.bounds else {}
     finals = [Value(value.shape, value.dtype, examples=value.examples) for value in loop.carried]
-    body.parameters += (value for _, _, value in sequences)
+    body.parameters += sequences.values()
     stacks = [
         Value((_stacked_length(loop, heads), *value.shape), value.dtype)
         for value, heads in zip(body.results[count:], loop.heads, strict=True)
     ]
-    loop = dataclasses.replace(loop, axes=tuple(axis for _, axis, _ in sequences))
-    return call.add_many(loop, [*starts, *(x for x, _, _ in sequences)], [*finals, *stacks])
+    loop = dataclasses.replace(loop, slicings=tuple(slicing for _, slicing in sequences))
+    return call.add_many(loop, [*starts, *(x for x, _ in sequences)], [*finals, *stacks])
 
 
 def _stacked_length(loop: Loop, heads: tuple[Value, ...]) -> int | None:
@@ -97,15 +97,15 @@ def _stacked_length(loop: Loop, heads: tuple[Value, ...]) -> int | None:
     return None
 
 
-def _take_sequences(call: Call, loop: Loop) -> list[tuple[Value, int, Value]]:
-    """Replace each `x[:, t]` by a slice that the body is given. Gives sequences, axes and slices.
+def _take_sequences(call: Call, loop: Loop) -> dict[tuple[Value, Slicing], Value]:
+    """Replace each `x[:, t]` by a slice that the body is given. Gives those slices.
 
     The gradient of `x[:, t]` is as large as `x`, in every turn.
     """
     assert loop.bounds
     body, formulas = loop.body, Formulas(call.graph)
     outer = set(body.outer_values())
-    found: dict[tuple[Value, int, Walk], tuple[Value, int, Value]] = {}
+    found: dict[tuple[Value, Slicing], Value] = {}
     for node in list(body.nodes):
         if not isinstance(node.op, Index) or node.inputs[0] not in outer:
             continue
@@ -117,12 +117,8 @@ def _take_sequences(call: Call, loop: Loop) -> list[tuple[Value, int, Value]]:
         walk = formulas.walk(size, body.parameters[0], loop.bounds)
         if not (walk and (margins := walk.margins(formulas.of_axis(x, axis)))):
             continue
-        if (x, axis, walk) not in found:
-            sequence = along(call, x, axis, slice(margins[0] or None, -margins[1] or None))
-            if walk.is_backward:
-                sequence = call.add(Flip((axis,)), sequence, shape=sequence.shape, dtype=x.dtype)
-            found[x, axis, walk] = sequence, axis, _slice_like(x, axis)
-        given = found[x, axis, walk][2]
+        slicing = Slicing(axis, margins, walk.is_backward)
+        given = found.setdefault((x, slicing), _slice_like(x, axis))
         node.op, node.inputs = Index(tuple(items)), (given,)
         if all(item == ALL for item in items):
             body.nodes.remove(node)
@@ -130,7 +126,7 @@ def _take_sequences(call: Call, loop: Loop) -> list[tuple[Value, int, Value]]:
                 rewire(user, {node.outputs[0]: given})
             body.results = [given if value in node.outputs else value for value in body.results]
             node.op = Transpose(tuple(range(given.rank)))  # so the slice gets the author's name
-    return list(found.values())
+    return found
 
 
 def _slice_like(x: Value, axis: int) -> Value:

@@ -140,7 +140,7 @@ def in_frames_if_it_can(x):
     [
         lambda x: x * max(1.0, math.log(x.size(1), 1024)),
         lambda x: x * np.sqrt(x.size(1)),
-        lambda x: sum(x[:, step] for step in range(x.size(1))),
+        lambda x: x[:, list(range(x.size(1)))],
         lambda x: x.unbind(1)[0],
         lambda x: -x if x.size(1) in {100, 200} else x,
         lambda x: -x if torch.tensor(x.size(1)) > 1000 else x,

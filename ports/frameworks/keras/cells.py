@@ -24,6 +24,12 @@ def as_stock_layer(layer: Any, stock: Any) -> tuple[str, dict[str, Any]] | None:
     return LAYERS_OF_CELLS[cell.__name__], options
 
 
+def opens_its_forget_gate(layer: Any, every_layer: list[Any]) -> bool:
+    """For a cell that is ported op by op. The reader of a whole layer sees to that by itself."""
+    is_cut_out = any(getattr(other, "cell", None) is layer for other in every_layer)
+    return is_cell(layer) and getattr(layer, "unit_forget_bias", False) and not is_cut_out
+
+
 def plain_loops(operations: list[Any]) -> list[layers.Patch]:
     """Patches that give each `RNN` of Keras 3 the loop that a person would write.
 

@@ -23,6 +23,7 @@ LAYER_ATTRIBUTES = """
     variables weights reset_state
 """
 SHAPE = call("ops.shape", MEMBER)
+SCAN = Name("scan")
 KWARGS = Argument("", tree.Starred(Name("kwargs")))
 
 
@@ -48,6 +49,10 @@ class LayerClass(Definition):
         for member, name in self.state.starts.items():
             variable = SELF.attribute(self.template.attributes[member])
             found.append(tree.Assign(SELF.attribute(name), variable.method("numpy")))
+        if any(SCAN in step.value.walk() for step in self.block.steps):
+            elsewhere = tree.operation("!=", call("keras.backend.backend"), "tensorflow")
+            why = "there XLA cannot train `ops.scan`"
+            found.append(tree.Assign(SELF.attribute("supports_jit"), elsewhere, comment=why))
         return found
 
     def code(self) -> tree.Class:

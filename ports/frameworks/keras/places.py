@@ -17,7 +17,8 @@ MAX_CHARACTERS = 80
 
 def at_its_line(op: tf.Operation, reason: str) -> str:
     """The reason for a refusal, after the line of the user's that made the op."""
-    if any(tensor.dtype == tf.variant for tensor in (*op.inputs, *op.outputs)):
+    has_variant = any(tensor.dtype == tf.variant for tensor in (*op.inputs, *op.outputs))
+    if has_variant and op.type in reason:
         reason = "it keeps tensors in a list or a table in a way that has no port"
     for frame in reversed(list(op.traceback or ())):
         if "/ports/frameworks/" in frame.filename and frame.name in ("trace", "op_by_op"):

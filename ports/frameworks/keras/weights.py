@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ports.frameworks.keras import layers
+from ports.frameworks.keras import cells, layers
 from ports.frameworks.keras.losses import is_stock
 from ports.frameworks.keras.run import Source
-from ports.graph.core import Note, Weight, WeightRule
+from ports.graph.core import Initializer, Note, Weight, WeightRule
 from ports.report.causes import Cause
 
 REGULARIZERS = ("L1", "L2", "L1L2")
 CONSTRAINTS = ("MaxNorm", "MinMaxNorm", "UnitNorm", "NonNeg")
+ZEROS = Initializer("constant", (0.0,))
 RNN_STATES = ("hidden", "cell")
 PENALISED = "Its weights have a regulariser."
 ADD_TO_LOSS = "Add the penalty to your loss: a module does not carry it."
@@ -38,6 +39,8 @@ class Weights:
                 initializer = layers.describe_initializer(
                     keras, initializers.get(name), array.shape
                 )
+                if name == "bias" and cells.opens_its_forget_gate(layer, every_layer):
+                    initializer = Initializer("forget_gate") if initializer == ZEROS else None
                 if not layers.stock_class(layer):  # whose code calls it by its attribute
                     name = next((k for k, v in vars(layer).items() if v is variable), name)
                 weight = Weight(

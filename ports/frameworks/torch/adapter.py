@@ -64,7 +64,8 @@ class TorchAdapter:
     def read_graph(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
         from ports.frameworks.torch import read, spectral_norm
 
-        return spectral_norm.with_spectral_norms(read.read(source, attempts), source.model)
+        graph = read.read(source, attempts, follows_loops=False)
+        return spectral_norm.with_spectral_norms(graph, source.model)
 
     def read_every_path(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
         from ports.frameworks.torch import paths, spectral_norm

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -46,6 +47,7 @@ class Guards:
     numbers: list[Condition] = field(default_factory=list)  # sizes that became plain numbers
     required: list[Condition] = field(default_factory=list)  # by ops, as for their count of results
     on_comparison: Callable[[Condition, bool, tuple[object, ...]], None] | None = None
+    tracer: Any = None  # a `LoopTracer`, where loops over open sizes are followed
 
     def decide(self, condition: Condition, *operands: object) -> bool:
         """The outcome of a comparison in Python."""

@@ -111,7 +111,10 @@ class Length(Symbol, torch.SymInt):  # type: ignore[misc]
     def fixed(self) -> int:
         return self.guards.fix(self.formula)
 
-    __index__ = fixed
+    def __index__(self) -> int:
+        if self.guards.tracer:
+            ask_for_shadow("range", self.guards)
+        return self.fixed()
 
     def compute(self, name: str, swap: bool, other: Any) -> Any:
         if name == "mul" and (ratio := _ratio(other)) and not _is_whole(other):
@@ -255,10 +258,12 @@ def _shadow_type(builtin: type, convert: Callable[[Any], Any]) -> type:
 
 
 def _len(item: Any) -> Any:
+    if hasattr(type(item), "open_length"):
+        return item.open_length
     return item.shape[0] if isinstance(item, torch.Tensor) and item.dim() else builtins.len(item)
 
 
-SHADOWS = {
+SHADOWS: dict[str, object] = {
     "len": _len,
     "int": _shadow_type(int, math.trunc),
     "float": _shadow_type(float, lambda size: size / 1 if type(size) is Length else size),

@@ -49,9 +49,9 @@ from ports.ops.torch_call import TorchCall
 from ports.report.causes import Cause
 
 
-def read(source: Source, attempts: Iterable[Iterable[Shapes]]) -> Graph:
+def read(source: Source, attempts: Iterable[Iterable[Shapes]], follows_loops: bool = True) -> Graph:
     """Each attempt is a series of shapes to begin with, best first."""
-    tracing = Tracing(source)
+    tracing = Tracing(source, follows_loops=follows_loops)
     return from_trace(tracing, tracing.first(attempts), Reader)
 
 
@@ -73,7 +73,7 @@ def from_trace(tracing: Tracing, trace: Trace, reader: Callable[..., "Reader"]) 
 
 def read_signature(source: Source, attempts: Iterable[Iterable[Shapes]]) -> Signature:
     """Also for a model whose ops have no reader, or that branches on values."""
-    tracing = Tracing(source, follows_values=True)
+    tracing = Tracing(source, follows_values=True, follows_loops=False)
     try:
         tracing.signature.unread_state = unread_state(tracing.first(attempts))
     except UnfollowedError as error:

@@ -13,14 +13,18 @@ from ports.frameworks.torch.copies import on_the_cpu
 from ports.frameworks.torch.events import Trace
 from ports.frameworks.torch.guards import LIBRARIES, Guards
 from ports.frameworks.torch.lengths import NeedsShadow, shadowed
+from ports.frameworks.torch.loops.rolling import check_alike, roll
+from ports.frameworks.torch.loops.tracer import LoopTracer
+from ports.frameworks.torch.loops.turns import TooFewTurns
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.trace import Memory
 from ports.frameworks.torch.trace_whole_calls import WholeCallTracer
 from ports.graph.core import signature_taking
-from ports.graph.formulas import Values
+from ports.graph.formulas import Axis, Unknown, Values
 from ports.graph.signature import Condition, Shapes, Signature, turning_points
 
 OPEN_SIZE = "the batch size or the size of an open axis"
+MAX_DOUBLINGS = 10
 
 
 class UnfollowedError(PortsError):
@@ -36,11 +40,13 @@ class Tracing:
     source: Source
     follows_values: bool = False
     memory: Memory = field(default_factory=Memory)
+    follows_loops: bool = True
     pinned: Values = field(default_factory=dict)  # axes that have one length in every trace
 
     def __post_init__(self) -> None:
         self.signature = signature_taking(self.source.inputs)
         self.memory.state = self.source.state
+        self._tracer: type[WholeCallTracer] = WholeCallTracer
         self._chosen = set(self.memory.answers or ())  # and not left to the tensors' values
 
     def first(self, attempts: Iterable[Iterable[Shapes]]) -> Trace:
@@ -55,7 +61,35 @@ class Tracing:
             if not outcomes[-1][1].unfollowed or trace.guards.numbers:
                 break
         trace, self.signature = outcomes[0] if outcomes[-1][1].unfollowed else outcomes[-1]
+        if (trace.guards.numbers or trace.guards.required) and self.follows_loops:
+            return self._with_loops(trace) or trace
         return trace
+
+    def _with_loops(self, plain: Trace) -> Trace | None:
+        """The trace in which loops over open sizes stay loops, if the model has any."""
+        self._tracer = LoopTracer
+        try:
+            trace = self._with_enough_turns(dict(self._lengths(plain)))
+            if trace and trace.guards.tracer.loops:
+                signature = self._signature(trace)
+                roll(trace, signature)
+                self.signature = signature
+                return trace
+        except PortsError:
+            if self.signature.unfollowed:  # and else the plain trace holds for some sizes
+                raise
+        self._tracer = WholeCallTracer
+        return None
+
+    def _with_enough_turns(self, lengths: dict[Axis | Unknown, int]) -> Trace | None:
+        for _ in range(MAX_DOUBLINGS):
+            try:
+                return self._trace(self.signature.shapes(lengths), keeps_names=True)
+            except TooFewTurns as few:
+                lengths |= {axis: 2 * lengths[axis] for axis in few.axes if axis not in self.pinned}
+            except ModelError:
+                break
+        return None
 
     def second(self, first: Trace) -> Trace:
         """A trace at other sizes, where the first one's conditions hold."""
@@ -66,20 +100,28 @@ class Tracing:
             self.memory.seed += 1
         trace = self._first_accepted(map(signature.shapes, choices))
         signature.examples.append(trace.shapes)
+        if self._tracer is LoopTracer:
+            roll(trace)
+            check_alike(first, trace)
         return trace
 
     def in_training(self, first: Trace) -> tuple[Trace, list[Condition]]:
         """The trace in training mode, and what it assumes of sizes that the port does not check."""
         try:
             trace = self._trace(first.shapes, training=True)
-        except (ModelError, PortsError):  # it wants targets, say; all of it is then reported
-            return Trace(Guards({})), []
+        except (ModelError, PortsError, TooFewTurns):  # it wants targets, say
+            return Trace(Guards({})), []  # all of it is then reported
         # Inference may make the same comparison to no effect, as in `n > 1 or not self.training`.
         branches, numbers = (
             [condition for condition in found if condition not in self.signature.conditions]
             for found in (trace.guards.branches, trace.guards.numbers)
         )
-        return trace, [*self._branches(trace, training=True).that_matter(branches), *numbers]
+        try:
+            assumed = [*self._branches(trace, training=True).that_matter(branches), *numbers]
+            roll(trace)
+        except PortsError:
+            return Trace(Guards({})), []
+        return trace, assumed
 
     def _lengths(self, trace: Trace) -> Values:
         return self.signature.lengths(trace.shapes)
@@ -96,7 +138,7 @@ class Tracing:
         arrays = [np.ones(shape, value.dtype) for shape, value in inputs]
         # In training a model may change its weights.
         model = on_the_cpu(self.source.model) if training else self.source.model
-        tracer = WholeCallTracer(model, training, self.memory, guards, self.follows_values)
+        tracer = self._tracer(model, training, self.memory, guards, self.follows_values)
         self._latest = tracer.trace
         with shadowed(self.memory.shadows):
             return tracer.run(arrays, self.source.call, self.signature, expected, keeps_names)
@@ -138,6 +180,8 @@ class Tracing:
         for shapes in series:
             try:
                 return self._trace(shapes, keeps_names=keeps_names)
+            except TooFewTurns:
+                continue
             except ModelError as error:
                 self._blame_symbols(shapes, error)
                 failure = failure or f"{', '.join(map(str, shapes))}: {error}"

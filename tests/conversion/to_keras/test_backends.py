@@ -61,7 +61,26 @@ class PackedAndRounded(nn.Module):
         return Quantize.apply(y, self.step / 4)
 
 
+class StepByStep(nn.Module):
+    """Its first loop has a random seed to update, and its second no turn at a length of one."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.drop, self.head = nn.GRUCell(2, 3), nn.Dropout(0.1), nn.Linear(3, 3)
+
+    def forward(self, x):
+        h, outputs = x.new_zeros(len(x), 3), []
+        for x_t in x.unbind(1):
+            h = self.cell(x_t, h)
+            outputs.append(self.drop(h))
+        x, outputs = torch.stack(outputs, 1), [h]
+        for t in range(1, x.shape[1]):
+            outputs.append(self.head(outputs[-1]) / t + x[:, t])
+        return torch.stack(outputs, 1)
+
+
 MODELS = [
+    (StepByStep, "?6,2", [noise(3, 1, 2), noise(2, 4, 2)]),
     (PackedAndRounded, "4,3", [noise(5, 4, 3)]),
     (Branching, "2,?6", [noise(3, 2, 5), 9 * noise(2, 2, 13)]),
 ]
