@@ -19,6 +19,7 @@ from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order
 from ports.graph.core import Graph, Note
 from ports.graph.signature import Signature
+from ports.graph.text import as_input, plain_input
 from ports.ops.norm import BatchNorm
 from ports.report.causes import Cause
 from ports.sources.given import Given
@@ -133,14 +134,14 @@ def _guesses(source: Source, given: Given) -> Iterator[Arrays]:
         examples = zip(in_order(given.arrays, values), values, strict=True)
         batch = values[0].shape[0]
         yield [
-            (x[np.arange(batch) % len(x)] if batch else x[:ROWS]).astype(value.dtype)
+            as_input(x[np.arange(batch) % len(x)] if batch else x[:ROWS], value).copy()
             for x, value in examples
         ]
     for shapes in next(for_tracing(values, given)):
         pairs = zip(values, shapes, strict=True)
         yield [Domain(value.dtype).draw(shape, random) for value, shape in pairs]
         # For one that takes ids as floats.
-        yield [np.ones(shape, value.dtype) for value, shape in zip(values, shapes, strict=True)]
+        yield [plain_input(shape, value.dtype) for value, shape in zip(values, shapes, strict=True)]
 
 
 def _refusal(memory: Memory) -> PortsError | None:

@@ -5,6 +5,7 @@ Rounding piles up in a deep model. Where that passes the limit, the port runs ag
 layer goes on from the source's own result.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from ports.frameworks.loaded import Expected, Sample, sample
 from ports.frameworks.rounding import Rounding
 from ports.frameworks.source import CallKey, Source
 from ports.graph.core import SIZE, Origin, Value
+from ports.graph.text import TEXT
 
 
 @dataclass
@@ -35,11 +37,15 @@ class Observer:
         self.plan, self.probes = plan, list[Probe]()
         self.cost, self.saw_nothing_left = 0, False
         made = {value for node in plan.graph.all_nodes() for value in node.outputs}
-        self._unseen = {value for value in made & plan.placements.keys() if value.dtype != SIZE}
+        self._unseen = {
+            value for value in made & plan.placements.keys() if value.dtype not in (SIZE, TEXT)
+        }
 
     def __call__(self, key: CallKey, results: list[Any]) -> list[np.ndarray | None] | None:
         shapes = [tuple(result.shape) for result in results if hasattr(result, "shape")]
-        self.cost += sum(int(np.prod(shape)) for shape in shapes)
+        self.cost += sum(
+            math.prod(size or 1 for size in shape) for shape in shapes
+        )  # some are ragged
         origin, values = self.plan.graph.layer_outputs.get(key, (None, ()))
         instead: list[np.ndarray | None] = [None] * len(results)
         for place, (value, result) in enumerate(zip(values, results, strict=False)):

@@ -22,7 +22,7 @@ from ports import sources
 from ports.comparison.models.labelled import read_data
 from ports.comparison.options import LayerMap, Options, read_layer_map
 from ports.comparison.verdict import conclude
-from ports.comparison.whole import compare_outputs
+from ports.comparison.whole import compare_outputs, compare_text_models
 from ports.errors import PortsError
 from ports.framework import KERAS_AND_TORCH
 from ports.frameworks.host import borrowed
@@ -117,8 +117,12 @@ def _compare_opened(
 ) -> Report:
     if {first.framework, second.framework} == set(KERAS_AND_TORCH):
         from ports.comparison.layers import compare_layers  # which imports both frameworks
+        from ports.comparison.models.both import OnlyOutputsError
 
-        return compare_layers(first, second, given, options)
+        try:
+            return compare_layers(first, second, given, options)
+        except OnlyOutputsError:
+            return compare_text_models(first, second, given, options)
     if options.training:
         raise PortsError("Training is compared between a Keras model and a PyTorch model.")
     return compare_outputs(first, second, given, options)

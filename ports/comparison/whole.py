@@ -1,4 +1,4 @@
-"""Comparing two models by their outputs alone: both of one framework, or one an ONNX file."""
+"""Comparing by outputs alone: models of one framework, an ONNX file, or models of text."""
 
 from ports import sources
 from ports.checking.cases import Cases
@@ -17,9 +17,32 @@ from ports.sources.reading import outline_of
 def compare_outputs(
     first: sources.Opened, second: sources.Opened, given: Given, options: Options
 ) -> Report:
+    report = _compare(first, second, given, options, _second_leads(first, second, given, options))
+    report.not_compared.append("the layers: that needs a Keras model and a PyTorch model")
+    return report
+
+
+def compare_text_models(
+    first: sources.Opened, second: sources.Opened, given: Given, options: Options
+) -> Report:
+    """Keras leads, since its layers tell which words to try."""
+    if options.training or options.carry:
+        raise PortsError("Models that take or give text are compared only by their outputs.")
+    report = _compare(first, second, given, options, second.framework is Framework.KERAS)
+    report.not_compared.append("the layers: a PyTorch model that works on text cannot be traced")
+    return report
+
+
+def _compare(
+    first: sources.Opened,
+    second: sources.Opened,
+    given: Given,
+    options: Options,
+    second_leads: bool,
+) -> Report:
     if not (first.trained and second.trained):
         raise PortsError("Only these models' outputs can be compared, so both need their weights.")
-    if _second_leads(first, second, given, options):
+    if second_leads:
         leading, following, titles = second, first, ("second", "first")
     else:
         leading, following, titles = first, second, ("first", "second")
@@ -45,7 +68,6 @@ def compare_outputs(
     outputs = OutputComparison(cases, follower, report)
     outputs.run(options.data, titles)
     outputs.conclude(accept_logits=options.accept_logits, layers_agree=False)
-    report.not_compared.append("the layers: that needs a Keras model and a PyTorch model")
     return report
 
 

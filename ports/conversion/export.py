@@ -21,6 +21,8 @@ from ports.frameworks.host import borrowed
 from ports.frameworks.onnx import MAX_FILE_BYTES, OPSET, Names, exported, open_session
 from ports.frameworks.onnx_nan import keep_nan
 from ports.graph.core import Graph
+from ports.graph.text import has_text
+from ports.ops.tables import ID_OPS
 from ports.report.result import Report
 from ports.sources.given import Given, InputShape
 from ports.sources.reading import outline_of
@@ -51,6 +53,7 @@ def export_onnx(
         with stateless(source, given):
             graph = outline_of(source, given)
         refuse_rare_updates(graph.signature)
+        _refuse_text_and_tables(graph)
         checks = Cases(source, Plan(graph), given)
         names = _names(graph, len(checks[0].outputs))
         # An example with a batch of one would fix the batch at one.
@@ -73,6 +76,16 @@ def export_onnx(
                 failures.append(failure)
         lines = (line for failure in failures for line in failure.args)
         raise type(failures[0])(*dict.fromkeys(lines))
+
+
+def _refuse_text_and_tables(graph: Graph) -> None:
+    advice = "Export the part of the model that takes ids."
+    if has_text([*graph.inputs, *graph.outputs]):
+        raise PortsError("The model takes or gives text, which an export cannot.", advice)
+    for node in graph.all_nodes():
+        if isinstance(node.op, ID_OPS):
+            layer = f"{node.origin.name} ({node.origin.kind})"
+            raise PortsError(f"{layer} has no counterpart in an export.", advice)
 
 
 def _names(graph: Graph, outputs: int) -> Names:

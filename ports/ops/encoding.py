@@ -46,6 +46,11 @@ class CountIds(Op):
         emitter.give(tree.call(function, ids, self.depth, *weights))
 
 
+def takes_dense(call: Call) -> bool:
+    """With a sparse or ragged input a layer is traced through, and its ops are refused."""
+    return isinstance(call.x, Value)
+
+
 def refuse_sparse(sparse: bool, ragged: bool = False) -> None:
     if sparse or ragged:
         option = "sparse" if sparse else "ragged"
@@ -110,7 +115,7 @@ def bucketize(call: Call, *, boundaries: list[float]) -> Value:
     return converted(call, _buckets(call, boundaries), call.result.dtype)
 
 
-@reads("Discretization", ignored=("num_bins", "epsilon"))
+@reads("Discretization", ignored=("num_bins", "epsilon"), when=takes_dense)
 def discretization(
     call: Call, *, bin_boundaries: list[float], output_mode: str = "int", sparse: bool = False
 ) -> Value:
@@ -118,7 +123,7 @@ def discretization(
     return encoded(call, _buckets(call, bin_boundaries), output_mode)
 
 
-@reads("CategoryEncoding")
+@reads("CategoryEncoding", when=takes_dense)
 def category_encoding(call: Call, *, num_tokens: int, output_mode: str, sparse: bool) -> Value:
     refuse_sparse(sparse)
     if call.keras_version == 2:

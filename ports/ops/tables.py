@@ -13,7 +13,7 @@ from ports.codegen.vocabularies import LookupMember
 from ports.graph.core import Op, Value
 from ports.graph.text import TEXT, Vocabulary, decoded
 from ports.ops.elementwise import converted
-from ports.ops.encoding import encoded, refuse_sparse
+from ports.ops.encoding import encoded, refuse_sparse, takes_dense
 from ports.ops.registry import Call, RefusedError, reads
 
 # These show in the vocabulary, or in the width of the result.
@@ -116,7 +116,7 @@ def _column(value: Value) -> Value:
     return value
 
 
-@reads("StringLookup", "IntegerLookup", ignored=(*LEARNT, "vocabulary_dtype"))
+@reads("StringLookup", "IntegerLookup", ignored=(*LEARNT, "vocabulary_dtype"), when=takes_dense)
 def lookup(
     call: Call,
     *,
@@ -145,7 +145,7 @@ def lookup(
     return encoded(call, call.add(op, x, shape=x.shape, dtype="int64"), output_mode, idf_weights)
 
 
-@reads("Hashing")
+@reads("Hashing", when=takes_dense)
 def hashing(
     call: Call,
     *,

@@ -14,7 +14,7 @@ from ports.codegen.tree import Expression, Name, omit_if_default
 from ports.codegen.vocabularies import LookupMember
 from ports.graph.core import Op, Value
 from ports.graph.text import TEXT, Vocabulary, decoded
-from ports.ops.encoding import encoded, refuse_sparse
+from ports.ops.encoding import encoded, refuse_sparse, takes_dense
 from ports.ops.indexing import Index, along
 from ports.ops.regex import python_pattern, python_replacement
 from ports.ops.registry import READERS, Call, RefusedError, reads
@@ -89,7 +89,7 @@ class TextArray(Op):
         emitter.give(array.method("reshape", *self.shape) if self.shape else array)
 
 
-@reads("TextVectorization", ignored=(*LEARNT, "standardize", "split"))
+@reads("TextVectorization", ignored=(*LEARNT, "standardize", "split"), when=takes_dense)
 def text_vectorization(
     call: Call,
     *,
@@ -97,7 +97,7 @@ def text_vectorization(
     idf_weights: np.ndarray | None,
     tokenizer: Tokenizer,
     ngrams: int | tuple[int, ...] | None,
-    output_mode: str,
+    output_mode: str | None,
     output_sequence_length: int | None,
     sparse: bool,
     ragged: bool,
@@ -106,6 +106,8 @@ def text_vectorization(
     refuse_empty(vocabulary)
     if tokenizer.refusal:
         raise RefusedError(tokenizer.refusal)
+    if output_mode is None:
+        raise RefusedError("it has no output_mode, and so gives tokens")
     if call.x.rank > 2:
         raise RefusedError("its input has over two axes")
     if tokenizer.split and output_mode == "one_hot":

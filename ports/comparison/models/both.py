@@ -24,9 +24,14 @@ from ports.frameworks.torch.read import read_one_path
 from ports.frameworks.torch.run import Source as TorchSource
 from ports.graph.core import Graph, Value, Weight
 from ports.graph.orders import Order, channels_last, source_order
+from ports.graph.text import has_text
 from ports.ops.recurrent import Recurrent
 from ports.sources.given import Given
 from ports.sources.reading import graph_of
+
+
+class OnlyOutputsError(Exception):
+    """The models take or give text, so the PyTorch model cannot be read into a graph."""
 
 
 class BothModels:
@@ -49,6 +54,8 @@ class BothModels:
 
         self.keras, given = self._open_keras(given)
         self.keras_graph = self._read_keras(given)
+        if has_text([*self.keras.inputs, *self.keras_graph.outputs]):
+            raise OnlyOutputsError
         self.cases = Cases(self.keras, Plan(self.keras_graph), given)
         normal_form.close_branches(self.keras_graph)
         normal_form.normalise(self.keras_graph)

@@ -45,10 +45,11 @@ from ports.graph.core import (
     signature_taking,
 )
 from ports.graph.signature import Shapes
-from ports.ops import conv_lstm, sizes
+from ports.graph.text import plain_input
+from ports.ops import conv_lstm, sizes, text
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
-from ports.ops.elementwise import compute
+from ports.ops.elementwise import compute, converted
 from ports.ops.gradients import with_gradient
 from ports.ops.recurrent import STOCK, stateful_recurrent
 from ports.ops.registry import READERS, Call, RefusedError
@@ -158,7 +159,8 @@ def read_layers(source: Source) -> Graph:
     """For a model that cannot be traced: its stock layers with weights, as they run."""
     graph, calls = Graph(source.name, source.inputs), dict[Hashable, None]()
     ones = [
-        np.ones(shape, v.dtype) for shape, v in zip(_any_shapes(source), source.inputs, strict=True)
+        plain_input(shape, v.dtype)
+        for shape, v in zip(_any_shapes(source), source.inputs, strict=True)
     ]
     with explained("Keras cannot run the model"):
         source.run(ones, lambda key, results: calls.setdefault(key[0]))
@@ -270,6 +272,7 @@ class Reader:
     def read(self, raises: Callable[[int], bool], shapes: Shapes) -> Graph:
         self._read_ops(self.trace.graph)
         graph, outputs = self.graph, self.trace.outputs
+        graph.input_keys = output_keys(self.source.structure)
         graph.output_keys = output_keys(outputs)
         graph.outputs = [self._value(tensor) for tensor in flatten(outputs)]
         if not graph.outputs or not all(isinstance(value, Value) for value in graph.outputs):
@@ -396,13 +399,17 @@ class Reader:
 
         def read(call: Call) -> list[Value]:
             if call.kind != "registered":
+                text.refuse_unexpected(call)
+                if call.kind == "Dense":  # Keras promotes integers, such as a lookup's counts
+                    call.arguments["inputs"] = converted(call, call.x, call.result.dtype)
                 options = (call.options.get(key) for key in ("dropout", "recurrent_dropout"))
                 random = is_norm or any(options) or any(word in call.kind for word in TRAINING_ONLY)
                 if random and call.trains and traced.key in self.always_trains:
                     raise RefusedError(
                         "it is always called with training=True, so it cannot be verified"
                     )
-                if call.weights and (precision := layer.dtype_policy.name) != "float32":
+                has_weights = call.weights and "vocabulary" not in call.options
+                if has_weights and (precision := layer.dtype_policy.name) != "float32":
                     raise RefusedError(f"it computes in {precision}, and only float32 is supported")
             if not self.updates.keys().isdisjoint(call.weights):
                 raise RefusedError("its weights are assigned to in inference")
@@ -508,6 +515,8 @@ class Reader:
 def _read_raw(op: tf.Operation, call: Call) -> list[Value]:
     if op.type == "ReadVariableOp":
         return call.inputs
+    if any(tensor.dtype == tf.string for tensor in (*op.inputs, *op.outputs)):
+        return text.on_text(_with_attributes(op, call))
     known = [value.constant for value in call.inputs]
     if (
         all(array is not None and array.dtype != object for array in known)
@@ -523,11 +532,15 @@ def _read_raw(op: tf.Operation, call: Call) -> list[Value]:
         return results
     if call.kind not in READERS or is_assertion(op):
         raise RefusedError(f"it uses TensorFlow's {op.type}, which has no port")
+    return READERS[call.kind](_with_attributes(op, call))
+
+
+def _with_attributes(op: tf.Operation, call: Call) -> Call:
     for attribute in op.op_def.attr:
         if "type" not in attribute.type:  # the types show in the values
             value = op.get_attr(attribute.name)
             call.options[attribute.name] = value.decode() if isinstance(value, bytes) else value
-    return READERS[call.kind](call)
+    return call
 
 
 def _evaluate(op: tf.Operation, *arrays: np.ndarray) -> list[np.ndarray]:

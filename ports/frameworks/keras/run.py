@@ -22,6 +22,7 @@ from ports.frameworks.structures import Naming, flatten, in_order
 from ports.frameworks.thresholds import Thresholds
 from ports.graph.core import Value, Weight
 from ports.graph.mapping import Location
+from ports.graph.text import PLAIN_TEXT, TEXT, as_numbers
 
 
 class Source:
@@ -86,6 +87,8 @@ class Source:
             return declared, own
         given = in_order(given, own)
         for value, other in zip(own, given, strict=True):
+            if other.dtype == TEXT and (other.rank, value.shape[1:]) == (1, (1,)):
+                continue  # a list of texts, for one column
             pairs = zip(value.shape, other.shape, strict=False)
             if value.rank != other.rank or any(a and b and a != b for a, b in pairs):
                 raise PortsError(f"{value.name} has shape {value.shape}, not {other.shape}.")
@@ -122,15 +125,13 @@ class Source:
 
     def build(self) -> None:
         """Give a model that was never called its weights."""
-        if self.model.built and all(
-            getattr(layer, "built", True) for layer in self.model._flatten_layers()
-        ):
+        if self.model.built and all(map(_needs_no_building, self.model._flatten_layers())):
             return
-        zeros = [tf.zeros([size or 32 for size in v.shape[1:]], v.dtype)[None] for v in self.inputs]
+        blanks = [*map(_blank, self.inputs)]
         before = self._frozen_variables()
         problem = f"{self.model.name} cannot be called on inputs of that shape"
         with layers.keeping(before), explained(problem):
-            self.call(zeros)
+            self.call(blanks)
         self.made_by_us = {*map(id, self._frozen_variables())} - {*map(id, before)}
 
     def _frozen_variables(self) -> list[Any]:
@@ -170,7 +171,7 @@ class Source:
             with layers.keeping(self.state_variables), users_code():
                 outputs = self.call(tensors)
                 # Before the state is put back, since a layer may give its variable as it is.
-                results = [np.asarray(y) for y in flatten(outputs) if y is not None]
+                results = [as_numbers(np.asarray(y)) for y in flatten(outputs) if y is not None]
         self.output_naming = Naming.of(outputs)
         layer_names = getattr(self.model, "output_names", None) or ()
         if not self.output_naming.keyed and len(layer_names) == len(self.output_naming.names):
@@ -184,10 +185,21 @@ class Source:
         return []
 
 
+def _needs_no_building(layer: Any) -> bool:
+    """The lookup inside a `TextVectorization` never counts as built."""
+    return getattr(layer, "built", True) or hasattr(layer, "lookup_table")
+
+
+def _blank(value: Value) -> tf.Tensor:
+    """One row of zeros, or of text."""
+    shape = [1, *(size or 32 for size in value.shape[1:])]
+    return tf.fill(shape, PLAIN_TEXT) if value.dtype == TEXT else tf.zeros(shape, value.dtype)
+
+
 def _describe(tensor: Any) -> Value:
     dtype = tf.as_dtype(tensor.dtype).name
-    if dtype == "string" or getattr(tensor, "sparse", False) or getattr(tensor, "ragged", False):
+    if getattr(tensor, "sparse", False) or getattr(tensor, "ragged", False):
         raise PortsError(
-            f"The input {tensor.name} is text, sparse or ragged; PyTorch takes dense numbers."
+            f"The input {tensor.name} is sparse or ragged; a port takes dense tensors and text."
         )
     return Value((None, *tensor.shape[1:]), dtype, tensor._keras_history[0].name)

@@ -20,7 +20,7 @@ from ports.frameworks.structures import Naming, flatten
 from ports.frameworks.thresholds import Thresholds
 from ports.frameworks.torch.copies import copy_sharing_parameters, on_the_cpu
 from ports.frameworks.torch.listener import Listener
-from ports.frameworks.torch.slots import as_array
+from ports.frameworks.torch.slots import as_argument, as_array, without_text
 from ports.frameworks.torch.thresholds import Watcher
 from ports.frameworks.torch.trace import tensors_in
 from ports.graph import mapping
@@ -89,7 +89,7 @@ class Source:
         model = copy_sharing_parameters(self.model)
         model.eval()
         with torch.no_grad(), users_code():
-            return self.call(model, [*map(torch.tensor, arrays)])
+            return self.call(model, [*map(as_argument, arrays)])
 
     def run(
         self,
@@ -97,12 +97,12 @@ class Source:
         on_layer: OnLayer | None = None,
         rounding: Rounding | None = None,
     ) -> list[np.ndarray]:
-        model, tensors = copy_sharing_parameters(self.model), [*map(torch.tensor, arrays)]
+        model, tensors = copy_sharing_parameters(self.model), [*map(as_argument, arrays)]
         with users_code():
             model.eval()
             listener = Listener(on_layer, rounding)
             with listener.over_whole_calls(model), torch.no_grad(), listener:
-                outputs = self.call(model, tensors)
+                outputs = without_text(self.call(model, tensors))
         self.output_naming = Naming.of(outputs, lambda leaf: isinstance(leaf, torch.Tensor))
         return [as_array(tensor) for tensor in tensors_in(outputs)]
 

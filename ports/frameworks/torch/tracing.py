@@ -22,6 +22,7 @@ from ports.frameworks.torch.trace_whole_calls import WholeCallTracer
 from ports.graph.core import signature_taking
 from ports.graph.formulas import Axis, Unknown, Values
 from ports.graph.signature import Condition, Shapes, Signature, turning_points
+from ports.graph.text import has_text
 
 OPEN_SIZE = "the batch size or the size of an open axis"
 MAX_DOUBLINGS = 10
@@ -44,6 +45,11 @@ class Tracing:
     pinned: Values = field(default_factory=dict)  # axes that have one length in every trace
 
     def __post_init__(self) -> None:
+        if has_text(self.source.inputs):
+            raise PortsError(
+                "A PyTorch model that takes text cannot be traced.",
+                "Give the part of it that takes ids.",
+            )
         self.signature = signature_taking(self.source.inputs)
         self.memory.state = self.source.state
         self._tracer: type[WholeCallTracer] = WholeCallTracer
