@@ -21,6 +21,7 @@ from ports.graph.core import Graph, Note
 from ports.graph.signature import Signature
 from ports.graph.text import as_input, plain_input
 from ports.ops.norm import BatchNorm
+from ports.ops.spectral_norm import updated_in_training
 from ports.report.causes import Cause
 from ports.sources.given import Given
 from ports.sources.sizes import for_tracing
@@ -163,6 +164,7 @@ def find(source: Source, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> 
         return found
     norms = [node.op for node in graph.all_nodes() if isinstance(node.op, BatchNorm)]
     locations = [weight.locations for op in norms for weight in (op.mean, op.variance)]
+    locations += [weight.locations for weight in updated_in_training(graph)]
     # The port updates these too.
     statistics = {id(rehearsal.tensors[location.name]) for (location,) in locations}
     try:
@@ -187,7 +189,7 @@ def _in_training(memory: Memory) -> Iterator[tuple[str, str]]:
         yield layer, "It draws random numbers in training; the port does not."
     for slot in memory.state.saved:
         is_written = slot in memory.changes or slot.holder in memory.journal.written
-        if slot.kind is Kind.WEIGHT and is_written:
+        if slot.kind is Kind.WEIGHT and is_written and slot not in memory.ignored:
             yield slot.layer, f"The forward pass changes its {slot.name}; the port's does not."
     for slot in [*memory.acting(training=True), *memory.acting(training=False)]:
         if slot.kind is not Kind.WEIGHT:

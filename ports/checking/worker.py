@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
@@ -17,6 +17,7 @@ from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.host import RECURSION_LIMIT
 from ports.frameworks.process import prepare, use_onednn, without_extras
+from ports.frameworks.replay import Replay
 
 Arguments = TypeVarTuple("Arguments")
 Answer = TypeVar("Answer")
@@ -31,6 +32,7 @@ class Request:
     folder: Path
     method: Callable[..., object]  # of `WrittenPort`
     arguments: tuple[object, ...]
+    replay: Replay | None = None
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Runner:
 
     send: Callable[[Request], Future[Any]]
     folder: Path = Path()
+    replay: Replay | None = None  # from which the port is to take its random numbers
 
     def load(self, folder: Path) -> None:
         """Does not wait. If the port cannot be loaded, the next answer says so."""
@@ -48,7 +51,7 @@ class Runner:
     def ask(
         self, method: Callable[[WrittenPort, *Arguments], Answer], *arguments: *Arguments
     ) -> Future[Answer]:
-        return self.send(Request(self.folder, method, arguments))
+        return self.send(Request(self.folder, method, arguments, self.replay))
 
 
 @dataclass
@@ -61,7 +64,9 @@ class Server:
             if self.port is None or request.method is WrittenPort.load:
                 self.port = None  # which it stays if this raises
                 self.port = WrittenPort(self.framework, request.folder)
-            return request.method(self.port, *request.arguments)
+            adapter = ADAPTERS[self.framework]
+            with adapter.replaying(request.replay) if request.replay else nullcontext():
+                return request.method(self.port, *request.arguments)
         except ModelError as error:
             raise PortRaisedError(f"The port does not run: {error}") from error
 

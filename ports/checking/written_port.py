@@ -13,6 +13,7 @@ from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.learner import Learner
 from ports.frameworks.loaded import Expected, LoadedPort, Result
 from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents, Pass, Step, Turn
+from ports.frameworks.replay import Tally, activated
 from ports.graph.training import Gradients
 
 Tensors = dict[str, np.ndarray]  # by the port's names for them
@@ -34,9 +35,11 @@ class WrittenPort:
         self, arguments: dict[str, int | float], weights: dict[str, np.ndarray], arrays: Arrays
     ) -> Arrays:
         """Of the model that `build(**arguments)` gives."""
-        return self._functions.outputs(
-            self._functions.build(self._port.folder, arguments, weights), arrays
-        )
+        return self._functions.outputs(self._built(arguments, weights), arrays)
+
+    def _built(self, arguments: dict[str, int | float], weights: Tensors) -> LoadedPort:
+        with activated(None):  # an initialiser may draw until it likes the numbers
+            return self._functions.build(self._port.folder, arguments, weights)
 
     def run(self, arrays: Arrays, expected: list[Expected]) -> Result:
         return self._functions.run(self._port, arrays, expected)
@@ -77,7 +80,7 @@ class WrittenPort:
         state: list[str],
         turns: list[Turn],
     ) -> Arrays:
-        built = self._functions.build(self._port.folder, arguments, weights)
+        built = self._built(arguments, weights)
         return self._in_turn(built, state, turns)
 
     def _in_turn(self, port: LoadedPort, state: list[str], turns: list[Turn]) -> Arrays:
@@ -88,6 +91,9 @@ class WrittenPort:
         self, arrays: Arrays, cotangents: Cotangents, adjustments: tuple[Adjustment, ...]
     ) -> Pass:
         return self._adapter.port_rehearsal(self._port).backward(arrays, cotangents, adjustments)
+
+    def draws(self, arrays: Arrays, training: bool) -> Tally:
+        return self._adapter.port_rehearsal(self._port).draws(arrays, training)
 
     def steps(self, arrays: Arrays, training: bool) -> list[Step]:
         return self._adapter.port_rehearsal(self._port).steps(arrays, training)

@@ -11,7 +11,7 @@ from ports.codegen.idle_noise import with_idle_noise
 from ports.codegen.plan import Plan
 from ports.codegen.program import MEMBER, Block, Member, Role, Step
 from ports.codegen.spans import Span
-from ports.codegen.tree import variables_in
+from ports.codegen.tree import has_suite, variables_in
 
 CLASS_LINES = 8  # what a class costs beside its members and steps
 MAX_INLINED_STEPS = 4  # in place of a function that would be called once
@@ -125,7 +125,8 @@ def _fold_modules(plan: Plan, steps: list[Step], depth: int) -> list[Step]:
 def _stays_a_unit(cuts: list[Cut]) -> bool:
     """What the source's author made a unit stays one, unless it is trivial."""
     block = cuts[0].block
-    if len(block.steps) == 1 or not block.inputs:
+    is_trivial = len(block.steps) == 1 and not has_suite(block.steps[0].value)
+    if is_trivial or not block.inputs:
         return False
     *outer, own = block.steps[0].origin.scopes
     if own.kind == "Sequential" and outer and outer[-1].kind not in spans.CONTAINERS:

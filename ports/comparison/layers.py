@@ -20,7 +20,7 @@ from ports.comparison.options import Options
 from ports.comparison.training.initial_scales import compare_initial_scales
 from ports.comparison.training.mode import TrainingMode
 from ports.comparison.training.setups import compare_setups
-from ports.errors import ModelError
+from ports.errors import ModelError, PortsError
 from ports.framework import Framework
 from ports.graph.core import Graph, Op, Unsupported
 from ports.ops.noise import ALWAYS_DROPS, Noise
@@ -34,6 +34,12 @@ def compare_layers(
     original: sources.Opened, port: sources.Opened, given: Given, options: Options
 ) -> Report:
     models = BothModels(original, port, given, options.layer_map)
+    if options.training and models.noisy_in_training:
+        raise PortsError(
+            f"In training {models.noisy_in_training[0]} draws random numbers in its own code, so "
+            "training cannot be compared.",
+            "Turn that noise off in both models.",
+        )
     if options.data and original.framework is Framework.TORCH:
         for_keras = models.follower.adapters[0].undo_layout(options.data.x)
         options = replace(options, data=replace(options.data, x=for_keras))
@@ -202,7 +208,7 @@ def _training_mode_mismatches(torch: sources.Opened, graph: Graph) -> list[Misma
     for node in graph.nodes:
         nodes = Sides(None, node)
         module_name = node.origin.name if node.origin.layer else ""
-        if node.op == Unsupported(ALWAYS_DROPS):
+        if node.op == Unsupported(ALWAYS_DROPS) or (isinstance(node.op, Noise) and node.op.always):
             message = "This dropout is active under eval() too."
             fix = "Pass training=self.training."
             mismatches.append(Mismatch(Cause.TRAINING_MODE, message, nodes, fix))

@@ -22,6 +22,7 @@ from ports.frameworks.onnx import MAX_FILE_BYTES, OPSET, Names, exported, open_s
 from ports.frameworks.onnx_nan import keep_nan
 from ports.graph.core import Graph
 from ports.graph.text import has_text
+from ports.ops.sampling import drawing_layers
 from ports.ops.tables import ID_OPS
 from ports.report.result import Report
 from ports.sources.given import Given, InputShape
@@ -54,6 +55,12 @@ def export_onnx(
             graph = outline_of(source, given)
         refuse_rare_updates(graph.signature)
         _refuse_text_and_tables(graph)
+        if random_layers := drawing_layers(graph):
+            raise PortsError(
+                f"{random_layers[0]} draws random numbers in inference, so an export cannot be "
+                "checked against the model.",
+                "Make the noise an input, or export the parts before and after the draw.",
+            )
         checks = Cases(source, Plan(graph), given)
         names = _names(graph, len(checks[0].outputs))
         # An example with a batch of one would fix the batch at one.

@@ -8,7 +8,15 @@ from ports import sources
 from ports.checking.cases import Cases
 from ports.checking.own_gradients import scheduled_gradients
 from ports.checking.worker import Runner
-from ports.conversion import backward, branches, hyperparameters, loops, training, verify_state
+from ports.conversion import (
+    backward,
+    branches,
+    draws,
+    hyperparameters,
+    loops,
+    training,
+    verify_state,
+)
 from ports.conversion.reading import read
 from ports.conversion.verify import Verifier
 from ports.errors import PortsError
@@ -45,28 +53,32 @@ def write_verified(
     def written(draft: Draft) -> tuple[Port, Cases, branches.SideCases]:
         port = writer.write_port(draft, target.draft)
         runner.load(target.draft)
+        runner.replay = draws.replay_for(port)
         cases = Cases(source, port.plan, given)
         return port, cases, branches.side_cases(port, cases, runner)
 
-    try:
-        port, cases, sides = written(draft)
-    except branches.MissedSidesError as error:
-        branches.close_missed_sides(original.graph, error)
-        original.graph.model_call.settings, variants = {}, []  # which would take other sides
-        port, cases, sides = written(drafter([original.graph]))
-    loops.add_turn_cases(sides, port, cases, runner)
-    # Both give the port its work at once, so that it does not wait while the source runs.
-    checker = backward.Checker(source, port, cases, runner, sides.training)
-    verifier = Verifier(source, port, cases, runner)
-    in_training = checker.check()  # first, for the notes that it makes
-    port.plan.graph.notes += scheduled_gradients(source, port.plan.graph, cases[1].arrays)
-    report = verifier.verify(sides.inference)
-    report.training_error = in_training.output_error
-    report.gradient_error = in_training.gradient_error
-    verify_state.verify(port, cases, runner, report)
-    if variants:
-        report.not_compared += hyperparameters.prove(port, variants[-1], runner)
-    hyperparameters.add_to_report(report, original, port, variants)
-    training.carry(opened, parts, port, cases, runner, report)
-    report.not_compared += [*sides.not_compared, *in_training.not_compared, *opened.not_compared]
+    with draws.replayed(source, original.graph):
+        try:
+            port, cases, sides = written(draft)
+        except branches.MissedSidesError as error:
+            branches.close_missed_sides(original.graph, error)
+            original.graph.model_call.settings, variants = {}, []  # which would take other sides
+            port, cases, sides = written(drafter([original.graph]))
+        loops.add_turn_cases(sides, port, cases, runner)
+        # Both give the port its work at once, so that it does not wait while the source runs.
+        checker = backward.Checker(source, port, cases, runner, sides.training)
+        verifier = Verifier(source, port, cases, runner)
+        about_draws = draws.count(port, cases, runner)
+        in_training = checker.check()  # first, for the notes that it makes
+        port.plan.graph.notes += scheduled_gradients(source, port.plan.graph, cases[1].arrays)
+        report = verifier.verify(sides.inference)
+        report.training_error = in_training.output_error
+        report.gradient_error = in_training.gradient_error
+        verify_state.verify(port, cases, runner, report)
+        if variants:
+            report.not_compared += hyperparameters.prove(port, variants[-1], runner)
+        hyperparameters.add_to_report(report, original, port, variants)
+        training.carry(opened, parts, port, cases, runner, report)
+    report.not_compared += [*sides.not_compared, *in_training.not_compared, *about_draws]
+    report.not_compared += opened.not_compared
     return report

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ports.frameworks.onnx import Exporter, Names
     from ports.frameworks.opened import CustomObjects, Opened
     from ports.frameworks.rehearsal import Rehearsal
+    from ports.frameworks.replay import Replay
     from ports.frameworks.source import InputSpecs, Source
     from ports.frameworks.writing import Draft, Port
     from ports.graph.core import Graph
@@ -74,6 +75,9 @@ class Adapter(Protocol[OwnSource]):
         """Whether calling it runs code of the user's, which may have effects."""
 
     def rehearsal(self, source: OwnSource) -> Rehearsal: ...
+
+    def replaying(self, replay: Replay) -> AbstractContextManager[None]:
+        """Meanwhile its models, sources and ports alike, draw the replay's numbers."""
 
     def exporters(
         self, source: OwnSource, graph: Graph, names: Names, example: list[np.ndarray], opset: int

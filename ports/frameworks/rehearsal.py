@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ports.errors import ModelError, users_code
+from ports.frameworks.replay import ACTIVE, Tally
 from ports.frameworks.rounding import Rounding
 from ports.frameworks.slots import Kind, State
 
@@ -162,6 +163,17 @@ class Rehearsal(ABC):
         finally:
             self.state.restore()
         return found
+
+    def draws(self, arrays: Arrays, training: bool) -> Tally:
+        """What one call takes from the replay that is going on."""
+        replay = ACTIVE.get()
+        assert replay
+        replay.made.clear()
+        try:
+            self.call(arrays, training)
+        finally:
+            self.state.restore()
+        return replay.made.copy()
 
     def steps(self, arrays: Arrays, training: bool) -> list[Step]:
         """As far as the model goes."""

@@ -28,6 +28,7 @@ from ports.ops import (
     reduce,
     registered,
     resize,
+    sampling,
     shape,
     sizes,
     spectral_norm,
@@ -39,7 +40,7 @@ FAMILIES = (
     registered,
     *(conv, pool, dense, norm, activation, noise, recurrent, attention, resize, augmentation),
     *(elementwise, arithmetic, reduce, shape, rearrange, pad, indexing, sizes, branch, custom),
-    *(counterparts, pointwise, matrices, networks, spectral_norm),
+    *(counterparts, pointwise, matrices, networks, spectral_norm, sampling),
     *(text, tables, encoding),
     *(conv_lstm, loop_arrays, loop_python),
 )

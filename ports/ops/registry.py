@@ -54,6 +54,7 @@ class Call:
     weights: list[Weight] = field(default_factory=list)
     keras_version: int = 3
     trains: bool = True  # false where it is frozen, or always called with `training=False`
+    always_trains: bool = False  # it is called with `training=True` in inference too
     graph: Graph = field(default_factory=lambda: Graph(""))
     # For a TensorFlow op: its result on constant inputs.
     evaluate: Callable[..., list[np.ndarray]] | None = None

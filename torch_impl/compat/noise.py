@@ -1,10 +1,28 @@
-"""Keras's dropout and noise layers that PyTorch lacks."""
+"""Keras's dropout, noise layers and distributions that PyTorch lacks."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+
+def truncated_normal(shape: tuple[int, ...], **options: Any) -> torch.Tensor:
+    """Standard normal numbers within two deviations of zero."""
+    centred = 2 * torch.rand(shape, **options) - 1
+    return math.sqrt(2) * torch.erfinv(centred * math.erf(math.sqrt(2)))
+
+
+def random_gamma(shape: tuple[int, ...], concentration: float, **options: Any) -> torch.Tensor:
+    concentrations = torch.full(shape, float(concentration), **options)
+    return torch.distributions.Gamma(concentrations, 1.0).sample()
+
+
+def shared_dropout(x: torch.Tensor, p: float, shared_dims: tuple[int, ...]) -> torch.Tensor:
+    """Keeps or drops all values along `shared_dims` together, in either mode."""
+    shape = [1 if dim in shared_dims else size for dim, size in enumerate(x.shape)]
+    return x * F.dropout(x.new_ones(shape), p)
 
 
 class SharedDropout(nn.Dropout):
@@ -15,10 +33,7 @@ class SharedDropout(nn.Dropout):
         self.shared_dims = shared_dims
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not self.training:
-            return x
-        shape = [1 if dim in self.shared_dims else size for dim, size in enumerate(x.shape)]
-        return x * F.dropout(x.new_ones(shape), self.p)
+        return shared_dropout(x, self.p, self.shared_dims) if self.training else x
 
 
 class GaussianNoise(nn.Module):

@@ -11,6 +11,7 @@ from ports.checking.cases import Case, Cases
 from ports.checking.effects import refuse_rare_updates, stateless
 from ports.codegen.plan import Plan
 from ports.comparison.models import normal_form
+from ports.comparison.models.chance import leave_out_chance
 from ports.comparison.models.follower import Follower, unknown_inputs
 from ports.comparison.models.layouts import Consumers, Layouts, first_channel_op
 from ports.comparison.models.matching import Matching
@@ -57,6 +58,7 @@ class BothModels:
         if has_text([*self.keras.inputs, *self.keras_graph.outputs]):
             raise OnlyOutputsError
         self.cases = Cases(self.keras, Plan(self.keras_graph), given)
+        self.noisy_in_training = leave_out_chance(self.keras_graph)
         normal_form.close_branches(self.keras_graph)
         normal_form.normalise(self.keras_graph)
 
@@ -131,6 +133,7 @@ class BothModels:
         except PortsError as error:
             self.unread_glue.append(error.args[0])
             graph = read_one_path(self.torch, torch_arrays)
+        leave_out_chance(graph)
         graph.outputs = self.follower.in_leader_order(graph.outputs)
         if _steps_a_cell_in_a_loop(graph):
             self.unread_glue.append("The PyTorch model steps a cell in a loop")

@@ -13,7 +13,7 @@ from ports.comparison.models import heads
 from ports.comparison.models.follower import Follower
 from ports.comparison.models.labelled import Labelled
 from ports.comparison.models.sides import Sides
-from ports.errors import ModelError
+from ports.errors import ModelError, PortsError
 from ports.report.causes import Cause, Scope
 from ports.report.result import Finding, Report, finite_or_none
 
@@ -107,6 +107,8 @@ class OutputComparison:
         try:
             for case, outputs in self.judge.answers(ordinary, self._call_follower):
                 self._compare(case, outputs)
+            if self.finding:
+                self._refuse_two_random_models()
             if data:
                 self._compare_on(data, titles)
             further = self.judge.answers(self.judge.further_cases(), self._call_follower)
@@ -115,6 +117,17 @@ class OutputComparison:
         except ModelError as error:
             message = f"Only one of the two runs on inputs of {self._latest_shapes}: {error}"
             self._note(Cause.SHAPE, message, "Leave the same axes open.")
+
+    def _refuse_two_random_models(self) -> None:
+        """Their outputs differ even if they are the same model."""
+        if self.judge.is_repeatable:
+            return
+        first, again = (self._call_follower(self.cases[0].arrays) for _ in range(2))
+        if not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, again, strict=True)):
+            raise PortsError(
+                "Both models draw random numbers in inference, so they cannot be compared.",
+                "Compare the parts before and after the draw, or make the noise an input.",
+            )
 
     def conclude(self, *, accept_logits: bool, layers_agree: bool) -> None:
         """Add what was found to the report, unless its findings explain that already."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ports.frameworks.loaded import LoadedPort, PortFunctions
     from ports.frameworks.onnx import Exporter, Names
     from ports.frameworks.rehearsal import Rehearsal
+    from ports.frameworks.replay import Replay
     from ports.frameworks.source import InputSpecs
     from ports.frameworks.writing import Draft, Port
     from ports.graph.core import Graph
@@ -101,6 +102,11 @@ class KerasAdapter:
         from ports.frameworks.keras import rehearsal
 
         return rehearsal.of_source(source)
+
+    def replaying(self, replay: Replay) -> AbstractContextManager[None]:
+        from ports.frameworks.keras.replay import replaying
+
+        return replaying(replay)
 
     def exporters(
         self, source: Source, graph: Graph, names: Names, example: list[np.ndarray], opset: int

@@ -1,5 +1,6 @@
 """A template as a `Layer` subclass."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from ports.codegen.state import Resetting
 from ports.codegen.templates import Dialect
 from ports.codegen.tree import SELF, Argument, Evaluate, Expression, Name, Variable, call
 from ports.frameworks.keras.stated_shapes import built_from
+from ports.ops.in_training import TRAINING
 
 LAYER_ATTRIBUTES = """
     activity_regularizer add_loss add_metric add_variable add_weight autocast build
@@ -64,7 +66,7 @@ class LayerClass(Definition):
             methods.append(tree.Function("__init__", parameters, (first, *constructor), tree.NONE))
         if self.block.stated and (building := self._building()):
             methods.append(tree.Function("build", self._build_parameters(), tuple(building)))
-        methods.append(method("call", self.input_names, self.body(self._result())))
+        methods.append(self._call())
         if set(self.block.outputs) <= set(self.block.stated):
             methods.append(method("compute_output_spec", self.input_names, self._output_spec()))
         methods += self.state.methods(_resetting)
@@ -77,6 +79,13 @@ class LayerClass(Definition):
         elif isinstance(code, tree.Call) and member.kind == BUFFER:
             code = call("keras.Variable", code.arguments[0].value, trainable=False, name=name)
         return super().making(member, name, code)
+
+    def _call(self) -> tree.Function:
+        code = method("call", self.input_names, self.body(self._result()))
+        if TRAINING not in code.walk():
+            return code
+        mode = tree.Parameter(TRAINING.text, default=tree.expression(False))
+        return dataclasses.replace(code, parameters=(*code.parameters, mode))
 
     def _result(self) -> Expression:
         """A layer must give tensors, and not its own variables."""

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,7 @@ from ports.frameworks.keras.weights import Weights
 from ports.frameworks.names import add_module_calls
 from ports.frameworks.raising import is_deliberate
 from ports.frameworks.structures import flatten, output_keys
+from ports.frameworks.training_noise import add_training_noise
 from ports.graph.core import (
     Graph,
     Node,
@@ -56,7 +59,7 @@ from ports.ops.registry import READERS, Call, RefusedError
 from ports.ops.state import Update, acting, add_state
 from ports.report.causes import Cause
 
-TRAINING_ONLY = ("Dropout", "Gaussian", "Random")
+TRAINING_ONLY = ("Dropout", "Gaussian", "Rand", "Mix", "Mosaic", "Solarization")
 # What each does with the old value and the given one.
 ASSIGNMENTS = {
     "AssignVariableOp": None,
@@ -103,11 +106,20 @@ def read(source: Source, shapes: Shapes | None = None) -> Graph:
         differing = [Origin(source.model.name, "model", 0)]
 
     weights = Weights(source)
+
+    def read_trace(trace: Trace) -> Reader:
+        reader = Reader(source, weights, trace)
+        reader.trains = {call.key for call in training.calls if call.training}
+        reader.always_trains = {call.key for call in inference.calls if call.training}
+        reader.read(functools.partial(raises, trace is not inference), shapes)
+        return reader
+
     # The training trace also has the dropout that stands under `if training:`.
-    reader = Reader(source, weights, inference if differing else training)
-    reader.trains = {call.key for call in training.calls if call.training}
-    reader.always_trains = {call.key for call in inference.calls if call.training}
-    graph = reader.read(functools.partial(raises, reader.trace is not inference), shapes)
+    reader = read_trace(inference if differing else training)
+    graph = reader.graph
+    if differing and training is not inference and _draws(training):
+        with suppress(PortsError):  # the notes then say what is lost
+            differing = [] if add_training_noise(graph, read_trace(training).graph) else differing
     graph.signature.traced_at = shapes
     _refuse_writes(inference, weights, graph, reader.updates.keys())
 
@@ -131,6 +143,12 @@ def read(source: Source, shapes: Shapes | None = None) -> Graph:
             )
     graph.notes += weights.notes
     return graph
+
+
+def _draws(trace: Trace) -> bool:
+    ops = (op.type for op, _ in _with_sides(trace, _owned_ops(trace, trace.graph)))
+    drops = any(call.whole and call.whole.kind == "dropout" for call in trace.calls)
+    return drops or any(re.match("Random|TruncatedNormal|Multinomial", kind) for kind in ops)
 
 
 def _any_shapes(source: Source) -> Shapes:
@@ -396,6 +414,7 @@ class Reader:
         call = dataclasses.replace(whole, arguments=arguments, weights=self.weights.of(layer))
         is_norm = call.kind == "BatchNormalization"
         call.trains = traced.key in self.trains and (not is_norm or layer.trainable)
+        call.always_trains = traced.key in self.always_trains
 
         def read(call: Call) -> list[Value]:
             if call.kind != "registered":
@@ -404,7 +423,8 @@ class Reader:
                     call.arguments["inputs"] = converted(call, call.x, call.result.dtype)
                 options = (call.options.get(key) for key in ("dropout", "recurrent_dropout"))
                 random = is_norm or any(options) or any(word in call.kind for word in TRAINING_ONLY)
-                if random and call.trains and traced.key in self.always_trains:
+                is_dropout = call.kind.startswith(("Dropout", "SpatialDropout"))
+                if random and call.trains and call.always_trains and not is_dropout:
                     raise RefusedError(
                         "it is always called with training=True, so it cannot be verified"
                     )

@@ -13,6 +13,7 @@ from tensorflow.python.ops import nn_ops
 from ports.errors import our_code
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.read import TRAINING_ONLY
+from ports.frameworks.replay import activated
 
 # Each Dropout layer's input, and the uniform draws that made its mask.
 Draws = list[tuple[np.ndarray, np.ndarray]]
@@ -46,7 +47,8 @@ def steady(model: Any, draws: Draws | None = None, keeping: bool = False) -> Ite
                 with our_code():
                     return _dropped(layer, x, draws)
         elif any(word in kind for word in TRAINING_ONLY):
-            return call(x, training=False) if "Random" in kind else x
+            with activated(None):  # some draw even when they are off
+                return call(x, training=False)
         return call(*args, **kwargs)
 
     patches = [(nn_ops, "_dropout", dropout)]

@@ -13,17 +13,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops import nn_ops
 
 from ports.errors import our_code, users_code
-from ports.frameworks.keras import branches, cells, layers, registered
+from ports.frameworks.keras import branches, cells, layers, registered, sampling
 from ports.frameworks.keras.names import attribute_paths, has_own_call, watch_call
 from ports.frameworks.keras.open_sizes import Decision, Watcher
 from ports.frameworks.keras.tables import learnt_options
 from ports.frameworks.names import CallNames
 from ports.graph.core import Origin, Value
 from ports.ops import activation
+from ports.ops.augmentation import in_either_mode
 from ports.ops.custom import Registration, registration_of
 from ports.ops.registry import READERS, Call
+from ports.ops.sampling import TRACING_SEED
 
 Key = tuple[int, int, bool]  # a layer, which of its calls, and whether inside TimeDistributed
 
@@ -128,11 +131,14 @@ class Tracer:
         self, call_model: Callable[..., Any], specs: list[Value], training: bool, watcher: Watcher
     ) -> Trace:
         graph = ListeningGraph(self._look)
+        graph.seed = TRACING_SEED
         self.result, self.open = Trace(graph, decisions=watcher.decisions), []
         self.counts: Counter[tuple[int, bool]] = Counter()
         self.inside_whole, self.distributed = False, False
         patches = [layers.listening(item, self._on_call) for item in self.operations]
         patches += cells.plain_loops(self.operations)
+        patches += sampling.spelled_out(self._draws_anew)
+        patches.append((nn_ops, "_dropout", functools.partial(self._drop, nn_ops._dropout)))
         for layer in filter(layers.is_layer, self.operations):
             patches.append((layer, "add_loss", self._on_loss))
             if callable(function := vars(layer).get("activation")) and not layers.is_layer(
@@ -251,7 +257,8 @@ class Tracer:
             if "training" in bound.arguments:
                 bound.arguments["training"] = False
             self.inside_whole, masked = True, _masked(whole.arguments)
-            self.known_results[likeness] = _results(whole, run, bound.args[1:], bound.kwargs)
+            results = _results(whole, run, bound.args[1:], bound.kwargs)
+            self.known_results[likeness] = in_either_mode(whole, results)
             self.inside_whole = False
             self.unmasked[likeness] = masked - _masked(whole.arguments)
         # Keras 3's attention takes the masks off its inputs, for the layers after it too.
@@ -269,7 +276,7 @@ class Tracer:
         outputs = tf.nest.map_structure(lambda s: tf.compat.v1.placeholder(s.dtype, s.shape), specs)
         graph = tf.compat.v1.get_default_graph()
         stop = graph.version
-        start = stop - 1 if whole.kind == "activation" else call.start
+        start = stop - 1 if whole.kind in ("activation", "dropout") else call.start
         inner = LayerCall(
             call.layer, call.key, call.origin, graph, start, stop, outputs, call.training, whole
         )
@@ -302,6 +309,24 @@ class Tracer:
         return self._stand_in(
             call, Call("activation", {"function": name}, {"x": x}, call.origin), spec_of(x)
         )
+
+    def _draws_anew(self, seed: object) -> bool:
+        """A generator that no layer holds may have been made in this call, with a fixed seed."""
+        held = (g for layer in self.operations for g in getattr(layer, "_seed_generators", ()))
+        is_ours = self._is_read(tf.compat.v1.get_default_graph())
+        return is_ours and (seed is None or any(seed is generator for generator in held))
+
+    @tf.autograph.experimental.do_not_convert
+    def _drop(self, original: Callable[..., Any], x: Any, rate: Any, **options: Any) -> Any:
+        """For the function that every dropout of TensorFlow and Keras ends in."""
+        is_ours = self._is_read(tf.compat.v1.get_default_graph()) and not self.inside_whole
+        if not is_ours or options["default_name"] == "stateless_dropout":
+            return original(x=x, rate=rate, **options)
+        call, x, shape = self.open[-1], tf.convert_to_tensor(x), options["noise_shape"]
+        if shape is not None:
+            shape = tf.convert_to_tensor(nn_ops._get_noise_shape(x, shape))
+        given = {"x": x, "rate": tf.convert_to_tensor(rate), "noise_shape": shape}
+        return self._stand_in(call, Call("dropout", {}, given, call.origin), spec_of(x))
 
     def _distribute(self, layer: Any, given: dict[str, Any], training: bool) -> Any:
         """TimeDistributed, as one call on a batch of all the steps, where Keras may loop."""

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ports.frameworks.loaded import LoadedPort, PortFunctions
     from ports.frameworks.onnx import Exporter, Names
     from ports.frameworks.rehearsal import Rehearsal
+    from ports.frameworks.replay import Replay
     from ports.frameworks.source import InputSpecs
     from ports.frameworks.torch.run import Source
     from ports.frameworks.writing import Draft, Port
@@ -95,6 +96,11 @@ class TorchAdapter:
         from ports.frameworks.torch import rehearsal
 
         return rehearsal.of_source(source)
+
+    def replaying(self, replay: Replay) -> AbstractContextManager[None]:
+        from ports.frameworks.torch.replay import replaying
+
+        return replaying(replay)
 
     def exporters(
         self, source: Source, graph: Graph, names: Names, example: list[np.ndarray], opset: int

@@ -19,6 +19,7 @@ from ports.frameworks.torch.registered import registered_intercepted
 from ports.frameworks.torch.trace import call_name, tensors_in
 
 IN_PLACE = re.compile(r".*[^_]_|__i(add|sub|mul|truediv|div|pow)__")
+UNFILLED = ("empty", "empty_like", "new_empty")
 
 
 class Listener(torch.overrides.TorchFunctionMode):
@@ -58,6 +59,8 @@ class Listener(torch.overrides.TorchFunctionMode):
         returned = func(*args, **kwargs)
         with our_code():
             results = [tensor.detach() for tensor in tensors_in(returned)]
+            if name in UNFILLED:  # whose values are zeros in a port
+                results[0].zero_()
             if self.rounding and saturates(name):
                 for result in filter(_is_float32, results):
                     _overwrite(result, self.rounding.after(result.numpy()))

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from ports.errors import PortsError
+from ports.frameworks.joining import Marker
 from ports.frameworks.torch.conditions import other_lengths
 from ports.frameworks.torch.events import Decision, Event, Ref, Trace
-from ports.frameworks.torch.joining import Marker
 from ports.frameworks.torch.read import Reader
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.trace import Memory

@@ -10,12 +10,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ports.errors import PortsError
+from ports.frameworks.joining import UnjoinableError, join
 from ports.frameworks.torch import read
 from ports.frameworks.torch.events import Decision
-from ports.frameworks.torch.joining import UnjoinableError, join
 from ports.frameworks.torch.one_path import Path, PathReader, Shared
 from ports.frameworks.torch.run import Source
-from ports.frameworks.torch.tracing import RaisingSideError
+from ports.frameworks.torch.tracing import RaisingSideError, Tracing
+from ports.frameworks.torch.training_noise import read_with_noise
 from ports.graph.core import Graph, Unsupported
 from ports.graph.signature import Condition, Shapes, Signature
 from ports.ops.branch import Branch
@@ -29,7 +30,7 @@ def read_every_path(source: Source, attempts: Iterable[Iterable[Shapes]]) -> Gra
         return read.read(source, attempts)
     path = Path.first(source, attempts)
     if not path.decisions:
-        return read.from_trace(path.tracing, path.trace, read.Reader)
+        return read_with_noise(path.tracing, path.trace)
 
     # After `x[:, :512]`, an open axis suits a side that leaves `x` alone, and a fixed one a side
     # that pads it. Each way is tried, since what is alike on both sides is written only once.
@@ -40,7 +41,8 @@ def read_every_path(source: Source, attempts: Iterable[Iterable[Shapes]]) -> Gra
     graph = min(graphs, key=_drawbacks)
     has_branches = any(isinstance(node.op, Branch) for node in graph.nodes)
     if not has_branches and all(decision.condition for decision in path.decisions):
-        return read.read(source, again)
+        tracing = Tracing(source)
+        return read_with_noise(tracing, tracing.first(again))
 
     first, second, *_ = graph.signature.examples
     for value, *examples in zip(graph.inputs, first, second, strict=True):

@@ -111,9 +111,7 @@ class Reader:
         self.gradients = GradientReader(*tables, self._value, self._read_all)
         for ref, value in self.values.items():
             value.examples = ref.shape, self.twins[ref].shape
-        # A parameter that is used in two ways, as a tied one is, cannot belong to a stock layer.
-        uses = {(r.name, e.name, settings(e)) for e in trace.events for r in e.refs if r.name}
-        self.tied = {name for name, count in Counter(use[0] for use in uses).items() if count > 1}
+        self.tied = tied_parameters(trace.events)
 
     def _pair(self, events: list[Event], others: list[Event]) -> None:
         for event, other in zip([*events, None], [*others, None], strict=False):
@@ -306,6 +304,12 @@ class Reader:
 
     def _note_weights(self) -> None:
         note_weights(self.graph, self.source)
+
+
+def tied_parameters(events: list[Event]) -> set[str]:
+    """A parameter that is used in two ways, as a tied one is, cannot belong to a stock layer."""
+    uses = {(r.name, e.name, settings(e)) for e in events for r in e.refs if r.name}
+    return {name for name, count in Counter(use[0] for use in uses).items() if count > 1}
 
 
 def note_weights(graph: Graph, source: Source) -> None:

@@ -20,6 +20,7 @@ from ports.frameworks.structures import Naming, flatten
 from ports.frameworks.thresholds import Thresholds
 from ports.frameworks.torch.copies import copy_sharing_parameters, on_the_cpu
 from ports.frameworks.torch.listener import Listener
+from ports.frameworks.torch.sampling import unvalidated
 from ports.frameworks.torch.slots import as_argument, as_array, without_text
 from ports.frameworks.torch.thresholds import Watcher
 from ports.frameworks.torch.trace import tensors_in
@@ -101,7 +102,7 @@ class Source:
         with users_code():
             model.eval()
             listener = Listener(on_layer, rounding)
-            with listener.over_whole_calls(model), torch.no_grad(), listener:
+            with listener.over_whole_calls(model), torch.no_grad(), unvalidated(), listener:
                 outputs = without_text(self.call(model, tensors))
         self.output_naming = Naming.of(outputs, lambda leaf: isinstance(leaf, torch.Tensor))
         return [as_array(tensor) for tensor in tensors_in(outputs)]

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ports.errors import our_code, users_code
+from ports.frameworks.replay import ACTIVE, activated
 from ports.frameworks.structures import mapped
 from ports.frameworks.torch import dropping
 from ports.frameworks.torch.slots import state_of
@@ -94,6 +95,8 @@ def steady(model: nn.Module, draws: Draws | None = None, keeping: bool = False) 
 
 
 def _may_be_noise(module: nn.Module) -> bool:
+    if (replay := ACTIVE.get()) and type(module).__name__ in replay.classes:
+        return False
     holds = module._modules or module._parameters
     is_stock = type(module).forward.__module__.startswith("torch.nn.")
     return isinstance(module, nn.RReLU) or not (holds or is_stock)
@@ -104,7 +107,8 @@ def _silence(module: nn.Module, mode: Steady, stack: ExitStack) -> None:
     scales: list[float | None] = []
 
     def before(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        rate = _noise_rate(module, args, kwargs, mode) if module.training else None
+        with activated(None):
+            rate = _noise_rate(module, args, kwargs, mode) if module.training else None
         scales.append(None if rate is None else mode.scale(rate))
         module.training = module.training and rate is None
 

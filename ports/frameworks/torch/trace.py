@@ -19,11 +19,19 @@ from torch import nn
 from ports.errors import PortsError, our_code, users_code
 from ports.frameworks.names import CallNames
 from ports.frameworks.structures import flatten, mapped
-from ports.frameworks.torch import dropping
+from ports.frameworks.torch import dropping, sampling
 from ports.frameworks.torch.buffers import buffer_places, sharing_memory
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.decomposition.table import WHOLE
-from ports.frameworks.torch.events import Decision, Event, Ref, Trace, fingerprint, sizes_of_results
+from ports.frameworks.torch.events import (
+    Decision,
+    Event,
+    Ref,
+    Trace,
+    fingerprint,
+    sizes_of_results,
+    walk,
+)
 from ports.frameworks.torch.guards import LIBRARIES, Guards, caller
 from ports.frameworks.torch.items import Item, tensor_of
 from ports.frameworks.torch.lengths import (
@@ -106,6 +114,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self._known: dict[int, tuple[Any, Ref, int]] = {}
         self._counts: Counter[Hashable] = Counter()
         self._open = [Origin(type(model).__name__, type(model).__name__, 0, named=False)]
+        self._drawn: set[Ref] = set()  # whose values depend on nothing but random numbers
         self._drops: dict[str, Any] = {}
         self._slices: dict[Ref, Any] = {}  # the tensor and the index that each was taken with
         self._buffers: dict[int, torch.Tensor] = {}  # as the call finds them, by identity
@@ -154,9 +163,9 @@ class Tracer(torch.overrides.TorchFunctionMode):
             ref.sizes = tuple(Formula.of(size or 0) for size in described.shape)
             if signature and signature.batch:
                 ref.sizes = (Formula.of(signature.batch), *ref.sizes[1:])
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), sampling.unvalidated():
             # So that what is random differs between traces.
-            torch.manual_seed(len(arrays[0]) + self.memory.seed)
+            torch.manual_seed(sampling.OUR_SEEDS + len(arrays[0]) + self.memory.seed)
             with self, users_code():
                 outputs = call(self.model, tensors)
         self._stop_watching()
@@ -321,6 +330,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
             return self._on_data_of_buffer(func, name, *args)
         if name in MEASURES:
             return self._measure(name, func(*args, **kwargs), *args, **kwargs)
+        if sampling.is_sampler(func) and not sampling.draws_anew(kwargs):
+            name = f"{name} with a seed or a generator of its own"
 
         with our_code():
             counted = self._events is self.trace.events and not self._is_aside
@@ -336,7 +347,9 @@ class Tracer(torch.overrides.TorchFunctionMode):
 
     def _call(self, event: Event, types: object, args: Any, kwargs: Any) -> Any:
         function = event.function
-        if not inspect.isfunction(function) or function is self._inside:  # as `super()` comes back
+        spelling = sampling.spelled_out(function, args, kwargs)
+        is_open = inspect.isfunction(function) and function is not self._inside  # by `super()`
+        if not (spelling or is_open):
             return _call_plainly(function, args, kwargs)
         if event.name in WHOLE:
             return _call_plainly(function, args, kwargs)
@@ -347,7 +360,10 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self._inside, self._events = function, event.inner
         try:
             with self:
-                returned = torch.overrides.redispatch_function(function, types, args, kwargs)
+                if spelling:
+                    returned = spelling()
+                else:
+                    returned = torch.overrides.redispatch_function(function, types, args, kwargs)
         finally:
             self._inside, self._events = around
         event.inner_results = [self._ref(tensor) for tensor in tensors_in(returned)]
@@ -358,9 +374,14 @@ class Tracer(torch.overrides.TorchFunctionMode):
         name, given = event.name, event.refs
         takes_values = not name.startswith(ONLY_SHAPED)
         data = "dropout" in name or (takes_values and any(ref.array is None for ref in given))
+        draws = any(each.name in sampling.STANDARD for each in walk([event]))
+        from_inputs = takes_values and any(r.array is None and r not in self._drawn for r in given)
+        data, by_chance = data or draws, (data or draws) and not from_inputs
         sized = event.takes_lengths or (takes_values and any(ref.follows_sizes for ref in given))
         results = tensors_in(args[0] if name == "setitem" else returned)
         if not results and returned is not None:
+            if by_chance and self.training:  # which is reported, since the port does not draw it
+                return returned
             if data and name in ("bool", "item") and caller() and self.memory.answers is not None:
                 if isinstance(returned, bool):
                     return self._answer(event, returned, self.memory.answers)
@@ -370,6 +391,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
             return self._python_value(returned) if sized and not data else returned
 
         event.results = [self._bind(tensor, data) for tensor in results]
+        self._drawn.update(event.results if by_chance else ())
         context = Context(name, self.guards, [ref.shape for ref in event.results], user_place)
         found = sizes_of_results(event, context, self.memory.probes)
         for ref, sizes in zip(event.results, found, strict=True):

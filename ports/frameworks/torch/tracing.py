@@ -129,6 +129,10 @@ class Tracing:
             return Trace(Guards({})), []
         return trace, assumed
 
+    def again(self, shapes: Shapes, training: bool = False) -> Trace:
+        """One more trace, at sizes that the signature admits."""
+        return self._trace(shapes, training, keeps_names=True)
+
     def _lengths(self, trace: Trace) -> Values:
         return self.signature.lengths(trace.shapes)
 

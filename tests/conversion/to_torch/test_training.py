@@ -8,7 +8,6 @@ import tf_keras
 import torch
 from torch import nn
 
-import ports
 from parity.pairs import assert_close
 from ports import tolerances
 from tests.conversion.to_torch.porting import check, convert, noise, randomize
@@ -203,10 +202,9 @@ def test_what_is_not_carried_is_named(k):
     assert {finding.scope for finding in ported.report.findings} == {"training"}
 
 
-def test_dropout_that_never_stops_is_refused():
-    with pytest.raises(ports.PortsError, match="always called with training=True"):
-        model = keras.Sequential([keras.Input((3,)), MonteCarlo(0.5)])
-        convert(model)
+def test_dropout_that_never_stops_stays_on():
+    ported = convert(keras.Sequential([keras.Input((3,)), MonteCarlo(0.5)]))
+    assert set(ported(np.ones((50, 3), "float32"))[0].flat) == {0, 2}
 
 
 class MonteCarlo(keras.layers.Layer):
