@@ -213,6 +213,14 @@ def test_text_is_compared_and_not_exported(tmp_path):
         ported.model(["fine", None])
 
 
+def test_one_wrong_id_in_a_large_vocabulary_is_found():
+    lookup = layers.StringLookup(vocabulary=[f"word{n}" for n in range(3000)], name="lookup")
+    model = keras.Sequential([keras.Input((1,), dtype="string"), lookup])
+    port = convert(model).model
+    port.lookup.ids["word1717"] += 1
+    assert not ports.compare(model, port).ok
+
+
 def test_buckets_are_exported(tmp_path):
     model = keras.Sequential([keras.Input((3,)), layers.Discretization([-1.0, 0.1, 40.0])])
     assert ports.export_onnx(model, tmp_path / "model.onnx").ok
