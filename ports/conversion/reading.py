@@ -25,15 +25,16 @@ class Reading:
 
 
 def read(opened: sources.Opened, given: Given) -> Reading:
+    opened.is_converted = True
     source = sources.source_of(opened, given)
     with effects.stateless(source, given, carries=True):
         try:
             graph = _graph_at_any_or_one_length(source, given, opened)
         except PortsError as error:
-            if error.origin and error.origin.layer:
-                error.args += tuple(way_out(source, given, [error.origin]))
+            if error.origin:
+                error.args += tuple(way_out(opened, source, given, [error.origin]))
             raise
-        refuse_unsupported(graph, source, given)
+        refuse_unsupported(graph, opened, source, given)
         effects.refuse_rare_updates(graph.signature)
     constructor = constructor_of(opened)
     complete(graph, source, opened, constructor)

@@ -45,6 +45,8 @@ class Opened:
     args: dict[str, Any] = field(default_factory=dict)  # what the user says that it was given
     shared: bool = False  # the caller holds it too
     architecture: Path | None = None  # a file that has no weights
+    is_converted: bool = False  # and not compared or exported as it is
+    way_out: str = ""  # of a refusal, for a model without code to register ports for
     first_length: int | None = None  # of its inputs, where it is declared to take only one
 
     @property

@@ -148,8 +148,8 @@ def cast(
 ) -> Value:
     if not isinstance(x, Value):
         raise RefusedError("it makes a tensor of open sizes")
-    if call.result.dtype not in CASTS or call.result.dtype in ("float16", "float64"):
-        raise RefusedError(f"it computes in {call.result.dtype}, and only float32 is supported")
+    if call.result.dtype not in CASTS:
+        raise RefusedError(f"it computes in {call.result.dtype}, which has no port")
     return converted(call, x, call.result.dtype)
 
 

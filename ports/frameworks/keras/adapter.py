@@ -47,8 +47,10 @@ class KerasAdapter:
         opened.compiled = opened.compiled or compiled.of_model(opened.model)
 
     def source(self, opened: Opened, inputs: InputSpecs, closes_axes: bool) -> Source:
-        from ports.frameworks.keras import load, run
+        from ports.frameworks.keras import load, precision, run, screening
 
+        if opened.is_converted and precision.unmix(opened.model):
+            opened.not_compared.append(screening.IN_FLOAT32)
         source = run.Source(opened.model, inputs, closes_axes)
         source.build()
         if opened.pending_weights:
@@ -124,11 +126,13 @@ class KerasAdapter:
             raise PortsError("--class-weight needs a compiled model, and this one is not.")
 
     def has_setup(self, opened: Opened, parts: Parts) -> bool:
-        from ports.frameworks.keras import state
+        from ports.frameworks.keras import precision, state
 
         # Whatever such methods do in the steps that could be checked, they may do more later.
         if names := state.own_methods(opened.model):
             raise UnportableError(f"the model has its own {' and '.join(names)}")
+        if opened.compiled and precision.float_type(opened.model) != "float32":
+            raise UnportableError("it trains in float64, and only float32 is supported")
         return opened.compiled is not None
 
     def read_setup(

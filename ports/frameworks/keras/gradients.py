@@ -43,7 +43,15 @@ def traced_backward(op: tf.Operation) -> Backward | None:
                     graph.outputs.append(tf.identity(tf.convert_to_tensor(gradient)))
     except ModelError:
         return None
-    return backward
+    # That of a loaded SavedModel may use tensors of the graph that it was saved with.
+    symbolic = filter(tf.is_symbolic_tensor, graph.external_captures)
+    return backward if all(_sees(op.graph, tensor) for tensor in symbolic) else None
+
+
+def _sees(graph: tf.Graph | None, tensor: tf.Tensor) -> bool:
+    while graph is not None and graph is not tensor.graph:
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
 
 
 def _written_as(function: object) -> str:

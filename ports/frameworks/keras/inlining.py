@@ -70,4 +70,4 @@ def _loop(op: tf.Operation, inputs: Tensors) -> Tensors:
         return [results[place] for place in places]
 
     starts = [inputs[place] for place in places]
-    return with_the_rest(tf.while_loop(goes_on, turn, starts, return_same_structure=True))
+    return with_the_rest(tf.while_loop(goes_on, turn, starts))

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from ports.errors import ModelError, PortsError, explained
-from ports.frameworks.keras import layers
+from ports.frameworks.keras import layers, precision
 from ports.frameworks.keras.assignments import assigned, influential
 from ports.frameworks.keras.branches import (
     is_assertion,
@@ -242,6 +242,7 @@ def _differing(inference: Trace, training: Trace) -> list[Origin]:
 class Reader:
     def __init__(self, source: Source, weights: Weights, trace: Trace) -> None:
         self.source, self.weights, self.trace = source, weights, trace
+        self.float_type = precision.float_type(source.model)
         self.trains: set[Key] = set()
         self.always_trains: set[Key] = set()
         # The custom layers' calls, by the origins that stand for them in `Origin.scopes`.
@@ -428,9 +429,8 @@ class Reader:
                     raise RefusedError(
                         "it is always called with training=True, so it cannot be verified"
                     )
-                has_weights = call.weights and "vocabulary" not in call.options
-                if has_weights and (precision := layer.dtype_policy.name) != "float32":
-                    raise RefusedError(f"it computes in {precision}, and only float32 is supported")
+                if call.weights and "vocabulary" not in call.options:
+                    precision.refuse_other_type(layer.dtype_policy.name, self.float_type)
             if not self.updates.keys().isdisjoint(call.weights):
                 raise RefusedError("its weights are assigned to in inference")
             states = (self.weights.by_variable.get(id(v)) for v in layers.rnn_states(layer))
@@ -523,8 +523,8 @@ class Reader:
         if weight is None:
             unknown = Unsupported("it uses a variable that is not among the model's weights")
             return call.add(unknown, shape=(), dtype="float32")
-        if weight.array.dtype == np.float32:
-            return call.add(Parameter(weight), shape=weight.array.shape, dtype="float32")
+        if weight.array.dtype.name == self.float_type:
+            return call.add(Parameter(weight), shape=weight.array.shape, dtype=self.float_type)
         if weight.trainable:
             return call.add(
                 Unsupported(f"its weights are {weight.array.dtype}"), shape=(), dtype="float32"

@@ -24,6 +24,7 @@ HARMLESS_OPS = """
     RandomUniform RandomStandardNormal BroadcastGradientArgs ZerosLike OnesLike
     TensorListFromTensor TensorListGetItem TensorListReserve TensorListSetItem TensorListStack
 """
+WAY_OUT = "A graph has no layers to port by hand. Convert the model that it was saved from."
 ONLY_INFERENCE = (
     "what the model did otherwise in training, such as dropout: a saved function has one mode"
 )
@@ -51,7 +52,8 @@ def load(folder: Path, trust: bool) -> Opened:
         )
     with explained(f"TensorFlow cannot load {folder}"):
         loaded = tf.saved_model.load(str(folder))
-    return Opened(tf_module.of_saved(loaded, folder), not_compared=[ONLY_INFERENCE])
+    model = tf_module.of_saved(loaded, folder)
+    return Opened(model, not_compared=[ONLY_INFERENCE], way_out=WAY_OUT)
 
 
 def _meta_graphs(folder: Path) -> list[MetaGraphDef]:

@@ -15,6 +15,7 @@ from ports.errors import PortsError, listed
 from ports.frameworks.keras.allowed import Catalogue, Entry
 from ports.frameworks.keras.saved import SavedModel
 
+IN_FLOAT32 = "the rounding of mixed precision: both sides ran in float32"
 MAX_LAYERS = 20_000
 MAX_DEPTH = 200  # of JSON, which is about 60 nested models
 
@@ -165,4 +166,4 @@ def _keep_meaning(entry: Entry, options: Entry, saved: SavedModel, result: Scree
         )
     elif str(options.get("name")).startswith("mixed_") and "Policy" in kind:
         options["name"], result.edited = "float32", True
-        result.not_compared = ["the rounding of mixed precision: both sides ran in float32"]
+        result.not_compared = [IN_FLOAT32]

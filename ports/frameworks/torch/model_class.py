@@ -72,6 +72,8 @@ class ModelClass(ModuleClass):
         )
         frozen = templates.table.common_body([initializers.freezing(templates, m) for m in models])
         constructor, methods = self.constructor(), list[tree.Function]()
+        if {weight.array.dtype.name for weight in self.graph.weights()} == {"float64"}:
+            constructor.append(Evaluate(SELF.method("double")))
         if starts:
             constructor.append(Evaluate(SELF.method("initialize")))
             only_self, body = (tree.Parameter("self"),), tuple(starts)

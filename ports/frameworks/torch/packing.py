@@ -4,10 +4,10 @@ A real one has its steps in an order that depends on the lengths, so no trace of
 other lengths. Each function here stands in for PyTorch's, with calls that can be read.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -47,6 +47,23 @@ class StandIn(rnn.PackedSequence):
         return super().__getattribute__(name)
 
 
+@dataclass(frozen=True)
+class Listed:
+    """Stands for `lengths.tolist()` or `lengths.numpy()`, in code that packs by those."""
+
+    lengths: torch.Tensor
+
+    def __getitem__(self, index: object) -> Any:
+        raise PortsError(
+            "The model takes the lengths of its sequences as Python values, and does more with "
+            "them than pack. A port cannot follow that.",
+            "Keep them in a tensor.",
+        )
+
+    __iter__ = __len__ = __array__ = functools.partialmethod(__getitem__, 0)
+    __add__ = __sub__ = __floordiv__ = __getitem__
+
+
 def padded_of(packed: Any) -> Padded:
     if not isinstance(packed, StandIn):
         raise PortsError("Only what `pack_padded_sequence` packs can be ported.")
@@ -62,11 +79,13 @@ def packing_intercepted(listener: Callable[..., Any]) -> Iterator[None]:
     ) -> Any:
         if not isinstance(input, rnn.PackedSequence):
             return forward(module, input, hx)
-        return listener(partial(recur, forward), forward, module, input, hx)
+        return listener(functools.partial(recur, forward), forward, module, input, hx)
 
     with ExitStack() as stack:
-        stack.enter_context(intercepted(rnn.pack_padded_sequence, partial(listener, pack)))
-        stack.enter_context(intercepted(rnn.pad_packed_sequence, partial(listener, pad)))
+        stack.enter_context(
+            intercepted(rnn.pack_padded_sequence, functools.partial(listener, pack))
+        )
+        stack.enter_context(intercepted(rnn.pad_packed_sequence, functools.partial(listener, pad)))
         for forward in RECURRENT_FORWARDS:
             stack.enter_context(intercepted(forward, on_forward))
         yield
@@ -75,6 +94,8 @@ def packing_intercepted(listener: Callable[..., Any]) -> Iterator[None]:
 def pack(
     input: torch.Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
 ) -> StandIn:
+    if isinstance(lengths, Listed):
+        lengths = lengths.lengths
     if not isinstance(lengths, torch.Tensor):
         raise PortsError(
             "The model packs a sequence by a list of lengths, which a port cannot follow.",

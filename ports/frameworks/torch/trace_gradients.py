@@ -36,7 +36,8 @@ class Context(FunctionCtx):
 class GradientTracer(Tracer):
     def run(self, *args: Any, **kwargs: Any) -> Trace:
         self._modes = [True]  # whether gradients would be on, in each block that is open
-        self._in_function = False
+        # Inside a Function, the mode around it: its own blocks make no difference.
+        self._around_function: bool | None = None
         self.trace.trace_hook = self._trace_hook
         with ExitStack() as stack:
             stack.enter_context(forwards_intercepted(self._on_forward, self._is_followed))
@@ -59,7 +60,8 @@ class GradientTracer(Tracer):
 
     def _event(self, *args: Any, **kwargs: Any) -> Event:
         event = super()._event(*args, **kwargs)
-        event.has_gradient = self._modes[-1] or self._in_function
+        around = self._around_function
+        event.has_gradient = self._modes[-1] if around is None else around
         return event
 
     def __torch_function__(
@@ -95,18 +97,19 @@ class GradientTracer(Tracer):
             self._events = around
 
     def _is_followed(self) -> bool:
-        return self._is_listening() and self._events is self.trace.events and not self._in_function
+        is_outermost = self._events is self.trace.events and self._around_function is None
+        return is_outermost and self._is_listening()
 
     def _on_forward(self, kind: Any, forward: Forward, args: tuple[object, ...]) -> Any:
         context, inputs = Context(args), [*map(self._identify, args)]
-        self._in_function = True
+        self._around_function = self._modes[-1]
         try:
             returned = forward(context, *args)
+            if kind.__module__.startswith("torch."):  # as for a checkpoint, with the true gradient
+                return returned
+            return self._with_backward(kind, context, inputs, returned)
         finally:
-            self._in_function = False
-        if kind.__module__.startswith("torch."):  # as for a checkpoint, with the true gradient
-            return returned
-        return self._with_backward(kind, context, inputs, returned)
+            self._around_function = None
 
     def _with_backward(self, kind: Any, context: Context, inputs: list[Any], returned: Any) -> Any:
         outputs = returned if isinstance(returned, tuple) else (returned,)

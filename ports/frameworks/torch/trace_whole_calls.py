@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from ports.errors import PortsError, our_code
 from ports.frameworks.torch.events import Trace
-from ports.frameworks.torch.packing import packing_intercepted, padded_of
+from ports.frameworks.torch.guards import caller
+from ports.frameworks.torch.packing import Listed, packing_intercepted, padded_of
 from ports.frameworks.torch.registered import registered_intercepted
 from ports.frameworks.torch.steady import RECURRENT
 from ports.frameworks.torch.trace import call_name
@@ -44,6 +46,14 @@ class WholeCallTracer(GradientTracer):
         self._events += events
         return returned
 
+    def _is_for_packing(self, tensor: torch.Tensor) -> bool:
+        """Whether it may be the lengths, in a function that goes on to pack by them."""
+        frame = None if self._paused else caller()
+        if not frame or "pack_padded_sequence" not in frame.f_code.co_names:
+            return False
+        ref = self._ref(tensor)
+        return len(ref.shape) == 1 and "int" in ref.dtype and ref.array is None
+
     def _enter(self, *args: Any) -> None:
         if not self._in_registered:
             super()._enter(*args)
@@ -54,6 +64,8 @@ class WholeCallTracer(GradientTracer):
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if call_name(func) in ("tolist", "numpy") and self._is_for_packing(args[0]):
+            return Listed(args[0])
         registration = REGISTERED.get(call_name(func))
         if self._paused or not (registration and registration.source is func):
             return super().__torch_function__(func, types, args, kwargs)

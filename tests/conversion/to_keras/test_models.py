@@ -185,7 +185,7 @@ def stale_view(x):
         (lambda x: torch.poisson(x.exp()), "uses poisson"),
         (lambda x: F.alpha_dropout(x, 0.5, True), "under .eval"),
         (lambda x: x / x.size(0) ** 0.5, r"test_models.py:\d+ .* plain Python number"),
-        (lambda x: x.double(), "float64"),
+        (lambda x: x.half().tanh(), "float16"),
         (stale_view, "changed in place"),
         (torch.inference_mode()(lambda x: 2 * x), "inference_mode"),
     ],

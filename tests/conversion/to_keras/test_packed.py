@@ -34,7 +34,7 @@ def test_a_stack_of_both_directions_is_padded_to_its_longest_sequence():
 
 def sorted_steps_first():
     def forward(m, x, lengths):
-        packed = pack_padded_sequence(x.transpose(0, 1), lengths)
+        packed = pack_padded_sequence(x.transpose(0, 1), lengths.tolist())
         packed, hidden = m.gru(packed, m.start.expand(1, len(x), 4).contiguous())
         y, kept = pad_packed_sequence(m.rnn(packed)[0], total_length=x.shape[1])
         return y.sum(0) / kept[:, None], hidden[0]
