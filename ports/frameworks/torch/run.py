@@ -123,10 +123,12 @@ class Source:
         said = f"the PyTorch model in its own {name}: a float32 copy was run"
         model = copy.deepcopy(self.original).cpu()
         model.load_state_dict(self.model.state_dict())  # which may have been lent other weights
-        tensors = [x.to(dtype) if x.is_floating_point() else x for x in map(torch.tensor, arrays)]
+        tensors = [
+            torch.tensor(x, dtype=dtype) if x.dtype.kind == "f" else as_argument(x) for x in arrays
+        ]
         try:
             with torch.no_grad(), users_code():
-                outputs = tensors_in(self.call(model.eval(), tensors))
+                outputs = tensors_in(without_text(self.call(model.eval(), tensors)))
         except ModelError:
             return [said]
         error = max(map(tolerances.relative_error, map(as_array, outputs), self.run(arrays)))
