@@ -47,18 +47,27 @@ def larger(a: Any, b: Any) -> Any:
     return (a + b + abs(a - b)) // 2
 
 
-def interpolate(x: Any, size: tuple[Any, ...], mode: str, align_corners: bool = False) -> Any:
+def interpolate(
+    x: Any,
+    size: tuple[Any, ...],
+    mode: str,
+    align_corners: bool = False,
+    scale_factor: tuple[float, ...] = (),
+) -> Any:
     """PyTorch's nearest and linear resizing. Keras has no aligned corners, and another nearest."""
     for axis, new in enumerate(size, start=1):
         old = ops.shape(x)[axis]
         places = ops.cast(ops.arange(new), "float32")
         before, after = ops.cast(old, "float32"), ops.cast(new, "float32")
+        step = 1 / scale_factor[axis - 1] if scale_factor else before / after
+        if scale_factor and mode == "linear":  # an axis that keeps its length is copied
+            step = ops.where(ops.equal(old, new), 1.0, step)
         if align_corners:
             places = places * ((before - 1) / ops.maximum(after - 1, 1))
         elif mode == "linear":
-            places = ops.maximum((places + 0.5) * (before / after) - 0.5, 0)
+            places = ops.maximum((places + 0.5) * step - 0.5, 0)
         else:
-            places = (places + 0.5 * (mode == "nearest-exact")) * (before / after)
+            places = (places + 0.5 * (mode == "nearest-exact")) * step
         low = ops.minimum(ops.cast(places, "int32"), old - 1)
         lower = ops.take(x, low, axis)
         if mode == "linear":

@@ -21,6 +21,7 @@ from ports.frameworks.rounding import Rounding
 from ports.frameworks.source import CallKey, Source
 from ports.graph.core import SIZE, Origin, Value
 from ports.graph.text import TEXT
+from ports.ops.complex_parts import is_complex, phases
 
 
 @dataclass
@@ -40,6 +41,8 @@ class Observer:
         self._unseen = {
             value for value in made & plan.placements.keys() if value.dtype not in (SIZE, TEXT)
         }
+        # These are judged by the tensors that are computed from them.
+        self._unseen -= {*filter(is_complex, made), *phases(plan.graph)}
 
     def __call__(self, key: CallKey, results: list[Any]) -> list[np.ndarray | None] | None:
         shapes = [tuple(result.shape) for result in results if hasattr(result, "shape")]

@@ -22,7 +22,11 @@ from ports.frameworks.onnx import MAX_FILE_BYTES, OPSET, Names, exported, open_s
 from ports.frameworks.onnx_nan import keep_nan
 from ports.graph.core import Graph
 from ports.graph.text import has_text
+from ports.ops.complex_keras import Complex
+from ports.ops.complex_parts import Polar
+from ports.ops.fourier import Fourier
 from ports.ops.sampling import drawing_layers
+from ports.ops.stft import InverseStft, Stft
 from ports.ops.tables import ID_OPS
 from ports.report.result import Report
 from ports.sources.given import Given, InputShape
@@ -81,6 +85,7 @@ def export_onnx(
                 raise
             except PortsError as failure:
                 failures.append(failure)
+        _refuse_complex_values(graph)
         lines = (line for failure in failures for line in failure.args)
         raise type(failures[0])(*dict.fromkeys(lines))
 
@@ -93,6 +98,17 @@ def _refuse_text_and_tables(graph: Graph) -> None:
         if isinstance(node.op, ID_OPS):
             layer = f"{node.origin.name} ({node.origin.kind})"
             raise PortsError(f"{layer} has no counterpart in an export.", advice)
+
+
+def _refuse_complex_values(graph: Graph) -> None:
+    """For an export that failed. The exporters write only some uses of them."""
+    for node in graph.all_nodes():
+        if isinstance(node.op, Fourier | Stft | InverseStft | Polar | Complex):
+            raise PortsError(
+                f"{node.origin.name} ({node.origin.kind}) computes with complex numbers in a way "
+                "that the exporter cannot write.",
+                "Export the model without its Fourier transforms, and compute those outside.",
+            )
 
 
 def _names(graph: Graph, outputs: int) -> Names:

@@ -64,6 +64,8 @@ class Recorder:
 
     def record(self, array: np.ndarray) -> np.ndarray | None:
         """The source's tensor for the port to go on from, if this is one of them."""
+        if np.iscomplexobj(array):
+            return None
         shape, values = sample(array)
         self.tensors.append((shape, values))
         if shape not in self._by_shape:

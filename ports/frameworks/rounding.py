@@ -22,7 +22,8 @@ ROUNDING = f"""{SATURATING} activation add addcmul addmm attention average avg b
     sub subtract sum tan truediv var addbmm addcdiv addmv addr cdist cholesky corrcoef cov cross det
     diff digamma dist erfinv fmod frac hypot inner inv inverse lerp lgamma logaddexp logcumsumexp
     logdet logit loss mvlgamma nanmean nanquantile nansum pdist pinverse polygamma quantile sinc
-    slogdet solve svdvals tensordot trace trapezoid xlogy"""
+    slogdet solve svdvals tensordot trace trapezoid xlogy
+    fft ifft irfft istft rfft spectrogram stft"""
 
 LONG_SUMS = "mean norm normalization std sum var"
 SHORT_SUM = 32  # the root of a length up to which the last bits cover that

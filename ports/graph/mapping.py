@@ -48,8 +48,19 @@ class Reorder:
 
 
 @dataclass(frozen=True)
+class AsComplex:
+    """Keras holds the real and imaginary parts along a last axis."""
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        return array[..., 0] + 1j * array[..., 1]
+
+    def undo(self, array: np.ndarray) -> np.ndarray:
+        return np.stack([array.real, array.imag], -1)
+
+
+@dataclass(frozen=True)
 class Mapping:
-    steps: tuple[Permute | Reshape | Reorder, ...] = ()
+    steps: tuple[Permute | Reshape | Reorder | AsComplex, ...] = ()
 
     def to_torch(self, array: np.ndarray) -> np.ndarray:
         for step in self.steps:
@@ -63,6 +74,7 @@ class Mapping:
 
 
 UNCHANGED = Mapping()
+COMPLEX = Mapping((AsComplex(),))
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,14 @@ from dataclasses import dataclass
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Member, Tensor
+from ports.codegen.program import Member, Role, Tensor
 from ports.codegen.tree import Expression, compact, omit_if_default
 from ports.graph import mapping
 from ports.graph.core import Value, Weight
-from ports.ops.elementwise import compute
-from ports.ops.indexing import ALL, indexed
 from ports.ops.pad import absorbing_pad
 from ports.ops.parameters import Ints
-from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch
-from ports.ops.shape import transposed
-from ports.ops.torch_call import TorchCall
-from ports.ops.windows import Window, keras_pads, per_axis
+from ports.ops.registry import Call, is_last, ranks, reads
+from ports.ops.windows import ChannelOp, Window, keras_pads, per_axis
 
 # Each of these shows in the shapes of the weights.
 IN_THE_WEIGHTS = ("filters", "kernel_size", "use_bias", "groups", "depth_multiplier")
@@ -200,6 +196,57 @@ class FunctionalConv(Window):
         emitter.give(code, self.keras_order(emitter.x.rank))
 
 
+@dataclass(frozen=True)
+class ConvInOpenGroups(FunctionalConv):
+    """As a modulated convolution is, with a group for each example. It has no padding."""
+
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        order = self.keras_order(emitter.x.rank)
+        x, kernel = emitter.get(emitter.x, order), emitter.get(emitter.inputs[1])
+        code = tree.call("conv_in_groups", x, kernel, strides=self.strides, dilation=self.dilation)
+        emitter.give(code, order, role=Role.HELPER)
+
+
+@dataclass(frozen=True)
+class FullConvTranspose(ChannelOp):
+    """A transposed convolution whose kernel is computed, with nothing cropped from its result."""
+
+    strides: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def to_torch(self, emitter: Emitter) -> None:
+        (x, kernel), rank = emitter.inputs, len(self.strides)
+        code = tree.call(
+            f"F.conv_transpose{rank}d",
+            emitter.get(x, self.order(x.rank)),
+            emitter.get(kernel, (rank + 1, rank, *range(rank))),
+            stride=omit_if_default(compact(self.strides), 1),
+            dilation=omit_if_default(compact(self.dilation), 1),
+        )
+        emitter.give(code, self.order(x.rank))
+
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, kernel = emitter.inputs
+        # Keras would pad the result where the kernel is shorter than a stride.
+        has_gaps = any((k or 0) < step for k, step in zip(kernel.shape, self.strides, strict=False))
+        code = tree.call(
+            "ops.conv_transpose",
+            emitter.get(x, self.keras_order(x.rank)),
+            emitter.get(kernel),
+            strides=omit_if_default(compact(self.strides), 1),
+            output_padding=omit_if_default((0,) * len(self.strides) if has_gaps else None, None),
+        )
+        emitter.give(code, self.keras_order(x.rank))
+
+
+def transposed_in_full(call: Call, op: FullConvTranspose, x: Value, kernel: Value) -> Value:
+    *window, filters, _ = kernel.shape
+    axes = zip(op.spatial(x), window, op.strides, op.dilation, strict=True)
+    sides = [n and k and (n - 1) * stride + (k - 1) * gap + 1 for n, k, stride, gap in axes]
+    shape = (*sides, filters) if op.channels_last else (filters, *sides)
+    return call.add(op, x, kernel, shape=(x.shape[0], *shape))
+
+
 def _window(
     kernel: Weight, strides: Ints, padding: str, form: str, dilation: Ints
 ) -> tuple[bool, tuple[int, ...], tuple[int, ...], tuple[int, ...], str]:
@@ -243,102 +290,3 @@ def conv_transpose(
     extra = (None,) * rank if output_padding is None else per_axis(output_padding, rank)
     window = _window(kernel, strides, padding, data_format, dilation_rate)
     return call.add(ConvTranspose(*window, kernel, call.weight("bias"), extra), call.x)
-
-
-@reads("tf.Conv2D", "tf.DepthwiseConv2dNative", ignored=("use_cudnn_on_gpu", "explicit_paddings"))
-def functional_conv(
-    call: Call, *, strides: list[int], padding: str, data_format: str, dilations: list[int]
-) -> Value:
-    x, kernel = call.inputs
-    if padding == "EXPLICIT" or None in kernel.shape:
-        raise RefusedError("it convolves with explicit padding, or with a kernel of open size")
-    spatial = slice(1, 3) if is_last(data_format) else slice(2, 4)
-    window = kernel.shape[:2], tuple(strides[spatial]), tuple(dilations[spatial]), padding.lower()
-    return call.add(
-        FunctionalConv(is_last(data_format), *window, call.kind != "tf.Conv2D"), x, kernel
-    )
-
-
-def _torch_window(
-    x: Value, weight: Value, stride: Ints, padding: Ints | str, dilation: Ints
-) -> Window:
-    size = tuple(length or 0 for length in weight.shape[2:])
-    if x.rank != weight.rank or not all(size):
-        raise RefusedError(
-            "it convolves an input without a batch axis, or with a kernel of open size"
-        )
-    rank = len(size)
-    pads = padding if isinstance(padding, str) else tuple((n, n) for n in per_axis(padding, rank))
-    return Window(False, size, per_axis(stride, rank), per_axis(dilation, rank), pads)
-
-
-def _with_bias(call: TorchCall, y: Value, bias: Value | None) -> Value:
-    return (
-        compute(call, "AddV2", y, indexed(call, bias, [ALL, *[None] * (y.rank - 2)])) if bias else y
-    )
-
-
-@reads_torch(*ranks("conv{}d"))
-def torch_conv(
-    call: TorchCall,
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    stride: Ints = 1,
-    padding: Ints | str = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-) -> Value:
-    window, x = absorbing_pad(_torch_window(x, weight, stride, padding, dilation), x, uneven=True)
-    strides, shape, bias = window.strides, call.result.shape, call.unless_idle(bias, 0, weight)
-    # Keras cannot stride a dilated window, so that takes every place and then skips.
-    skips = max(strides) > 1 and max(window.dilation) > 1
-    if skips:
-        window = dataclasses.replace(window, strides=(1,) * len(strides))
-        sides = zip(x.shape[2:], window.pads(x) or (), window.extents, strict=True)
-        shape = (*shape[:2], *(n and n + sum(pads) - extent + 1 for n, pads, extent in sides))
-    fields = window.channels_last, window.size, window.strides, window.dilation, window.padding
-    depthwise = 1 < groups == x.shape[1] and x.rank < 5 and len({*window.strides}) == 1
-    own_bias = bias if call.owns(weight, bias) else None
-    if call.owns(weight):
-        kept = (*window.size, groups, (weight.shape[0] or 0) // groups)
-        kernel = call.take(
-            weight, mapping.depthwise_kernel(kept) if depthwise else mapping.kernel(x.rank)
-        )
-        y = call.add(Conv(*fields, kernel, call.take_any(own_bias), depthwise), x, shape=shape)
-    else:
-        depthwise = depthwise and weight.shape[0] == groups
-        moved = transposed(call, weight, (*range(2, x.rank), *((0, 1) if depthwise else (1, 0))))
-        y = call.add(FunctionalConv(*fields, depthwise), x, moved, shape=shape)
-    if skips:
-        y = indexed(call, y, [ALL, ALL, *(slice(None, None, step) for step in strides)])
-    return _with_bias(call, y, None if own_bias else bias)
-
-
-@reads_torch(*ranks("conv_transpose{}d"))
-def torch_conv_transpose(
-    call: TorchCall,
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    stride: Ints = 1,
-    padding: Ints | str = 0,
-    output_padding: Ints = 0,
-    groups: int = 1,
-    dilation: Ints = 1,
-) -> Value:
-    window = _torch_window(x, weight, stride, padding, dilation)
-    bias = call.unless_idle(bias, 0, weight)
-    if groups > 1 or not call.owns(weight) or min(max(window.strides), max(window.dilation)) > 1:
-        raise RefusedError(
-            "Keras's transposed convolution has no groups, computed kernels, or dilated strides"
-        )
-    extras = per_axis(output_padding, x.rank - 2)
-    crops = tuple(
-        (p, p - extra) for (p, _), extra in zip(window.pads(x) or (), extras, strict=True)
-    )
-    own_bias = bias if call.owns(weight, bias) else None
-    kernel = call.take(weight, mapping.kernel(x.rank))
-    fields = False, window.size, window.strides, window.dilation, crops
-    y = call.add(ConvTranspose(*fields, kernel, call.take_any(own_bias), extras), x)
-    return _with_bias(call, y, None if own_bias else bias)

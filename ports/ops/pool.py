@@ -1,24 +1,26 @@
 """Pooling. The global pools are traced through to `reduce`."""
 
-import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.program import Role
 from ports.codegen.tree import Expression, Omittable, compact, omit_if_default
 from ports.graph.core import Size, Value
 from ports.ops.activation import Activation
-from ports.ops.indexing import along, with_new_axis
+from ports.ops.elementwise import compute
 from ports.ops.pad import absorbing_pad, padded
 from ports.ops.parameters import Ints, OneOrMany, Sizes
+from ports.ops.pool_indices import AdaptiveMaxPoolWithIndices, MaxPoolWithIndices, with_indices
 from ports.ops.reduce import reduced
 from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch
-from ports.ops.resize import torch_resample
-from ports.ops.sizes import Length
+from ports.ops.sizes import Length, known, lengths_of
 from ports.ops.torch_call import TorchCall
+from ports.ops.unbatched import batch_is_optional
 from ports.ops.windows import ChannelOp, Window, flat_pads, keras_pad, per_axis
 
 KERAS_NAMES = {"max": "Max", "avg": "Average"}
@@ -100,7 +102,7 @@ class Pool(Window):
 @dataclass(frozen=True)
 class AdaptivePool(ChannelOp):
     reduction: str
-    size: tuple[int, ...]
+    size: tuple[Size, ...]
 
     def describe(self) -> str:
         return f"{self.reduction} to {compact(self.size)}"
@@ -108,15 +110,26 @@ class AdaptivePool(ChannelOp):
     def to_torch(self, emitter: Emitter) -> None:
         order = self.order(emitter.x.rank)
         function = f"F.adaptive_{self.reduction}_pool{len(self.size)}d"
-        emitter.give(tree.call(function, emitter.get(emitter.x, order), compact(self.size)), order)
+        size = compact(tuple(map(emitter.size, self.size)))
+        emitter.give(tree.call(function, emitter.get(emitter.x, order), size), order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         order = self.keras_order(emitter.x.rank)
+        if not _shrinks(emitter.x, self.size):  # a maximum is another op then
+            x, size = emitter.get(emitter.x, order), tuple(map(emitter.size, self.size))
+            emitter.give(tree.call("adaptive_avg_pool", x, size), order, role=Role.HELPER)
+            return
         kind = f"layers.Adaptive{KERAS_NAMES[self.reduction]}Pooling{len(self.size)}D"
         emitter.give(
             emitter.layer(kind, emitter.get(emitter.x, order), {"output_size": compact(self.size)}),
             order,
         )
+
+
+def _shrinks(x: Value, size: Sequence[Size]) -> bool:
+    """Whether Keras's adaptive layers can pool it: from a fixed size, to one that is no larger."""
+    sides = zip(x.shape[2:], size, strict=True)
+    return all(old and isinstance(new, int) and new <= old for old, new in sides)
 
 
 def _reduction(call: Call) -> str:
@@ -168,22 +181,16 @@ def _torch_pool(
     padding: Ints,
     ceil_mode: bool,
     counted: bool = False,
+    divisor: int | None = None,
 ) -> Value:
     """`counted` padding is zeros that an average includes. What `ceil_mode` adds never is."""
-    rank = int(call.kind[-2])
+    rank = x.rank - 2
     size, strides, amounts = (per_axis(item, rank) for item in (size, stride or size, padding))
     if any(isinstance(item, Value) for item in (*size, *strides)):
-        if call.result.shape[2:] == (1,) * rank and all(
-            _is_whole(k, x, a) for a, k in enumerate(size, 2)
-        ):
+        is_whole = all(_is_whole(k, x, a) for a, k in enumerate(size, 2))
+        if is_whole and call.result.shape[2:] == (1,) * rank and not divisor:
             return reduced(call, METHODS[_reduction(call)], x, range(x.rank - rank, x.rank), True)
         raise RefusedError("its window depends on an open size")
-    if x.rank == rank + 1:
-        inner = dataclasses.replace(call, results=[Value((1, *call.result.shape))])
-        y = _torch_pool(
-            inner, with_new_axis(call, x, 0), size, strides, amounts, ceil_mode, counted
-        )
-        return along(call, y, 0, 0)
     # A last window may overhang, but must start inside the input.
     pads = [
         (p, min(p + s - 1, k - 1) if ceil_mode else p)
@@ -194,6 +201,10 @@ def _torch_pool(
         pads = [
             (p, max((m - 1) * s + k - n - p, p) if m and n else q) for (p, q), n, m, k, s in sides
         ]
+    if divisor:  # of the window's sum, to which no padding adds
+        x = padded(call, x, [(0, 0), (0, 0), *pads])
+        op = Pool(False, size, strides, (1,) * rank, ((0, 0),) * rank, "avg")
+        return compute(call, "Mul", call.add(op, x), math.prod(size) / divisor)
     if counted:
         x = padded(call, x, [(0, 0), (0, 0), *((p, p) for p in amounts)])
         pads = [(0, after - before) for before, after in pads]
@@ -201,7 +212,8 @@ def _torch_pool(
     return call.add(*absorbing_pad(op, x, -math.inf, uneven=True))
 
 
-@reads_torch(*ranks("max_pool{}d"))
+@reads_torch(*ranks("max_pool{}d", "max_pool{}d_with_indices"))
+@batch_is_optional
 def max_pool(
     call: TorchCall,
     x: Value,
@@ -211,13 +223,19 @@ def max_pool(
     dilation: Ints = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Value:
-    if return_indices or max(per_axis(dilation, 1)) > 1:
-        raise RefusedError("Keras's max pool has no dilation, and gives no indices")
-    return _torch_pool(call, x, kernel_size, stride, padding, ceil_mode)
+) -> Value | list[Value]:
+    if len(call.results) == 1 and max(per_axis(dilation, 1)) == 1:
+        return _torch_pool(call, x, kernel_size, stride, padding, ceil_mode)
+    given: tuple[Any, ...] = kernel_size, stride or kernel_size, padding, dilation
+    size, strides, amounts, gaps = (per_axis(item, x.rank - 2) for item in given)
+    op = MaxPoolWithIndices(False, size, strides, amounts, gaps, ceil_mode)
+    if any(isinstance(part, Value) for part in op.parts()):
+        raise RefusedError("its window depends on an open size")
+    return with_indices(call, op, x)
 
 
 @reads_torch(*ranks("avg_pool{}d"))
+@batch_is_optional
 def avg_pool(
     call: TorchCall,
     x: Value,
@@ -228,28 +246,53 @@ def avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
-    if divisor_override:
-        raise RefusedError("its average pool has a divisor_override")
-    return _torch_pool(call, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
+    return _torch_pool(
+        call, x, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
 
 
-@reads_torch(*ranks("adaptive_avg_pool{}d", "adaptive_max_pool{}d"))
+@reads_torch(*ranks("lp_pool{}d"))
+@batch_is_optional
+def lp_pool(
+    call: TorchCall,
+    x: Value,
+    norm_type: float,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    ceil_mode: bool = False,
+) -> Value:
+    """Read whole, since PyTorch's steps keep the gradient finite at zero only in PyTorch."""
+    if not 0 < norm_type < math.inf:
+        raise RefusedError(f"its norm_type is {norm_type}")
+    means = _torch_pool(call, compute(call, "Pow", x, norm_type), kernel_size, stride, 0, ceil_mode)
+    sums = compute(call, "Mul", means, math.prod(per_axis(kernel_size, x.rank - 2)))
+    is_zero = compute(call, "Equal", sums, 0)
+    roots = compute(call, "Pow", compute(call, "SelectV2", is_zero, 1, sums), 1 / norm_type)
+    return compute(call, "SelectV2", is_zero, 0, roots)
+
+
+@reads_torch(
+    *ranks("adaptive_avg_pool{}d", "adaptive_max_pool{}d", "adaptive_max_pool{}d_with_indices")
+)
+@batch_is_optional
 def torch_adaptive_pool(
     call: TorchCall, x: Value, output_size: OneOrMany[Size | None], return_indices: bool = False
-) -> Value:
-    rank, reduction = int(call.kind[-2]), _reduction(call)
-    sides = list(zip(x.shape[-rank:], call.result.shape[-rank:], strict=True))
-    asked = per_axis(output_size, rank)
-    if all(size in (1, None) for size in asked):
-        axes = [x.rank - rank + axis for axis, size in enumerate(asked) if size]
+) -> Value | list[Value]:
+    reduction, asked = _reduction(call), per_axis(output_size, x.rank - 2)
+    pairs = zip(asked, lengths_of(call, x)[2:], strict=True)
+    size = tuple(old if new is None else new for new, old in pairs)
+    if len(call.results) > 1:
+        return with_indices(call, AdaptiveMaxPoolWithIndices(False, size), x)
+    if all(new in (1, None) for new in asked):
+        axes = [axis for axis, new in enumerate(asked, start=2) if new]
         return reduced(call, METHODS[reduction], x, axes, True) if axes else x
-    if not all(n and m for n, m in sides):
-        raise RefusedError(
-            "Keras pools adaptively only at fixed sizes; fix them with --input-shape"
-        )
-    size = tuple((n or 0) // (m or 1) for n, m in sides)
-    if all((n or 0) % (m or 1) == 0 for n, m in sides):
-        return x if max(size) == 1 else _torch_pool(call, x, size, size, 0, False)
-    if reduction == "avg" and not all(size):  # it enlarges, which Keras's layer does not
-        return torch_resample(call, x, rank)
-    return call.add(AdaptivePool(False, reduction, tuple(m or 0 for _, m in sides)), x)
+    if _shrinks(x, size):
+        windows = [
+            divmod(old or 0, new or 1) for old, new in zip(x.shape[2:], known(size), strict=True)
+        ]
+        steps = tuple(step for step, _ in windows)
+        if not any(rest for _, rest in windows):
+            return x if max(steps) == 1 else _torch_pool(call, x, steps, steps, 0, False)
+    elif reduction == "max":
+        return with_indices(call, AdaptiveMaxPoolWithIndices(False, size), x)
+    return call.add(AdaptivePool(False, reduction, size), x)

@@ -176,27 +176,6 @@ def repeat_each(call: TorchCall, x: Value, repeats: Size, dim: int) -> Value:
     return reshaped(call, joined(call, [x] * repeats, axis + 1, stack=True), lengths)
 
 
-@reads_torch("unfold")
-def unfold(
-    call: TorchCall,
-    x: Value,
-    dimension: Any,
-    size: Any = None,
-    step: Any = None,
-    **options: object,
-) -> Value:
-    if options or call.result.rank != x.rank + 1:
-        raise RefusedError("it uses F.unfold, which has no port; Tensor.unfold has one")
-    axis = dimension % x.rank
-    length = x.shape[axis]
-    if length is None or isinstance(size, Value) or isinstance(step, Value):
-        raise RefusedError("it unfolds an open axis, or by an open size")
-    indices = np.arange(0, length - size + 1, step)[:, None] + np.arange(size)
-    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    windows = call.add(Gather(axis), x, Value.of(indices), shape=shape)
-    return transposed(call, windows, channels_last(windows.rank, axis + 1))
-
-
 @reads_torch("pixel_shuffle", "pixel_unshuffle")
 def pixel_shuffle(call: TorchCall, x: Value, factor: int) -> Value:
     if x.rank != 4:

@@ -1,6 +1,7 @@
 """Resizing, upsampling, centre crops, and moving blocks between space and depth."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ports.codegen.tree import compact, omit_if_default
 from ports.graph.core import Size, Value
 from ports.ops.indexing import Index
 from ports.ops.parameters import Ints
+from ports.ops.pool import AdaptivePool
 from ports.ops.registry import (
     Call,
     RefusedError,
@@ -27,6 +29,9 @@ from ports.ops.sizes import arithmetic, lengths_of
 from ports.ops.torch_call import TorchCall
 from ports.ops.windows import ChannelOp, per_axis
 
+PLAIN_MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear")
+MAX_DENOMINATOR = 1024  # of a scale factor that a float holds exactly
+
 
 @dataclass(frozen=True)
 class Resize(ChannelOp):
@@ -34,28 +39,37 @@ class Resize(ChannelOp):
     size: tuple[Size, ...] | None = None
     factors: tuple[int, ...] = ()
     align_corners: bool = False
+    antialias: bool = False
+    scales: tuple[float, ...] = ()  # where it samples by these, and not by the ratio of the sizes
 
     def describe(self) -> str:
         # By whole factors, all the ways to take the nearest pixel agree.
         mode = "nearest" if self.factors and "nearest" in self.mode else self.mode
+        mode = f"antialiased {mode}" if self.antialias else mode
         return f"{mode} with aligned corners" if self.align_corners else mode
 
     def to_torch(self, emitter: Emitter) -> None:
         order = self.order(emitter.x.rank)
+        size = None if self.scales else self.size
         code = tree.call(
             "F.interpolate",
             emitter.get(emitter.x, order),
-            size=omit_if_default(self.size and tuple(map(emitter.size, self.size)), None),
-            scale_factor=omit_if_default(None if self.size else compact(self.factors), None),
+            size=omit_if_default(size and tuple(map(emitter.size, size)), None),
+            scale_factor=omit_if_default(
+                None if size else compact(self.scales or self.factors), None
+            ),
             mode=omit_if_default(self.mode, "nearest"),
             align_corners=omit_if_default(self.align_corners, False),
+            antialias=omit_if_default(self.antialias, False),
         )
         emitter.give(code, order)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         order, linear = self.keras_order(emitter.x.rank), "linear" in self.mode
         x, rank = emitter.get(emitter.x, order), emitter.x.rank - 2
-        stock = not self.align_corners and (self.mode == "bilinear" or not linear)
+        is_filtered = self.antialias or self.mode == "bicubic"
+        is_plain = not (self.align_corners or self.scales or is_filtered)
+        stock = is_plain and (self.mode == "bilinear" or not linear)
         size = tuple(map(emitter.size, self.size or ()))
         if stock and self.factors:
             interpolation = omit_if_default(self.mode if linear else "nearest", "nearest")
@@ -67,11 +81,15 @@ class Resize(ChannelOp):
         elif stock and linear:
             emitter.give(tree.call("ops.image.resize", x, size), order)
         else:
-            mode, aligned = (
+            code = tree.call(
+                "filtered_resize" if is_filtered else "interpolate",
+                x,
+                size,
                 "linear" if linear else self.mode,
-                omit_if_default(self.align_corners, False),
+                align_corners=omit_if_default(self.align_corners, False),
+                antialias=omit_if_default(self.antialias, False),
+                scale_factor=omit_if_default(self.scales, ()),
             )
-            code = tree.call("interpolate", x, size, mode, align_corners=aligned)
             emitter.give(code, order, role=Role.HELPER)
 
 
@@ -180,23 +198,8 @@ def move_blocks(call: Call, *, block_size: int, data_format: str) -> Value:
     return call.add(MoveBlocks(is_last(data_format), function, block_size), call.x)
 
 
-@reads("tf.ExtractImagePatches")
-def patches(
-    call: Call, *, ksizes: list[int], strides: list[int], rates: list[int], padding: str
-) -> Value:
-    if not (
-        ksizes == strides and ksizes[1] == ksizes[2] and {*rates} == {1} and padding == "VALID"
-    ):
-        raise RefusedError("only square patches that tile the image are supported")
-    return call.add(MoveBlocks(True, "space_to_depth", ksizes[1]), call.x)
-
-
-def torch_resample(call: TorchCall, x: Value, rank: int) -> Value:
+def torch_resample(call: TorchCall, x: Value) -> Value:
     """As `resample`, with the channels first."""
-    if rank != 2 or x.rank != 4 or None in (*x.shape[2:], *call.result.shape[2:]):
-        raise RefusedError(
-            "Keras lacks this kind of resize, which can be ported for images of fixed size"
-        )
     assert call.evaluate
     height, width = (length or 0 for length in x.shape[2:])
     rows = np.eye(height, dtype=np.float32)[None, :, :, None].repeat(width, 3)
@@ -205,6 +208,22 @@ def torch_resample(call: TorchCall, x: Value, rank: int) -> Value:
     matrices = Value.of(rows[0, :, :, 0].T), Value.of(columns[0, :, 0])
     matrices[0].name, matrices[1].name = "rows", "columns"
     return call.add(Resample(False), x, *matrices)
+
+
+def _scaled_sizes(call: TorchCall, lengths: list[Size], factors: tuple[Any, ...]) -> list[Size]:
+    found: list[Size] = []
+    for length, factor, result in zip(lengths, factors, call.result.shape[2:], strict=True):
+        if isinstance(factor, Value):
+            raise RefusedError("its scale_factor depends on an open size; give it a size instead")
+        ratio = Fraction(factor)
+        if isinstance(length, int) and result:
+            found.append(result)
+        elif ratio.denominator <= MAX_DENOMINATOR:
+            product = arithmetic(call, "*", length, ratio.numerator)
+            found.append(arithmetic(call, "//", product, ratio.denominator))
+        else:
+            raise RefusedError(f"it scales an open size by {factor:g}, which rounds as a float")
+    return found
 
 
 @reads_torch("interpolate")
@@ -219,16 +238,27 @@ def torch_interpolate(
     antialias: bool = False,
 ) -> Value:
     rank, lengths, aligned = x.rank - 2, lengths_of(call, x)[2:], bool(align_corners)
-    factors = per_axis(scale_factor or 0, rank)
-    if size is None and all(factor % 1 == 0 for factor in factors):
-        size = [arithmetic(call, "*", n, int(f)) for n, f in zip(lengths, factors, strict=True)]
-    elif size is None:  # then PyTorch samples by the factor, and not by the ratio of the sizes
-        pairs = list(zip(x.shape[2:], call.result.shape[2:], factors, strict=True))
-        exact = aligned or recompute_scale_factor or all(n and n * f == m for n, m, f in pairs)
-        size = call.result.shape[2:] if exact and all(m for _, m, _ in pairs) else None
-    if size is None or antialias or mode in ("bicubic", "area"):
-        return torch_resample(call, x, rank)
+    factors, scales = per_axis(scale_factor or 0, rank), tuple[float, ...]()
+    if size is None:
+        size = _scaled_sizes(call, lengths, factors)
+        pairs = zip(lengths, size, factors, strict=True)
+        is_ratio = all(f % 1 == 0 or (isinstance(n, int) and n * f == m) for n, m, f in pairs)
+        if not (is_ratio or aligned or recompute_scale_factor or mode == "area"):
+            scales = factors  # PyTorch then samples by these
     size = per_axis(size, rank)
+    is_fixed_image = rank == 2 and None not in (*x.shape[2:], *call.result.shape[2:])
+    if is_fixed_image and (scales or antialias or mode not in PLAIN_MODES):
+        return torch_resample(call, x)
+    if mode == "area":
+        return call.add(AdaptivePool(False, "avg", size), x)
+    if mode not in (*PLAIN_MODES, "bicubic"):
+        raise RefusedError(f"Keras lacks its {mode} resize, which can be ported at a fixed size")
+    is_near_whole = any(1 < scale < 1.5 or 2 < scale < 2.5 for scale in scales)
+    if is_near_whole and "nearest" in mode and None in x.shape[2:]:
+        # Where the size comes out the same or twice as large, some of its kernels drop the factor.
+        raise RefusedError("at its scale_factor PyTorch's pixels depend on the size; give a size")
+    if scales or antialias or mode == "bicubic":
+        return call.add(Resize(False, mode, size, (), aligned, antialias, scales), x)
     if scale_factor is None and all(isinstance(n, int) for n in (*size, *lengths)):
         factors = tuple(m / n for m, n in zip(size, lengths, strict=True))
     whole = tuple(int(factor) for factor in factors if factor and factor % 1 == 0)

@@ -7,6 +7,7 @@ from typing import TypeVar
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
+from ports.codegen.names import snake_case
 from ports.codegen.program import Role
 from ports.codegen.tree import Expression, Omittable, Variable, compact, omit_if_default
 from ports.graph.core import LayerSetting, Op, Value
@@ -23,6 +24,10 @@ class ChannelOp(Op):
     """An op that PyTorch runs with the channels second, and Keras with them last."""
 
     channels_last: bool
+
+    @property
+    def title(self) -> str:
+        return f"{snake_case(type(self).__name__)}_layer"
 
     def order(self, rank: int) -> Order:
         return channels_first(rank) if self.channels_last else source_order(rank)
@@ -119,6 +124,13 @@ class Window(ChannelOp):
         return x, omit_if_default(name or "valid", "valid")
 
 
+def give_results(emitter: Emitter, code: Expression, order: Order | None = None) -> None:
+    """For a call that may read its input's sizes, and gives each of the node's results."""
+    results = [Variable() for _ in emitter.outputs]
+    emitter.assign(tree.one_or_tuple(results), code, None, Role.HELPER)
+    emitter.give_all(results, order)
+
+
 def keras_pad(emitter: KerasEmitter, x: Expression, pads: Pads, fill: float) -> Expression:
     """Pad the spatial axes of a channels-last tensor."""
     if fill:
@@ -149,3 +161,8 @@ def flat_pads(pads: Pads) -> tuple[int, ...]:
 def per_axis(value: OneOrMany[T], rank: int) -> tuple[T, ...]:
     values = tuple(value) if isinstance(value, list | tuple) else (value,)
     return values * rank if len(values) == 1 else values
+
+
+def spatial_rank(name: str) -> int:
+    """2 for `max_pool2d` and `max_pool2d_with_indices`."""
+    return int(name.removesuffix("_with_indices")[-2])

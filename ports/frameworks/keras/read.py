@@ -49,7 +49,7 @@ from ports.graph.core import (
 )
 from ports.graph.signature import Shapes
 from ports.graph.text import plain_input
-from ports.ops import conv_lstm, sizes, text
+from ports.ops import complex_keras, conv_lstm, sizes, text
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
 from ports.ops.elementwise import compute, converted
@@ -296,6 +296,7 @@ class Reader:
         graph.outputs = [self._value(tensor) for tensor in flatten(outputs)]
         if not graph.outputs or not all(isinstance(value, Value) for value in graph.outputs):
             raise PortsError("The model must give tensors, and nothing else.")
+        graph.outputs = [complex_keras.unless_complex(graph, value) for value in graph.outputs]
         uncounted = self._uncounted_layers()
         for call in self.trace.calls:
             if statistics := layers.adapted_statistics(call.layer):
@@ -552,6 +553,8 @@ def _read_raw(op: tf.Operation, call: Call) -> list[Value]:
         return results
     if call.kind not in READERS or is_assertion(op):
         raise RefusedError(f"it uses TensorFlow's {op.type}, which has no port")
+    if complex_keras.involves_complex(call):
+        return complex_keras.read_complex(_with_attributes(op, call))
     return READERS[call.kind](_with_attributes(op, call))
 
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 from tensorflow.python.ops import nn_ops
 
 from ports.errors import our_code, users_code
-from ports.frameworks.keras import branches, cells, layers, registered, sampling
+from ports.frameworks.keras import branches, cells, layers, registered, sampling, whole_functions
 from ports.frameworks.keras.names import attribute_paths, has_own_call, watch_call
 from ports.frameworks.keras.open_sizes import Decision, Watcher
 from ports.frameworks.keras.tables import learnt_options
@@ -139,6 +139,7 @@ class Tracer:
         patches += cells.plain_loops(self.operations)
         patches += sampling.spelled_out(self._draws_anew)
         patches.append((nn_ops, "_dropout", functools.partial(self._drop, nn_ops._dropout)))
+        patches += whole_functions.patches(self._cut_out_function)
         for layer in filter(layers.is_layer, self.operations):
             patches.append((layer, "add_loss", self._on_loss))
             if callable(function := vars(layer).get("activation")) and not layers.is_layer(
@@ -297,6 +298,15 @@ class Tracer:
         specs = registered.result_specs(run, args, kwargs)
         self.inside_whole = False
         return self._stand_in(call, whole, specs)
+
+    def _cut_out_function(
+        self, kind: str, options: dict[str, Any], x: tf.Tensor, run: Callable[[], tf.Tensor]
+    ) -> tf.Tensor:
+        graph = tf.compat.v1.get_default_graph()
+        if self.inside_whole or not self.open or not self._is_read(graph):
+            return run()
+        call = dataclasses.replace(self.open[-1], start=graph.version)
+        return self._stand_in(call, Call(kind, options, {"x": x}, call.origin), spec_of(run()))
 
     def _activate(self, function: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
         name = layers.activation_name(function)

@@ -97,7 +97,7 @@ def evaluate(node: Node, known: Mapping[Value, Any]) -> list[Any]:
             code = compile(printed(named(Assign(step.target, step.value))), "<step>", "exec")
             with users_code():  # the tensors of the other model may not fit
                 exec(code, scope)
-    return [scope[printed(named(result))].detach().numpy() for result in results]
+    return [scope[printed(named(result))].numpy(force=True) for result in results]
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

@@ -58,7 +58,7 @@ class Listener(torch.overrides.TorchFunctionMode):
                 args = _rounded(self.rounding, func, args, kwargs)
         returned = func(*args, **kwargs)
         with our_code():
-            results = [tensor.detach() for tensor in tensors_in(returned)]
+            results = [_plain(tensor) for tensor in tensors_in(returned)]
             if name in UNFILLED:  # whose values are zeros in a port
                 results[0].zero_()
             if self.rounding and saturates(name):
@@ -72,6 +72,11 @@ class Listener(torch.overrides.TorchFunctionMode):
         return returned
 
 
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """One that NumPy can read. PyTorch only marks a conjugate as such, and its imaginary part."""
+    return tensor.detach().resolve_conj().resolve_neg()
+
+
 def _is_float32(item: object) -> bool:
     return isinstance(item, torch.Tensor) and item.dtype == torch.float32 and not item.is_sparse
 
@@ -83,7 +88,7 @@ def _rounded(rounding: Rounding, func: Any, args: Any, kwargs: dict[str, Any]) -
     changed = list(args)
     for place, item in enumerate(args):
         if _is_float32(item) and not isinstance(item, nn.Parameter):
-            array = rounding.before(call_name(func), item.detach().numpy(), has_weights)
+            array = rounding.before(call_name(func), item.numpy(force=True), has_weights)
             if call_name(func) == "binary_cross_entropy" and place < 2:
                 array = np.asarray(array.clip(0, 1))  # it raises on anything but probabilities
             if not (in_place and place == 0):

@@ -40,7 +40,7 @@ from ports.graph.core import (
 from ports.graph.formulas import UNKNOWN
 from ports.graph.mapping import Location
 from ports.graph.signature import FIX_THE_SIZE, Condition, Shapes, Signature
-from ports.ops import sizes
+from ports.ops import complex_torch, sizes
 from ports.ops.custom import Parameter
 from ports.ops.registry import TORCH_READERS, RefusedError
 from ports.ops.shape import reshaped
@@ -223,9 +223,12 @@ class Reader:
             args = [*map(_unless_tensor, args, trained.args)]
             kwargs = {k: _unless_tensor(kwargs.get(k), v) for k, v in trained.kwargs.items()}
         try:
-            if event.name not in TORCH_READERS:
+            if complex_torch.involves_complex(call, *args, **kwargs):
+                results = complex_torch.read_complex(call, *args, **kwargs)
+            elif event.name not in TORCH_READERS:
                 raise RefusedError(f"it uses {event.name}, which has no port")
-            results = TORCH_READERS[event.name](call, *args, **kwargs)
+            else:
+                results = TORCH_READERS[event.name](call, *args, **kwargs)
         except RefusedError as refusal:
             results = self._instead(event, trained, call, str(refusal))
         for place, (like, ref) in enumerate(zip(call.results, event.results, strict=True)):

@@ -122,7 +122,7 @@ def _inner_first(module: nn.Module) -> Iterator[nn.Module]:
 
 def start_by_role(name: str, parameter: Any) -> Start:
     """For a parameter of which nothing is known: a scale at one, and a shift at zero."""
-    shape, values = tuple(parameter.shape), parameter.detach().float()
+    shape, values = tuple(parameter.shape), parameter.detach().real.float()
     if sum(size > 1 for size in shape) > 1:
         return Start(Draw("normal", spread=PLAIN_DEVIATION), shape, {})
     is_scale = name.rpartition(".")[2] in SCALES or abs(float(values.mean()) - 1) < 0.5

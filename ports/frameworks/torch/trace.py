@@ -274,7 +274,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
             )
         dtype = str(tensor.dtype).removeprefix("torch.")
         plain = not (data or tensor.is_sparse or dtype == "bfloat16")
-        array, shape = tensor.detach().numpy().copy() if plain else None, tuple(tensor.shape)
+        array, shape = tensor.numpy(force=True).copy() if plain else None, tuple(tensor.shape)
         sizes = like.sizes if like else tuple(map(Formula.of, shape))
         self._counts["tensors"] += 1
         ref = Ref(shape, sizes, dtype, array, self._counts["tensors"])

@@ -11,6 +11,7 @@ from ports.ops.idioms import (
     activations,
     attention,
     cleanup,
+    convolutions,
     dense,
     embeddings,
     masks,
@@ -29,6 +30,7 @@ IDIOMS = (
     norms.layer_norm,
     activations.activation,
     attention.attention,
+    convolutions.one_axis,
     patches.patches,
     masks.boolean_triangle,
 )

@@ -12,7 +12,7 @@ def patches(around: Surroundings) -> Rewrites:
     if not isinstance(conv, FunctionalConv) or conv.depthwise or not conv.channels_last:
         return
     x, kernel = node.inputs
-    is_plain = max(conv.dilation) == 1 and kernel.shape[2] == conv.channels(x)  # with no groups
+    is_plain = kernel.shape[-2] == conv.channels(x)  # with no groups
     if kernel.constant is None or not is_plain:
         return
     matrix = kernel.constant.reshape(-1, kernel.constant.shape[-1])

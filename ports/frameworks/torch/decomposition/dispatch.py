@@ -22,6 +22,7 @@ from ports.frameworks.torch.decomposition.table import DECOMPOSITIONS
 from ports.frameworks.torch.events import Event, Ref
 from ports.frameworks.torch.lengths import Length, sample_of
 from ports.graph.core import SIZE, Node, Origin, Value
+from ports.ops.complex_torch import involves_complex, read_complex
 from ports.ops.lengths import require
 from ports.ops.registry import AXIS_PARAMETERS, TORCH_READERS, RefusedError
 from ports.ops.sizes import lengths_of
@@ -275,6 +276,8 @@ def _results_of_reader(call: TorchCall, name: str) -> list[Value]:
     args, kwargs = call.inference
     with our_code(), unset_fake_temporarily():
         try:
+            if involves_complex(call, *args, **kwargs):
+                return read_complex(call, *args, **kwargs)
             return TORCH_READERS[name](call, *args, **kwargs)
         except RefusedError as refusal:
             reason = str(refusal)

@@ -4,4 +4,4 @@ A function needs a rule here if it computes with sizes. One that only hands its 
 is left to `probing`, and is listed here only to save that time.
 """
 
-from ports.frameworks.torch.shapes import moves, sampling, windows  # noqa: F401  (they register their rules)
+from ports.frameworks.torch.shapes import moves, sampling, signals, windows  # noqa: F401  (they register their rules)

@@ -6,7 +6,7 @@ from typing import Any
 from ports.frameworks.torch.shapes.rules import Amount, Amounts, Context, Operand, Sizes, rule
 from ports.graph.formulas import Formula
 from ports.ops.registry import ranks
-from ports.ops.windows import per_axis
+from ports.ops.windows import per_axis, spatial_rank
 
 
 def _formulas(given: Amounts, rank: int) -> Sizes:
@@ -14,7 +14,7 @@ def _formulas(given: Amounts, rank: int) -> Sizes:
     return tuple(map(Formula.of, amounts))
 
 
-def _slide(
+def slide(
     context: Context,
     x: Operand,
     kernel: Amounts,
@@ -22,9 +22,10 @@ def _slide(
     padding: Amounts,
     dilation: Amounts,
     ceil: bool,
+    rank: int = 0,
 ) -> list[Formula]:
-    """The counts of a window's places along the last axes."""
-    rank, counts = int(context.name[-2]), []
+    """The counts of a window's places along the last axes, as many as its name says."""
+    rank, counts = rank or spatial_rank(context.name), []
     settings = (_formulas(item, rank) for item in (kernel, stride, padding, dilation))
     for size, k, s, p, d in zip(x.sizes[-rank:], *settings, strict=True):
         room = size + p * 2 - d * (k - 1) - 1
@@ -51,7 +52,7 @@ def convolution(
     sizes = [*x.sizes[-len(kernel) :]]
     if padding != "same":
         amounts = 0 if isinstance(padding, str) else padding  # "valid"
-        sizes = _slide(context, x, weight.sizes[2:], stride, amounts, dilation, False)
+        sizes = slide(context, x, weight.sizes[2:], stride, amounts, dilation, False)
     return *x.sizes[: -len(kernel) - 1], filters, *sizes
 
 
@@ -75,7 +76,7 @@ def transposed_convolution(
     return *x.sizes[: -rank - 1], filters * groups, *sizes
 
 
-@rule(*ranks("max_pool{}d"))
+@rule(*ranks("max_pool{}d", "max_pool{}d_with_indices"))
 def max_pool(
     context: Context,
     x: Operand,
@@ -86,7 +87,7 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> list[Sizes]:
-    sizes = _slide(context, x, kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
+    sizes = slide(context, x, kernel_size, stride or kernel_size, padding, dilation, ceil_mode)
     return [(*x.sizes[: -len(sizes)], *sizes)] * len(context.shapes)
 
 
