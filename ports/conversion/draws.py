@@ -9,6 +9,7 @@ from ports.checking import effects
 from ports.checking.cases import Cases
 from ports.checking.worker import PortRaisedError, Runner
 from ports.checking.written_port import WrittenPort
+from ports.conversion.registered_draws import check_replayed
 from ports.errors import MismatchError, ModelError
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.replay import ACTIVE, Replay, Tally
@@ -17,13 +18,18 @@ from ports.frameworks.writing import Port
 from ports.graph.core import Graph, Note, walk
 from ports.ops.branch import Branch
 from ports.ops.in_training import InTraining
+from ports.ops.registered import Registered, ports_in
 from ports.ops.sampling import draws
 from ports.report.causes import Cause
 
 
 def _drawing_classes(graph: Graph) -> set[str]:
-    """There are none where the only noise is that of stock layers in training."""
-    origins = [node.origin for node in graph.all_nodes() if draws(node.op)]
+    """There are none where the only noise is that of stock layers in training.
+
+    What is registered was not read, and so may draw.
+    """
+    nodes = graph.all_nodes()
+    origins = [node.origin for node in nodes if draws(node.op) or isinstance(node.op, Registered)]
     return {each.kind for origin in origins for each in (origin, *origin.scopes)}
 
 
@@ -34,7 +40,8 @@ def replayed(source: Source, graph: Graph) -> AbstractContextManager[None]:
 
 def replay_for(port: Port) -> Replay | None:
     """If the source has one."""
-    return Replay(port.classes) if ACTIVE.get() else None
+    registered = [each.__name__ for each in ports_in(port.plan.graph)]
+    return Replay([*port.classes, *registered]) if ACTIVE.get() else None
 
 
 def count(port: Port, cases: Cases, runner: Runner) -> list[str]:
@@ -46,6 +53,7 @@ def count(port: Port, cases: Cases, runner: Runner) -> list[str]:
         return []
     rehearsal, arrays = effects.rehearsal_of(cases.source), cases[1].arrays
     inputs, left_out = [*map(np.transpose, arrays, port.input_orders)], _untaken_sides(port)
+    check_replayed(cases.source, rehearsal, port.plan.graph, arrays)
 
     def tallies(training: bool) -> tuple[Tally, Tally]:
         answer = runner.ask(WrittenPort.draws, inputs, training)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import ports
-from tests.conversion.test_backward import differences
+from tests.conversion.test_backward import assert_trains_alike, differences
 from tests.conversion.to_keras import porting as to_keras
 from tests.conversion.to_keras.porting import Net
 from tests.conversion.to_torch.porting import assert_agrees, convert, noise, randomize
@@ -21,7 +21,6 @@ def follow_advice(model, folder, *bodies, **options):
     with pytest.raises(ports.PortsError) as refusal:
         convert(model, **options)
     message = str(refusal.value)
-    print(message)
     skeleton = message.partition("--custom-objects:\n")[2].splitlines()
     code = textwrap.dedent("\n".join(line for line in skeleton if not line[:1].strip()))
     for body in bodies:
@@ -140,3 +139,42 @@ def test_functions_get_ports_that_are_called_as_they_were():
     layer = keras.layers.Lambda(lambda x: x + tf.stop_gradient(numpy_cube(x)))
     model = keras.Sequential([keras.Input((3,)), layer])
     assert_agrees(model, convert(model), noise(4, 3))
+
+
+class Jitter(keras.layers.Layer):
+    def call(self, x, training=False):
+        x = x + 0.5 * tf.random.normal(tf.shape(x))
+        return x * tf.random.uniform(tf.shape(x)) if training else x
+
+
+class JitterPort(nn.Module):
+    def forward(self, x):
+        x = x + 0.5 * torch.randn_like(x)
+        return x * torch.rand_like(x) if self.training else x
+
+
+def as_in_inference(x):
+    return x + 0.5 * torch.randn_like(x)
+
+
+def from_another_distribution(x):
+    return x + 0.5 * torch.rand_like(x)
+
+
+@pytest.mark.usefixtures("no_registrations")
+def test_the_draws_of_a_port_are_checked():
+    model = keras.Sequential([keras.Input((3,)), Jitter(name="jitter")])
+    ports.register(Jitter)(JitterPort)
+    assert_trains_alike(convert(model))
+    ports.register(Jitter)(as_in_inference)
+    assert "training_branch" in dict(differences(convert(model)))
+    ports.register(Jitter)(from_another_distribution)
+    with pytest.raises(ports.MismatchError):
+        convert(model)
+
+
+@pytest.mark.usefixtures("no_registrations")
+def test_draws_that_cannot_be_replayed_are_refused():
+    ports.register(torch.poisson)(sinc_port)
+    with pytest.raises(ports.PortsError, match="cannot be replayed"):
+        convert(Net(lambda m, x: torch.poisson(9 * x.exp())), input_shape="8")
