@@ -37,6 +37,7 @@ class Observer:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.probes = plan, list[Probe]()
         self.cost, self.saw_nothing_left = 0, False
+        self._may_select_nothing = plan.graph.has_sizes_that_follow_values
         made = {value for node in plan.graph.all_nodes() for value in node.outputs}
         self._unseen = {
             value for value in made & plan.placements.keys() if value.dtype not in (SIZE, TEXT)
@@ -54,7 +55,8 @@ class Observer:
         for place, (value, result) in enumerate(zip(values, results, strict=False)):
             if not (origin and isinstance(value, Value)):
                 continue
-            self.saw_nothing_left |= 0 in np.shape(result) and 0 not in value.shape
+            if not self._may_select_nothing:
+                self.saw_nothing_left |= 0 in np.shape(result) and 0 not in value.shape
             if value in self._unseen:
                 self._unseen.remove(value)
                 array = np.asarray(result)

@@ -14,6 +14,7 @@ from ports.codegen.plan import Plan
 from ports.codegen.program import Member, Role, Step, members_of
 from ports.codegen.spans import Span
 from ports.codegen.tree import Length, Variable, has_suite, reads_values
+from ports.graph.core import SIZE, Node
 
 MIN_TELLING_NAME = 4  # characters; `x` and `out` say nothing
 
@@ -74,6 +75,7 @@ def _ranges(steps: list[Step], dataless: set[Variable]) -> Iterator[tuple[int, i
             start = index if start is None else start
             continue
         has_sizes = any(isinstance(node, Length) for node in step.value.walk())
+        has_sizes |= _takes_size_from_values(step.node)
         joins = start is not None and not _calls_a_layer(step)
         if joins or has_sizes or step.role is Role.HELPER or has_suite(step.value):
             yield index if start is None else start, index + 1
@@ -82,6 +84,12 @@ def _ranges(steps: list[Step], dataless: set[Variable]) -> Iterator[tuple[int, i
         start = None
     if start is not None:
         yield start, len(steps)
+
+
+def _takes_size_from_values(node: Node | None) -> bool:
+    """As `x[: lengths.max()]` does."""
+    makers = [size.node for size in (node.uses if node else ()) if size.dtype == SIZE and size.node]
+    return any(each.op.sizes_follow_values or _takes_size_from_values(each) for each in makers)
 
 
 def _merged(steps: list[Step], ranges: Iterator[tuple[int, int]]) -> list[tuple[int, int]]:

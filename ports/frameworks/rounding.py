@@ -23,7 +23,7 @@ ROUNDING = f"""{SATURATING} activation add addcmul addmm attention average avg b
     diff digamma dist erfinv fmod frac hypot inner inv inverse lerp lgamma logaddexp logcumsumexp
     logdet logit loss mvlgamma nanmean nanquantile nansum pdist pinverse polygamma quantile sinc
     slogdet solve svdvals tensordot trace trapezoid xlogy
-    fft ifft irfft istft rfft spectrogram stft"""
+    fft ifft irfft istft rfft spectrogram stft grid"""
 
 LONG_SUMS = "mean norm normalization std sum var"
 SHORT_SUM = 32  # the root of a length up to which the last bits cover that

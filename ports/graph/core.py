@@ -162,6 +162,7 @@ class Op:
     keeps_open_axes: ClassVar[bool] = False  # its first result has those of its first input
     is_pure: ClassVar[bool] = False  # it gives one result, and the same for the same inputs
     updates_in_training: ClassVar[bool] = False  # in Keras: its statistics, or its seed
+    sizes_follow_values: ClassVar[bool] = False  # as the length of `x[mask]` does
     only_relabels: ClassVar[bool] = False  # its result is its input, with the axes in another order
 
     @property
@@ -342,6 +343,10 @@ class Graph:
     @property
     def has_open_axes(self) -> bool:
         return any(None in value.shape[1:] for value in self.inputs)
+
+    @property
+    def has_sizes_that_follow_values(self) -> bool:
+        return any(node.op.sizes_follow_values for node in walk(self.nodes))
 
     def note_output_types(self) -> None:
         """Enter its outputs in its signature."""

@@ -35,6 +35,11 @@ class Unknown:
 
 
 @dataclass(frozen=True)
+class Counted(Unknown):
+    """A size that follows the values in a tensor, as the length of `x[mask]` does."""
+
+
+@dataclass(frozen=True)
 class Applied:
     function: str
     a: "Formula"
@@ -99,6 +104,10 @@ class Formula:
     @cached_property
     def is_known(self) -> bool:
         return not any(isinstance(item, Unknown) for item in self.variables())
+
+    @cached_property
+    def follows_values(self) -> bool:
+        return any(isinstance(item, Counted) for item in self.variables())
 
     def __add__(self, other: "Formula | int") -> "Formula":
         terms = dict(self.terms)

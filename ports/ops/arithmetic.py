@@ -18,6 +18,7 @@ from ports.ops.elementwise import (
 )
 from ports.ops.parameters import TensorOrNumber
 from ports.ops.registry import RefusedError, reads_torch
+from ports.ops.selection import nonzero
 from ports.ops.torch_call import TorchCall
 
 TORCH_UNARY = {name.lower(): name for name in UNARY}
@@ -98,7 +99,14 @@ def logical(call: TorchCall, *operands: TensorOrNumber) -> Value:
 
 
 @reads_torch("where")
-def where(call: TorchCall, condition: Value, x: TensorOrNumber, other: TensorOrNumber) -> Value:
+def where(
+    call: TorchCall,
+    condition: Value,
+    x: TensorOrNumber | None = None,
+    other: TensorOrNumber | None = None,
+) -> Value | list[Value]:
+    if x is None or other is None:
+        return nonzero(call, condition, as_tuple=True)
     if condition.dtype != "bool":  # `x.where(condition, other)`
         return compute(call, "SelectV2", x, condition, other)
     return compute(call, "SelectV2", condition, x, other)

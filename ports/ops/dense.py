@@ -210,7 +210,8 @@ class Einsum(Op):
 
 @reads("Dense", ignored=("units", "use_bias"))
 def dense(call: Call) -> Value:
-    return call.add(Dense(call.weights[0], call.weight("bias")), call.x)
+    x = converted(call, call.x, call.result.dtype)  # Keras promotes integers
+    return call.add(Dense(call.weights[0], call.weight("bias")), x)
 
 
 @reads("Flatten", when=lambda call: call.x.rank > 1)

@@ -9,9 +9,10 @@ from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.tree import NONE, Expression, compact, expression, one_or_tuple, operation
 from ports.graph.core import SIZE, Op, Size, Value
 from ports.graph.orders import without
-from ports.ops.elementwise import CASTS
+from ports.ops.elementwise import CASTS, compute
 from ports.ops.parameters import Ints
 from ports.ops.registry import Call, RefusedError, axes, numbers, reads, reads_torch, sizes
+from ports.ops.shape import transposed
 from ports.ops.sizes import arithmetic, spread
 from ports.ops.torch_call import TorchCall
 
@@ -217,41 +218,15 @@ def roll(call: Call) -> Value:
     return call.add(Roll(tuple(numbers(shifts)), axes(along, x.rank)), x)
 
 
-@reads("tf.GatherV2", "tf.ResourceGather", ignored=("validate_indices",))
-def gather(call: Call, *, batch_dims: int) -> Value:
-    x, indices, *along = call.inputs
-    if batch_dims:
-        raise RefusedError("it gathers with batch_dims")
-    axis = axes(along[0], x.rank)[0] if along else 0
-    if indices.rank == 0 and (indices.constant is not None or indices.dtype == "size"):
-        return call.add(Index((*[ALL] * axis, *sizes(indices), *[ALL] * (x.rank - axis - 1))), x)
-    return call.add(Gather(axis), x, indices)
-
-
 @reads("tf.OneHot")
 def one_hot(call: Call, *, axis: int) -> Value:
-    x, *settings = call.inputs
-    depth, on, off = (numbers(value)[0] for value in settings)
-    if axis not in (-1, x.rank) or (on, off, call.result.dtype) != (1, 0, "float32"):
-        raise RefusedError("only one-hot rows of float zeros and ones are supported")
-    return call.add(OneHot(depth), x)
-
-
-def spelled_out(x: Value, index: object) -> list[Any]:
-    """A PyTorch index, with an item for each axis in place of `...`."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    items = [Value.of(item) if isinstance(item, list) else item for item in items]
-    if any(isinstance(item, bool) or getattr(item, "dtype", "") == "bool" for item in items):
-        raise RefusedError("it indexes with a mask, so a shape depends on the values in a tensor")
-    place = items.index(...) if ... in items else len(items)
-    items[place : place + 1] = []
-    items[place:place] = [ALL] * (x.rank + items.count(None) - len(items))
-    return [
-        int(item.constant)
-        if isinstance(item, Value) and item.constant is not None and not item.rank
-        else item
-        for item in items
-    ]
+    x, depth, on, off = call.inputs
+    (classes,), dtype = numbers(depth), call.result.dtype
+    is_plain = (on.constant, off.constant) == (1, 0) and dtype in CASTS
+    y = call.add(OneHot(classes), x, shape=(*x.shape, classes), dtype=dtype if is_plain else "bool")
+    y = y if is_plain else compute(call, "SelectV2", y, on, off)
+    place = axis % y.rank
+    return transposed(call, y, (*range(place), x.rank, *range(place, x.rank)))
 
 
 def is_tensor(item: object) -> TypeGuard[Value]:
@@ -290,17 +265,6 @@ def torch_roll(call: TorchCall, x: Value, shifts: Ints, dims: Ints) -> Value:
     return call.add(
         Roll(tuple(spread((shifts,))), tuple(axis % x.rank for axis in spread((dims,)))), x
     )
-
-
-@reads_torch("index_select", "gather")
-def torch_gather(call: TorchCall, x: Value, dim: int, index: Value) -> Value:
-    axis, pointwise = dim % x.rank, call.kind == "torch.gather"
-    if pointwise:  # the index may be shorter than `x` along any axis
-        cuts = (
-            ALL if a == axis or n == x.shape[a] else slice(n) for a, n in enumerate(index.shape)
-        )
-        x = indexed(call, x, [*cuts])
-    return call.add(Gather(axis, pointwise), x, index)
 
 
 @reads_torch("one_hot")

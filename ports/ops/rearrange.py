@@ -13,14 +13,11 @@ from ports.graph.orders import channels_first, channels_last
 from ports.ops.activation import Activation
 from ports.ops.dense import Flatten
 from ports.ops.elementwise import compute, converted
-from ports.ops.indexing import ALL, Gather, along, indexed, is_tensor, spelled_out
-from ports.ops.pad import padded
+from ports.ops.indexing import along, indexed, is_tensor
 from ports.ops.parameters import Ints, Sizes
-from ports.ops.recurrent import final_state
 from ports.ops.reduce import Reduce
 from ports.ops.registry import RefusedError, reads_torch
 from ports.ops.shape import (
-    Join,
     Repeat,
     Split,
     joined,
@@ -202,82 +199,6 @@ def channel_shuffle(call: TorchCall, x: Value, groups: int) -> Value:
     return transposed(
         call, reshaped(call, swapped(call, x, -1, -2), lengths), channels_first(len(lengths))
     )
-
-
-@reads_torch("getitem")
-def get_item(call: TorchCall, x: Value, index: object) -> Value:
-    items = spelled_out(x, index)
-    places = [place for place, item in enumerate(items) if is_tensor(item)]
-    if not places:
-        if (
-            x.node
-            and isinstance(x.node.op, Join)
-            and x.node.op == Join(0, True)
-            and isinstance(items[0], int)
-        ):
-            return indexed(call, x.node.inputs[items[0]], items[1:])  # `h_n[-1]`
-        return final_state(x, items) or indexed(call, x, items)
-    single = [place for place, item in enumerate(items) if not isinstance(item, slice | None)]
-    if len(places) > 2 or single != [*range(single[0], single[-1] + 1)]:
-        raise RefusedError(
-            "it indexes with tensors along more than two axes, or two that are apart"
-        )
-    x, axis = indexed(call, x, [ALL if is_tensor(item) else item for item in items]), single[0]
-    indices = items[places[0]]
-    if len(places) == 2:  # as one index into both axes
-        lengths = lengths_of(call, x)
-        width = lengths[axis + 1]
-        x = reshaped(
-            call,
-            x,
-            [*lengths[:axis], product(call, lengths[axis : axis + 2]), *lengths[axis + 2 :]],
-        )
-        rows = compute(call, "Mul", indices, width, dtype="int64")
-        columns = compute(call, "FloorMod", items[places[1]], width, dtype="int64")
-        indices = compute(call, "AddV2", rows, columns, dtype="int64")
-    return call.add(Gather(axis), x, indices)
-
-
-@reads_torch("setitem")
-def set_item(call: TorchCall, x: Value, index: Any, value: Any) -> Value:
-    if is_tensor(index) and index.dtype == "bool" and not getattr(value, "rank", 0):
-        return compute(
-            call,
-            "SelectV2",
-            indexed(call, index, [*[ALL] * index.rank, *[None] * (x.rank - index.rank)]),
-            value,
-            x,
-        )
-    if call.made.get(x) == (index, value):
-        return x  # `x[i] += y` changes x, and then assigns the same again
-    items, inside, pads = spelled_out(x, index), np.ones((1,) * x.rank, bool), []
-    for axis, (item, length) in enumerate(zip(items, x.shape, strict=False)):
-        ends = [item.start, item.stop] if isinstance(item, slice) else [item]
-        if item != ALL and (
-            not length
-            or item is None
-            or getattr(item, "step", None)
-            or any(isinstance(e, Value) for e in ends)
-        ):
-            raise RefusedError("it assigns to a part of a tensor that is not a fixed block")
-        chosen = np.atleast_1d(np.arange(length or 1)[item])
-        pads.append(
-            (0, 0) if item == ALL else (int(chosen[0]), (length or 1) - 1 - int(chosen[-1]))
-        )
-        if item != ALL:
-            inside = inside & np.isin(np.arange(length or 1), chosen).reshape(
-                -1, *[1] * (x.rank - axis - 1)
-            )
-    assigned = index, value
-    if getattr(value, "rank", 0):
-        block = indexed(call, x, items)
-        if value.shape != block.shape:
-            value = compute(call, "SelectV2", [True], value, block)
-        value = indexed(call, value, [ALL if isinstance(item, slice) else None for item in items])
-        value = padded(call, value, pads)
-    result = compute(call, "SelectV2", Value.of(inside), value, x)
-    call.made[result] = assigned
-    return result
 
 
 @reads_torch("copy")

@@ -1,4 +1,4 @@
-"""Reductions, running sums and products, and sorting: ops that remap their axes."""
+"""Reductions, and running sums and products: ops that remap their axes."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from ports.graph.core import Op, Value
 from ports.graph.orders import Order, without, written_axis
 from ports.ops.elementwise import Guarded, compute, converted
 from ports.ops.parameters import Dims
-from ports.ops.registry import Call, RefusedError, axes, numbers, reads, reads_torch
+from ports.ops.registry import Call, RefusedError, axes, reads, reads_torch
 from ports.ops.sizes import arithmetic, lengths_of, product
 from ports.ops.torch_call import TorchCall
 
@@ -102,39 +102,6 @@ class CumulativeLogsumexp(Cumsum):
     start = float(np.finfo(np.float32).min)
 
 
-@dataclass(frozen=True)
-class Sort(Op):
-    """The sorted values, or the indices that sort them. Equal values keep their order."""
-
-    axis: int
-    descending: bool
-    indices: bool
-
-    keeps_open_axes = True
-    is_pure = True
-
-    def to_torch(self, emitter: Emitter) -> None:
-        x, order = emitter.as_held(emitter.x)
-        dim, descending = order.index(self.axis), omit_if_default(self.descending, False)
-        method = "argsort" if self.indices else "sort"
-        code = x.method(method, dim=dim, descending=descending, stable=True)
-        emitter.give(code if self.indices else code[0], order)
-
-    def to_keras(self, emitter: KerasEmitter) -> None:
-        x, order = emitter.as_held(emitter.x)
-        function = "ops.argsort" if self.indices else "ops.sort"
-
-        def turned(code: tree.Expression) -> tree.Expression:
-            """Keras only sorts upwards, and a flip would reverse the order of equal values."""
-            if not self.descending:
-                return code
-            # The lowest integer has no negative.
-            return -1 - code if "int" in emitter.x.dtype else tree.operation("-", code)
-
-        code = tree.call(function, turned(x), axis=order.index(self.axis))
-        emitter.give(tree.call("ops.cast", code, "int64") if self.indices else turned(code), order)
-
-
 @reads(*(f"tf.{name}" for name in METHODS))
 def reduce(call: Call, *, keep_dims: bool = False) -> Value:
     x, along = call.inputs
@@ -161,21 +128,6 @@ def euclidean_norm(call: Call, *, keep_dims: bool) -> Value:
     x, along = call.inputs
     squares = call.add(Reduce("sum", axes(along, x.rank), keep_dims), compute(call, "Square", x))
     return compute(call, "Sqrt", squares)
-
-
-def _sorted(call: Call, x: Value, axis: int, descending: bool) -> list[Value]:
-    values = call.add(Sort(axis % x.rank, descending, False), x)
-    indices = call.add(Sort(axis % x.rank, descending, True), x, dtype="int64")
-    return [values, converted(call, indices, call.results[1].dtype)]
-
-
-@reads("tf.TopKV2", ignored=("sorted", "Tk", "index_type"))
-def top_k(call: Call) -> list[Value]:
-    """TensorFlow sorts by taking all of the last axis, from the top."""
-    x, count = call.inputs
-    if numbers(count) != [x.shape[-1]]:
-        raise RefusedError("it takes only some of the largest values")
-    return _sorted(call, x, -1, True)
 
 
 def _along(x: Value, dim: int | Sequence[int] | None) -> tuple[int, ...]:
@@ -301,17 +253,3 @@ def torch_cumsum(call: TorchCall, x: Value, dim: int, dtype: object = None) -> V
 @reads_torch("cumprod")
 def torch_cumprod(call: TorchCall, x: Value, dim: int, dtype: object = None) -> Value:
     return call.add(Cumprod(dim % x.rank), converted(call, x, call.result.dtype))
-
-
-@reads_torch("sort")
-def torch_sort(
-    call: TorchCall,
-    x: Value,
-    dim: int = -1,
-    descending: bool = False,
-    *,
-    stable: bool | None = None,
-) -> list[Value]:
-    if descending and x.dtype in ("bool", "uint8"):
-        raise RefusedError("it sorts values without a sign downwards")
-    return _sorted(call, x, dim, descending)

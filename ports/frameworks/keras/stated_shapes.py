@@ -18,11 +18,11 @@ def state_shapes(plans: list[Plan], models: list[Block]) -> None:
     outermost, inner = set[str](), set[str]()
     for plan, model in zip(plans, models, strict=True):
         usual = {lengths for value in plan.graph.inputs for lengths in _open_lengths(value)}
+        is_open = plan.graph.has_open_axes or plan.graph.has_sizes_that_follow_values
         for layer in _layers(model):
             blocks = [member for member in layer.walk() if isinstance(member, Block)]
             steps = [step for block in blocks for step in block.steps]
             has_region = any(tree.has_suite(step.value) for step in steps)
-            is_open = plan.graph.has_open_axes
             if has_region or (is_open and any(_needs_real_lengths(step, usual) for step in steps)):
                 outermost.add(layer.form)
                 inner.update(block.form for block in blocks)

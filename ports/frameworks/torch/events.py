@@ -51,7 +51,9 @@ class Event:
 
     @property
     def refs(self) -> list[Ref]:
-        return [item for item in flatten((self.args, self.kwargs)) if isinstance(item, Ref)]
+        items = flatten((self.args, self.kwargs))
+        items += [end for s in items if isinstance(s, slice) for end in (s.start, s.stop, s.step)]
+        return [item for item in items if isinstance(item, Ref)]
 
     @property
     def takes_lengths(self) -> bool:

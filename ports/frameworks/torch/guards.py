@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ports.frameworks import interception
-from ports.graph.formulas import Axis, Formula, Unknown
+from ports.graph.formulas import Axis, Counted, Formula, Unknown
 from ports.graph.signature import Condition
 
 OURS, TORCH = (f"{Path(file).parent}/" for file in (__file__, torch.__file__))
@@ -46,6 +46,7 @@ class Guards:
     branches: list[Condition] = field(default_factory=list)  # comparisons, as they came out
     numbers: list[Condition] = field(default_factory=list)  # sizes that became plain numbers
     required: list[Condition] = field(default_factory=list)  # by ops, as for their count of results
+    counts: dict[Hashable, Formula] = field(default_factory=dict)  # by what they are the count of
     on_comparison: Callable[[Condition, bool, tuple[object, ...]], None] | None = None
     tracer: Any = None  # a `LoopTracer`, where loops over open sizes are followed
 
@@ -76,6 +77,13 @@ class Guards:
         variable = Unknown(f"unknown_{len(self.lengths)}")
         self.lengths[variable] = number
         return Formula.of(variable)
+
+    def counted(self, number: int, source: Hashable) -> Formula:
+        """One variable for all sizes that come from the same source, such as a mask."""
+        if source not in self.counts:
+            variable = Counted(f"count_{len(self.counts)}")
+            self.lengths[variable], self.counts[source] = number, Formula.of(variable)
+        return self.counts[source]
 
     def know_positive(self, formulas: Iterable[Formula]) -> None:
         """An op has raised unless these are positive, which may rule out short inputs."""

@@ -16,6 +16,7 @@ from ports.frameworks.source import OnLayer
 from ports.frameworks.structures import flatten
 from ports.frameworks.torch.packing import packing_intercepted
 from ports.frameworks.torch.registered import registered_intercepted
+from ports.frameworks.torch.ties import call_settled
 from ports.frameworks.torch.trace import call_name, tensors_in
 
 IN_PLACE = re.compile(r".*[^_]_|__i(add|sub|mul|truediv|div|pow)__")
@@ -56,7 +57,7 @@ class Listener(torch.overrides.TorchFunctionMode):
         if self.rounding and rounds(name):
             with our_code():
                 args = _rounded(self.rounding, func, args, kwargs)
-        returned = func(*args, **kwargs)
+        returned = call_settled(func, args, kwargs)
         with our_code():
             results = [_plain(tensor) for tensor in tensors_in(returned)]
             if name in UNFILLED:  # whose values are zeros in a port

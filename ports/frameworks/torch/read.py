@@ -23,6 +23,7 @@ from ports.frameworks.torch.modes import BY_HAND, MODAL, Steps, differences, set
 from ports.frameworks.torch.names import ConstantNames
 from ports.frameworks.torch.read_gradients import GradientReader
 from ports.frameworks.torch.run import Source
+from ports.frameworks.torch.selections import example_shape
 from ports.frameworks.torch.trace import Memory, Tracer
 from ports.frameworks.torch.trace_gradients import add_hooks
 from ports.frameworks.torch.tracing import Tracing, UnfollowedError
@@ -43,6 +44,7 @@ from ports.graph.signature import FIX_THE_SIZE, Condition, Shapes, Signature
 from ports.ops import complex_torch, sizes
 from ports.ops.custom import Parameter
 from ports.ops.registry import TORCH_READERS, RefusedError
+from ports.ops.scalars import as_size
 from ports.ops.shape import reshaped
 from ports.ops.state import Update, acting, add_state
 from ports.ops.torch_call import TorchCall
@@ -178,7 +180,10 @@ class Reader:
         return flatten(first[1])
 
     def _spec(self, ref: Ref) -> Value:
-        examples = ref.shape, self.twins.get(ref, ref).shape
+        examples = (
+            example_shape(ref, self.trace.guards.lengths, turn=0),
+            example_shape(self.twins.get(ref, ref), self.second_lengths, turn=1),
+        )
         shape = tuple(a if a == b else None for a, b in zip(*examples, strict=True))
         for size, length, second in zip(ref.sizes, shape, examples[1], strict=True):
             if size.is_known and size.at(self.second_lengths) != second:
@@ -301,6 +306,8 @@ class Reader:
             a, b = (self._size(call, operand) for operand in length.recipe[1:])
             return sizes.arithmetic(call, ref, a, b)
         axis = length.recipe[1]
+        if axis is None:
+            return as_size(call, self._value(call, ref, ref))
         if self._spec(ref).shape[axis] is not None:
             return length.sample
         return call.add(sizes.Length(axis), self._value(call, ref, ref), shape=(), dtype=SIZE)

@@ -18,6 +18,7 @@ from ports.frameworks.rounding import Rounding
 from ports.frameworks.source import InputSpecs, OnLayer
 from ports.frameworks.structures import Naming, flatten
 from ports.frameworks.thresholds import Thresholds
+from ports.frameworks.torch import ties
 from ports.frameworks.torch.copies import copy_sharing_parameters, on_the_cpu
 from ports.frameworks.torch.listener import Listener
 from ports.frameworks.torch.sampling import unvalidated
@@ -49,6 +50,7 @@ class Source:
         self.input_naming = Naming([value.name for value in self.inputs], self.by_name)
         self.output_naming = Naming()
         self.state: list[str] = []
+        self._tie_breakers: set[str] = set()  # the functions of `ties` that it has called
 
     def call(self, model: nn.Module, tensors: list[torch.Tensor]) -> Any:
         if self.by_name:
@@ -104,6 +106,7 @@ class Source:
             listener = Listener(on_layer, rounding)
             with listener.over_whole_calls(model), torch.no_grad(), unvalidated(), listener:
                 outputs = without_text(self.call(model, tensors))
+        self._tie_breakers |= ties.SETTLED.keys() & listener.counts
         self.output_naming = Naming.of(outputs, lambda leaf: isinstance(leaf, torch.Tensor))
         return [as_array(tensor) for tensor in tensors_in(outputs)]
 
@@ -111,6 +114,9 @@ class Source:
         return Watcher(found)
 
     def caveats(self, arrays: list[np.ndarray]) -> list[str]:
+        return [*self._of_precision(arrays), *map(ties.CAVEAT.format, sorted(self._tie_breakers))]
+
+    def _of_precision(self, arrays: list[np.ndarray]) -> list[str]:
         floats = (p.dtype for p in self.original.parameters() if p.is_floating_point())
         dtype = next((dtype for dtype in floats if dtype != torch.float32), None)
         if dtype is None:

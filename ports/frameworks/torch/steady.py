@@ -13,6 +13,7 @@ from ports.frameworks.replay import ACTIVE, activated
 from ports.frameworks.structures import mapped
 from ports.frameworks.torch import dropping
 from ports.frameworks.torch.slots import state_of
+from ports.frameworks.torch.ties import call_settled
 
 Draws = Callable[[np.ndarray], np.ndarray | None]  # the uniform draws for a dropout on this input
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -46,7 +47,7 @@ class Steady(torch.overrides.TorchFunctionMode):
             return self._recurrent(func, *args)
         if "dropout" in name and name != "native_dropout":
             return self._dropout(name, *args, **kwargs)
-        return func(*args, **kwargs)
+        return call_settled(func, args, kwargs)
 
     def _dropout(
         self,

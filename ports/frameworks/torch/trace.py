@@ -19,19 +19,11 @@ from torch import nn
 from ports.errors import PortsError, our_code, users_code
 from ports.frameworks.names import CallNames
 from ports.frameworks.structures import flatten, mapped
-from ports.frameworks.torch import dropping, sampling
+from ports.frameworks.torch import dropping, sampling, selections
 from ports.frameworks.torch.buffers import buffer_places, sharing_memory
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.decomposition.table import WHOLE
-from ports.frameworks.torch.events import (
-    Decision,
-    Event,
-    Ref,
-    Trace,
-    fingerprint,
-    sizes_of_results,
-    walk,
-)
+from ports.frameworks.torch.events import Decision, Event, Ref, Trace, fingerprint, walk
 from ports.frameworks.torch.guards import LIBRARIES, Guards, caller
 from ports.frameworks.torch.items import Item, tensor_of
 from ports.frameworks.torch.lengths import (
@@ -335,7 +327,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
 
         with our_code():
             counted = self._events is self.trace.events and not self._is_aside
-            event = self._event(name, func, args, kwargs, counted)
+            given = selections.with_lengths(name, args, kwargs, self.guards, self._ref)
+            event = self._event(name, func, *given, counted)
         try:
             returned = self._call(event, types, args, kwargs)
         except Exception:
@@ -393,7 +386,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         event.results = [self._bind(tensor, data) for tensor in results]
         self._drawn.update(event.results if by_chance else ())
         context = Context(name, self.guards, [ref.shape for ref in event.results], user_place)
-        found = sizes_of_results(event, context, self.memory.probes)
+        found = selections.sizes_after(event, args, context, self.memory.probes)
         for ref, sizes in zip(event.results, found, strict=True):
             ref.sizes, ref.follows_sizes = sizes, sized or _is_open(sizes)
             if 0 in ref.shape and not _is_open(sizes):  # it has no values that could differ
