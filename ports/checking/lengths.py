@@ -61,9 +61,8 @@ class Lengths:
         return [threshold, threshold + 1 + threshold // 4] if threshold > 1 else []
 
     def _lengths(self) -> Iterator[int]:
-        steps_one_by_one = any(
-            isinstance(node.op, (Recurrent, Loop, ConvLSTM)) for node in self.graph.all_nodes()
-        )
+        ops = (node.op for node in self.graph.all_nodes())
+        steps_one_by_one = any(isinstance(op, Recurrent | Loop | ConvLSTM) for op in ops)
         if self.is_sequence or steps_one_by_one:
             yield from SHORT
         limits = sorted(self.limits - self.cuts) if self.is_sequence else []

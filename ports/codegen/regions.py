@@ -51,7 +51,7 @@ def begin(outside: Emitter, region: Region, parameters: Sequence[tree.Variable])
 def end(outside: Emitter, code: tree.Expression, count: int) -> list[tree.Variable]:
     """The results of `code`, which has an `OpenSuite` for the region."""
     plan, results = outside.plan, [tree.Variable() for _ in range(count)]
-    inside = set(open_steps(outside))
+    inside = set(_since_begin(outside))
     for value, moves in plan.moves.items():
         plan.moves[value] = {order: step for order, step in moves.items() if step not in inside}
     target = tree.one_or_tuple(results)
@@ -59,8 +59,7 @@ def end(outside: Emitter, code: tree.Expression, count: int) -> list[tree.Variab
     return results
 
 
-def open_steps(outside: Emitter) -> list[Step]:
-    """Those since `begin`."""
+def _since_begin(outside: Emitter) -> list[Step]:
     steps = outside.plan.steps
     openings = (place for place, step in enumerate(steps) if isinstance(step, Opening))
     return steps[next(place for place in openings if steps[place].node is outside.node) + 1 :]

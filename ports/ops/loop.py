@@ -8,7 +8,7 @@ from ports.codegen import regions, tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.plan import Placement
-from ports.codegen.program import Role, Step
+from ports.codegen.program import Role
 from ports.codegen.tree import Expression, Variable, omit_if_default
 from ports.graph.core import SIZE, Node, Op, Region, Size, Value, walk
 from ports.graph.orders import Order, source_order, without
@@ -155,14 +155,14 @@ class Loop(Op):
         regions.begin(emitter, self.body, [*state, *items])
         following, outputs, orders = self._results(emitter)
         suite = regions.OpenSuite((), tree.one_or_tuple([*following, *outputs]))
-        updates_variables = any(map(_updates_variables, regions.open_steps(emitter)))
+        updates = any(node.op.updates_in_training for node in walk(self.body.nodes))
         code = tree.call(
             "scan",
             tree.LocalFunction("step", (*state, *items), suite),
             starts,
             sequences,
             first=omit_if_default(first, None),
-            updates_variables=omit_if_default(updates_variables, False),
+            layer=omit_if_default(tree.SELF if updates else None, None),
         )
         results = regions.end(emitter, code, len(emitter.outputs))
         self._give_carried(emitter, results)
@@ -220,15 +220,6 @@ def _parameter(emitter: Emitter, value: Value, order: Order, hint: str) -> Varia
 
 def _give(emitter: Emitter, index: int, variable: Variable, order: Order) -> None:
     emitter.plan.place(emitter.outputs[index], Placement(variable, order))
-
-
-def _updates_variables(step: Step) -> bool:
-    """Whether it calls a layer that has a random seed or running statistics."""
-    if not step.member:
-        return False
-    drops = any("dropout" in item.name and not item.is_omitted for item in step.member.arguments)
-    has_statistics = any(tensor.statistic for tensor in step.member.tensors.values())
-    return step.role is Role.NOISE or drops or has_statistics
 
 
 def _slice(emitter: Emitter, value: Value, order: Order) -> Variable:

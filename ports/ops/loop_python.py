@@ -33,6 +33,8 @@ def end(
     nodes = call.graph.nodes
     body = Region(nodes[start:], [*following, *outputs], parameters)
     del nodes[start:]
+    needed = body.needs(body.results)
+    body.nodes = [node for node in body.nodes if needed.intersection(node.outputs)]
     return add_loop(call, Loop(body, bounds, heads=tuple(map(tuple, heads))), starts)
 
 

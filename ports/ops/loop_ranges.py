@@ -69,6 +69,9 @@ class Formulas:
                 return self.of_axis(x, axes[axis])
             case Node(Flip(), [x]):
                 return self.of_axis(x, axis)
+            case Node(Loop(bounds=(start, stop, 1)) as loop, _, outputs) if axis == 0:
+                if (place := outputs.index(value) - len(loop.carried)) >= 0:
+                    return self.of_size(stop) - self.of_size(start) + len(loop.heads[place])
         return Formula.of(Unknown(f"axis_{axis}_of_{id(value)}"))
 
     def walk(self, place: Size, index: Value, bounds: tuple[Size, Size, int]) -> Walk | None:

@@ -53,8 +53,8 @@ class LayerClass(Definition):
             found.append(tree.Assign(SELF.attribute(name), variable.method("numpy")))
         if any(SCAN in step.value.walk() for step in self.block.steps):
             elsewhere = tree.operation("!=", call("keras.backend.backend"), "tensorflow")
-            why = "there XLA cannot train `ops.scan`"
-            found.append(tree.Assign(SELF.attribute("supports_jit"), elsewhere, comment=why))
+            found.append(tree.Comment("TensorFlow cannot compile the gradient of `ops.scan`."))
+            found.append(tree.Assign(SELF.attribute("supports_jit"), elsewhere))
         return found
 
     def code(self) -> tree.Class:

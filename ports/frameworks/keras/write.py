@@ -42,6 +42,7 @@ from ports.ops.conv import Conv, ConvTranspose
 from ports.ops.dense import Dense, Flatten
 from ports.ops.elementwise import Elementwise
 from ports.ops.indexing import Index
+from ports.ops.loop import Loop
 from ports.ops.noise import Noise
 from ports.ops.norm import Norm
 from ports.ops.pad import Pad
@@ -144,6 +145,8 @@ def _is_plain_cnn(graph: Graph) -> bool:
         takes_tensors = all(value.constant is None and value.rank for value in node.uses)
         return takes_tensors and (isinstance(node.op, PLAIN_OPS) or node.op in MERGES)
 
+    if any(isinstance(node.op, Loop) for node in graph.all_nodes()):
+        return False  # a function in a loop would make new layers in each turn
     has_convolutions = any(isinstance(node.op, Conv | ConvTranspose) for node in graph.nodes)
     return has_convolutions and all(is_plain(node) for node in graph.nodes if node.origin.scopes)
 

@@ -80,7 +80,13 @@ def exporters(
         file: Any = io.BytesIO()
         with _constants_taken() as taken:
             open_axes = dict(zip(names.inputs, axes, strict=True))
-            torch.onnx.export(model, tensors, file, dynamo=False, dynamic_axes=open_axes, **options)
+            try:
+                torch.onnx.export(
+                    model, tensors, file, dynamo=False, dynamic_axes=open_axes, **options
+                )
+            except Exception:
+                if not taken:  # which says more, and has the user's line
+                    raise
         if taken:
             raise ValueError(taken[0])
         return with_checks(onnx.load_from_string(file.getvalue()), signature, names)

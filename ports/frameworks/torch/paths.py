@@ -17,7 +17,7 @@ from ports.frameworks.torch.one_path import Path, PathReader, Shared
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.tracing import RaisingSideError, Tracing
 from ports.frameworks.torch.training_noise import read_with_noise
-from ports.graph.core import Graph, Unsupported
+from ports.graph.core import Graph, Region, Unsupported, walk
 from ports.graph.signature import Condition, Shapes, Signature
 from ports.ops.branch import Branch
 
@@ -57,9 +57,9 @@ def _drawbacks(graph: Graph) -> tuple[bool, int, int]:
 
 
 def _has_unsupported(graph: Graph) -> bool:
-    needed = Graph("", outputs=graph.outputs, nodes=graph.nodes)
-    needed.prune()
-    return any(isinstance(node.op, Unsupported) for node in needed.all_nodes())
+    needed = Region(graph.nodes, graph.outputs).needs(graph.outputs)
+    nodes = [node for node in graph.nodes if needed.intersection(node.outputs)]
+    return any(isinstance(node.op, Unsupported) for node in walk(nodes))
 
 
 @dataclass

@@ -62,11 +62,12 @@ class PackedAndRounded(nn.Module):
 
 
 class StepByStep(nn.Module):
-    """Its first loop has a random seed to update, and its second no turn at a length of one."""
+    """Its first loop updates variables, and its second has no turn at a length of one."""
 
     def __init__(self):
         super().__init__()
-        self.cell, self.drop, self.head = nn.GRUCell(2, 3), nn.Dropout(0.1), nn.Linear(3, 3)
+        self.cell, self.head = nn.GRUCell(2, 3), nn.Linear(3, 3)
+        self.drop = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.1))
 
     def forward(self, x):
         h, outputs = x.new_zeros(len(x), 3), []

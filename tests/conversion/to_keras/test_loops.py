@@ -46,7 +46,7 @@ def test_a_loop_of_cells_runs_and_trains_at_any_length():
     ported = check(model, (None, 3))
     ported.assert_lints()
     assert not ported.report.findings and ported.report.gradient_error is not None
-    assert "class Cell(" in ported.code and "updates_variables=True" in ported.code
+    assert "class Cell(" in ported.code and "layer=self" in ported.code
 
     def slope(x):
         with tf.GradientTape() as tape:
