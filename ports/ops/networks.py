@@ -8,6 +8,7 @@ from ports.ops.function import called, called_for_all
 from ports.ops.indexing import ALL, indexed
 from ports.ops.reduce import reduced
 from ports.ops.registry import Call, RefusedError, is_last, numbers, reads
+from ports.ops.shape import swapped
 
 FUNCTIONS = {
     "tf.AdjustContrastv2": "adjust_contrast",
@@ -46,6 +47,14 @@ def sparse_cross_entropy(call: Call) -> list[Value]:
     labels = converted(call, labels, "int64")
     loss = called(call, "F.cross_entropy", logits, labels, reduction="none")
     return [loss, *_only_for_the_gradient(call, call.results[1:])]
+
+
+@reads("nn.ctc_loss_dense")
+def ctc_loss(call: Call, *, logits_time_major: bool, blank_index: int) -> Value:
+    labels, logits, *lengths = call.inputs
+    logits = logits if logits_time_major else swapped(call, logits, 0, 1)
+    options = {"blank": blank_index} if blank_index else {}
+    return called(call, "ctc_loss", logits, labels, *lengths, **options)
 
 
 @reads("tf.InTopKV2")

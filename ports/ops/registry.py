@@ -75,7 +75,7 @@ class Call:
         return next((weight for weight in self.weights if weight.name in names), None)
 
     def add_many(self, op: Op, inputs: list[Value], like: list[Value]) -> list[Value]:
-        inputs = [self._as_tensor(value) if is_size_list(value) else value for value in inputs]
+        inputs = [*map(self.as_tensor, inputs)]
         outputs = [Value(v.shape, v.dtype, examples=v.examples) for v in like]
         node = Node(op, tuple(inputs), tuple(outputs), self.origin)
         for output in outputs:
@@ -83,10 +83,13 @@ class Call:
         self.graph.nodes.append(node)
         return outputs
 
-    def _as_tensor(self, size_list: Value) -> Value:
-        items = tuple(sizes(size_list))
+    def as_tensor(self, value: Value) -> Value:
+        """A list of open sizes is not a tensor of the port until something needs it as one."""
+        if not is_size_list(value):
+            return value
+        items = tuple(sizes(value))
         first_open = next(item for item in items if isinstance(item, Value))
-        return self.add(SizeList(items), measured(first_open), shape=size_list.shape, dtype="int32")
+        return self.add(SizeList(items), measured(first_open), shape=value.shape, dtype="int32")
 
     def add(self, op: Op, *inputs: Value, shape: Shape | None = None, dtype: str = "") -> Value:
         """Add a node. Its output is like the call's own, unless told otherwise."""

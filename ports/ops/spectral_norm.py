@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.program import Member, Tensor
 from ports.codegen.tree import omit_if_default
 from ports.graph.core import Graph, Op, Value, Weight
 from ports.ops import activation
+from ports.ops.in_training import TRAINING
 from ports.ops.registry import READERS, Call, ranks, reads
+from ports.ops.torch_call import parameter
 
 # The last axis of their kernels is the first of PyTorch's weights.
 WRAPPED = ("Dense", *ranks("Conv{}D", "Conv{}DTranspose"))
@@ -81,10 +84,8 @@ def kernel_normalization(call: Call, *, layer: dict[str, Any], power_iterations:
 
 @dataclass(frozen=True)
 class SpectralNorm(Op):
-    """PyTorch's. It takes the weight, and gives it divided by its largest singular value."""
+    """PyTorch's. Takes the weight, `u` and `v`, and divides the weight by its spectral norm."""
 
-    u: Weight
-    v: Weight
     dim: int
     iterations: int
     epsilon: float
@@ -94,23 +95,21 @@ class SpectralNorm(Op):
 
     def to_torch(self, emitter: Emitter) -> None:
         """In inference, for the comparer."""
-        weight = emitter.get(emitter.x)
-        u, v = (emitter.buffer(vector.array, vector.name) for vector in (self.u, self.v))
+        weight, u, v = map(emitter.get, emitter.inputs)
         matrix = weight.method("movedim", self.dim, 0).method("flatten", 1)
         emitter.give(weight / (u @ matrix @ v))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        layer = emitter.module(
-            "SpectralNorm",
-            {"rows": self.u.array.size, "columns": self.v.array.size},
-            {"u": Tensor.of(self.u, statistic=True), "v": Tensor.of(self.v, statistic=True)},
+        code = tree.call(
+            "spectral_norm",
+            *map(emitter.get, emitter.inputs),
+            TRAINING,
             axis=omit_if_default(self.dim, 0),
             iterations=omit_if_default(self.iterations, 1),
             epsilon=omit_if_default(self.epsilon, 1e-12),
             u_first=omit_if_default(self.u_first, True),
-            trainable=True,
         )
-        emitter.give(emitter.apply(layer, emitter.get(emitter.x), suffix="spectral_norm"))
+        emitter.give(code)
 
 
 def updated_in_training(graph: Graph) -> Iterator[Weight]:
@@ -119,4 +118,4 @@ def updated_in_training(graph: Graph) -> Iterator[Weight]:
         if isinstance(node.op, KernelNormalization):
             yield from (node.op.kernel, node.op.vector)
         elif isinstance(node.op, SpectralNorm):
-            yield from (node.op.u, node.op.v)
+            yield from filter(None, map(parameter, node.inputs[1:]))

@@ -34,6 +34,7 @@ def sizes(x):
     return [
         x[..., :2] / tf.cast(shape[:2], "float32"),
         x * tf.range(tf.cast(shape[1], "float32"))[:, None],
+        shape,
         tf.fill(shape, x[0, 0, 0]),
         tf.reshape(x, tf.reverse(tf.pad(shape, [[1, 0]], constant_values=1), [0]))[..., 0],
         tf.sequence_mask(1 + whole(x[:, 0, 0])),
@@ -90,6 +91,17 @@ ROWS = {
         tf.image.adjust_contrast(image, 0.6),
     ],
     "slopes": slopes,
+    "ctc": lambda x, y: tf.nn.ctc_loss(
+        whole(y[:, 0, :2]),
+        unit(x),
+        1 + whole(y[:, 1, 0], 2),
+        3 + whole(y[:, 2, 0], 3),
+        False,
+        blank_index=-1,
+    ),
+    "switch": lambda x: tf.switch_case(
+        whole(x[0, 0, 0]) - 1, {1: lambda: -x, 0: lambda: x * x}, lambda: x + 1
+    ),
 }
 
 

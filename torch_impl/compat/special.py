@@ -56,6 +56,21 @@ def softmax_cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.T
     return -(labels * logits.log_softmax(-1)).sum(-1) + missing * (total - total.detach())
 
 
+def ctc_loss(
+    logits: torch.Tensor,
+    labels: torch.Tensor,
+    label_lengths: torch.Tensor,
+    logit_lengths: torch.Tensor,
+    blank: int = 0,
+) -> torch.Tensor:
+    """For each row, from logits that have the steps first."""
+    blank %= logits.shape[-1]
+    loss = F.ctc_loss(logits.log_softmax(-1), labels, logit_lengths, label_lengths, blank, "none")
+    if loss.isinf().any():  # TensorFlow gives a large loss of its own choosing
+        raise ValueError("A row has too few steps for its labels.")
+    return loss
+
+
 def in_top_k(predictions: torch.Tensor, targets: torch.Tensor, k: int) -> torch.Tensor:
     """A tie counts as within. A target out of range, or a row that is not finite, does not."""
     known = targets.long().clamp(0, predictions.shape[1] - 1)

@@ -297,6 +297,8 @@ class Reader:
         if not graph.outputs or not all(isinstance(value, Value) for value in graph.outputs):
             raise PortsError("The model must give tensors, and nothing else.")
         graph.outputs = [complex_keras.unless_complex(graph, value) for value in graph.outputs]
+        ending = Call("outputs", {}, {}, self.root, graph=graph)
+        graph.outputs = [*map(ending.as_tensor, graph.outputs)]
         uncounted = self._uncounted_layers()
         for call in self.trace.calls:
             if statistics := layers.adapted_statistics(call.layer):

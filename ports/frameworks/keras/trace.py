@@ -16,7 +16,15 @@ import tensorflow as tf
 from tensorflow.python.ops import nn_ops
 
 from ports.errors import our_code, users_code
-from ports.frameworks.keras import branches, cells, layers, registered, sampling, whole_functions
+from ports.frameworks.keras import (
+    branches,
+    cells,
+    layers,
+    plain_forms,
+    registered,
+    sampling,
+    whole_functions,
+)
 from ports.frameworks.keras.names import attribute_paths, has_own_call, watch_call
 from ports.frameworks.keras.open_sizes import Decision, Watcher
 from ports.frameworks.keras.tables import learnt_options
@@ -137,6 +145,7 @@ class Tracer:
         self.inside_whole, self.distributed = False, False
         patches = [layers.listening(item, self._on_call) for item in self.operations]
         patches += cells.plain_loops(self.operations)
+        patches += plain_forms.patches()
         patches += sampling.spelled_out(self._draws_anew)
         patches.append((nn_ops, "_dropout", functools.partial(self._drop, nn_ops._dropout)))
         patches += whole_functions.patches(self._cut_out_function)
@@ -300,13 +309,17 @@ class Tracer:
         return self._stand_in(call, whole, specs)
 
     def _cut_out_function(
-        self, kind: str, options: dict[str, Any], x: tf.Tensor, run: Callable[[], tf.Tensor]
+        self,
+        kind: str,
+        options: dict[str, Any],
+        tensors: dict[str, tf.Tensor],
+        run: Callable[[], tf.Tensor],
     ) -> tf.Tensor:
         graph = tf.compat.v1.get_default_graph()
         if self.inside_whole or not self.open or not self._is_read(graph):
             return run()
         call = dataclasses.replace(self.open[-1], start=graph.version)
-        return self._stand_in(call, Call(kind, options, {"x": x}, call.origin), spec_of(run()))
+        return self._stand_in(call, Call(kind, options, tensors, call.origin), spec_of(run()))
 
     def _activate(self, function: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
         name = layers.activation_name(function)

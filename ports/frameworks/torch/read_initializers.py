@@ -41,7 +41,7 @@ def add_initializers(
     for weight in graph.weights():
         names = [location.name for location in weight.locations if location.name in parameters]
         used.update(names)
-        weight.initializer = starts.initializer_of(weight, found)
+        weight.initializer = starts.initializer_of(weight, found) or weight.initializer
         if names and weight.initializer is None:
             by_role = {name: starts.start_by_role(name, parameters[name]) for name in names}
             weight.initializer = starts.initializer_of(weight, by_role)
