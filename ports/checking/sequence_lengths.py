@@ -7,7 +7,11 @@ import numpy as np
 
 from ports.frameworks.rehearsal import Arrays
 from ports.graph.core import Graph, Value
+from ports.ops.elementwise import Cast
+from ports.ops.indexing import Gather, Index
 from ports.ops.recurrent import Recurrent
+from ports.ops.shape import Reshape
+from ports.ops.sorting import Sort
 
 
 @dataclass
@@ -50,7 +54,7 @@ class SequenceLengths:
 def _vector_behind(value: Value) -> Value | None:
     """The input of one axis that a value is, but for its type, its shape and its order."""
     while value.node and value.node.inputs:
-        if type(value.node.op).__name__ not in ("Cast", "Index", "Reshape", "Gather", "Sort"):
+        if not isinstance(value.node.op, Cast | Index | Reshape | Gather | Sort):
             return None
         value = value.node.inputs[0]
     return value if value.rank == 1 else None

@@ -22,7 +22,7 @@ def test_a_stack_of_both_directions_is_padded_to_its_longest_sequence():
     def forward(m, x, lengths):
         packed = pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
         packed, (hidden, cell) = m.lstm(packed)
-        y, _ = pad_packed_sequence(packed, batch_first=True, padding_value=-2, total_length=5)
+        y, _ = pad_packed_sequence(packed, batch_first=True, padding_value=-2)
         return m.head(y), y.mean(1), hidden[-1] + cell[0]
 
     lstm = nn.LSTM(3, 2, 2, batch_first=True, dropout=0.2, bidirectional=True)
