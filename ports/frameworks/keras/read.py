@@ -56,6 +56,7 @@ from ports.ops.elementwise import compute, converted
 from ports.ops.gradients import with_gradient
 from ports.ops.recurrent import STOCK, stateful_recurrent
 from ports.ops.registry import READERS, Call, RefusedError
+from ports.ops.scalars import read_size_inputs
 from ports.ops.state import Update, acting, add_state
 from ports.report.causes import Cause
 
@@ -555,6 +556,7 @@ def _read_raw(op: tf.Operation, call: Call) -> list[Value]:
         return results
     if call.kind not in READERS or is_assertion(op):
         raise RefusedError(f"it uses TensorFlow's {op.type}, which has no port")
+    read_size_inputs(call)
     if complex_keras.involves_complex(call):
         return complex_keras.read_complex(_with_attributes(op, call))
     return READERS[call.kind](_with_attributes(op, call))

@@ -97,7 +97,10 @@ for _name in RELATIONS:
 
 
 class Length(Symbol, torch.SymInt):  # type: ignore[misc]
-    """An open size. `recipe` is a tensor and its axis, or a sign and its two operands."""
+    """An open size. `recipe` is a tensor and its axis, or a sign and its two operands.
+
+    The axis is None where the size is the tensor's value.
+    """
 
     __class__ = int  # type: ignore[assignment]  # for `isinstance(n, int)`
 
