@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ports.checking import inputs, layers
+from ports.checking.indices import Indices
 from ports.checking.sequence_lengths import SequenceLengths
 from ports.checking.variations import Variations
 from ports.codegen.plan import Plan
-from ports.errors import ModelError, PortsError
+from ports.errors import ModelError, PortsError, explained
 from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order
 from ports.frameworks.thresholds import Thresholds
@@ -68,6 +69,8 @@ class Cases:
         self.has_branches = any(isinstance(op, Branch) for op in ops)
         # Nothing stops a port in a loop that never ends, so the source must try each input first.
         self.may_not_end = any(isinstance(op, Loop) and op.condition for op in ops)
+        self.indices = Indices(self.graph)
+        self.indices.narrow(self.domains)
         # Of the source, and of any other model that the caller watches.
         self.thresholds = Thresholds(lengths=set(self.graph.signature.thresholds))
         self._ordinary: list[Case] = []
@@ -133,7 +136,8 @@ class Cases:
         batches = dict.fromkeys([rows, rows + 1, *(row[0][0] for row in graph.signature.examples)])
         if graph.signature.batch:
             batches = {graph.signature.batch: None}
-        if self.examples and not (self._ordinary and graph.has_open_axes):
+        takes_rows = self.examples and self.indices.rows_are_samples
+        if takes_rows and not (self._ordinary and graph.has_open_axes):
             options = [_rows(self.examples, batch, len(self._ordinary)) for batch in batches]
             admitted = (x for x in options if graph.signature.admits([a.shape for a in x]))
             yield self.sequence_lengths.valid(next(admitted, options[0]))
@@ -161,9 +165,14 @@ class Cases:
         if batch := self.graph.signature.batch:
             shapes = [(batch, *shape[1:]) for shape in shapes]
         if not self.examples:
-            return self.sequence_lengths.valid(self._drawn(shapes, random))
-        arrays = _rows(self.examples, shapes[0][0], start=int(random.integers(MAX_ROWS)))
-        return self.sequence_lengths.valid([*map(_stretched, arrays, shapes)])
+            arrays = self.indices.drawn(self._drawn(shapes, random), random)
+            return self.sequence_lengths.valid(arrays)
+        arrays = self.examples
+        if self.indices.rows_are_samples:
+            arrays = _rows(arrays, shapes[0][0], start=int(random.integers(MAX_ROWS)))
+        before = [array.shape for array in self.examples]
+        arrays = self.indices.rescaled([*map(_stretched, arrays, shapes)], before)
+        return self.sequence_lengths.valid(arrays)
 
     @property
     def row_cost(self) -> int:
@@ -177,6 +186,12 @@ class Cases:
             raise PortsError(
                 f"The model has {len(self.graph.inputs)} inputs, and there is one {title}."
             )
+        if not self.indices.rows_are_samples:
+            whole = self._typed(arrays)
+            with explained(f"{self.source.framework.label} cannot run the inputs {title}"):
+                case = Case(whole, self.source.run(whole), Kind.GIVEN, {title: slice(None)})
+            yield case
+            return
         growth = arrays[0][:1].size / self[0].arrays[0][:1].size
         usual, count, start = len(self[1].arrays[0]), max(map(len, arrays)), 0
         size = int(np.clip(BATCH_COST // (self.row_cost * growth), usual, MAX_ROWS))

@@ -134,8 +134,9 @@ def _guesses(source: Source, given: Given) -> Iterator[Arrays]:
     if given.arrays:
         examples = zip(in_order(given.arrays, values), values, strict=True)
         batch = values[0].shape[0]
+        rows = None if any(value.rows_of for value in values) else ROWS  # a graph stays whole
         yield [
-            as_input(x[np.arange(batch) % len(x)] if batch else x[:ROWS], value).copy()
+            as_input(x[np.arange(batch) % len(x)] if batch else x[:rows], value).copy()
             for x, value in examples
         ]
     for shapes in next(for_tracing(values, given)):

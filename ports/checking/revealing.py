@@ -11,6 +11,7 @@ from ports.checking.cases import BATCH_COST, Case, Cases, Kind
 from ports.checking.inputs import Domain
 from ports.checking.lengths import Lengths
 from ports.errors import ModelError
+from ports.sources.sizes import first_length
 
 ROWS_OF_A_VARIATION = 16
 BATCHES_OF_TOKENS = 8
@@ -55,11 +56,13 @@ class Revealing:
         rows = min(BATCH_COST // (cases.row_cost * len(variations)), ROWS_OF_A_VARIATION)
         if not rows:
             rows, variations = 1, [variation for variation in variations if variation.essential]
-        shapes = [(rows, *shape) for shape in cases[0].inner_shapes]
+        pairs = zip(cases.graph.inputs, cases[0].inner_shapes, strict=True)
+        shapes = [(first_length(value, rows), *shape) for value, shape in pairs]
         found = {"of the usual size": cases.like_ordinary(shapes, random)} if rows > 1 else {}
         for variation in variations:
             ordinary = cases.like_ordinary(shapes, random)
             varied = cases.sequence_lengths.valid([*map(variation.change, ordinary, domains)])
+            varied = cases.indices.kept(varied, ordinary)
             if not all(map(np.array_equal, varied, ordinary)):
                 found[variation.about] = varied
         if not cases.examples and any(
@@ -114,7 +117,8 @@ class Revealing:
     def _accepted(self, groups: Groups) -> Iterator[Case]:
         """One case of all these rows or, if the source rejects that, one of each that it takes."""
         # In one batch, the most extreme rows would choose the side of a branch for all.
-        keeps_apart = self.cases.has_branches and len(groups) > 1
+        may_join = self.cases.indices.rows_are_samples and not self.cases.has_branches
+        keeps_apart = not may_join and len(groups) > 1
         if groups and not keeps_apart and (case := self._joined(groups)):
             yield case
         elif len(groups) > 1:

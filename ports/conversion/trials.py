@@ -36,7 +36,7 @@ def batches_for(port: Port, cases: Cases) -> list[Case]:
     if port.trainable_parameters <= LARGE_MODEL:
         return cases.for_training()
     case = cases[1]
-    if case.cost > BATCH_COST and _two_rows_suffice(cases):
+    if case.cost > BATCH_COST and cases.indices.rows_are_samples and _two_rows_suffice(cases):
         return [Case([x[:2] for x in case.arrays], [y[:2] for y in case.outputs])]
     return [case]
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ports.graph.formulas import BATCH, Axis
+from ports.graph.formulas import Axis
 from ports.graph.mapping import Location
 from ports.graph.signature import Signature, TensorType
 from ports.report.causes import Cause
@@ -90,6 +90,7 @@ class Value:
     constant: np.ndarray | None = None
     node: "Node | None" = field(default=None, repr=False)
     examples: tuple[tuple[int, ...], ...] = ()  # its shape at each size that it was traced at
+    rows_of: int = 0  # of an input: the earliest input whose first axis is the same as its own
 
     @property
     def rank(self) -> int:
@@ -404,5 +405,5 @@ def signature_taking(inputs: Sequence[Value]) -> Signature:
     types = []
     for place, value in enumerate(inputs):
         sizes = (size or Axis(place, axis) for axis, size in enumerate(value.shape[1:], start=1))
-        types.append(TensorType(value.name, value.dtype, (BATCH, *sizes)))
+        types.append(TensorType(value.name, value.dtype, (Axis(value.rows_of, 0), *sizes)))
     return Signature(types, batch=inputs[0].shape[0] if inputs else None)

@@ -17,14 +17,14 @@ Bounds = tuple[float, float]
 
 @dataclass(frozen=True)
 class Axis:
-    """An open axis of an input. All inputs share the batch axis of the first."""
+    """An open axis of an input. Most inputs share the first axis of the first: the batch."""
 
     input: int
     axis: int
 
     @property
     def name(self) -> str:
-        return f"input_{self.input}_axis_{self.axis}" if self.axis else "batch"
+        return f"input_{self.input}_axis_{self.axis}" if self.input or self.axis else "batch"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from ports.graph.formulas import DEFAULT_NAMES, Applied, Axis, Formula, Names, Values
+from ports.graph.formulas import BATCH, DEFAULT_NAMES, Applied, Axis, Formula, Names, Values
 
 Shapes = Sequence[tuple[int, ...]]  # one for each input, with its batch axis
 RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
@@ -108,6 +108,11 @@ class Signature:
     def axes(self) -> list[Axis]:
         sizes = (size for tensor in self.inputs for size in tensor.shape)
         return [*dict.fromkeys(size for size in sizes if isinstance(size, Axis))]
+
+    @property
+    def is_one_batch(self) -> bool:
+        """Whether all inputs have the same first axis, as a graph's nodes and edges do not."""
+        return all(axis == BATCH for axis in self.axes if not axis.axis)
 
     def lengths(self, shapes: Shapes) -> Values:
         return {axis: shapes[axis.input][axis.axis] for axis in self.axes}

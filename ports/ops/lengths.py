@@ -10,9 +10,10 @@ from ports.ops.augmentation import Augmentation
 from ports.ops.conv import ConvTranspose
 from ports.ops.dense import Flatten
 from ports.ops.elementwise import Elementwise
-from ports.ops.indexing import ALL, Index
+from ports.ops.indexing import ALL, Gather, Index
 from ports.ops.pad import Pad
 from ports.ops.reduce import Reduce
+from ports.ops.scatter import Segments
 from ports.ops.shape import Join, Transpose
 from ports.ops.windows import Window
 
@@ -63,6 +64,15 @@ class Lengths:
             case Index(items) if None not in items:
                 source = [a for a, item in enumerate(items) if isinstance(item, slice)][axis]
                 return self.of_axis(x, source) if items[source] == ALL else UNKNOWN
+            case sizes.Create("full", lengths) | sizes.Create("arange", [_] as lengths):
+                return self.of_size(lengths[axis])
+            case Segments(_, count):
+                return self.of_axis(x, axis) if axis else self.of_size(count)
+            case Gather(along, pointwise):
+                index = inputs[1]
+                if pointwise or along <= axis < along + index.rank:
+                    return self.of_axis(index, axis if pointwise else axis - along)
+                return self.of_axis(x, axis if axis < along else axis - index.rank + 1)
             case Window() | Flatten() | Augmentation() if axis == 0:
                 return self.of_axis(x, 0)
             case Window() if not isinstance(op, ConvTranspose):

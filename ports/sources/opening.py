@@ -16,6 +16,7 @@ from ports.frameworks.opened import CustomObjects, Opened, read_custom_objects
 from ports.frameworks.source import Source
 from ports.sources.code import Arguments, open_code
 from ports.sources.given import Given
+from ports.sources.own_rows import find_own_rows
 from ports.sources.runs import is_run, open_run
 
 TORCH_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".pkl")
@@ -111,7 +112,9 @@ def source_of(opened: Opened, given: Given) -> Source:
     inputs = given.specs
     if not inputs and opened.framework is Framework.TORCH:  # a Keras model says what it takes
         inputs = Given(opened.input_shapes, None).specs
-    return ADAPTERS[opened.framework].source(opened, inputs, closes_axes=bool(given.hints))
+    source = ADAPTERS[opened.framework].source(opened, inputs, closes_axes=bool(given.hints))
+    find_own_rows(source, given)
+    return source
 
 
 def file_of(model: object) -> str | None:

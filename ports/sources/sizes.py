@@ -55,7 +55,7 @@ def shapes_to_try(
 
     def shapes(pair: tuple[int, int], hints: Sequence[Shape] = ()) -> Shapes:
         rows = zip(values, hints or [()] * len(values), strict=True)
-        return [(batch, *_filled(value, hint, pair)) for value, hint in rows]
+        return [(first_length(value, batch), *_filled(value, hint, pair)) for value, hint in rows]
 
     open_inputs = [value for value in values if None in value.shape[1:]]
     images = any(value.rank > 3 for value in open_inputs)
@@ -76,6 +76,11 @@ def shapes_to_try(
             # Attention over the next length would take four times the time and the memory.
             if time.process_time() - started > MAX_SEARCH_SECONDS:
                 break
+
+
+def first_length(value: Value, batch: int) -> int:
+    """An input with a first axis of its own gets a length that no other has."""
+    return 2 * batch + 3 * value.rows_of if value.rows_of else batch
 
 
 def _filled(value: Value, hint: Shape, pair: tuple[int, int]) -> Iterator[int]:

@@ -68,7 +68,7 @@ def other_lengths(signature: Signature, first: Values) -> Iterator[Values]:
     rows = []
     for scale in SCALES:  # unlike scales come first, to tell equal axes apart
         rows.append([first[axis] * (scale + place) for place, axis in enumerate(inner)])
-        rows.append([first[axis] * (scale + axis.axis - 1) for axis in inner])
+        rows.append([first[axis] * (scale + max(axis.axis - 1, 0)) for axis in inner])
         rows.append([first[axis] * scale for axis in inner])
     rows += [[first[axis] // divisor for axis in inner] for divisor in (2, 4)]
     steps = [sign * step for step in range(1, 65) for sign in (1, -1)]

@@ -21,7 +21,7 @@ from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.guards import DISPATCH, LIBRARIES
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.trace import tensors_in
-from ports.graph.core import Graph
+from ports.graph.core import Graph, Value
 from ports.graph.signature import FIX_THE_SIZE
 
 
@@ -59,6 +59,12 @@ def _constants_taken() -> Iterator[list[str]]:
         yield taken
 
 
+def _axis_name(name: str, value: Value, axis: int) -> str:
+    if axis:
+        return f"{name}_{axis}"
+    return f"rows_{value.rows_of}" if value.rows_of else "batch"
+
+
 def exporters(
     source: Source, graph: Graph, names: Names, example: list[np.ndarray], opset: int
 ) -> Iterator[Exporter]:
@@ -70,7 +76,7 @@ def exporters(
         example = [*map(np.resize, example, signature.traced_at)]
     model, tensors = Flat(source).eval(), tuple(map(torch.tensor, example))
     axes = [
-        {axis: f"{name}_{axis}" if axis else "batch" for axis, n in enumerate(value.shape) if not n}
+        {axis: _axis_name(name, value, axis) for axis, n in enumerate(value.shape) if not n}
         for name, value in zip(names.inputs, source.inputs, strict=True)
     ]
     options: dict[str, Any] = {"input_names": names.inputs, "output_names": names.outputs}

@@ -136,6 +136,14 @@ class Tracing:
     def _lengths(self, trace: Trace) -> Values:
         return self.signature.lengths(trace.shapes)
 
+    def _arrays(self, shapes: Shapes) -> list[np.ndarray]:
+        """Ones. Where inputs differ in rows, integers are zeros, since they may be offsets."""
+        arrays = []
+        for shape, value in zip(shapes, self.source.inputs, strict=True):
+            may_be_offsets = "int" in value.dtype and not self.signature.is_one_batch
+            arrays.append(np.full(shape, 0 if may_be_offsets else 1, value.dtype))
+        return arrays
+
     def _run(
         self,
         shapes: Shapes,
@@ -144,8 +152,7 @@ class Tracing:
         expected: Trace | None = None,
         keeps_names: bool = False,
     ) -> Trace:
-        inputs = zip(shapes, self.source.inputs, strict=True)
-        arrays = [np.ones(shape, value.dtype) for shape, value in inputs]
+        arrays = self._arrays(shapes)
         # In training a model may change its weights.
         model = on_the_cpu(self.source.model) if training else self.source.model
         tracer = self._tracer(model, training, self.memory, guards, self.follows_values)
@@ -205,9 +212,8 @@ class Tracing:
         """Refuse a model that fails on symbols, and not on the numbers that they stand for."""
         if not self.memory.gave_symbols:
             return
-        inputs = zip(shapes, self.source.inputs, strict=True)
         try:
-            self.source.outputs([np.ones(shape, value.dtype) for shape, value in inputs])
+            self.source.outputs(self._arrays(shapes))
         except ModelError:
             return
         frames = traceback.extract_tb((error.__cause__ or error).__traceback__)

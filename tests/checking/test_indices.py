@@ -1,0 +1,48 @@
+"""Inputs that are indices, and inputs whose first axes are not one batch."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from ports.errors import MismatchError
+from ports.ops import scatter
+from tests.conversion.to_keras.porting import Net, assert_agrees
+from tests.conversion.to_torch.porting import convert, noise
+
+
+def pass_messages(net, nodes, senders, receivers):
+    h = net.linear(nodes).tanh()
+    return h + torch.zeros_like(h).index_add(0, receivers, h[senders])
+
+
+def graph(nodes, edges):
+    random = np.random.default_rng(edges)
+    return [noise(nodes, 4), *random.integers(0, nodes, (2, edges))]
+
+
+def test_a_graph_converts_for_any_number_of_nodes_and_edges():
+    model = Net(pass_messages, linear=nn.Linear(4, 5))
+    ported = convert(model, example=graph(5, 7))
+    assert all(nodes[0] != edges[0] for nodes, edges, _ in ported.report.checked_shapes)
+    assert_agrees(model, ported, *graph(9, 25))
+    assert_agrees(model, ported, *graph(8, 3))
+
+
+def test_made_up_edges_reveal_messages_that_go_to_the_wrong_node():
+    right = scatter.segments
+
+    def back_to_the_sender(call, reduction, values, ids, count):
+        return right(call, reduction, values, call.graph.inputs[1], count)
+
+    model = Net(pass_messages, linear=nn.Linear(4, 5))
+    with mock.patch.object(scatter, "segments", back_to_the_sender), pytest.raises(MismatchError):
+        convert(model, input_shape=["4", ":int64", ":int64"])
+
+
+def test_bags_of_any_length_take_their_offsets_as_an_input():
+    model = Net(lambda net, ids, offsets: net.bag(ids, offsets), bag=nn.EmbeddingBag(9, 3))
+    ported = convert(model, example=[np.array([3, 8, 1, 1, 0, 5, 7]), np.array([0, 2, 3])])
+    assert_agrees(model, ported, np.array([4, 2, 2, 6, 8]), np.array([0, 0, 3, 3, 4]))
