@@ -27,6 +27,12 @@ class Index(Op):
     is_pure = True
 
     def to_torch(self, emitter: Emitter) -> None:
+        self._write(emitter, takes_lone_slice=True)
+
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        self._write(emitter, takes_lone_slice=emitter.in_a_class)  # a symbolic tensor does not
+
+    def _write(self, emitter: Emitter, takes_lone_slice: bool) -> None:
         if None in self.items:
             x, items, order = emitter.get(emitter.x), list(self.items), None
         else:
@@ -44,9 +50,10 @@ class Index(Op):
             )
             return expression(slice(start, stop, None if item.step == 1 else item.step))
 
-        emitter.give(x[one_or_tuple([*map(written, items)])] if items else x, order)
-
-    to_keras = to_torch
+        index = [*map(written, items)]
+        if len(items) == 1 and isinstance(items[0], slice) and not takes_lone_slice:
+            index.append(expression(...))
+        emitter.give(x[one_or_tuple(index)] if index else x, order)
 
 
 @dataclass(frozen=True)
@@ -215,7 +222,7 @@ def flip(call: Call) -> Value:
 @reads("tf.Roll")
 def roll(call: Call) -> Value:
     x, shifts, along = call.inputs
-    return call.add(Roll(tuple(numbers(shifts)), axes(along, x.rank)), x)
+    return call.add(Roll(tuple(sizes(shifts)), axes(along, x.rank)), x)
 
 
 @reads("tf.OneHot")

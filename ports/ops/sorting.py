@@ -150,18 +150,18 @@ def torch_top_k(
     call: TorchCall,
     x: Value,
     k: Size,
-    dim: int | None = None,
+    dim: int = -1,
     largest: bool = True,
     sorted: bool = True,
 ) -> list[Value]:
-    return _top(call, x, k, -1 if dim is None else dim, largest)
+    return _top(call, x, k, dim, largest)
 
 
 @reads_torch("kthvalue")
 def kth_value(
-    call: TorchCall, x: Value, k: int, dim: int | None = None, keepdim: bool = False
+    call: TorchCall, x: Value, k: int, dim: int = -1, keepdim: bool = False
 ) -> list[Value]:
-    axis = (-1 if dim is None else dim) % x.rank
+    axis = dim % x.rank
     item = slice(k - 1, k) if keepdim else k - 1
     return [along(call, y, axis, item) for y in _sorted(call, x, axis, False)]
 
