@@ -52,7 +52,7 @@ from ports.graph.text import plain_input
 from ports.ops import complex_keras, conv_lstm, sizes, text
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
-from ports.ops.elementwise import compute, converted
+from ports.ops.elementwise import compute
 from ports.ops.gradients import with_gradient
 from ports.ops.recurrent import STOCK, stateful_recurrent
 from ports.ops.registry import READERS, Call, RefusedError
@@ -424,8 +424,6 @@ class Reader:
         def read(call: Call) -> list[Value]:
             if call.kind != "registered":
                 text.refuse_unexpected(call)
-                if call.kind == "Dense":  # Keras promotes integers, such as a lookup's counts
-                    call.arguments["inputs"] = converted(call, call.x, call.result.dtype)
                 options = (call.options.get(key) for key in ("dropout", "recurrent_dropout"))
                 random = is_norm or any(options) or any(word in call.kind for word in TRAINING_ONLY)
                 is_dropout = call.kind.startswith(("Dropout", "SpatialDropout"))
