@@ -23,7 +23,7 @@ from ports.graph.text import as_input
 from ports.ops.branch import Branch
 from ports.ops.loop import Loop
 from ports.sources.given import Given
-from ports.sources.sizes import BATCH_SIZES, refuse_large, shapes_to_try
+from ports.sources.sizes import BATCH_SIZES, first_length, refuse_large, shapes_to_try
 
 # A batch's cost is the number of values that its layers give.
 BATCH_COST, MAX_ROWS = 1 << 26, 256
@@ -163,7 +163,8 @@ class Cases:
     def like_ordinary(self, shapes: Shapes, random: np.random.Generator) -> list[np.ndarray]:
         """The example says best what the model takes, so it is stretched to these shapes."""
         if batch := self.graph.signature.batch:
-            shapes = [(batch, *shape[1:]) for shape in shapes]
+            pairs = zip(self.graph.inputs, shapes, strict=True)
+            shapes = [(first_length(value, batch), *shape[1:]) for value, shape in pairs]
         if not self.examples:
             arrays = self.indices.drawn(self._drawn(shapes, random), random)
             return self.sequence_lengths.valid(arrays)

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from ports import sources
 from ports.checking import effects
-from ports.checking.state import add_starts, enter_state
+from ports.checking.state import add_starts
 from ports.conversion.refusal import refuse_unsupported, way_out
 from ports.errors import PortsError
 from ports.frameworks.source import Source
 from ports.graph.core import Graph
 from ports.ops.idioms import recognise_idioms
 from ports.sources.constructor import Constructor, add_initializers, add_settings, constructor_of
-from ports.sources.first_axis import only_length
+from ports.sources.first_axis import fix_first_axes, has_unlike_first_axes, only_lengths
 from ports.sources.given import Given
 from ports.sources.reading import graph_of
 
@@ -42,17 +42,20 @@ def read(opened: sources.Opened, given: Given) -> Reading:
 
 
 def _graph_at_any_or_one_length(source: Source, given: Given, opened: sources.Opened) -> Graph:
-    length = opened.first_length
-    if not length:
+    lengths = [opened.first_length] * len(source.inputs) if opened.first_length else None
+    if not lengths and has_unlike_first_axes(source, given):
+        lengths = only_lengths(source, given)
+    if not lengths:
         try:
             return graph_with_state(source, given)
         except PortsError:
-            length = only_length(source, given)
-            if not length:
+            lengths = only_lengths(source, given)
+            if not lengths:
                 raise
-    enter_state(source, source.state, length)
+    fix_first_axes(source, lengths)
     opened.not_compared.append(
-        f"other lengths of the first axis than {length}: the source takes none, nor does the port"
+        f"other lengths of the first axis than {lengths[0]}: the source takes no other batch, "
+        "so the port is for that length only"
     )
     return graph_with_state(source, given)
 

@@ -405,5 +405,6 @@ def signature_taking(inputs: Sequence[Value]) -> Signature:
     types = []
     for place, value in enumerate(inputs):
         sizes = (size or Axis(place, axis) for axis, size in enumerate(value.shape[1:], start=1))
-        types.append(TensorType(value.name, value.dtype, (Axis(value.rows_of, 0), *sizes)))
+        first = value.shape[0] if value.rows_of and value.shape[0] else Axis(value.rows_of, 0)
+        types.append(TensorType(value.name, value.dtype, (first, *sizes)))
     return Signature(types, batch=inputs[0].shape[0] if inputs else None)

@@ -112,7 +112,7 @@ class Signature:
     @property
     def is_one_batch(self) -> bool:
         """Whether all inputs have the same first axis, as a graph's nodes and edges do not."""
-        return all(axis == BATCH for axis in self.axes if not axis.axis)
+        return all(tensor.shape[0] == BATCH for tensor in self.inputs)
 
     def lengths(self, shapes: Shapes) -> Values:
         return {axis: shapes[axis.input][axis.axis] for axis in self.axes}

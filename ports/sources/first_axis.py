@@ -13,8 +13,15 @@ from ports.sources.sizes import for_tracing
 SMALL_BATCHES = (1, 2, 3, 4)
 
 
-def only_length(source: Source, given: Given) -> int | None:
-    """The example's first length, or else 1, if the model runs at that and at no other."""
+def has_unlike_first_axes(source: Source, given: Given) -> bool:
+    """Whether the example's differ in length, though they are not free to, as a graph's are."""
+    if not given.arrays or any(value.rows_of for value in source.inputs):
+        return False
+    return len({len(array) for array in in_order(given.arrays, source.inputs)}) > 1
+
+
+def only_lengths(source: Source, given: Given) -> list[int] | None:
+    """The example's first lengths, or else ones, if the model takes those and no other batch."""
     if source.framework is not Framework.TORCH:  # a Keras model has its batch first
         return None
     if given.arrays:
@@ -22,17 +29,23 @@ def only_length(source: Source, given: Given) -> int | None:
     else:
         shapes = next(next(for_tracing(source.inputs, given)))
         arrays = [np.ones((1, *shape[1:])) for shape in shapes]
-    length = len(arrays[0])
-    if any(len(array) != length for array in arrays):
-        return None
 
-    def runs_at(rows: int) -> bool:
-        pairs = zip(arrays, source.inputs, strict=True)
+    def runs_at(lengths: list[int]) -> bool:
+        rows = zip(arrays, lengths, source.inputs, strict=True)
         try:
-            source.run([as_input(x[np.arange(rows) % length], value) for x, value in pairs])
+            source.run([as_input(x[np.arange(n) % len(x)], value) for x, n, value in rows])
         except ModelError:
             return False
         return True
 
-    others = {*SMALL_BATCHES, length + 1, 2 * length} - {length}
-    return length if runs_at(length) and not any(map(runs_at, sorted(others))) else None
+    own = [len(array) for array in arrays]
+    # A batch of one input's own length may fit by chance, as where that is the batch size.
+    batches = sorted({*SMALL_BATCHES, own[0] + 1, 2 * own[0]} - {*own})
+    if not runs_at(own) or any(runs_at([batch] * len(own)) for batch in batches):
+        return None
+    return own
+
+
+def fix_first_axes(source: Source, lengths: list[int]) -> None:
+    for value, length in zip(source.inputs, lengths, strict=True):
+        value.shape, value.rows_of = (length, *value.shape[1:]), lengths.index(length)

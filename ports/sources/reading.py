@@ -18,7 +18,7 @@ def graph_of(source: Source, given: Given, every_path: bool = False) -> Graph:
     read = adapter.read_every_path if every_path else adapter.read_graph
     graph = read(source, for_tracing(source.inputs, given))
     if batch := graph.signature.batch:
-        why = "its state has that many rows" if source.state else "it does not run"
+        why = "its state has that many rows" if source.state else "its first axis is no open batch"
         fixed = Condition.that(Formula.of(BATCH), "==", batch, why)
         graph.signature.conditions.append(fixed)
     return graph

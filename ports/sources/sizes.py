@@ -79,7 +79,9 @@ def shapes_to_try(
 
 
 def first_length(value: Value, batch: int) -> int:
-    """An input with a first axis of its own gets a length that no other has."""
+    """An open first axis of an input's own gets a length that no other has."""
+    if value.rows_of and value.shape[0]:
+        return value.shape[0]
     return 2 * batch + 3 * value.rows_of if value.rows_of else batch
 
 

@@ -38,7 +38,7 @@ from ports.frameworks.torch.names import has_own_forward
 from ports.frameworks.torch.shapes.probing import Probes
 from ports.frameworks.torch.shapes.rules import Context, Sizes
 from ports.graph.core import Origin
-from ports.graph.formulas import UNKNOWN, Formula
+from ports.graph.formulas import BATCH, UNKNOWN, Formula
 from ports.graph.signature import Condition, Signature
 
 # These tell nothing of a tensor's values.
@@ -153,7 +153,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
             self.trace.inputs, signature.inputs if signature else (), strict=False
         ):
             ref.sizes = tuple(Formula.of(size or 0) for size in described.shape)
-            if signature and signature.batch:
+            if signature and signature.batch and described.shape[0] == BATCH:
                 ref.sizes = (Formula.of(signature.batch), *ref.sizes[1:])
         with torch.no_grad(), torch.random.fork_rng(devices=[]), sampling.unvalidated():
             # So that what is random differs between traces.

@@ -62,3 +62,9 @@ def test_the_inside_of_a_packed_sequence_is_refused():
     model = Net(lambda m, x, lengths: pack_padded_sequence(x, lengths, True).data)
     with pytest.raises(ports.PortsError, match="uses the data of a packed sequence"):
         convert(model, input_shape=SPECS)
+
+
+def test_steps_first_beside_their_lengths_convert_at_the_size_of_the_example():
+    model = Net(lambda m, x, n: m.gru(pack_padded_sequence(x, n))[1][0], gru=nn.GRU(3, 4))
+    ported = convert(randomize(model), example=(noise(6, 3, 3), np.array([6, 4, 2])))
+    assert_agrees(model, ported, noise(6, 3, 3, seed=1), np.array([5, 5, 1]))
