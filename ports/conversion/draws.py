@@ -10,14 +10,14 @@ from ports.checking.cases import Cases
 from ports.checking.worker import PortRaisedError, Runner
 from ports.checking.written_port import WrittenPort
 from ports.conversion.registered_draws import check_replayed
-from ports.errors import MismatchError, ModelError
+from ports.errors import MismatchError, ModelError, PortsError
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.replay import ACTIVE, Replay, Tally
 from ports.frameworks.source import Source
 from ports.frameworks.writing import Port
-from ports.graph.core import Graph, Note, walk
+from ports.graph.core import Graph, Note, Value, walk
 from ports.ops.branch import Branch
-from ports.ops.in_training import InTraining
+from ports.ops.loop import Loop
 from ports.ops.registered import Registered, ports_in
 from ports.ops.sampling import draws
 from ports.report.causes import Cause
@@ -44,6 +44,25 @@ def replay_for(port: Port) -> Replay | None:
     return Replay([*port.classes, *registered]) if ACTIVE.get() else None
 
 
+def refuse_chance_in_control(graph: Graph) -> None:
+    """A replay has one outcome for each draw. It may miss a side, or keep a loop from ending."""
+    by_chance: set[Value] = set()
+    for node in graph.all_nodes():
+        op, problem = node.op, ""
+        draws_inside = any(draws(inner.op) for inner in walk([node]))
+        if isinstance(op, Branch) and op.always is not None and node.inputs[0] in by_chance:
+            problem = "branches on a random number"
+        if isinstance(op, Loop) and op.condition and draws_inside:
+            problem = "draws random numbers in a loop that runs until a condition holds"
+        if problem:
+            raise PortsError(
+                f"{node.origin.name} {problem}, which cannot be verified.",
+                "Compute every outcome, and choose between them with `where`.",
+            )
+        if draws_inside or not by_chance.isdisjoint(node.uses):
+            by_chance.update(node.outputs)
+
+
 def count(port: Port, cases: Cases, runner: Runner) -> list[str]:
     """A replay gives alike draws the same numbers, so one could pass for two, or two for one.
 
@@ -52,7 +71,7 @@ def count(port: Port, cases: Cases, runner: Runner) -> list[str]:
     if runner.replay is None:
         return []
     rehearsal, arrays = effects.rehearsal_of(cases.source), cases[1].arrays
-    inputs, left_out = [*map(np.transpose, arrays, port.input_orders)], _untaken_sides(port)
+    inputs, left_out = [*map(np.transpose, arrays, port.input_orders)], []
     check_replayed(cases.source, rehearsal, port.plan.graph, arrays)
 
     def tallies(training: bool) -> tuple[Tally, Tally]:
@@ -76,14 +95,6 @@ def count(port: Port, cases: Cases, runner: Runner) -> list[str]:
             note = Note(Cause.TRAINING_BRANCH, rehearsal.root, message, effects.BY_HAND)
             port.plan.graph.notes.append(note)
     return left_out
-
-
-def _untaken_sides(port: Port) -> list[str]:
-    noisy = [node for node in port.plan.graph.nodes if isinstance(node.op, InTraining)]
-    layers = [node.origin.name for node in walk(noisy) if isinstance(node.op, Branch)]
-    return [
-        f"one side of the branch that {name} takes in training" for name in dict.fromkeys(layers)
-    ]
 
 
 def _described(kinds: Iterable[tuple[str, tuple[int, ...]]]) -> str:

@@ -51,6 +51,7 @@ def write_verified(
     source = original.source
 
     def written(draft: Draft) -> tuple[Port, Cases, branches.SideCases]:
+        draws.refuse_chance_in_control(original.graph)
         port = writer.write_port(draft, target.draft)
         runner.load(target.draft)
         runner.replay = draws.replay_for(port)

@@ -7,6 +7,7 @@ from ports.frameworks.joining import Marker, UnjoinableError, join
 from ports.graph.core import SIZE, Graph, Node, Origin, Unsupported, Value
 from ports.ops.branch import Branch
 from ports.ops.in_training import InTraining
+from ports.ops.loop import Loop
 from ports.ops.noise import Noise
 from ports.ops.sampling import draws
 
@@ -41,12 +42,19 @@ def _can_join(inference: Graph, training: Graph) -> bool:
         return False
     if any(isinstance(node.op, Unsupported) for node in nodes):
         return False
+    if _count_choices(training) > _count_choices(inference):  # a replay would take only one path
+        return False
     # A weight that is a stock layer's in one mode cannot be a bare tensor in the other.
     weights = {*inference.weights(), *training.weights()}
     places = Counter((at.name, at.rows) for weight in weights for at in weight.root.locations)
     is_held_twice = any(count > 1 for count in places.values())
     known = inference.signature.conditions
     return not is_held_twice and all(each in known for each in training.signature.conditions)
+
+
+def _count_choices(graph: Graph) -> int:
+    ops = (node.op for node in graph.all_nodes())
+    return sum(1 for op in ops if isinstance(op, Branch) or (isinstance(op, Loop) and op.condition))
 
 
 def _move_into_its_module(node: Node, inference: Graph, training: Graph) -> None:

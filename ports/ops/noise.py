@@ -10,6 +10,7 @@ from ports.codegen.program import Member, Role
 from ports.codegen.tree import omit_if_default
 from ports.graph.core import Op, Size, Value, as_typed
 from ports.graph.orders import channels_first
+from ports.ops.elementwise import compute
 from ports.ops.registry import Call, RefusedError, is_last, ranks, reads, reads_torch, sizes
 from ports.ops.torch_call import TorchCall
 
@@ -124,6 +125,8 @@ def torch_dropout(
         raise RefusedError(ALWAYS_DROPS)
     if not is_on:
         return x
+    if p == 1 and always:
+        return compute(call, "Mul", x, 0)
     if p == 1:
         raise RefusedError("it drops every value, which Keras does not allow")
     if call.kind == "torch.alpha_dropout":

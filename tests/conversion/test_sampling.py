@@ -204,6 +204,23 @@ def test_a_fixed_seed_is_refused():
         convert(keras_model(lambda layer, x, _: x + keras.random.normal(ops.shape(x), seed=3)))
 
 
+def coin(layer, x, training):
+    return tf.cond(tf.random.uniform(()) < 0.5, lambda: x, lambda: 2 * x)
+
+
+def rejection(layer, x, training):
+    def redraw(y):
+        return [tf.random.uniform(())]
+
+    return x * tf.while_loop(lambda y: y > 0.01, redraw, [tf.constant(1.0)])[0]
+
+
+@pytest.mark.parametrize("function", [coin, rejection])
+def test_control_flow_by_chance_is_refused(function):
+    with pytest.raises(ports.PortsError, match=r"drawing .* random number"):
+        convert(keras_model(function))
+
+
 def test_a_random_model_is_neither_compared_nor_exported(tmp_path):
     model = torch_model(lambda net, x: net.linear(x) + torch.randn_like(x))
     other = keras_model(lambda layer, x, training: x + keras.random.normal(ops.shape(x)))

@@ -13,7 +13,7 @@ from tensorflow.python.ops import nn_ops
 from ports.errors import our_code
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.read import TRAINING_ONLY
-from ports.frameworks.replay import activated
+from ports.frameworks.replay import ACTIVE, activated
 
 # Each Dropout layer's input, and the uniform draws that made its mask.
 Draws = list[tuple[np.ndarray, np.ndarray]]
@@ -46,7 +46,7 @@ def steady(model: Any, draws: Draws | None = None, keeping: bool = False) -> Ite
             if draws is not None and layer.rate and trains and id(layer) not in in_attention:
                 with our_code():
                     return _dropped(layer, x, draws)
-        elif any(word in kind for word in TRAINING_ONLY):
+        elif any(word in kind for word in TRAINING_ONLY) and not _is_replayed(layer):
             with activated(None):  # some draw even when they are off
                 return call(x, training=False)
         return call(*args, **kwargs)
@@ -59,6 +59,12 @@ def steady(model: Any, draws: Draws | None = None, keeping: bool = False) -> Ite
             patches.append(layers.listening(layer, on_call))
     with layers.patched(patches):
         yield
+
+
+def _is_replayed(layer: Any) -> bool:
+    """A stock layer that was traced through has its draws ported, as a custom one has."""
+    replay = ACTIVE.get()
+    return replay is not None and type(layer).__name__ in replay.classes
 
 
 def _wraps_code(layer: Any) -> bool:

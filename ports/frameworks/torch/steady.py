@@ -60,6 +60,8 @@ class Steady(torch.overrides.TorchFunctionMode):
     ) -> torch.Tensor:
         if not (p and training and train) or "alpha" in name:
             return input
+        if p == 1:  # which leaves nothing to chance
+            return input.mul_(0) if inplace or name.endswith("_") else input * 0
         with our_code():
             draws = self.draws(input.detach().cpu().numpy()) if self.draws else None
         if draws is not None:
