@@ -181,7 +181,10 @@ def reads_torch(*names: str) -> Callable[[Function], Function]:
             given = bound(signature, call.kind, (call, *args), kwargs)
             _settle_forms(call, given)
             result = function(*given.args, **given.kwargs)
-            return result if isinstance(result, list) else [result]
+            results = result if isinstance(result, list) else [result]
+            if len(results) < len(call.results):
+                raise RefusedError(f"only the first result of {call.kind} has a port")
+            return results
 
         signature = inspect.signature(function)
         if taken := TORCH_READERS.keys() & names:

@@ -86,13 +86,27 @@ def _probe(
         args, kwargs = mapped(made, arguments)
         try:
             with users_code():
-                returned = function(*args, **kwargs)
+                returned = _called(function, args, kwargs)
         except ModelError:
             probes[key] = None
         else:
             tensors = (item for item in flatten(returned) if isinstance(item, torch.Tensor))
             probes[key] = [tuple(tensor.shape) for tensor in tensors]
     return probes[key]
+
+
+def _called(
+    function: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+) -> object:
+    """A matrix of zeros has no inverse, so linear algebra is asked without values."""
+
+    def without_values(item: object) -> object:
+        return item.to("meta") if isinstance(item, torch.Tensor) else item
+
+    try:
+        return function(*args, **kwargs)
+    except torch.linalg.LinAlgError:
+        return function(*mapped(without_values, args), **mapped(without_values, kwargs))
 
 
 def _enter(
