@@ -127,7 +127,7 @@ class Decomposer(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.namespace == "prim" or _name(op).startswith("sym_"):  # its device or its sizes
             return op(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        if torch.Tag.nondeterministic_seeded in op.tags and _name(op) not in DECOMPOSITIONS:
             raise RefusedError(f"it draws random numbers in {_name(op)}")
         if op._schema.is_mutable:
             return self._in_place(op, args, kwargs)
@@ -255,7 +255,8 @@ def _is_scalar(name: str, item: object) -> bool:
 def _is_along_a_scalar(op: OpOverload, args: Arguments, kwargs: Options) -> bool:
     names = [about.name for about in op._schema.arguments]
     has_axis = not AXIS_PARAMETERS.isdisjoint(names) and not _name(op).startswith(NOT_ALONG_AN_AXIS)
-    return has_axis and any(map(_is_scalar, names, args))
+    pairs = zip(names, args, strict=False)
+    return has_axis and any(name != "src" and _is_scalar(name, item) for name, item in pairs)
 
 
 def _decompositions(op: OpOverload) -> Iterator[Callable[..., Any]]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ports.frameworks.torch.decomposition.table import decomposes
+from ports.ops.registry import RefusedError
 
 
 @decomposes("sinc", "special_sinc")
@@ -79,6 +80,13 @@ def logit(x: Tensor, eps: float | None = None) -> Tensor:
 def rounded(x: Tensor, *, decimals: int) -> Tensor:
     scale = 10.0 ** abs(decimals)
     return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+
+
+@decomposes("feature_alpha_dropout")
+def idle_dropout(x: Tensor, p: float = 0.5, train: bool = False) -> Tensor:
+    if train and p:
+        raise RefusedError("it draws random numbers")
+    return x
 
 
 @decomposes("mvlgamma", "special_multigammaln")

@@ -144,6 +144,23 @@ def covariance(
     return found[0, 0] if isinstance(rows.shape[0], int) and rows.shape[0] == 1 else found
 
 
+@decomposes("group_norm")
+def group_norm(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    groups = x.reshape(x.shape[0], num_groups, -1)
+    variance, mean = torch.var_mean(groups, -1, correction=0, keepdim=True)
+    y = ((groups - mean) * (variance + eps).rsqrt()).reshape(x.shape)
+    by_channel = (-1, *[1] * (x.dim() - 2))
+    y = y if weight is None else y * weight.reshape(by_channel)
+    return y if bias is None else y + bias.reshape(by_channel)
+
+
 def _power(x: Tensor, exponent: float) -> Tensor:
     """Of values that are not negative, with a gradient of zero at zero."""
     is_zero = x == 0
