@@ -18,7 +18,7 @@ from ports.codegen.names import class_name
 from ports.errors import ModelError, our_code, users_code
 from ports.frameworks.structures import flatten, mapped
 from ports.frameworks.torch.decomposition.symbols import UNFOLLOWED, Symbols
-from ports.frameworks.torch.decomposition.table import DECOMPOSITIONS
+from ports.frameworks.torch.decomposition.table import DECOMPOSITIONS, WHOLE
 from ports.frameworks.torch.events import Event, Ref
 from ports.frameworks.torch.lengths import Length, sample_of
 from ports.graph.core import SIZE, Node, Origin, Value
@@ -45,9 +45,7 @@ Options = dict[str, Any]
 def decomposed(call: TorchCall, event: Event, twin: Event) -> list[Value]:
     """The results of a call. `twin` is the same call in the second trace."""
     start, mode = len(call.graph.nodes), Decomposer(call)
-    # What never reaches ATen under its own name is replaced here.
-    is_aten = hasattr(torch.ops.aten, event.name)
-    function = event.function if is_aten else DECOMPOSITIONS.get(event.name, event.function)
+    function = DECOMPOSITIONS[event.name] if event.name in WHOLE else event.function
     # Without autograd, composite ops reach the mode whole, and so may find a reader.
     with torch.inference_mode(), enable_python_dispatcher(), mode.fakes, _quietly():
         given = (event.args, event.kwargs), (twin.args, twin.kwargs), call.inference
@@ -218,7 +216,7 @@ class Decomposer(TorchDispatchMode):
     def _in_place(self, op: OpOverload, args: Arguments, kwargs: Options) -> Any:
         """As the op that makes a new tensor, whose value the changed one takes."""
         rest = {key: item for key, item in kwargs.items() if key != "out"}
-        name = _name(op).removesuffix("_")
+        name = _name(op).replace("__i", "__") if "__i" in _name(op) else _name(op).removesuffix("_")
         functional = getattr(torch.ops.aten, name, DECOMPOSITIONS.get(name))
         if functional is None or not ("out" in kwargs or _name(op).endswith("_")):
             raise RefusedError(f"it uses {_name(op)}, which has no port")

@@ -32,6 +32,13 @@ def fill(x: Tensor, value: Tensor) -> Tensor:
     return torch.as_tensor(value).to(x.dtype).expand(x.shape)
 
 
+@decomposes("linspace", whole=True)
+def linspace(start: float, end: float, steps: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    if dtype and not dtype.is_floating_point:  # rounding would decide some of them
+        raise RefusedError("it spaces integers evenly over an open size")
+    return start + (end - start) * (torch.arange(steps) / torch.sym_max(steps - 1, 1))
+
+
 @decomposes("roll")
 def roll_flat(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     """The reader takes any roll by fixed amounts along given axes."""
@@ -49,7 +56,7 @@ def eye(n: int, m: int | None = None, *, dtype: torch.dtype | None = None) -> Te
     return _is_on_diagonal(n, n if m is None else m, 0).to(dtype or torch.float32)
 
 
-@decomposes("fill_diagonal")
+@decomposes("fill_diagonal", whole=True)
 def fill_diagonal(x: Tensor, fill_value: float) -> Tensor:
     if x.dim() != 2:
         raise RefusedError("it fills the diagonal of more than two axes")

@@ -36,6 +36,21 @@ def fmin(x: Tensor, other: Tensor) -> Tensor:
     return torch.where((x <= other) | other.isnan(), x, other)
 
 
+@decomposes("bitwise_xor")
+def exclusive_or(x: Tensor, other: Tensor | bool) -> Tensor:
+    if torch.result_type(x, other) != torch.bool:
+        raise RefusedError("it computes with the bits of integers")
+    return x != other
+
+
+@decomposes("isin")
+def is_in(
+    elements: Tensor, test_elements: Tensor, *, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
+    found = (elements.unsqueeze(-1) == torch.as_tensor(test_elements).flatten()).any(-1)
+    return ~found if invert else found
+
+
 @decomposes("frac")
 def fraction(x: Tensor) -> Tensor:
     return x - x.trunc()

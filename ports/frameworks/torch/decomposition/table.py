@@ -9,7 +9,8 @@ from ports.ops.registry import RefusedError, bound
 
 Function = TypeVar("Function", bound=Callable[..., object])
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
-WHOLE: set[str] = set()  # functions in Python whose inner calls the tracer leaves alone
+# These stand for the function that the model calls, and the others for ATen's op of that name.
+WHOLE: set[str] = set()
 
 
 def decomposes(*names: str, whole: bool = False) -> Callable[[Function], Function]:

@@ -156,8 +156,15 @@ def repeat(context: Context, x: Operand, *counts: Amounts) -> Sizes:
 
 
 @rule("repeat_interleave")
-def repeat_each(context: Context, x: Operand, repeats: Amount | Operand, dim: int) -> Sizes | None:
-    return None if isinstance(repeats, Operand) else x.with_axis(dim, x.sizes[dim] * repeats)
+def repeat_each(
+    context: Context, x: Operand, repeats: Amount | Operand, dim: int | None
+) -> Sizes | None:
+    if dim is None:
+        return None
+    if not isinstance(repeats, Operand):
+        return x.with_axis(dim, x.sizes[dim] * repeats)
+    # Counts that are not constants are refused when the call is read.
+    return None if x.sizes[dim].constant is None else x.with_axis(dim, context.shapes[0][dim])
 
 
 @rule("expand", "broadcast_to", "expand_as")
