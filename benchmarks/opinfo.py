@@ -73,7 +73,9 @@ class Calls(nn.Module):
         ]
         # Such as an op on the memory around a view, or one that gives a sparse tensor.
         with torch.no_grad(), explained("It cannot be a model"):
-            self.has_gaps = [not y.isfinite().all() for y in self._results()]  # NaN or infinity
+            results = self._results()
+            self.has_gaps = [not y.isfinite().all() for y in results]  # NaN or infinity
+        self.is_empty = [y.numel() == 0 for y in results]
 
     def _keep(self, item: object) -> object:
         if not isinstance(item, torch.Tensor):
@@ -101,14 +103,16 @@ class Calls(nn.Module):
     def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
         """A model must give real, finite tensors that are not empty, so others are encoded."""
         outputs = [x + 1]
-        for y, has_gaps in zip(self._results(), self.has_gaps, strict=True):
+        for y, has_gaps, is_empty in zip(
+            self._results(), self.has_gaps, self.is_empty, strict=True
+        ):
             y = torch.view_as_real(y.resolve_conj()) if y.is_complex() else y
             if y.dtype in (torch.float16, torch.bfloat16, torch.float64):
                 y = y.float()
             if has_gaps:
                 outputs += y.isnan(), y > 0, torch.where(y.isfinite(), y, 0)
             else:
-                outputs.append(y if y.numel() else y.sum())
+                outputs.append(y.sum() if is_empty else y)
         return outputs
 
 

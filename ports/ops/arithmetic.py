@@ -32,6 +32,8 @@ LOGICAL = {"and": "LogicalAnd", "or": "LogicalOr", "not": "LogicalNot", "invert"
 @reads_torch(*TORCH_UNARY)
 def unary(call: TorchCall, x: Value) -> Value:
     name = TORCH_UNARY[call.kind[6:]]
+    if name == "StopGradient" and "int" in x.dtype:
+        return x
     if name.startswith("Is") and "int" in x.dtype:  # Keras's would need a fixed shape
         return compute(call, "Equal" if name == "IsFinite" else "NotEqual", x, x, dtype=x.dtype)
     if name.startswith("Is"):

@@ -51,7 +51,7 @@ class Index(Op):
             return expression(slice(start, stop, None if item.step == 1 else item.step))
 
         index = [*map(written, items)]
-        if len(items) == 1 and isinstance(items[0], slice) and not takes_lone_slice:
+        if len(items) == 1 and isinstance(items[0], slice | None) and not takes_lone_slice:
             index.append(expression(...))
         emitter.give(x[one_or_tuple(index)] if index else x, order)
 

@@ -35,7 +35,7 @@ NEVER_DECOMPOSED = ("embedding",)
 # The arguments that are taken as vectors, where an op along an axis is given a scalar.
 ALONG_THE_AXIS = ("self", "input", "index", "indices", "src", "source", "x1", "x2")
 NOT_ALONG_AN_AXIS = ("unsqueeze", "permute")
-ORDINARY_TYPES = ("float32", "int64", "int32", "bool")
+ORDINARY_TYPES = ("float32", "float64", "complex64", "int64", "int32", "uint8", "bool")
 MIN_STEPS_OF_A_CLASS = 4
 
 Arguments = tuple[Any, ...]

@@ -36,7 +36,8 @@ def fill(x: Tensor, value: Tensor) -> Tensor:
 def linspace(start: float, end: float, steps: int, *, dtype: torch.dtype | None = None) -> Tensor:
     if dtype and not dtype.is_floating_point:  # rounding would decide some of them
         raise RefusedError("it spaces integers evenly over an open size")
-    return start + (end - start) * (torch.arange(steps) / torch.sym_max(steps - 1, 1))
+    places = torch.arange(steps)
+    return start + (end - start) * (places / places[-1].clamp(min=1))
 
 
 @decomposes("roll")

@@ -97,11 +97,19 @@ def rounded(x: Tensor, *, decimals: int) -> Tensor:
     return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
 
 
-@decomposes("feature_alpha_dropout")
-def idle_dropout(x: Tensor, p: float = 0.5, train: bool = False) -> Tensor:
-    if train and p:
+@decomposes("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+def certain_dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    """One that drops nothing, or everything."""
+    if train and 0 < p < 1:
         raise RefusedError("it draws random numbers")
-    return x
+    return x * 0 if train and p == 1 else x
+
+
+@decomposes("angle")
+def angle(x: Tensor) -> Tensor:
+    if x.is_complex():
+        return torch.atan2(x.imag, x.real)
+    return torch.where(x < 0, math.pi, torch.where(x.isnan(), x, 0.0))
 
 
 @decomposes("mvlgamma", "special_multigammaln")

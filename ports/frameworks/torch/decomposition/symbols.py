@@ -16,8 +16,7 @@ from ports.ops.lengths import combined
 from ports.ops.registry import Call, RefusedError
 from ports.ops.sizes import arithmetic
 
-SIGNS = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Max": "max", "Min": "min"}
-SIGNS |= {"Mod": "%", "PythonMod": "%"}
+SIGNS = {"Add": "+", "Mul": "*", "FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%"}
 UNFOLLOWED = "its steps depend on the size of an open axis"
 
 
