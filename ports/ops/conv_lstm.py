@@ -39,7 +39,7 @@ class ConvLSTM(Window):
     def to_torch(self, emitter: Emitter) -> None:
         x, *states = emitter.inputs
         of_image = self.order(x.rank - 1)
-        of_sequence = (0, 1, *(axis + 1 for axis in of_image[1:]))
+        of_sequence = (0, of_image[1] + 1, 1, *(axis + 1 for axis in of_image[2:]))
         code = tree.call(
             MEMBER,
             emitter.get(x, of_sequence),

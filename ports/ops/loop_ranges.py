@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ports.graph.core import Graph, Node, Size, Value
+from ports.graph.core import SIZE, Graph, Node, Region, Size, Value, walk
 from ports.graph.formulas import Formula, Unknown
 from ports.graph.rewiring import rewire
 from ports.ops import sizes
@@ -82,6 +82,7 @@ class Formulas:
 def add_loop(call: Call, loop: Loop, starts: Sequence[Value]) -> list[Value]:
     """For a loop that has no sequences yet."""
     body, count = loop.body, len(starts)
+    _give_devices(call.graph, body)
     sequences = _take_sequences(call, loop) if loop.bounds else {}
     finals = [Value(value.shape, value.dtype, examples=value.examples) for value in loop.carried]
     body.parameters += sequences.values()
@@ -91,6 +92,14 @@ def add_loop(call: Call, loop: Loop, starts: Sequence[Value]) -> list[Value]:
     ]
     loop = dataclasses.replace(loop, slicings=tuple(slicing for _, slicing in sequences))
     return call.add_many(loop, [*starts, *(x for x, _ in sequences)], [*finals, *stacks])
+
+
+def _give_devices(graph: Graph, body: Region) -> None:
+    """`arange(t)` would go on the device of the tensor that `t` is a length of. There is none."""
+    for node in walk(body.nodes):
+        if isinstance(node.op, sizes.Create) and node.inputs[0].dtype == SIZE:
+            tensors = [v for v in body.outer_values() if v.rank and v.constant is None]
+            node.inputs = (next(iter([*tensors, *graph.inputs])),)
 
 
 def _stacked_length(loop: Loop, heads: tuple[Value, ...]) -> int | None:
@@ -117,10 +126,10 @@ def _take_sequences(call: Call, loop: Loop) -> dict[tuple[Value, Slicing], Value
         if place is None or not isinstance(size := items.pop(place), Value):
             continue
         axis = place - items[:place].count(None)
-        walk = formulas.walk(size, body.parameters[0], loop.bounds)
-        if not (walk and (margins := walk.margins(formulas.of_axis(x, axis)))):
+        visited = formulas.walk(size, body.parameters[0], loop.bounds)
+        if not (visited and (margins := visited.margins(formulas.of_axis(x, axis)))):
             continue
-        slicing = Slicing(axis, margins, walk.is_backward)
+        slicing = Slicing(axis, margins, visited.is_backward)
         given = found.setdefault((x, slicing), _slice_like(x, axis))
         node.op, node.inputs = Index(tuple(items)), (given,)
         if all(item == ALL for item in items):

@@ -8,7 +8,7 @@ from torch import nn
 
 
 class ConvLSTM(nn.Module):
-    """Takes (batch, steps, channels, ...). Gives every step's output, then the final states.
+    """Takes (batch, channels, steps, ...). Gives every step's output, then the final states.
 
     `padding` is that of the input, as `F.pad` takes it. Masked steps change nothing.
     """
@@ -48,6 +48,7 @@ class ConvLSTM(nn.Module):
         self, x: torch.Tensor, *initial: torch.Tensor, mask: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         convolve = (F.conv1d, F.conv2d, F.conv3d)[x.dim() - 4]
+        x = x.transpose(1, 2)
         frames, groups = x, 1
         if (kept := self.gate_masks(x[:, 0], self.dropout)) is not None:
             frames, groups = (x[:, :, None] * kept[:, None]).flatten(2, 3), 4
@@ -71,4 +72,4 @@ class ConvLSTM(nn.Module):
                 output = torch.where(real, new_h, zeros if self.zero_masked else output)
                 h, c = torch.where(real, new_h, h), torch.where(real, new_c, c)
             outputs.append(output)
-        return torch.stack(outputs, dim=1), h, c
+        return torch.stack(outputs, dim=2), h, c

@@ -12,6 +12,7 @@ import tf2onnx
 from ports.errors import PortsError
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.export_ops import HANDLERS
+from ports.frameworks.keras.export_scan import scan
 from ports.frameworks.keras.open_sizes import Watcher
 from ports.frameworks.keras.run import Source
 from ports.frameworks.onnx import Exporter, Names
@@ -61,6 +62,8 @@ def _export(
             for name, item in vars(layer).items()
             if id(item) in given
         ]
+        if source.version == 3:
+            patches.append((source.keras.ops, "scan", scan))
         # The same branches on sizes as in the trace that the conditions come from.
         watching = watcher.watching(tf.compat.v1.get_default_graph())
         with layers.as_one_graph(source.model), layers.patched(patches), watching:

@@ -90,6 +90,19 @@ def reversed_rows(x):
     return torch.stack([x[:, t] * 2 for t in reversed(range(x.shape[1]))], 1)
 
 
+def test_a_branch_after_a_loop_keeps_both_sides_and_the_port_exports(tmp_path):
+    def forward(net, x):
+        h = x[:, 0]
+        for x_t in x.unbind(1):
+            h = h.sin() + x_t
+        return h if x.shape[1] > 9 else -h
+
+    model = Net(forward)
+    ported = check(model, (None, 3))
+    assert_agrees(model, ported, noise(2, 4, 3))
+    assert ports.export_onnx(ported.model, tmp_path / "model.onnx").ok
+
+
 def test_a_loop_that_is_read_wrongly_fails_the_check(monkeypatch):
     along = loop_python._along
     monkeypatch.setattr(loop_python, "_along", lambda *given: along(*given[:-1], flip=True))

@@ -54,7 +54,7 @@ def counted(x, kernel):
         return tf.tanh(h @ kernel + x_t)
 
     def write(t, array):
-        return t + 1, array.write(t, x[:, t] * tf.cast(t, "float32"))
+        return t + 1, array.write(t, x[:, t] * tf.reduce_sum(tf.ones([t + 1])))
 
     length, steps = tf.shape(x)[1], steps_first(x)
     _, padded = tf.while_loop(
@@ -134,12 +134,12 @@ def test_cells_become_modules():
         stacked = layers.RNN([layers.LSTMCell(2)], return_sequences=True)
         return [y, stacked(x, initial_state=[states]), layers.RNN(layers.GRUCell(2))(x)]
 
-    model = model_of(layers_of)
+    model = model_of(layers_of, (4, 3))
     ported = convert(model)
     assert "class GatedCell(" in ported.code and "nn.GRU(" in ported.code
     assert not ported.report.findings
-    x = noise(3, 6, 3)
-    x[0, :2] = x[1, 3] = x[2, 4:] = 0
+    x = noise(3, 4, 3)
+    x[0, :2] = x[1, 1] = x[2, 3:] = 0
     assert_agrees(model, ported, x)
     biases = [bias for name, bias in ported.fresh().named_parameters() if name.endswith(".bias")]
     assert any(torch.equal(bias, torch.tensor([0.0, 0, 1, 1, 0, 0, 0, 0])) for bias in biases)
