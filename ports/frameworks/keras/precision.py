@@ -24,7 +24,8 @@ def unmix(model: Any) -> bool:
 
 def float_type(model: Any) -> str:
     """That of its port: float64 if all of its weights that train have it."""
-    types = {tf.as_dtype(weight.dtype).name for weight in model.trainable_weights or model.weights}
+    weights = model.trainable_weights or layers.all_weights(model)
+    types = {tf.as_dtype(weight.dtype).name for weight in weights}
     return "float64" if types == {"float64"} else "float32"
 
 
