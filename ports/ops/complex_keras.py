@@ -33,7 +33,7 @@ class Complex(Op):
         elif len(tensors) == 2:
             emitter.give(in_torch(parts), order)
         elif not tensors:
-            emitter.give(tree.call("complex", *parts), order)
+            emitter.give(tree.call("torch.tensor", tree.call("complex", *parts)), order)
         elif not emitter.x.rank and emitter.x.constant == 0:
             emitter.give(parts[1] * tree.Name("1j"), order)
         else:

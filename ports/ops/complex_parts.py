@@ -50,7 +50,7 @@ class Polar(Op):
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         parts, order = self._parts(emitter)
-        emitter.give(tree.call(f"complex_{self.function}", *parts), order)
+        emitter.give(tree.call(f"complex_{self.function}", *map(emitter.as_tensor, parts)), order)
 
 
 def in_torch(parts: list[tree.Expression]) -> tree.Expression:

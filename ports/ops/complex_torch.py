@@ -230,6 +230,7 @@ def log(call: TorchCall, x: Value) -> Value:
     return paired(call, _step(call, "Log", size), angle)
 
 
+@reads_torch("angle")
 @reads_complex("abs", "absolute", "angle")
 def size_or_angle(call: TorchCall, x: Value) -> Value:
     return call.add(Polar("angle" if call.kind == "torch.angle" else "abs"), *tensors_of(call, x))

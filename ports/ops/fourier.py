@@ -12,7 +12,6 @@ import numpy as np
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.program import Role
 from ports.codegen.tree import Expression, axis_numbers, omit_if_default
 from ports.graph.core import SIZE, Node, Op, Size, Value
 from ports.graph.orders import Order
@@ -40,12 +39,9 @@ def give_in_torch(emitter: Emitter, code: Expression, order: Order | None = None
         emitter.give_all([result.attribute("real"), result.attribute("imag")], order)
 
 
-def keras_parts(emitter: Emitter, parts: Sequence[Value], order: Order) -> Expression:
+def keras_parts(emitter: KerasEmitter, parts: Sequence[Value], order: Order) -> Expression:
     """As Keras's transforms take them, which is not as variables."""
-    codes = [emitter.get(part, order) for part in parts]
-    bare = {step.target for step in emitter.plan.steps if step.role is Role.BARE}
-    tensors = [tree.call("ops.convert_to_tensor", x) if x in bare else x for x in codes]
-    return tree.one_or_tuple(tensors)
+    return tree.one_or_tuple([emitter.as_tensor(emitter.get(part, order)) for part in parts])
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,6 @@ from ports.ops.registry import (
     Call,
     RefusedError,
     is_last,
-    numbers,
     ranks,
     reads,
     reads_torch,
@@ -30,6 +29,7 @@ from ports.ops.torch_call import TorchCall
 from ports.ops.windows import ChannelOp, per_axis
 
 PLAIN_MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear")
+FILTERS = ("triangle", "keyscubic", "lanczos3", "lanczos5")  # that `scale_and_translate` has
 MAX_DENOMINATOR = 1024  # of a scale factor that a float holds exactly
 
 
@@ -114,6 +114,21 @@ class Resample(ChannelOp):
 
 
 @dataclass(frozen=True)
+class ResizeByHelper(ChannelOp):
+    """One of TensorFlow's resizes that PyTorch lacks, at any size."""
+
+    helper: str
+    size: tuple[Size, ...]
+    options: tuple[tuple[str, object], ...] = ()
+
+    def to_torch(self, emitter: Emitter) -> None:
+        (x, *others), order = emitter.inputs, self.order(4)
+        tensors = emitter.get(x, order), *map(emitter.get, others)
+        size = tuple(map(emitter.size, self.size))
+        emitter.give(tree.call(self.helper, *tensors, size=size, **dict(self.options)), order)
+
+
+@dataclass(frozen=True)
 class MoveBlocks(ChannelOp):
     function: str
     size: int
@@ -155,10 +170,10 @@ def resize(call: Call, *, align_corners: bool, half_pixel_centers: bool) -> Valu
 def resample(call: Call) -> Value:
     """These are linear in each axis, so resizing an identity matrix gives their exact weights."""
     x, *settings = call.inputs
-    if None in x.shape[1:3] or any(value.constant is None for value in settings):
-        raise RefusedError("PyTorch lacks this kind of resize, which can be ported at a fixed size")
+    is_fixed = all(item.constant is not None and item.constant.dtype != object for item in settings)
+    if None in x.shape[1:3] or not is_fixed:
+        return _at_any_size(call)
     assert call.evaluate
-    numbers(settings[0])
     matrices = []
     for axis in (1, 2):
         length = x.shape[axis]
@@ -168,6 +183,29 @@ def resample(call: Call) -> Value:
         matrices.append(Value.of(resized[0, :, 0] if axis == 1 else resized[0, 0].T))
         matrices[-1].name = "rows" if axis == 1 else "columns"
     return call.add(Resample(True), x, *matrices)
+
+
+def _at_any_size(call: Call) -> Value:
+    (x, size, *others), options = call.inputs, call.options
+    lengths, kernel = tuple(sizes(size)), options.get("kernel_type")
+    if x.dtype == "float32" and not options.get("align_corners"):
+        if call.kind == "tf.ResizeArea":
+            return call.add(ResizeByHelper(True, "resize_area", lengths), x)
+        if call.kind == "tf.ResizeBicubic" and options["half_pixel_centers"]:
+            return call.add(ResizeByHelper(True, "resize_bicubic", lengths), x)
+        if kernel in FILTERS:
+            named = ("kernel", kernel), ("antialias", options["antialias"])
+            return call.add(ResizeByHelper(True, "scale_and_translate", lengths, named), x, *others)
+    raise RefusedError("PyTorch lacks this kind of resize, which can be ported at a fixed size")
+
+
+@reads("tf.CropAndResize")
+def crop_and_resize(call: Call, *, method: str, extrapolation_value: float) -> Value:
+    *tensors, size = call.inputs
+    if method != "bilinear" or call.x.dtype != "float32":
+        raise RefusedError("it crops and resizes integers, or by the nearest pixel")
+    fill = (("fill", extrapolation_value),) if extrapolation_value else ()
+    return call.add(ResizeByHelper(True, "crop_and_resize", tuple(sizes(size)), fill), *tensors)
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,13 @@ def test_tf_signal_becomes_a_few_calls():
     assert "torch.fft.rfft(x.unfold(1, 7, 3) * self.window, n=8).abs()" in ported.code
 
 
+def test_a_new_stft_layer_starts_as_a_fourier_transform():
+    layer = layers.STFTSpectrogram(frame_length=7, window="hamming")
+    ported = to_torch.convert(keras.Sequential([keras.Input((20, 1)), layer]))
+    for new, trained in zip(ported.fresh().parameters(), ported.model.parameters(), strict=True):
+        torch.testing.assert_close(new, trained)
+
+
 def test_a_complex_output_is_refused():
     in_keras = keras.Sequential([keras.Input((6,)), Custom(tf.signal.rfft)])
     for model in (Net(lambda net, x: fft.rfft(x)), in_keras):

@@ -124,6 +124,18 @@ def test_to_torch(function):
     assert f"F.conv{len(shape) - 1}d(" in ported.code
 
 
+def test_tensorflows_resizes_at_an_open_size():
+    def resized(x):
+        kinds = [("bicubic", False), ("bicubic", True), ("bilinear", True), ("lanczos3", False)]
+        images = [tf.image.resize(x, (5, 21), kind, antialias=smooth) for kind, smooth in kinds]
+        boxes = tf.constant([[0.11, 0.23, 0.93, 1.31], [0.83, -0.13, 0.17, 0.71]])
+        crops = tf.image.crop_and_resize(x, boxes, [0, 0], (3, 4), extrapolation_value=2)
+        area = tf.image.resize(tf.stop_gradient(x), (5, 21), "area")
+        return [*images, area, x[:, :1, :1] * tf.reduce_mean(crops**2, 0)]
+
+    assert_trains_alike(to_torch.check(keras, Custom(resized), (None, None, 2)))
+
+
 def test_keras_folds_as_pytorch_does():
     def refolded(x):
         return ops.fold(ops.unfold(x, (2, 1), padding=1, stride=2), (5, 4), (2, 1), 1, 1, 2)

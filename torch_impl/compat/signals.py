@@ -11,3 +11,16 @@ def overlap_add(frames: torch.Tensor, step: int, dilation: int = 1) -> torch.Ten
     columns = frames.reshape(-1, count, size).transpose(1, 2)
     signal = F.fold(columns, (1, length), (1, size), dilation=(1, dilation), stride=(1, step))
     return signal.reshape(*outer, length)
+
+
+def fourier_basis_(kernel: torch.Tensor, side: str, window: str, periodic: bool, norm: int) -> None:
+    """Keras's STFT initialiser. The window is divided by this norm of it, unless that is 0."""
+    length, _, bins = kernel.shape
+    shares = torch.ones(length)
+    if window:
+        shares = getattr(torch, f"{window}_window")(length, periodic)
+        shares = shares / shares.norm(norm) if norm else shares
+    angles = torch.outer(torch.arange(length), torch.arange(bins)) * (-torch.pi / (bins - 1))
+    waves = angles.cos() if side == "real" else angles.sin()
+    with torch.no_grad():
+        kernel.copy_((waves * shares[:, None])[:, None])

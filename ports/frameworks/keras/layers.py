@@ -218,6 +218,8 @@ def describe_initializer(
     if kinds & {"Zeros", "Ones", "Constant"}:
         value = np.asarray(getattr(initializer, "value", "Ones" in kinds), np.float32)
         return Initializer("constant", (float(str(value.flat[0])),)) if value.size == 1 else None
+    if "STFT" in kinds:
+        return _fourier_basis(initializer)
     for kind, name, attributes in (
         ("RandomUniform", "uniform", ("minval", "maxval")),
         ("RandomNormal", "normal", ("mean", "stddev")),
@@ -227,6 +229,15 @@ def describe_initializer(
         if kind in kinds:
             return Initializer(name, tuple(float(getattr(initializer, a)) for a in attributes))
     return None
+
+
+def _fourier_basis(initializer: Any) -> Initializer | None:
+    """None for a window that PyTorch does not have."""
+    window = "" if initializer.window is None else initializer.window
+    if not (isinstance(window, str) and window in ("", "hann", "hamming", "blackman", "bartlett")):
+        return None
+    norm = {"density": 2, "spectrum": 1, None: 0}[initializer.scaling]
+    return Initializer("fourier", (initializer.side, window, bool(initializer.periodic), norm))
 
 
 @contextmanager

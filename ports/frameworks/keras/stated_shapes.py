@@ -11,6 +11,7 @@ from ports.codegen import tree
 from ports.codegen.plan import Plan
 from ports.codegen.program import Block, Member, Role, Stack, Step
 from ports.graph.core import Value
+from ports.ops.shape import Reshape
 
 
 def state_shapes(plans: list[Plan], models: list[Block]) -> None:
@@ -23,7 +24,8 @@ def state_shapes(plans: list[Plan], models: list[Block]) -> None:
             blocks = [member for member in layer.walk() if isinstance(member, Block)]
             steps = [step for block in blocks for step in block.steps]
             has_region = any(tree.has_suite(step.value) for step in steps)
-            if has_region or (is_open and any(_needs_real_lengths(step, usual) for step in steps)):
+            has_lengths = is_open and any(_needs_real_lengths(step, usual) for step in steps)
+            if has_region or has_lengths or any(map(_gives_a_helper_open_lengths, steps)):
                 outermost.add(layer.form)
                 inner.update(block.form for block in blocks)
     for block in (member for model in models for member in model.walk()):
@@ -62,9 +64,18 @@ def _open_lengths(value: Value) -> set[tuple[int, ...]]:
     return {lengths for size, lengths in axes if size is None}
 
 
+def _gives_a_helper_open_lengths(step: Step) -> bool:
+    """Even a model of fixed size has those, where it moves its batch into another axis."""
+    given = step.node.inputs if step.node and step.role is Role.HELPER else ()
+    return any(None in value.shape[1:] for value in given)
+
+
 def _needs_real_lengths(step: Step, usual: set[tuple[int, ...]]) -> bool:
     slices = (node for node in step.value.walk() if isinstance(node, tree.Slice))
     if step.role is Role.HELPER or any(map(tree.variables_in, slices)):
         return True
     results = step.node.outputs if step.node and step.role is not Role.BLOCK else ()
+    is_reshape = step.node and isinstance(step.node.op, Reshape) and -1 not in step.node.op.shape
+    if is_reshape and any(None in result.shape[1:] and not result.examples for result in results):
+        return True  # a reader's own step, whose lengths no trace shows
     return any(not _open_lengths(result) <= usual for result in results)

@@ -80,6 +80,9 @@ def _variance(shape: tuple[int, ...], scale: float, mode: str, form: str, fan: f
 def _filling(initializer: Initializer, shape: tuple[int, ...]) -> Expression:
     if initializer.kind == "variance":
         return _variance(shape, *initializer.arguments)
+    if initializer.kind == "fourier":
+        side, window, periodic, norm = initializer.arguments
+        return call("fourier_basis_", MEMBER, side, window, periodic=periodic, norm=norm)
     numbers = [float(f"{number:.7g}") for number in initializer.arguments]
     match initializer.kind, numbers:
         case "constant", [0 | 1 as value]:

@@ -80,7 +80,22 @@ class StepByStep(nn.Module):
         return torch.stack(outputs, 1)
 
 
+class Denoiser(nn.Module):
+    """With a complex weight, and a convolution that has a group for each example."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("window", torch.hann_window(8))
+        self.gain = nn.Parameter(torch.ones(5, 1, dtype=torch.cfloat))
+
+    def forward(self, x):
+        z = torch.stft(x, 8, 2, window=self.window, return_complex=True)
+        y = torch.istft(z * self.gain, 8, 2, window=self.window)
+        return F.conv1d(y[None], x[:, None, :3], groups=x.shape[0])[0]
+
+
 MODELS = [
+    (Denoiser, "?16", [noise(3, 21)]),
     (StepByStep, "?6,2", [noise(3, 1, 2), noise(2, 4, 2)]),
     (PackedAndRounded, "4,3", [noise(5, 4, 3)]),
     (Branching, "2,?6", [noise(3, 2, 5), 9 * noise(2, 2, 13)]),
