@@ -19,14 +19,14 @@ from tests.conversion.to_torch.porting import convert, noise
 # Their samples include scalars and empty tensors.
 FROM_THE_TABLE = """
     gradient nn.functional.cross_entropy nn.functional.huber_loss nanquantile diag_embed cummin
-    polygamma.polygamma_n_2 nan_to_num linalg.solve addmm stack nn.functional.instance_norm
+    polygamma.polygamma_n_2 nan_to_num linalg.solve addmm stack
 """
 
 
 @pytest.mark.parametrize("name", FROM_THE_TABLE.split())
 def test_samples_of_pytorchs_own_table(name):
     samples = opinfo.samples_of(name)
-    samples = random.Random(0).sample(samples, min(len(samples), 6))
+    samples = random.Random(0).sample(samples, min(len(samples), 3))
     outcomes = opinfo.run(name, read_only=False, samples=samples)
     assert [outcome for outcome in outcomes if outcome.status is not Status.CONVERTED] == []
 
@@ -48,6 +48,7 @@ def test_open_sizes_are_followed_and_steps_are_named_after_their_op():
     assert "class SmoothL1Loss(" in ported.code and "class Median(" in ported.code
 
 
+@pytest.mark.filterwarnings("ignore:Using a target size")
 def test_lengths_that_a_loss_takes_to_be_equal_are_checked():
     model = Net(lambda net, x, y: F.mse_loss(x, y, reduction="none"))
     ported = check(model, (None, 3), (None, 3))

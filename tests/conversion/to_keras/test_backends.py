@@ -94,7 +94,19 @@ class Denoiser(nn.Module):
         return F.conv1d(y[None], x[:, None, :3], groups=x.shape[0])[0]
 
 
+class Decomposed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(2, 3)
+
+    def forward(self, x):
+        y = self.linear(x)
+        spread = torch.linalg.inv(y.mT @ y + torch.eye(3)).diagonal(0, 1, 2)
+        return y.cummax(1).values.median(1).values + (spread + 1).digamma()
+
+
 MODELS = [
+    (Decomposed, "?6,2", [noise(3, 5, 2)]),
     (Denoiser, "?16", [noise(3, 21)]),
     (StepByStep, "?6,2", [noise(3, 1, 2), noise(2, 4, 2)]),
     (PackedAndRounded, "4,3", [noise(5, 4, 3)]),
