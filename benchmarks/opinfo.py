@@ -112,7 +112,7 @@ class Calls(nn.Module):
             if has_gaps:
                 outputs += y.isnan(), y > 0, torch.where(y.isfinite(), y, 0)
             else:
-                outputs.append(y.sum() if is_empty else y)
+                outputs.append((y * y).sum() if is_empty else y)
         return outputs
 
 
