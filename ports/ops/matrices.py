@@ -73,13 +73,6 @@ def symmetric_eigenvalues(call: Call, *, compute_v: bool) -> list[Value]:
     return [called(call, "torch.linalg.eigvalsh", x), *_empty(call.results[1:])]
 
 
-@reads("tf.Eig")
-def eigenvalues(call: Call, *, compute_v: bool) -> list[Value]:
-    if compute_v:
-        return called_for_all(call, "torch.linalg.eig", call.x)
-    return [called(call, "torch.linalg.eigvals", call.x), *_empty(call.results[1:])]
-
-
 def _empty(results: list[Value]) -> list[Value]:
     """TensorFlow gives these in place of the vectors that were not asked for."""
     return [Value.of([]) for _ in results]

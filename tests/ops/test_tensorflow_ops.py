@@ -111,6 +111,16 @@ def test_ops(name):
     assert outcome == CONVERTED, outcome.reason
 
 
+def test_an_associative_scan_runs_at_any_length():
+    def recurrence(x):
+        def join(earlier, later):
+            return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+        return keras.ops.associative_scan(join, (unit(x), x), reverse=True, axis=1)[1]
+
+    check(keras, lambda x: Calling(recurrence)(x), (None, 3))
+
+
 def test_fake_quantisation_breaks_ties_as_tensorflow_does():
     def quantise(x):
         ranges = (-0.7, 1.3, 4), (0, 6, 8), (-1, 1, 8, True), (0.2, 0.9, 3)

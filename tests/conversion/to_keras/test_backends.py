@@ -105,7 +105,12 @@ class Decomposed(nn.Module):
         return y.cummax(1).values.median(1).values + (spread + 1).digamma()
 
 
+def spectrally_normalised():
+    return nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2))
+
+
 MODELS = [
+    (spectrally_normalised, "3", [noise(4, 3)]),
     (Decomposed, "?6,2", [noise(3, 5, 2)]),
     (Denoiser, "?16", [noise(3, 21)]),
     (StepByStep, "?6,2", [noise(3, 1, 2), noise(2, 4, 2)]),
