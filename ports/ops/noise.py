@@ -29,8 +29,6 @@ class Noise(Op):
 
     def describe(self) -> str:
         text = f"{self.module.removeprefix('nn.')} at {as_typed(self.amount)}"
-        if self.always:
-            text += " in inference too"
         return f"{text}, shared along {len(self.shared_axes)} axes" if self.shared_axes else text
 
     def to_torch(self, emitter: Emitter) -> None:
