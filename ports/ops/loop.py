@@ -166,8 +166,13 @@ class Loop(Op):
         )
         results = regions.end(emitter, code, len(emitter.outputs))
         self._give_carried(emitter, results)
-        for index, order in enumerate(orders, len(state)):
-            _give(emitter, index, results[index], _with_turns(order, 0))
+        for index, (order, heads) in enumerate(zip(orders, self.heads, strict=True), len(state)):
+            stacked = results[index]
+            if heads and first is None:
+                emitter.plan.describe(stacked, emitter.outputs[index], _with_turns(order, 0))
+                head = tree.call("ops.expand_dims", emitter.get(heads[0]), *tree.axis_numbers([0]))
+                stacked = emitter.step(tree.call("ops.concatenate", [head, stacked]))
+            _give(emitter, index, stacked, _with_turns(order, 0))
 
     @property
     def _uses_index(self) -> bool:

@@ -22,12 +22,18 @@ def read_loop(
     """The op's inputs, its outputs and those of its body correspond one to one."""
     condition, body = loop_graphs(op)
     loop, variables = WhileLoop(call), dict[int, Value]()
-    for place, (old, new) in enumerate(zip(body.inputs, body.outputs, strict=True)):
+    pairs = [*zip(body.inputs, body.outputs, strict=True)]
+    outer = {
+        old.name: value
+        for (old, new), value in zip(pairs, call.inputs, strict=True)
+        if _source(new) is old
+    }
+    for place, (old, new) in enumerate(pairs):
         if old.shape.rank is None:
             raise RefusedError("the rank of a variable of its loop is unknown")
-        if _source(new) is not old:  # the others are what the loop takes from outside
+        if old.name not in outer:
             start = call.inputs[place]
-            step = _step(old, _source(new)) if is_size(start) else None
+            step = _step(old, _source(new), outer) if is_size(start) else None
             variables[place] = loop.variable(start, call.results[place], step)
 
     region = read_region(condition, [variables.get(n, x) for n, x in enumerate(op.inputs)])
@@ -54,17 +60,17 @@ def _source(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
-def _step(old: tf.Tensor, new: tf.Tensor) -> int | None:
+def _step(old: tf.Tensor, new: tf.Tensor, outer: dict[str, Value]) -> int | None:
     """What a turn adds to an integer, if that is all that it does with it."""
     if new.op.type not in ("AddV2", "Add", "Sub"):
         return None
     a, b = map(_source, new.op.inputs)
     if b is old and new.op.type != "Sub":
         a, b = b, a
-    if a is not old or b.op.type != "Const" or b.shape.rank:
+    step = outer[b.name].constant if b.name in outer else tf.get_static_value(b)
+    if a is not old or step is None or b.shape.rank:
         return None
-    step = int(tf.get_static_value(b))
-    return -step if new.op.type == "Sub" else step
+    return -int(step) if new.op.type == "Sub" else int(step)
 
 
 def _terms(truth: tf.Tensor) -> Iterator[tf.Tensor]:

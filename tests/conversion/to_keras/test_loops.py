@@ -65,8 +65,10 @@ def spellings(net, x):
     state, written = None, x.new_zeros(x.shape)
     for x_t in x.unbind(1):  # the first turn differs
         state = x_t if state is None else net.fc(state) * x_t.sin()
+    falling = [state]
     for t in reversed(range(x.size(1))):
         written[:, t] = x[:, t : t + 1].sum(1) * (t + 1)
+        falling.append(falling[-1] / 2)
     sums, before, rising = [state], [], []
     for t in range(1, x.size(1)):  # with no turn at a length of one
         sums += [sums[-1] / 2 + x[:, t] * x[:, t - 1]]
@@ -75,7 +77,8 @@ def spellings(net, x):
         state = a[:, 0] if place == 0 else (state + b).tanh()
         rising.append(last := state[:, :2] * 2)
     rows = torch.stack([row.sum(0) for row in x])
-    return written, torch.stack(sums, 1), torch.stack(before, 2), torch.cat(rising, 1), rows, last
+    stacks = torch.stack(sums, 1), torch.stack(before, 2), torch.stack(falling, 1)
+    return written, *stacks, torch.cat(rising, 1), rows, last
 
 
 def test_the_usual_spellings():

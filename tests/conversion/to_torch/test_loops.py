@@ -80,6 +80,22 @@ def test_counted_loops():
         assert_agrees(model, ported, noise(2, length, 3))
 
 
+class PythonFor(Looping):
+    def call(self, x):
+        h, outputs = x[:, 0], tf.TensorArray("float32", 0, dynamic_size=True)
+        for t in tf.range(tf.shape(x)[1]):
+            h = tf.tanh(h @ self.kernel + x[:, t])
+            outputs = outputs.write(t, h)
+        return steps_first(outputs.stack())
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_a_for_over_a_range_of_tensorflow():
+    assert "for x_t in x.unbind(1):" in check(keras, PythonFor(None), (None, 3)).code
+
+
 def until_large(x, kernel):
     """It never ends on zeros, and the usual inputs do not enter its second loop."""
     (x,) = tf.while_loop(lambda h: tf.reduce_max(tf.abs(h)) < 4, lambda h: (h * 2,), (x,))

@@ -24,7 +24,7 @@ from ports.frameworks.torch.loops.steps import Steps
 from ports.frameworks.torch.loops.turns import Path, PythonLoop, atoms
 
 LENGTH, LIST_LENGTH, ITERATOR = "<length>", "<length of a list>", "<iterator>"
-MAX_DEPTH = 12
+MAX_DEPTH = 60
 PLAIN = (int, float, complex, str, bytes, range, slice, frozenset, np.generic)
 
 
@@ -35,7 +35,7 @@ def held_by(
     found: dict[Path, Any] = {}
     seen: set[int] = set()
 
-    def add(path: Path, item: Any) -> None:
+    def add(path: Path, item: Any, around: tuple[int, ...] = ()) -> None:
         if isinstance(item, torch.Tensor | Symbol):
             record = identify(item)
             found[path] = id(item) if record is None else record
@@ -45,14 +45,14 @@ def held_by(
             found[path] = hash(item.tobytes())
         elif isinstance(item, Iterator):
             found[path] = ITERATOR
-        elif len(path) < MAX_DEPTH and not isinstance(item, Steps):
+        elif len(path) < MAX_DEPTH and id(item) not in around and not isinstance(item, Steps):
             is_container = isinstance(item, list | tuple | deque | dict | set)
             if is_container:
                 found[*path, LIST_LENGTH if type(item) is list else LENGTH] = len(item)
             if is_container or id(item) not in seen:
                 seen.add(id(item))
                 for name, part in _parts(item):
-                    add((*path, name), part)
+                    add((*path, name), part, (*around, id(item)))
 
     for frame in frames:
         for name, item in (_globals_of(frame.f_code, frame.f_globals) | frame.f_locals).items():
@@ -72,10 +72,12 @@ def _parts(item: Any) -> list[tuple[object, Any]]:
     if inspect.isfunction(item):
         return _named_by(item)
     if inspect.ismodule(item):
-        return []
+        return [(name, part) for name, part in vars(item).items() if type(part) in (int, float)]
     kind = item if inspect.isclass(item) else type(item)
     own = [*getattr(item, "__dict__", {}).items()] if kind is not item else []
     if _is_users(kind):
+        slots = [name for name, part in vars(kind).items() if inspect.ismemberdescriptor(part)]
+        own += [(name, getattr(item, name, None)) for name in slots]
         own += [("class", kind)] if kind is not item else vars(kind).items()
     elif not isinstance(item, nn.Module) and kind.__module__ != "types":
         return []  # a library's own, such as a logger
