@@ -1,12 +1,8 @@
 """PyTorch's `affine_grid` and `grid_sample`, for images and volumes with the channels last."""
 
-import itertools
-import math
 from typing import Any
 
 from keras import ops
-
-from keras_ref.compat.indexing import take_at
 
 
 def affine_grid(theta: Any, size: tuple[Any, ...], align_corners: bool = False) -> Any:
@@ -65,7 +61,8 @@ def sampled_pixels(
     found = []
     for index, weight in pixels:
         is_inside = ops.logical_and(index >= 0, index <= last)
-        found.append((ops.where(is_inside, index, 0.0), ops.where(is_inside, weight, 0.0)))
+        index = ops.cast(ops.where(is_inside, index, 0.0), "int32")
+        found.append((index, ops.where(is_inside, weight, 0.0)))
     return found
 
 
@@ -77,14 +74,15 @@ def grid_sample(
     align_corners: bool = False,
 ) -> Any:
     """The values of `x` at the grid's places, which have x first and run from -1 to 1."""
-    batch, *size, _ = ops.shape(x)
-    samples = ops.reshape(ops.arange(batch), (-1, *[1] * len(size)))
-    axes = [
-        sampled_pixels(grid[..., -1 - axis], length, mode, padding_mode, align_corners)
-        for axis, length in enumerate(size)
-    ]
-    total = 0
-    for pixel in itertools.product(*axes):
-        indices, weights = zip(*pixel, strict=True)
-        total += take_at(x, [samples, *indices]) * ops.expand_dims(math.prod(weights), -1)
-    return total
+    batch, *size, channels = ops.shape(x)
+    # Each pixel that is sampled, as its row in a table of all pixels, with its weight.
+    pixels = [(ops.reshape(ops.arange(batch, dtype="int32"), (-1, *[1] * len(size))), 1.0)]
+    for axis, length in enumerate(size):
+        along = sampled_pixels(grid[..., -1 - axis], length, mode, padding_mode, align_corners)
+        pixels = [
+            (row * length + index, weight * share)
+            for row, weight in pixels
+            for index, share in along
+        ]
+    table = ops.reshape(x, (-1, channels))
+    return sum(ops.take(table, row, axis=0) * weight[..., None] for row, weight in pixels)

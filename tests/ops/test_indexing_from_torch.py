@@ -122,3 +122,23 @@ def test_indexing_agrees_with_pytorch(function):
     model, random = Net(forward, linear=nn.Linear(3, 4)), np.random.default_rng(0)
     ported = check(model, (5, 3), (3,), arrays=[noise(6, 5, 3), random.integers(0, 99, (6, 3))])
     assert_agrees(model, ported, noise(2, 5, 3, seed=1), random.integers(0, 99, (2, 3)))
+
+
+def test_experts_that_no_token_goes_to_are_skipped():
+    def route(net, x):
+        tokens = x.flatten(0, 1)
+        weights, chosen = net.router(tokens).softmax(-1).topk(1)
+        mixed = torch.zeros_like(tokens)
+        for number, expert in enumerate(net.experts):
+            rows, ranks = torch.where(chosen == number)
+            if len(rows) > 0:
+                mixed.index_add_(0, rows, expert(tokens[rows]) * weights[rows, ranks, None])
+        return mixed.view(x.shape)
+
+    experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+    model = Net(route, router=nn.Linear(4, 2), experts=experts)
+    ported = check(model, (3, 4))
+    for sign in (1, -1):  # every token then goes to one expert
+        direction = (model.router.weight[0] - model.router.weight[1]).detach().numpy()
+        assert_agrees(model, ported, sign * 20 * direction + noise(2, 3, 4))
+    assert any("equal values topk" in line for line in ported.report.not_compared)

@@ -49,6 +49,8 @@ class Guards:
     counts: dict[Hashable, Formula] = field(default_factory=dict)  # by what they are the count of
     on_comparison: Callable[[Condition, bool, tuple[object, ...]], None] | None = None
     tracer: Any = None  # a `LoopTracer`, where loops over open sizes are followed
+    # Gives the outcome where a size follows a tensor's values, so that either side can be read.
+    on_count: Callable[[Condition, bool, tuple[object, ...]], bool] | None = None
 
     def decide(self, condition: Condition, *operands: object) -> bool:
         """The outcome of a comparison in Python."""
@@ -57,11 +59,17 @@ class Guards:
             return condition in self.assumed
         holds = condition.holds(self.lengths)
         if frame := caller():
+            if operands and self.on_count and self._asks_of_values(condition):
+                return self.on_count(condition, holds, operands)
             found = (condition if holds else opposite).at(place_of(frame))
             self._add(self.branches, found)
             if operands and self.on_comparison:
                 self.on_comparison(found, holds, operands)
         return holds
+
+    def _asks_of_values(self, condition: Condition) -> bool:
+        is_settled = any(each.always_holds(self.least) for each in (condition, condition.negated()))
+        return condition.formula.follows_values and not is_settled
 
     def fix(self, formula: Formula) -> int:
         """A size as a plain number, of which Python can make anything."""

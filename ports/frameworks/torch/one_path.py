@@ -134,7 +134,7 @@ class PathReader(Reader):
     def _mark(self, event: Event | None) -> None:
         for decision in self.waiting.pop(event, ()):
             call = TorchCall("decision", {}, {}, decision.origin, graph=self.graph)
-            if decision.condition:
+            if len(decision.operands) > 1:
                 a, relation, b = decision.operands
                 comparison = sizes.Arithmetic(relation, (self._size(call, a), self._size(call, b)))
                 condition = call.add(comparison, shape=(), dtype=SIZE)

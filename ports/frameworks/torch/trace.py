@@ -101,6 +101,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self.model, self.training, self.memory = copy_sharing_parameters(model), training, memory
         self.trace, self.guards, self.follows_values = Trace(guards), guards, follows_values
         guards.on_comparison = self._compared
+        guards.on_count = None if memory.answers is None else self._answer_of_count
         self._expected: Trace | None = None
         self._events = self.trace.events
         self._known: dict[int, tuple[Any, Ref, int]] = {}
@@ -421,6 +422,22 @@ class Tracer(torch.overrides.TorchFunctionMode):
             _refuse_python_value(event.name, event.origin)
         outcome = answers.setdefault(key, truth)
         decision = Decision(key, outcome, event.args, event.origin, user_place(), event)
+        self.trace.decisions.append(decision)
+        return outcome
+
+    def _answer_of_count(
+        self, condition: Condition, holds: bool, operands: tuple[object, ...]
+    ) -> bool:
+        """For `if len(chosen):`, which branches on values as `if mask.any():` does."""
+        answers, events = self.memory.answers, self.trace.events
+        assert answers is not None
+        asked = {decision.key: decision.outcome for decision in self.trace.decisions}
+        if condition.negated() in asked:
+            return not asked[condition.negated()]
+        if self.training and condition not in answers:
+            _refuse_python_value("a count", self._open[-1])
+        outcome = answers.setdefault(condition, holds)
+        decision = Decision(condition, outcome, operands, self._open[-1], user_place(), events[-1])
         self.trace.decisions.append(decision)
         return outcome
 
