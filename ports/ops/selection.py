@@ -19,7 +19,7 @@ from ports.ops.torch_call import TorchCall
 
 @dataclass(frozen=True)
 class Nonzero(Op):
-    """Where a mask is true: a vector of places for each axis, or else a matrix of those."""
+    """Where a mask is true: a vector of places for each axis, or TensorFlow's matrix of those."""
 
     as_tuple: bool = True
 
@@ -38,10 +38,8 @@ class Nonzero(Op):
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         places = tree.call("ops.nonzero", emitter.get(emitter.x))
-        if self.as_tuple:
-            self._give_each(emitter, places)
-        else:
-            emitter.give(tree.call("ops.stack", places, axis=1), role=Role.HELPER)
+        # The torch backend gives one tensor, and a layer must give as many as it has stated.
+        self._give_each(emitter, tree.call("tuple", places) if emitter.x.rank > 1 else places)
 
     def _give_each(self, emitter: Emitter, code: Expression) -> None:
         places = tuple(Variable("places") for _ in emitter.outputs)  # a tuple even of one

@@ -1,11 +1,17 @@
 """PyTorch's indexing, scatters and top-k, ported to Keras. Many share a model, to save time."""
 
+import itertools
+
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from keras_ref.compat import grids
+from parity.pairs import assert_close
+from ports import tolerances
 from tests.conversion.to_keras.porting import Net, assert_agrees, check
 from tests.conversion.to_torch.porting import noise
 
@@ -76,6 +82,7 @@ def selecting(x, ids):
     every, none, length = x[:, 0, 0] > -9, x[..., 0] < x[..., 1], ids.max() + 1
     return [
         x[every].reshape(-1, 2, 10),
+        x[x < x.mean()].max(),
         x[ids[:, 0] > 1].flatten(1).sum(0) + 1,
         assigned(x, none, x[none].softmax(-1)),
         x[none].view(-1, 2).sum(0) + x[none].shape[0],
@@ -99,19 +106,8 @@ def bagging(x, ids):
 
 
 def sampling(x, ids):
-    """The grids reach well past the images."""
-    images, volumes = torch.stack([x, x.cos()], 1), x.view(-1, 1, 5, 2, 2)
-    found, theta = [], 1.5 * x.sin()
-    for mode, padding, corners in (
-        ("bilinear", "zeros", False),
-        ("bilinear", "reflection", True),
-        ("nearest", "reflection", False),
-        ("bicubic", "border", True),
-    ):
-        grid = F.affine_grid(theta[:, :2, :3], [x.shape[0], 2, 3, 6], corners)
-        found.append(F.grid_sample(images, grid, mode, padding, corners))
-    grid = F.affine_grid(theta[:, :3], [x.shape[0], 1, 2, 1, 3], False)
-    return [*found, F.grid_sample(volumes, grid, padding_mode="border", align_corners=False)]
+    grid = F.affine_grid(1.5 * x[:, :2, :3].sin(), [x.shape[0], 2, 3, 6], align_corners=True)
+    return [F.grid_sample(torch.stack([x, x.cos()], 1), grid, "bilinear", "reflection", True)]
 
 
 @pytest.mark.parametrize("function", [reading, writing, ordering, selecting, bagging, sampling])
@@ -124,21 +120,37 @@ def test_indexing_agrees_with_pytorch(function):
     assert_agrees(model, ported, noise(2, 5, 3, seed=1), random.integers(0, 99, (2, 3)))
 
 
-def test_experts_that_no_token_goes_to_are_skipped():
-    def route(net, x):
-        tokens = x.flatten(0, 1)
-        weights, chosen = net.router(tokens).softmax(-1).topk(1)
-        mixed = torch.zeros_like(tokens)
-        for number, expert in enumerate(net.experts):
-            rows, ranks = torch.where(chosen == number)
-            if len(rows) > 0:
-                mixed.index_add_(0, rows, expert(tokens[rows]) * weights[rows, ranks, None])
-        return mixed.view(x.shape)
+@pytest.mark.parametrize(
+    ("size", "mode"), [((4, 5), "bicubic"), ((1, 3), "bilinear"), ((2, 3, 4), "nearest")]
+)
+def test_grid_sample_and_its_gradients_agree_for_every_padding(size, mode):
+    x, grid = noise(2, 2, *size), 1.5 * noise(2, *[4] * len(size), len(size), seed=1)
+    grid.flat[:4] = -1, 1, 1, -1  # at the very edge
+    for options in itertools.product([mode], ("zeros", "border", "reflection"), (False, True)):
+        theirs = [torch.tensor(array, requires_grad=True) for array in (x, grid)]
+        expected = F.grid_sample(*theirs, *options)
+        expected.sin().sum().backward()
+        ours = [tf.Variable(np.moveaxis(x, 1, -1)), tf.Variable(grid)]
+        with tf.GradientTape() as tape:
+            actual = grids.grid_sample(*ours, *options)
+            loss = tf.reduce_sum(tf.sin(actual))
+        of_x, of_grid = tape.gradient(loss, ours, unconnected_gradients="zero")
+        assert_close(np.moveaxis(actual, -1, 1), expected.detach(), tolerances.OUTPUTS)
+        assert_close(np.moveaxis(of_x, -1, 1), theirs[0].grad, tolerances.OUTPUTS)
+        assert_close(of_grid, theirs[1].grad, tolerances.OUTPUTS)
 
-    experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
-    model = Net(route, router=nn.Linear(4, 2), experts=experts)
-    ported = check(model, (3, 4))
-    for sign in (1, -1):  # every token then goes to one expert
-        direction = (model.router.weight[0] - model.router.weight[1]).detach().numpy()
-        assert_agrees(model, ported, sign * 20 * direction + noise(2, 3, 4))
+
+def test_an_expert_that_no_token_goes_to_is_skipped():
+    def route(net, tokens):
+        weights, chosen = net.router(tokens).softmax(-1).topk(1)
+        rows, ranks = torch.where(chosen == 0)
+        if len(rows) == 0:
+            return -tokens
+        return tokens.index_add(0, rows, net.expert(tokens[rows]) * weights[rows, ranks, None])
+
+    model = Net(route, router=nn.Linear(4, 2), expert=nn.Linear(4, 4))
+    ported = check(model, (4,))
+    towards_it = (model.router.weight[0] - model.router.weight[1]).detach().numpy()
+    for sign in (1, -1):
+        assert_agrees(model, ported, sign * 20 * towards_it + noise(3, 4))
     assert any("equal values topk" in line for line in ported.report.not_compared)

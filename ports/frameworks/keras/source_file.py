@@ -8,7 +8,6 @@ from ports.codegen.source_file import SourceFile
 from ports.codegen.tree import Expression, call
 
 IMPORTS = {
-    "itertools": "import itertools",
     "math": "import math",
     "Callable": "from collections.abc import Callable",
     "Path": "from pathlib import Path",

@@ -24,6 +24,7 @@ from ports.graph.formulas import Axis, Unknown, Values
 from ports.graph.signature import Condition, Shapes, Signature, turning_points
 from ports.graph.text import has_text
 
+MAX_DRAWS = 8
 OPEN_SIZE = "the batch size or the size of an open axis"
 MAX_DOUBLINGS = 10
 
@@ -54,6 +55,7 @@ class Tracing:
         self.memory.state = self.source.state
         self._tracer: type[WholeCallTracer] = WholeCallTracer
         self._chosen = set(self.memory.answers or ())  # and not left to the tensors' values
+        self._draws = 0  # how often ones have given way to new noise
 
     def first(self, attempts: Iterable[Iterable[Shapes]]) -> Trace:
         """A trace at the first sizes that the model takes, which settles the signature.
@@ -138,10 +140,13 @@ class Tracing:
 
     def _arrays(self, shapes: Shapes) -> list[np.ndarray]:
         """Ones. Where inputs differ in rows, integers are zeros, since they may be offsets."""
-        arrays = []
+        arrays, random = [], np.random.default_rng(self._draws)
         for shape, value in zip(shapes, self.source.inputs, strict=True):
             may_be_offsets = "int" in value.dtype and not self.signature.is_one_batch
-            arrays.append(np.full(shape, 0 if may_be_offsets else 1, value.dtype))
+            if self._draws and "float" in value.dtype:
+                arrays.append(random.normal(size=shape).astype(value.dtype))
+            else:
+                arrays.append(np.full(shape, 0 if may_be_offsets else 1, value.dtype))
         return arrays
 
     def _run(
@@ -169,8 +174,13 @@ class Tracing:
             except NeedsShadow as need:
                 self.memory.shadows.append(need.shadow)
             except ModelError as error:
-                if training or not self._answers_otherwise(error, changed):
+                if not training and self._answers_otherwise(error, changed):
+                    continue
+                # `x[mask].max()` raises where our values leave the mask empty.
+                selects_nothing = any(not n.at(guards.lengths) for n in guards.counts.values())
+                if not selects_nothing or self._draws == MAX_DRAWS:
                     raise
+                self._draws += 1
 
     def _answers_otherwise(self, error: ModelError, changed: set[Hashable]) -> bool:
         """Our made-up values may fail a check of the model's. It then gets the other answer."""

@@ -80,6 +80,21 @@ class StepByStep(nn.Module):
         return torch.stack(outputs, 1)
 
 
+class Indexing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 4)
+
+    def forward(self, x):
+        x, rows = self.linear(x), torch.arange(x.shape[0])
+        largest, places = x.topk(2)
+        x = x.scatter_reduce(2, places // 2, largest.sin(), "mean")
+        x[rows, places[:, 0, 0]] = x[rows, 0].cos()
+        x = x.index_add(0, rows // 2, x).masked_scatter(x > 0, x.sin())
+        grid = F.affine_grid(x[:, :2, :3], [x.shape[0], 1, 2, 3], align_corners=False)
+        return F.grid_sample(x[:, None], grid, align_corners=False)
+
+
 class Denoiser(nn.Module):
     """With a complex weight, and a convolution that has a group for each example."""
 
@@ -113,6 +128,7 @@ MODELS = [
     (spectrally_normalised, "3", [noise(4, 3)]),
     (Decomposed, "?6,2", [noise(3, 5, 2)]),
     (Denoiser, "?16", [noise(3, 21)]),
+    (Indexing, "4,3", [noise(5, 4, 3)]),
     (StepByStep, "?6,2", [noise(3, 1, 2), noise(2, 4, 2)]),
     (PackedAndRounded, "4,3", [noise(5, 4, 3)]),
     (Branching, "2,?6", [noise(3, 2, 5), 9 * noise(2, 2, 13)]),

@@ -180,7 +180,6 @@ def stale_view(x):
         (lambda x: x * x.max().tolist(), r"test_models.py:\d+: .* depends on the values"),
         (lambda x: x if len(x) in {1, 8} else -x, r"test_models.py:\d+ needs the batch size"),
         (lambda x: torch.stack(x.unbind()), r"test_models.py:\d+ .* on the batch size"),
-        (lambda x: x[x > 0], "indexes with a mask"),
         (lambda x: torch.special.airy_ai(x).igamma(x), r"(?s)uses special_airy_ai.*uses igamma"),
         (lambda x: torch.poisson(x.exp()), "uses poisson"),
         (lambda x: F.alpha_dropout(x, 0.5, True), "under .eval"),
