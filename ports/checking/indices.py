@@ -9,7 +9,7 @@ from ports.checking.inputs import Domain
 from ports.graph.core import Graph, Node, Value
 from ports.graph.formulas import BATCH, Formula
 from ports.graph.signature import Shapes
-from ports.ops.elementwise import Cast
+from ports.ops.elementwise import Cast, Elementwise
 from ports.ops.gather import TakeAt
 from ports.ops.indexing import Gather, Index
 from ports.ops.lengths import Lengths
@@ -37,7 +37,9 @@ class Indices:
 
     def _limits(self, value: Value) -> Iterator[Formula]:
         for node in self._consumers.get(value, ()):
-            if isinstance(node.op, ONLY_MOVING) and value in node.inputs:
+            # `keras.ops.take` chooses between an index and the same from the other end.
+            is_chosen = node.op == Elementwise("SelectV2") and value in node.inputs[1:]
+            if is_chosen or (isinstance(node.op, ONLY_MOVING) and value in node.inputs):
                 for output in node.outputs:
                     yield from self._limits(output)
             for place, given in enumerate(node.inputs):

@@ -31,6 +31,13 @@ def test_a_graph_converts_for_any_number_of_nodes_and_edges():
     assert_agrees(model, ported, *graph(8, 3))
 
 
+def test_edges_may_be_one_array_of_two_rows():
+    model = Net(lambda net, x, edges: pass_messages(net, x, *edges), linear=nn.Linear(4, 5))
+    (nodes, *edges), (more_nodes, *more_edges) = graph(5, 7), graph(9, 25)
+    ported = convert(model, example=[nodes, np.stack(edges)])
+    assert_agrees(model, ported, more_nodes, np.stack(more_edges))
+
+
 def test_made_up_edges_reveal_messages_that_go_to_the_wrong_node():
     right = scatter.segments
 

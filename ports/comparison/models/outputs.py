@@ -45,6 +45,8 @@ class OutputAdapters(NamedTuple):
         expected, actual = self.leader(expected), self.follower(actual)
         if expected.squeeze().shape != actual.squeeze().shape or not expected.size:
             return np.inf
+        if expected.ndim == actual.ndim and expected.shape != actual.shape:
+            return np.inf  # one channel, in the other layout
         gaps = tolerances.gaps(actual.reshape(expected.shape), expected)
         return float(gaps.max()) / max(largest(expected), SMALLEST)
 

@@ -28,6 +28,7 @@ from ports.ops.custom import Parameter
 from ports.ops.gradients import WithGradient
 from ports.ops.noise import Noise
 from ports.ops.registered import Registered
+from ports.ops.scalars import AsSize
 
 
 @functools.cache
@@ -53,6 +54,8 @@ def evaluate(node: Node, known: Mapping[Value, Any]) -> list[Any]:
             return [result.numpy() for result in tensors_in(op.original(tensors))]
     if isinstance(op, sizes.Length):
         return [given[node.inputs[0]].shape[op.axis]]
+    if isinstance(op, AsSize):
+        return [int(given[node.inputs[0]])]
     if isinstance(op, sizes.Arithmetic):
         return [sizes.OPERATORS[op.sign](*(given.get(size, size) for size in op.operands))]  # type: ignore[arg-type]
 
