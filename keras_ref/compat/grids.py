@@ -76,7 +76,8 @@ def grid_sample(
     """The values of `x` at the grid's places, which have x first and run from -1 to 1."""
     batch, *size, channels = ops.shape(x)
     # Each pixel that is sampled, as its row in a table of all pixels, with its weight.
-    pixels = [(ops.reshape(ops.arange(batch, dtype="int32"), (-1, *[1] * len(size))), 1.0)]
+    samples = ops.reshape(ops.arange(batch, dtype="int32"), (-1, *[1] * len(size)))
+    pixels: list[tuple[Any, Any]] = [(samples, 1.0)]
     for axis, length in enumerate(size):
         along = sampled_pixels(grid[..., -1 - axis], length, mode, padding_mode, align_corners)
         pixels = [

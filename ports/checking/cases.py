@@ -18,6 +18,7 @@ from ports.errors import ModelError, PortsError, explained
 from ports.frameworks.source import Source
 from ports.frameworks.structures import in_order
 from ports.frameworks.thresholds import Thresholds
+from ports.graph.core import Origin, Value
 from ports.graph.signature import Shapes
 from ports.graph.text import as_input
 from ports.ops.branch import Branch
@@ -74,6 +75,7 @@ class Cases:
         # Of the source, and of any other model that the caller watches.
         self.thresholds = Thresholds(lengths=set(self.graph.signature.thresholds))
         self._ordinary: list[Case] = []
+        self._empty, self._filled = dict[Value, Origin](), set[Value]()
 
     @functools.cached_property
     def examples(self) -> list[np.ndarray]:
@@ -91,8 +93,15 @@ class Cases:
         outputs = self.source.run(arrays, observer)
         if observer.saw_nothing_left:
             raise ModelError("the input is too short: a layer's result is empty")
+        self._empty |= observer.empty
+        self._filled.update(probe.value for probe in observer.probes)
         cost = observer.cost or COST_OF_AN_INPUT_VALUE * sum(array.size for array in arrays)
         return Case(arrays, outputs, probes=observer.probes, cost=cost)
+
+    def starved_layers(self) -> list[str]:
+        """Those that have had nothing to work on so far, since a mask selected nothing."""
+        origins = (origin for value, origin in self._empty.items() if value not in self._filled)
+        return list(dict.fromkeys(origin.name for origin in origins))
 
     def forget(self) -> None:
         """For when the source's weights have changed."""

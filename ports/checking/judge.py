@@ -213,6 +213,11 @@ class Judge:
             left_out.append(
                 f"sizes past {min(self.revealing.out_of_reach):,}, which would take too long"
             )
+        if starved := cases.starved_layers():
+            left_out.append(
+                f"steps in {', '.join(starved)}: their mask selected nothing from any input that "
+                "was tried (pass one that it selects from with --example)"
+            )
         if (share := self.revealing.share_of_tokens) < 1:
             left_out.append(f"a vocabulary past its first {share:.0%}, which would take too long")
         left_out += (

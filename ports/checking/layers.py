@@ -38,6 +38,7 @@ class Observer:
         self.plan, self.probes = plan, list[Probe]()
         self.cost, self.saw_nothing_left = 0, False
         self._may_select_nothing = plan.graph.has_sizes_that_follow_values
+        self.empty: dict[Value, Origin] = {}  # where a mask selected nothing
         made = {value for node in plan.graph.all_nodes() for value in node.outputs}
         self._unseen = {
             value for value in made & plan.placements.keys() if value.dtype not in (SIZE, TEXT)
@@ -60,6 +61,8 @@ class Observer:
             if value in self._unseen:
                 self._unseen.remove(value)
                 array = np.asarray(result)
+                if self._may_select_nothing and not array.size:
+                    self.empty[value] = origin
                 if array.size and array.ndim == value.rank:  # `squeeze()` drops a batch of one
                     instead[place] = self.on_tensor(origin, value, array)
         return instead if any(array is not None for array in instead) else None

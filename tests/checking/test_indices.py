@@ -53,3 +53,12 @@ def test_bags_of_any_length_take_their_offsets_as_an_input():
     model = Net(lambda net, ids, offsets: net.bag(ids, offsets), bag=nn.EmbeddingBag(9, 3))
     ported = convert(model, example=[np.array([3, 8, 1, 1, 0, 5, 7]), np.array([0, 2, 3])])
     assert_agrees(model, ported, np.array([4, 2, 2, 6, 8]), np.array([0, 0, 3, 3, 4]))
+
+
+def test_a_layer_that_no_mask_lets_anything_reach_is_named():
+    def forward(net, x):
+        return net.usual(x[x[:, 0] > 0]).sum(0) + net.rare(x[x.sum(1).sin() > 2]).sum(0)
+
+    ported = convert(Net(forward, usual=nn.Linear(3, 2), rare=nn.Linear(3, 2)), input_shape="3")
+    (line,) = (line for line in ported.report.not_compared if "selected nothing" in line)
+    assert "rare" in line and "usual" not in line
