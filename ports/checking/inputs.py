@@ -11,6 +11,9 @@ from ports.ops.adapted import Normalization
 from ports.ops.dense import Embedding
 from ports.ops.elementwise import Elementwise
 from ports.ops.indexing import Gather, OneHot
+from ports.ops.reduce import Reduce
+from ports.ops.selection import Nonzero
+from ports.ops.sorting import SearchSorted, Sort, TopK
 
 MAX_EARLY_NODES = 200
 BINNING = ("RealDiv", "FloorDiv", "Floor", "Round", "Log", "Log1p")
@@ -104,6 +107,16 @@ def _early_nodes(value: Value, consumers: dict[Value, list[Node]]) -> list[tuple
             found.append((node, value))
             has_weights = any(hasattr(part, "trainable") for part in node.op.parts())
             if not (has_weights or isinstance(node.op, TABLE_OPS)):
-                pending += [output for output in node.outputs if output not in seen]
+                pending += [output for output in _passed_on(node) if output not in seen]
                 seen.update(node.outputs)
     return found
+
+
+def _passed_on(node: Node) -> tuple[Value, ...]:
+    """Its results, but for the places that it finds, which do not make its input an id."""
+    match node.op:
+        case Nonzero() | SearchSorted() | Sort(indices=True) | Reduce("argmax" | "argmin"):
+            return ()
+        case TopK():
+            return node.outputs[:1]
+    return node.outputs
