@@ -9,10 +9,11 @@ from ports.graph.core import Graph, Node, Unsupported, Value
 from ports.graph.text import TEXT
 from ports.ops.adapted import Normalization
 from ports.ops.dense import Embedding
-from ports.ops.elementwise import Elementwise
+from ports.ops.elementwise import COMPARISONS, Elementwise
 from ports.ops.indexing import Gather, OneHot
 from ports.ops.reduce import Reduce
 from ports.ops.selection import Nonzero
+from ports.ops.sizes import Create, Length
 from ports.ops.sorting import SearchSorted, Sort, TopK
 
 MAX_EARLY_NODES = 200
@@ -113,9 +114,13 @@ def _early_nodes(value: Value, consumers: dict[Value, list[Node]]) -> list[tuple
 
 
 def _passed_on(node: Node) -> tuple[Value, ...]:
-    """Its results, but for the places that it finds, which do not make its input an id."""
+    """Its results, but for places, sizes and truth values: those do not make its input an id."""
     match node.op:
         case Nonzero() | SearchSorted() | Sort(indices=True) | Reduce("argmax" | "argmin"):
+            return ()
+        case Length() | Create():  # which take only its sizes
+            return ()
+        case Elementwise(name) if name in COMPARISONS.values() and "float" in node.inputs[0].dtype:
             return ()
         case TopK():
             return node.outputs[:1]

@@ -7,8 +7,12 @@ import pytest
 import torch
 from torch import nn
 
+from ports.checking.inputs import domains
 from ports.errors import MismatchError
+from ports.frameworks.torch.run import Source
 from ports.ops import scatter
+from ports.sources.given import Given
+from ports.sources.reading import graph_of
 from tests.conversion.to_keras.porting import Net, assert_agrees
 from tests.conversion.to_torch.porting import convert, noise
 
@@ -62,3 +66,19 @@ def test_a_layer_that_no_mask_lets_anything_reach_is_named():
     ported = convert(Net(forward, usual=nn.Linear(3, 2), rare=nn.Linear(3, 2)), input_shape="3")
     (line,) = (line for line in ported.report.not_compared if "selected nothing" in line)
     assert "rare" in line and "usual" not in line
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[torch.arange(x.shape[0]) // 2],
+        lambda x: x[x[:, 0] > 0],
+        lambda x: x.gather(1, x.topk(2).indices),
+        lambda x: x.gather(1, (x > 0).long()),
+    ],
+)
+def test_an_input_that_only_decides_indices_is_no_id(function):
+    given = Given("3", None)
+    source = Source(Net(lambda net, x: function(x)), given.specs)
+    (domain,) = domains(graph_of(source, given))
+    assert domain.ids is None
