@@ -45,19 +45,26 @@ def test_a_mask_between_stft_and_istft():
     assert "ops.stft(" in ported.code
 
 
-def fourier_layer(net, x):
-    height, width = x.shape[2:]
-    modes = torch.zeros(x.shape[0], 3, height, width // 2 + 1, dtype=torch.cfloat)
-    modes[:, :, :2, :2] = torch.einsum("bixy,ioxy->boxy", fft.rfft2(x)[:, :, :2, :2], net.weight)
-    return fft.irfft2(modes, s=(height, width))
+class FourierLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(2, 3, 2, 2, dtype=torch.cfloat) / 4)
+
+    def forward(self, x):
+        height, width = x.shape[2:]
+        modes = torch.zeros(x.shape[0], 3, height, width // 2 + 1, dtype=torch.cfloat)
+        lowest = fft.rfft2(x)[:, :, :2, :2]
+        modes[:, :, :2, :2] = torch.einsum("bixy,ioxy->boxy", lowest, self.weight)
+        return fft.irfft2(modes, s=(height, width))
 
 
 def test_a_complex_weight_trains_as_its_two_parts():
-    net = Net(fourier_layer, weight=nn.Parameter(torch.randn(2, 3, 2, 2, dtype=torch.cfloat)))
+    net = FourierLayer()
     ported = to_torch.convert(net, input_shape="2,6,7")
     to_keras.assert_agrees(net, ported, to_torch.noise(3, 2, 6, 7))
     assert_trains_alike(ported)
     assert [tuple(weight.shape) for weight in ported.model.trainable_weights] == [(2, 3, 2, 2, 2)]
+    assert "RandomUniform(0.0, 0.25)" in ported.code
 
 
 def rotated(net, x):

@@ -69,6 +69,8 @@ class DrawListener(torch.overrides.TorchFunctionMode):
         draw = self._draw_of(tensor)
         if tensor.is_meta or not _is_plain(tensor) or not tensor.numel():
             return draw
+        if tensor.is_complex():
+            return _of_each_part(tensor, draw)
         values = tensor.detach().flatten()
         if draw and draw.patch:
             values = torch.cat([values[: draw.patch[0]], values[draw.patch[1] :]])
@@ -171,7 +173,18 @@ def _as_tuple(index: object) -> tuple[object, ...]:
 def _is_plain(item: Any) -> TypeGuard[torch.Tensor]:
     if type(item) not in (torch.Tensor, nn.Parameter):
         return False
-    return item.layout == torch.strided and item.is_floating_point() and torch._C._has_storage(item)
+    is_inexact = item.is_floating_point() or item.is_complex()
+    return item.layout == torch.strided and is_inexact and torch._C._has_storage(item)
+
+
+def _of_each_part(tensor: torch.Tensor, draw: Draw | None) -> Draw | None:
+    """For a complex tensor whose two parts were drawn alike. They share a normal's variance."""
+    if draw is None or draw.patch or draw.form not in ("constant", "uniform", "normal"):
+        return None
+    if draw.form == "normal":
+        draw = replace(draw, spread=draw.spread / math.sqrt(2), fan=None)
+    values = tensor.detach().flatten()
+    return draw if _bears_out(values.real, draw) and _bears_out(values.imag, draw) else None
 
 
 def _is_whole(tensor: torch.Tensor) -> bool:
