@@ -106,7 +106,7 @@ class Calls(nn.Module):
         for y, has_gaps, is_empty in zip(
             self._results(), self.has_gaps, self.is_empty, strict=True
         ):
-            y = torch.view_as_real(y.resolve_conj()) if y.is_complex() else y
+            y = torch.stack([y.real, y.imag], -1) if y.is_complex() else y
             if y.dtype in (torch.float16, torch.bfloat16, torch.float64):
                 y = y.float()
             if has_gaps:
