@@ -1,19 +1,17 @@
-"""`python -m ports.ops > docs/support.md` writes the support table from the registry."""
+"""`python -m ports.ops > docs/ops.md` lists what has a reader, from the registry."""
 
 from ports.ops import FAMILIES
+from ports.ops.complex_torch import SUFFIX
 from ports.ops.registry import READERS, TORCH_READERS
 
 PAGE = """\
-# What is supported
+# Layers and functions with a counterpart
 
-`python -m ports.ops` writes this page from the converter's registry. An option that has no exact
-port is refused by name, even where its layer is listed.
+These are written as the other framework's own layer or function, or as a small helper. Much else is
+[traced through or decomposed](support.md) into them. An option that has no exact port is refused by
+name, even where its layer is listed. `python -m ports.ops` writes this page from the converter's registry.
 
 ## From Keras
-
-A layer that is not listed is traced through, and converts if it is made of listed layers and ops.
-That covers merges, reshapes, padding and cropping, global pools, `EinsumDense`, `Rescaling`,
-`Normalization`, `Resizing`, `TimeDistributed`, masking, `keras.ops` nodes and custom layers.
 
 | family | layers | TensorFlow ops |
 |---|---|---|
@@ -21,8 +19,7 @@ That covers merges, reshapes, padding and cropping, global pools, `EinsumDense`,
 
 ## From PyTorch
 
-A module converts if the functions and tensor methods that it calls are listed, or are written in
-Python from listed ones, as `F.normalize` is. In-place forms and operators count as the function.
+In-place forms, tensor methods and operators count as the function.
 
 | family | functions |
 |---|---|
@@ -32,20 +29,21 @@ Python from listed ones, as `F.normalize` is. In-place forms and operators count
 
 def page() -> str:
     keras, torch = [], []
-    for family in FAMILIES:
-        title = family.__name__.rpartition(".")[2]
-        own = sorted(k for k, r in READERS.items() if r.function.__module__ == family.__name__)
-        layers = ", ".join(kind for kind in own if kind[0].isupper())
-        ops = ", ".join(kind[3:] for kind in own if kind.startswith("tf."))
+    for title, family in FAMILIES.items():
+        files = {module.__name__ for module in family}
+        kinds = sorted(kind for kind, read in READERS.items() if read.function.__module__ in files)
+        layers = ", ".join(kind for kind in kinds if kind[0].isupper())
+        ops = ", ".join(kind.removeprefix("tf.") for kind in kinds if kind.startswith("tf."))
         if layers or ops:
             keras.append(f"| {title} | {layers} | {ops} |")
-        names = (name for name, read in TORCH_READERS.items() if read.__module__ == family.__name__)
-        functions = ", ".join(f"`{name}`" for name in sorted(names)).replace(
-            "`dropping`", "stochastic depth"
-        )
-        if functions:
+        names = {name for name, read in TORCH_READERS.items() if read.__module__ in files}
+        if functions := ", ".join(_spoken(name) for name in sorted(names)):
             torch.append(f"| {title} | {functions} |")
     return PAGE.format(keras="\n".join(keras), torch="\n".join(torch))
+
+
+def _spoken(name: str) -> str:
+    return "stochastic depth" if name == "dropping" else f"`{name.removesuffix(SUFFIX)}`"
 
 
 if __name__ == "__main__":

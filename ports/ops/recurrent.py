@@ -19,15 +19,13 @@ from ports.codegen.tree import (
     one_or_tuple,
 )
 from ports.graph.core import Initializer, LayerSetting, Op, Value, Weight, as_typed
-from ports.graph.mapping import Location, Mapping, Permute, Reorder
+from ports.graph.mapping import Mapping, Permute, Reorder
 from ports.ops.activation import FUNCTIONS, canonical
-from ports.ops.indexing import ALL, Flip, Index, along, with_new_axis
-from ports.ops.noise import Noise, dropped
-from ports.ops.registry import READERS, Call, RefusedError, reads, reads_torch
-from ports.ops.shape import joined, swapped
-from ports.ops.sizes import is_zeros
+from ports.ops.indexing import ALL, Flip, Index
+from ports.ops.noise import Noise
+from ports.ops.registry import READERS, Call, RefusedError, reads
+from ports.ops.shape import joined
 from ports.ops.state import Update
-from ports.ops.torch_call import TorchCall, parameter
 from ports.report.causes import Cause
 
 STOCK = {"SimpleRNN": "nn.RNN", "LSTM": "nn.LSTM", "GRU": "nn.GRU"}
@@ -77,7 +75,7 @@ class Recurrent(Op):
 
     def tensors(self, weights: tuple[Weight, ...]) -> dict[str, Tensor]:
         kernel, recurrent, *biases = weights
-        way, bias_way = _mappings(self.kind)
+        way, bias_way = gate_mappings(self.kind)
         found = {"weight_ih": Tensor.of(kernel, way), "weight_hh": Tensor.of(recurrent, way)}
         for bias in biases:
             if bias.array.ndim == 2:  # a GRU that resets after has PyTorch's two biases
@@ -195,7 +193,7 @@ class Recurrent(Op):
             emitter.give(result, index=index)
 
 
-def _mappings(kind: str) -> tuple[Mapping, Mapping]:
+def gate_mappings(kind: str) -> tuple[Mapping, Mapping]:
     """For a matrix, and for a vector."""
     gates = Reorder(GATES[kind])
     return Mapping((Permute((1, 0)), gates)), Mapping((gates,))
@@ -252,9 +250,9 @@ def recurrent(
 ) -> list[Value]:
     if stateful or time_major:
         raise RefusedError("it is time-major, or is stateful where its state cannot be followed")
-    x, *states = _as_list(call.x)
-    states = states or _as_list(call.arguments.get("initial_state") or [])
-    mask = _as_list(call.arguments.get("mask"))[0]
+    x, *states = as_list(call.x)
+    states = states or as_list(call.arguments.get("initial_state") or [])
+    mask = as_list(call.arguments.get("mask"))[0]
     dropout = float(dropout) if call.trains else 0.0
     if dropout and (call.kind == "SimpleRNN" or not (implementation == 1 or recurrent_dropout)):
         # One mask serves all gates, so it can stand before the layer.
@@ -271,7 +269,7 @@ def recurrent(
 
 def stateful_recurrent(call: Call, updates: list[Update]) -> list[Value]:
     """A layer that starts from the states which its last call ended in."""
-    if call.arguments.get("initial_state") is not None or len(_as_list(call.x)) > 1:
+    if call.arguments.get("initial_state") is not None or len(as_list(call.x)) > 1:
         raise RefusedError("it is stateful, and is also given an initial state")
     options = call.options | {"stateful": False, "return_state": True}
     arguments = call.arguments | {"initial_state": [update.new for update in updates]}
@@ -282,7 +280,7 @@ def stateful_recurrent(call: Call, updates: list[Update]) -> list[Value]:
     return [output, *finals] if call.options["return_state"] else [output]
 
 
-def _as_list(item: Any) -> list[Any]:
+def as_list(item: Any) -> list[Any]:
     return list(item) if isinstance(item, list | tuple) else [item]
 
 
@@ -290,7 +288,7 @@ def _is_one_module(call: Call) -> bool:
     """Whether PyTorch's `bidirectional=True` is exact. If not, each direction is read by itself."""
     layers = [call.options["layer"], call.options.get("backward_layer") or call.options["layer"]]
     kind, (forward, backward) = layers[0]["class_name"], (layer["config"] for layer in layers)
-    given = (*_as_list(call.arguments.get("mask")), call.arguments.get("initial_state"))
+    given = (*as_list(call.arguments.get("mask")), call.arguments.get("initial_state"))
     unusual = ("return_state", "go_backwards", "stateful", "time_major", "dropout")
     if kind not in STOCK or kind != layers[1]["class_name"] or any(map(forward.get, unusual)):
         return False
@@ -315,87 +313,6 @@ def bidirectional(call: Call, *, layer: dict[str, Any]) -> Value:
     if layer["config"]["return_sequences"]:
         return sequence
     return joined(call, finals[:: len(finals) // 2], 1)
-
-
-TORCH_KINDS = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "SimpleRNN", "rnn_relu": "SimpleRNN"}
-
-
-def _torch_layer(
-    call: TorchCall,
-    x: Value,
-    states: list[Value],
-    directions: list[Sequence[Value]],
-    mask: Value | None = None,
-) -> list[Value]:
-    """One layer of a stack, batch first. Each direction has two or four tensors."""
-    name = call.kind[6:].removesuffix("_cell")
-    kind, found = TORCH_KINDS[name], []
-    way, bias_way = _mappings(kind)
-    for kernel, recurrent, *biases in directions:
-        live = [bias for bias in biases if getattr(parameter(bias), "trainable", False)]
-        if kind != "GRU":  # only their sum matters, so one may be frozen
-            biases.sort(key=lambda bias: bias not in live)
-        needed = biases if kind == "GRU" else biases[:1]
-        if not (call.owns(kernel, recurrent, *needed) and all(map(call.owns, biases))):
-            raise RefusedError(
-                "its weights are computed, shared with another layer, or partly frozen"
-            )
-        weights = [call.take(kernel, way), call.take(recurrent, way)]
-        if biases and kind == "GRU":
-            weights.append(
-                call.held(*((b, Location(b.name, way, column=c)) for c, b in enumerate(biases)))
-            )
-        elif biases:
-            weights.append(call.held(*((bias, Location(bias.name, bias_way)) for bias in biases)))
-            if len(live) == 2:
-                weights[-1].twice = True
-                message = (
-                    "Its two biases become one, which each update moves half as far as their sum."
-                )
-                call.note(Cause.MERGED_BIASES, message, "None is needed for inference.")
-        found.append(tuple(weights))
-    op = Recurrent(kind, tuple(found), "relu" if name == "rnn_relu" else "tanh", mask=mask)
-    inputs = [x] if all(map(is_zeros, states)) else [x, *states]
-    return call.add_many(op, inputs, results_of(op, x))
-
-
-@reads_torch(*TORCH_KINDS)
-def torch_recurrent(
-    call: TorchCall,
-    x: Value,
-    hx: Value | Sequence[Value],
-    params: Sequence[Value],
-    has_biases: bool | Sequence[Value],  # for a sequence packed by hand, the weights stand here
-    num_layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_first: bool,
-    mask: Value | None = None,  # of a packed sequence, which `torch/packing.py` keeps padded
-) -> list[Value]:
-    ways = 2 if bidirectional else 1
-    each = 4 if has_biases else 2
-    if not isinstance(has_biases, bool) or len(params) != num_layers * ways * each:
-        raise RefusedError("it has a proj_size, or takes a sequence that was packed by hand")
-    x, starts, finals = x if batch_first else swapped(call, x, 0, 1), _as_list(hx), list[Value]()
-    for layer in range(num_layers):
-        rows = range(layer * ways, (layer + 1) * ways)
-        states = [along(call, start, 0, row) for row in rows for start in starts]
-        if train and layer > 0:
-            x = dropped(call, x, dropout)
-        directions = [params[row * each : (row + 1) * each] for row in rows]
-        x, *ends = _torch_layer(call, x, states, directions, mask)
-        finals += ends
-    stacked = (joined(call, finals[i :: len(starts)], 0, stack=True) for i in range(len(starts)))
-    return [x if batch_first else swapped(call, x, 0, 1), *stacked]
-
-
-@reads_torch(*(f"{name}_cell" for name in TORCH_KINDS))
-def cell(
-    call: TorchCall, x: Value, hx: Value | Sequence[Value], *weights: Value | None
-) -> list[Value]:
-    tensors = [weight for weight in weights if weight]
-    return _torch_layer(call, with_new_axis(call, x, 1), _as_list(hx), [tensors])[1:]
 
 
 def final_state(x: Value, items: Sequence[object]) -> Value | None:

@@ -12,8 +12,8 @@ from tests.conversion.to_torch.porting import assert_agrees, convert, noise
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_the_support_table_is_current():
-    assert (DOCS / "support.md").read_text() == page()
+def test_the_list_of_ops_is_current():
+    assert (DOCS / "ops.md").read_text() == page()
 
 
 def test_the_example_of_a_registered_port(tmp_path):

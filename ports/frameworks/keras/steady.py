@@ -12,7 +12,7 @@ from tensorflow.python.ops import nn_ops
 
 from ports.errors import our_code
 from ports.frameworks.keras import layers
-from ports.frameworks.keras.read import TRAINING_ONLY
+from ports.frameworks.keras.modes import TRAINING_ONLY
 from ports.frameworks.replay import ACTIVE, activated
 
 # Each Dropout layer's input, and the uniform draws that made its mask.

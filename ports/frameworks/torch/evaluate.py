@@ -18,8 +18,8 @@ from ports.codegen.tree import AnyCode, Assign, Expression, Name, substituted, v
 from ports.codegen.vocabularies import TOKENS, LookupMember
 from ports.errors import users_code
 from ports.frameworks.structures import mapped
+from ports.frameworks.torch.calls import tensors_in
 from ports.frameworks.torch.source_file import IMPORTS
-from ports.frameworks.torch.trace import tensors_in
 from ports.graph.core import SIZE, Graph, Node, Value
 from ports.graph.orders import source_order
 from ports.ops import sizes

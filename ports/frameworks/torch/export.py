@@ -17,10 +17,10 @@ from ports.errors import PortsError
 from ports.frameworks.onnx import Exporter, Names
 from ports.frameworks.onnx_checks import with_checks
 from ports.frameworks.torch import export_ops
+from ports.frameworks.torch.calls import tensors_in
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.guards import DISPATCH, LIBRARIES
 from ports.frameworks.torch.run import Source
-from ports.frameworks.torch.trace import tensors_in
 from ports.graph.core import Graph, Value
 from ports.graph.signature import FIX_THE_SIZE
 

@@ -11,8 +11,8 @@ from torch import nn
 
 from ports.errors import our_code
 from ports.frameworks.rehearsal import Journal, Step
+from ports.frameworks.torch.calls import tensors_in
 from ports.frameworks.torch.slots import as_array
-from ports.frameworks.torch.trace import tensors_in
 
 
 @contextmanager

@@ -14,10 +14,10 @@ from ports.errors import our_code
 from ports.frameworks.rounding import Rounding, rounds, saturates
 from ports.frameworks.source import OnLayer
 from ports.frameworks.structures import flatten
+from ports.frameworks.torch.calls import call_name, tensors_in
 from ports.frameworks.torch.packing import packing_intercepted
 from ports.frameworks.torch.registered import registered_intercepted
 from ports.frameworks.torch.ties import call_settled
-from ports.frameworks.torch.trace import call_name, tensors_in
 
 IN_PLACE = re.compile(r".*[^_]_|__i(add|sub|mul|truediv|div|pow)__")
 UNFILLED = ("empty", "empty_like", "new_empty")

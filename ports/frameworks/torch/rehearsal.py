@@ -14,13 +14,13 @@ from ports.frameworks import rehearsal
 from ports.frameworks.loaded import LoadedPort
 from ports.frameworks.rehearsal import Arrays, Cotangents, Journal, Pass, Tensors
 from ports.frameworks.rounding import Rounding
+from ports.frameworks.torch.calls import tensors_in
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.journal import journalled
 from ports.frameworks.torch.listener import Listener
 from ports.frameworks.torch.run import Source
 from ports.frameworks.torch.slots import as_argument, as_array, state_of, without_text
 from ports.frameworks.torch.steady import Steady, steady
-from ports.frameworks.torch.trace import tensors_in
 from ports.graph.text import is_text
 
 

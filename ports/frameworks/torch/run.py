@@ -19,12 +19,12 @@ from ports.frameworks.source import InputSpecs, OnLayer
 from ports.frameworks.structures import Naming, flatten
 from ports.frameworks.thresholds import Thresholds
 from ports.frameworks.torch import ties
+from ports.frameworks.torch.calls import tensors_in
 from ports.frameworks.torch.copies import copy_sharing_parameters, on_the_cpu
 from ports.frameworks.torch.listener import Listener
 from ports.frameworks.torch.sampling import unvalidated
 from ports.frameworks.torch.slots import as_argument, as_array, without_text
 from ports.frameworks.torch.thresholds import Watcher
-from ports.frameworks.torch.trace import tensors_in
 from ports.graph import mapping
 from ports.graph.core import Value, Weight
 

@@ -8,7 +8,7 @@ import torch
 from ports.errors import our_code
 from ports.frameworks.structures import flatten
 from ports.frameworks.thresholds import MAX_EDGES, Thresholds
-from ports.frameworks.torch.trace import call_name
+from ports.frameworks.torch.calls import call_name
 
 EQUALITIES = ("eq", "ne", "not_equal", "isin", "isclose")
 ORDERINGS = ("lt", "le", "gt", "ge", "less", "less_equal", "greater", "greater_equal")

@@ -18,9 +18,10 @@ from torch import nn
 
 from ports.errors import PortsError, our_code, users_code
 from ports.frameworks.names import CallNames
-from ports.frameworks.structures import flatten, mapped
+from ports.frameworks.structures import mapped
 from ports.frameworks.torch import dropping, sampling, selections
 from ports.frameworks.torch.buffers import buffer_places, sharing_memory
+from ports.frameworks.torch.calls import call_name, call_plainly, tensors_in
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.decomposition.table import WHOLE
 from ports.frameworks.torch.events import Decision, Event, Ref, Trace, fingerprint, walk
@@ -32,7 +33,6 @@ from ports.frameworks.torch.lengths import (
     Shadows,
     Symbol,
     ask_for_shadow,
-    sample_of,
 )
 from ports.frameworks.torch.names import has_own_forward
 from ports.frameworks.torch.shapes.probing import Probes
@@ -75,12 +75,6 @@ class Memory:
     seed: int = 0  # is added to the batch size
     # What Python is told of whether a tensor is true, by the call's key. None: it may not ask.
     answers: dict[Hashable, bool] | None = None
-
-
-def call_name(function: Any) -> str:
-    """`add` for `torch.add`, `x.add_` and `x + y`; `shape` for `x.shape`."""
-    name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
-    return name.strip("_") if name.startswith("__") else name.removesuffix("_")
 
 
 def user_place() -> str:
@@ -318,7 +312,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         if self._gave_items:
             args, kwargs = mapped(tensor_of, (args, kwargs))
         if self._paused or name.startswith(FACTS) or name == "grad":
-            return _call_plainly(func, args, kwargs)
+            return call_plainly(func, args, kwargs)
         if args and id(args[0]) in self._buffers and (name == "data" or func == SET_DATA):
             return self._on_data_of_buffer(func, name, *args)
         if name in MEASURES:
@@ -344,9 +338,9 @@ class Tracer(torch.overrides.TorchFunctionMode):
         spelling = sampling.spelled_out(function, args, kwargs)
         is_open = inspect.isfunction(function) and function is not self._inside  # by `super()`
         if not (spelling or is_open):
-            return _call_plainly(function, args, kwargs)
+            return call_plainly(function, args, kwargs)
         if event.name in WHOLE:
-            return _call_plainly(function, args, kwargs)
+            return call_plainly(function, args, kwargs)
         if "dropout" in event.name:
             # A tensor of its own, since the input may be used again without the dropout.
             return args[0] if kwargs.get("inplace") else args[0].view_as(args[0])
@@ -492,18 +486,6 @@ class Tracer(torch.overrides.TorchFunctionMode):
 
 def _is_open(sizes: Sizes) -> bool:
     return any(size.constant is None for size in sizes)
-
-
-def _call_plainly(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    def plain(item: Any) -> Any:
-        numbers = mapped(sample_of, item)
-        return torch.Size(numbers) if isinstance(item, torch.Size) else numbers
-
-    return function(*map(plain, args), **{name: plain(item) for name, item in kwargs.items()})
-
-
-def tensors_in(structure: object) -> list[torch.Tensor]:
-    return [item for item in flatten(structure) if isinstance(item, torch.Tensor)]
 
 
 def _refuse_branch(name: str, origin: Origin) -> None:

@@ -13,9 +13,10 @@ from torch.autograd.function import FunctionCtx
 from ports.errors import ModelError, PortsError, users_code
 from ports.frameworks.interception import intercepted
 from ports.frameworks.torch.autograd_functions import Forward, forwards_intercepted
+from ports.frameworks.torch.calls import call_name
 from ports.frameworks.torch.events import Backward, Event, Hook, Ref, Trace
 from ports.frameworks.torch.guards import caller
-from ports.frameworks.torch.trace import Tracer, call_name
+from ports.frameworks.torch.trace import Tracer
 from ports.graph.core import Origin
 
 GRADIENT_MODES = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled)

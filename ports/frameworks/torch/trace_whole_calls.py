@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from ports.errors import PortsError, our_code
+from ports.frameworks.torch.calls import call_name
 from ports.frameworks.torch.events import Trace
 from ports.frameworks.torch.guards import caller
 from ports.frameworks.torch.packing import Listed, packing_intercepted, padded_of
 from ports.frameworks.torch.registered import registered_intercepted
 from ports.frameworks.torch.steady import RECURRENT
-from ports.frameworks.torch.trace import call_name
 from ports.frameworks.torch.trace_gradients import GradientTracer
 from ports.ops.custom import REGISTERED, Registration
 from ports.ops.registered import WholeCall

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ports.errors import our_code
+from ports.frameworks.torch.calls import call_name
 from ports.frameworks.torch.events import Event, Ref
 from ports.frameworks.torch.guards import caller, place_of
 from ports.frameworks.torch.lengths import Length
@@ -20,7 +21,6 @@ from ports.frameworks.torch.loops.turns import (
     TooFewTurns,
     Turn,
 )
-from ports.frameworks.torch.trace import call_name
 from ports.frameworks.torch.trace_whole_calls import WholeCallTracer
 from ports.graph.formulas import Formula
 
