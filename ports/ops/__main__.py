@@ -4,12 +4,14 @@ from ports.ops import FAMILIES
 from ports.ops.complex_torch import SUFFIX
 from ports.ops.registry import READERS, TORCH_READERS
 
+# Steps that the tracer makes up, which no model calls.
+TRACERS_OWN = {"dropping", "registered", "begin_loop", "end_loop", "fill_turns", "join_turns"}
 PAGE = """\
 # Layers and functions with a counterpart
 
 These are written as the other framework's own layer or function, or as a small helper. Much else is
 [traced through or decomposed](support.md) into them. An option that has no exact port is refused by
-name, even where its layer is listed. `python -m ports.ops` writes this page from the converter's registry.
+name, even where its layer is listed. `python -m ports.ops` writes this page from the registry.
 
 ## From Keras
 
@@ -37,13 +39,10 @@ def page() -> str:
         if layers or ops:
             keras.append(f"| {title} | {layers} | {ops} |")
         names = {name for name, read in TORCH_READERS.items() if read.__module__ in files}
-        if functions := ", ".join(_spoken(name) for name in sorted(names)):
+        public = {name.removesuffix(SUFFIX) for name in names - TRACERS_OWN if name[0] != "_"}
+        if functions := ", ".join(f"`{name}`" for name in sorted(public)):
             torch.append(f"| {title} | {functions} |")
     return PAGE.format(keras="\n".join(keras), torch="\n".join(torch))
-
-
-def _spoken(name: str) -> str:
-    return "stochastic depth" if name == "dropping" else f"`{name.removesuffix(SUFFIX)}`"
 
 
 if __name__ == "__main__":
