@@ -12,7 +12,7 @@ from ports.runs.recipes import RECIPES
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin would slow the other worker
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["KERAS_BACKEND"] = "tensorflow"
-use_onednn(True)
+use_onednn(False)  # as in `convert` and `compare`
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")

@@ -68,6 +68,8 @@ class Column:
 
     @classmethod
     def of(cls, dtype: str, ops: list[Op]) -> "Column | None":
+        if dtype == "bool":
+            return None
         column = cls(dtype)
         for op in ops:
             column._add(op)
@@ -75,7 +77,7 @@ class Column:
             column.known = [token for token in column.known if token in column.only]
         column.known = column._fitting(dict.fromkeys(column.known))
         is_column = dtype == TEXT or column.has_ids or column.boundaries
-        return column if is_column and dtype != "bool" else None
+        return column if is_column else None
 
     def _add(self, op: Op) -> None:
         self.has_ids |= isinstance(op, ID_OPS)

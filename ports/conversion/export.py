@@ -14,11 +14,19 @@ from ports.checking.effects import refuse_rare_updates, stateless
 from ports.checking.judge import Judge, View
 from ports.codegen.names import Namespace, identifier
 from ports.codegen.plan import Plan
-from ports.errors import ModelError, PortsError, users_code
+from ports.errors import ModelError, PortsError, reason, users_code
 from ports.files import WriteError, new_file
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.host import borrowed
-from ports.frameworks.onnx import MAX_FILE_BYTES, OPSET, Names, exported, open_session
+from ports.frameworks.onnx import (
+    EXPORT_THE_REST,
+    MAX_FILE_BYTES,
+    OPSET,
+    RUNTIME_PREAMBLE,
+    Names,
+    exported,
+    open_session,
+)
 from ports.frameworks.onnx_nan import keep_nan
 from ports.graph.core import Graph
 from ports.graph.text import has_text
@@ -129,7 +137,10 @@ def _save(proto: onnx.ModelProto, path: Path) -> None:
 
 
 def _check(path: Path, names: Names, judge: Judge) -> None:
-    session = open_session(path)
+    try:
+        session = open_session(path)
+    except PortsError as error:
+        raise _faulty_file("load", error.__cause__ or error) from error
     wanted = {entry.name for entry in session.get_inputs()}  # an unused input is left out
 
     def run(arrays: list[np.ndarray]) -> list[np.ndarray]:
@@ -143,5 +154,11 @@ def _check(path: Path, names: Names, judge: Judge) -> None:
         for case, outputs in judge.answers(cases, run):
             judge.require(case, dict(zip(names.outputs, outputs, strict=True)), views)
     except ModelError as error:
-        raise PortsError(f"onnxruntime cannot run the export: {error}") from error
+        raise _faulty_file("run", error) from error
     judge.conclude(layers_agree=False)
+
+
+def _faulty_file(verb: str, error: BaseException) -> PortsError:
+    why = reason(ModelError(RUNTIME_PREAMBLE.sub("", str(error))))
+    problem = f"The exporter wrote a step that onnxruntime cannot {verb}, so nothing was kept"
+    return PortsError(f"{problem}: {why}", EXPORT_THE_REST)

@@ -1,5 +1,6 @@
 """Writing and running ONNX files."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 
 OPSET = 18  # the lowest that torch.onnx writes natively, and the highest that tf2onnx does
 MAX_FILE_BYTES = 2_100_000_000  # just under protobuf's 2 GiB
+EXPORT_THE_REST = "Write that step in other ops, or export the parts before and after it."
+# Its codes, and the path of a draft.
+RUNTIME_PREAMBLE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .* failed:)?")
 
 Exporter = Callable[[], "onnx.ModelProto"]
 
@@ -34,7 +38,7 @@ class Names:
 
 
 def exported(exporter: Exporter, opset: int) -> "onnx.ModelProto":
-    advice = [f"Opset {OPSET} suits both frameworks."] if opset != OPSET else []
+    advice = [f"Opset {OPSET} suits both frameworks." if opset != OPSET else EXPORT_THE_REST]
     with explained(f"The exporter failed at opset {opset}", *advice):
         proto = exporter()
     # torch.onnx keeps another opset, without failing, where it cannot convert to the one asked for.

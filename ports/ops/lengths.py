@@ -7,6 +7,7 @@ from ports.graph.formulas import UNKNOWN, Formula, larger, smaller
 from ports.graph.signature import Condition
 from ports.ops import sizes
 from ports.ops.augmentation import Augmentation
+from ports.ops.branch import Branch
 from ports.ops.conv import ConvTranspose
 from ports.ops.dense import Flatten
 from ports.ops.elementwise import Elementwise
@@ -51,6 +52,12 @@ class Lengths:
                 back = axis - value.rank
                 aligned = [self.of_axis(v, v.rank + back) for v in inputs if v.rank >= -back]
                 return functools.reduce(functools.partial(combined, "max"), aligned or [UNKNOWN])
+            case Branch(then, otherwise):
+                place = value.node.outputs.index(value)
+                ours, theirs = (
+                    self.of_axis(side.results[place], axis) for side in (then, otherwise)
+                )
+                return ours if ours == theirs else UNKNOWN
             case Transpose(axes):
                 return self.of_axis(x, axes[axis])
             case Reduce(_, axes, keep):

@@ -13,7 +13,7 @@ from parity.pairs import assert_close
 from ports import tolerances
 from tests.conversion.to_keras import porting
 from tests.conversion.to_keras.porting import Net
-from tests.conversion.to_torch.porting import noise, randomize
+from tests.conversion.to_torch.porting import convert, noise, randomize
 
 L, KERAS_NORM = layers, {"eps": 1e-3, "momentum": 0.01}
 
@@ -157,3 +157,22 @@ def test_a_correct_port(style):
         report = ports.transfer_weights(source, target)
         assert (report.ok, report.findings, report.not_compared) == (True, [], [])
         assert_alike(model, port, shape)
+
+
+def test_a_port_with_computed_kernels():
+    normed = nn.utils.parametrizations.weight_norm
+    module = nn.Sequential(
+        normed(nn.ConvTranspose2d(4, 6, 4, 2, 1)),
+        nn.Tanh(),
+        normed(nn.ConvTranspose2d(6, 4, 3, 2, 1, 1, groups=2)),
+        nn.ConvTranspose2d(4, 2, 3, 2, 1),
+    ).eval()
+    port = convert(module, input_shape="4,5,6").model
+    report = ports.compare(port, module)
+    assert (report.ok, report.findings) == (True, [])
+
+    with torch.no_grad():
+        module[2].bias += 1
+    assert [finding.cause for finding in ports.compare(port, module, carry=False).findings] == [
+        "weights"
+    ]

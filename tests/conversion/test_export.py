@@ -60,7 +60,9 @@ def test_what_would_be_wrong_is_not_written(tmp_path):
     for model in (branching, counting):
         with pytest.raises(ports.PortsError, match=r"test_export.py:\d+"):
             ports.export_onnx(model, tmp_path / "m.onnx", input_shape="4")
-    with pytest.raises(ports.PortsError, match="onnxruntime cannot load"):
+    with pytest.raises(
+        ports.PortsError, match="ScaleAndTranslate, which the exporter cannot write"
+    ):
         ports.export_onnx(resizing, tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
 
@@ -81,3 +83,39 @@ def test_large_weights_go_past_the_converter(k, tmp_path):
     graph = onnx.load(tmp_path / "m.onnx").graph
     assert len(graph.input) == 1
     assert sum(tensor.name.startswith("large_weight") for tensor in graph.initializer) == 2
+
+
+class Calls(keras.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def call(self, x):
+        return self.function(x)
+
+
+def test_ops_that_tf2onnx_lacks_are_written_in_other_steps(tmp_path):
+    ops, x = keras.ops, keras.Input((6,))
+    normalization = keras.layers.Normalization()
+    normalization.adapt(3 * noise(9, 6) + 1)
+    steps = [
+        lambda x: ops.log1p(x * x),
+        ops.expm1,
+        lambda x: ops.cast(ops.signbit(x), "float32"),
+        lambda x: ops.cast(ops.argmax(x, -1, keepdims=True), "float32"),
+        lambda x: ops.linspace(x[:, 0], x[:, 1], 3, axis=1),
+    ]
+    model = keras.Model(x, [normalization(x), *(Calls(step)(x) for step in steps)])
+    ports.export_onnx(model, tmp_path / "m.onnx")
+    x = np.array(
+        [[-0.0, 0.0, -1e-9, -3.0, -1e-5, -40.0], [1e-9, 1e-5, 0.3, -0.9, 30, 2]], "float32"
+    )
+    for ours, theirs in zip(run(tmp_path / "m.onnx", x), model(x), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+def test_an_op_that_the_exporter_lacks_is_refused_with_its_line(tmp_path):
+    model = keras.Sequential([keras.Input((3, 3)), Calls(lambda x: keras.ops.erfinv(x / 1e3))])
+    with pytest.raises(ports.PortsError, match=r"test_export.py:\d+\), it uses .*Erfinv"):
+        ports.export_onnx(model, tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())

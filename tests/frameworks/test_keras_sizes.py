@@ -1,5 +1,6 @@
 """A Keras layer sees numbers where its trace would see None, and the port must not lose that."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -106,13 +107,38 @@ def test_what_has_no_condition_is_refused(function):
         convert(model_of(VERSIONS["keras3"], function))
 
 
-def test_a_branch_that_only_a_known_size_reaches_is_refused():
-    def negates(x):
-        length = VERSIONS["keras3"].ops.shape(x)[1]
-        return -x if isinstance(length, int) and length > 9000 else x
+def length_by_ops(x):
+    return keras.ops.shape(x)[1]
 
-    with pytest.raises(ports.PortsError, match="cannot be traced"):
-        convert(model_of(VERSIONS["keras3"], negates))
+
+def length_from_a_list(x):
+    return x.shape.as_list()[1]
+
+
+def length_from_a_loop(x):
+    length = None
+    for axis, size in enumerate(x.shape):
+        if axis == 1:
+            length = size
+    return length
+
+
+@pytest.mark.parametrize("length_of", [length_by_ops, length_from_a_list, length_from_a_loop])
+def test_a_branch_that_only_a_known_size_reaches_is_kept_under_autograph(length_of):
+    class Negates(keras.Layer):
+        def call(self, x):
+            if tf.reduce_mean(x) > 0:
+                x = 2 * x
+            length = length_of(x)
+            return -x if isinstance(length, int) and length > 9000 else x
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = keras.Sequential([keras.Input((None, 4)), Negates()])
+    ported = convert(model)
+    assert_agrees(model, ported, noise(2, 7, 4))
+    assert_agrees(model, ported, noise(2, 9001, 4))
 
 
 def test_an_assertion_on_values_is_named():

@@ -10,7 +10,8 @@ from ports.frameworks.keras import read as keras_read
 from ports.frameworks.keras.run import Source as KerasSource
 from ports.frameworks.torch import read as torch_read
 from ports.frameworks.torch.run import Source as TorchSource
-from ports.graph.core import SIZE, Unsupported, Value
+from ports.graph.core import SIZE, Value
+from ports.ops.norm import BatchNorm
 
 TABLE = np.random.default_rng(0).normal(size=(1, 9, 4))
 
@@ -96,7 +97,7 @@ def test_a_slice_of_a_buffer_is_not_taken_for_stored_statistics():
             return nn.functional.batch_norm(x, self.running_mean[:3], self.running_var[:3])
 
     graph = read_torch(Sliced(5), 3)
-    assert any(isinstance(node.op, Unsupported) for node in graph.nodes)
+    assert graph.nodes and not any(isinstance(node.op, BatchNorm) for node in graph.nodes)
 
 
 class KerasBlock(keras.layers.Layer):

@@ -46,9 +46,9 @@ def misread(build, a, b):
     """A conversion of `a`, whose reader took it for `b`."""
     current, read = [a], reading.graph_of
 
-    def read_wrongly(*arguments):
+    def read_wrongly(*arguments, **options):
         current[0] = b
-        graph = read(*arguments)
+        graph = read(*arguments, **options)
         current[0] = a
         return graph
 

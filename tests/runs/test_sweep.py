@@ -104,7 +104,7 @@ def test_a_killed_workers_trial_goes_on_from_its_checkpoint(sweep, ports, monkey
     Path("s.yaml").write_text(Path("s.yaml").read_text().replace("run_cap: 1", ""))
     command = [sys.executable, "-m", "ports", "sweep", "s.yaml", "--out", "s"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and not list(Path("s").glob("trial-002/*/epoch-*")):
+        while process.poll() is None and not list(Path("s").glob("trial-002/[!.]*/epoch-*")):
             time.sleep(0.005)
         process.kill()
     monkeypatch.setattr(storage, "GRACE_SECONDS", 1)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ports.graph.core import Graph, Node, Unsupported, Value, Weight, weights_of
 from ports.graph.orders import source_order
+from ports.graph.rewiring import rewire
 from ports.ops.activation import Activation
 from ports.ops.attention import LOWEST, MultiHeadAttention
 from ports.ops.branch import Branch
@@ -20,8 +21,10 @@ from ports.ops.noise import dropped
 from ports.ops.pad import absorbing_pad
 from ports.ops.recurrent import Recurrent, results_of
 from ports.ops.registry import Call
+from ports.ops.scatter import Scatter
 from ports.ops.shape import Join, Transpose, joined, reshaped
 from ports.ops.sizes import lengths_of
+from ports.ops.sorting import Sort
 from ports.ops.torch_call import parameter
 
 OPEN_LENGTH = 1 << 20  # stands in for the length of an open axis
@@ -49,6 +52,7 @@ def close_branches(graph: Graph) -> None:
 
 def normalise(graph: Graph) -> None:
     """Open up attention and two-way RNNs, and merge the steps that spell out a usual layer."""
+    _read_each_weight_once(graph)
     consumers = graph.consumers()
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
@@ -63,6 +67,19 @@ def normalise(graph: Graph) -> None:
             is_only_user = bool(node.inputs) and len(consumers.get(node.inputs[0], ())) == 1
             _merge_steps(node, is_only_user)
             graph.nodes.append(node)
+    graph.prune()
+
+
+def _read_each_weight_once(graph: Graph) -> None:
+    """Keras reads a bare weight anew for each use, and each read would want a partner."""
+    first: dict[Weight, Value] = {}
+    repeats: dict[Value, Value] = {}
+    for node in graph.nodes:
+        rewire(node, repeats)
+        if isinstance(node.op, Parameter):
+            (value,) = node.outputs
+            if first.setdefault(node.op.weight, value) is not value:
+                repeats[value] = first[node.op.weight]
     graph.prune()
 
 
@@ -106,7 +123,7 @@ def mark_rearranged_steps(torch: Graph, keras: Graph) -> bool:
                 found = True
         elif rearranged.intersection(node.inputs):
             rearranged.update(node.outputs)
-        elif isinstance(node.op, Unsupported):
+        elif isinstance(node.op, Unsupported | Scatter | Sort):
             rearranged.update(value for value in node.outputs if value.dtype == "int64")
     return found
 

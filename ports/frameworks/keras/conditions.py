@@ -1,6 +1,6 @@
 """The conditions on sizes that a Keras model's branches and assertions put on its graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -10,12 +10,14 @@ from ports.frameworks.keras.open_sizes import SIGNS, Decision, OpenSize
 from ports.graph.core import Graph, Node, Note, Origin, Size, Value
 from ports.graph.formulas import UNKNOWN, Formula
 from ports.graph.signature import Condition, Shapes
+from ports.ops.branch import Branch
 from ports.ops.elementwise import COMPARISONS, Elementwise
 from ports.ops.indexing import Index
 from ports.ops.lengths import Lengths, combined, require
 from ports.ops.reduce import Reduce
 from ports.ops.resize import CenterCrop
 from ports.ops.size_lists import SizeList
+from ports.ops.sizes import Arithmetic
 from ports.report.causes import Cause
 
 RELATIONS = dict(zip(COMPARISONS.values(), ("==", "!=", "<", "<=", ">", ">="), strict=True))
@@ -69,7 +71,7 @@ class Conditions:
         """Find the thresholds, and a condition that holds at one size only."""
         signature = self.graph.signature
         around = signature.lengths(shapes)
-        signature.note_thresholds(signature.conditions, around)
+        signature.note_thresholds([*signature.conditions, *self._of_branches()], around)
         for condition in signature.conditions:
             moved = ({axis: max(n + step, 1) for axis, n in around.items()} for step in NEAR)
             others = [lengths for lengths in moved if lengths != around]
@@ -78,6 +80,13 @@ class Conditions:
                     f"{condition.place} branches on the batch size or the size of an open axis, "
                     "so its steps are known for one size only. A port cannot follow that."
                 )
+
+    def _of_branches(self) -> Iterator[Condition]:
+        """The comparisons of sizes that both sides are kept for."""
+        for node in self.graph.all_nodes():
+            match node.inputs[0].node if isinstance(node.op, Branch) else None:
+                case Node(Arithmetic(relation, (a, b))):
+                    yield _compared(self.lengths.of_size(a), relation, self.lengths.of_size(b), "")
 
     def _formula(self, size: Any) -> Formula:
         if type(size) is not OpenSize:

@@ -14,8 +14,9 @@ from ports.frameworks.keras import layers
 from ports.frameworks.keras.export_ops import HANDLERS
 from ports.frameworks.keras.export_scan import scan
 from ports.frameworks.keras.open_sizes import Watcher
+from ports.frameworks.keras.places import at_its_line
 from ports.frameworks.keras.run import Source
-from ports.frameworks.onnx import Exporter, Names
+from ports.frameworks.onnx import EXPORT_THE_REST, Exporter, Names
 from ports.frameworks.onnx_checks import with_checks
 from ports.frameworks.structures import flatten
 from ports.graph.core import Graph
@@ -73,7 +74,10 @@ def _export(
     proto, _ = tf2onnx.convert.from_function(infer, takes, opset, custom_op_handlers=HANDLERS)
     if watcher.decisions and not signature.traced_at:  # so no condition was found for it
         raise PortsError(f"{watcher.decisions[0].place} branches on an open size.", FIX_THE_SIZE)
-    graph = proto.graph
+    graph, traced = proto.graph, infer.get_concrete_function(*takes).graph
+    _refuse_unwritten_ops(graph, traced)
+    # tf2onnx takes a tensor that a layer holds, such as a Normalization's mean, for an input.
+    stored |= {inner.name: outer for outer, inner in traced.captures}
     for entry in [entry for entry in graph.input if entry.name in stored]:
         graph.input.remove(entry)
         graph.initializer.add().CopyFrom(
@@ -83,3 +87,15 @@ def _export(
         key=lambda output: names.outputs.index(output.name)
     )  # a dict comes out sorted
     return with_checks(proto, signature, names)
+
+
+def _refuse_unwritten_ops(graph: onnx.GraphProto, traced: tf.Graph) -> None:
+    """tf2onnx leaves them in the file as they are."""
+    for node in graph.node:
+        if not node.domain and not onnx.defs.has(node.op_type):
+            problem = f"it uses TensorFlow's {node.op_type}, which the exporter cannot write"
+            makers = (op for op in traced.get_operations() if op.type == node.op_type)
+            problem = at_its_line(op, problem) if (op := next(makers, None)) else problem
+            raise PortsError(f"The model cannot be exported: {problem}.", EXPORT_THE_REST)
+        for attribute in node.attribute:  # the bodies of loops and branches
+            _refuse_unwritten_ops(attribute.g, traced)

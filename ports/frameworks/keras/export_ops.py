@@ -42,6 +42,53 @@ def _erfc(graph: Graph, node: Node, *_: object) -> None:
     new.finish("Sub", new.constant(1, TensorProto.FLOAT), new.add("Erf", *node.input))
 
 
+def _log1p(graph: Graph, node: Node, *_: object) -> None:
+    """The quotient makes up for the digits that are lost in `1 + x`."""
+    new, (x,) = Rewrite(graph, node), node.input
+    one = new.constant(1, graph.get_dtype(x))
+    total = new.add("Add", x, one)
+    log = new.add("Log", total)
+    exact = new.add("Mul", log, new.add("Div", x, new.add("Sub", total, one)))
+    small = new.add("Where", new.add("Equal", total, one), x, exact)
+    new.finish("Where", new.add("Less", new.add("Abs", x), one), small, log)
+
+
+def _expm1(graph: Graph, node: Node, *_: object) -> None:
+    """`Exp(x) - 1` has no digits left near zero."""
+    new, (x,) = Rewrite(graph, node), node.input
+    half, one = (new.constant(number, graph.get_dtype(x)) for number in (0.5, 1))
+    tanh = new.add("Tanh", new.add("Mul", x, half))
+    new.finish("Mul", tanh, new.add("Add", new.add("Exp", x), one))
+
+
+def _bitcast(graph: Graph, node: Node, *_: object) -> None:
+    """Only to ask for the sign bit, as `keras.ops.argmax` does. `1 / x` has a zero's sign."""
+    new, (x,) = Rewrite(graph, node), node.input
+    users = graph.find_output_consumers(node.output[0])
+    if graph.get_dtype(x) != TensorProto.FLOAT or not all(map(_keeps_the_sign_bit, users)):
+        return
+    zero = new.constant(0, TensorProto.FLOAT)
+    below = new.add("Less", new.add("Add", x, new.add("Reciprocal", x)), zero)
+    new.finish("Neg", new.add("Cast", below, to=graph.get_dtype(node.output[0])))
+
+
+def _keeps_the_sign_bit(node: Node) -> bool:
+    if node.type != "BitwiseAnd" or not node.inputs[1].is_const():
+        return False
+    return bool(np.all(node.inputs[1].get_tensor_value(as_list=False) == np.iinfo(np.int32).min))
+
+
+def _broadcast_shapes(graph: Graph, node: Node, *_: object) -> None:
+    new, whole = Rewrite(graph, node), TensorProto.INT64
+    first, second = (new.add("Cast", shape, to=whole) for shape in node.input)
+    both = new.add("Expand", new.add("ConstantOfShape", first), second)
+    new.finish("Cast", new.add("Shape", both), to=graph.get_dtype(node.output[0]))
+
+
+def _truncate_mod(graph: Graph, node: Node, *_: object) -> None:
+    Rewrite(graph, node).finish("Mod", *node.input, fmod=1)
+
+
 def _select(graph: Graph, node: Node, *_: object) -> None:
     """tf2onnx multiplies by the mask, which lets NaN and infinity in from the side not chosen."""
     node.set_attr("handles_nan", int(graph.get_dtype(node.output[0]) in FLOATS))
@@ -128,12 +175,17 @@ def _nearest_places(new: Rewrite, length: str, wanted: str) -> str:
 
 
 HANDLERS: dict[str, tuple[Callable[..., None], list[str]]] = {
+    "Bitcast": (_bitcast, []),
+    "BroadcastArgs": (_broadcast_shapes, []),
     "Bucketize": (_bucketize, []),
     "Erfc": (_erfc, []),
+    "Expm1": (_expm1, []),
     "FloorDiv": (_floor_div, []),
     "FloorMod": (_floor_mod, []),
+    "Log1p": (_log1p, []),
     "OneHot": (_one_hot, []),
     "ResizeNearestNeighbor": (_resize_nearest, []),
     "Select": (_select, []),
     "SelectV2": (_select, []),
+    "TruncateMod": (_truncate_mod, []),
 }

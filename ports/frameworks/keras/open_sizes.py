@@ -8,6 +8,7 @@ records each comparison. Keras and TensorFlow go on seeing `None`.
 import math
 import numbers
 import operator
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,9 @@ from ports.graph.signature import Shapes
 LIBRARIES = ("keras", "tf_keras", "tensorflow", "numpy", "optree", "ports")
 # They ask on behalf of their caller.
 GETTERS = ("get_shape", "int_shape", "__instancecheck__")
+# In code that AutoGraph has rewritten, these make each call and run each plain loop.
+AUTOGRAPH = "tensorflow.python.autograph."
+RELAYS = re.compile(r"converted_call|_call_unconverted|_py_\w+")
 SIGNS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
 RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 TENSOR_COMPARISONS = {
@@ -38,6 +42,9 @@ def _user_frame(getters: tuple[str, ...] = GETTERS) -> FrameType | None:
     frame = sys._getframe(1)
     while frame.f_back and (frame.f_globals is globals() or frame.f_code.co_name in getters):
         frame = frame.f_back
+    if RELAYS.fullmatch(frame.f_code.co_name):
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(AUTOGRAPH):
+            frame = frame.f_back
     return None if package_of(frame) in LIBRARIES else frame
 
 

@@ -21,7 +21,7 @@ def at_its_line(op: tf.Operation, reason: str) -> str:
     if has_variant and op.type in reason:
         reason = "it keeps tensors in a list or a table in a way that has no port"
     for frame in reversed(list(op.traceback or ())):
-        if "/ports/frameworks/" in frame.filename and frame.name in ("trace", "op_by_op"):
+        if "/ports/frameworks/" in frame.filename and frame.name in ("trace", "op_by_op", "infer"):
             break  # what comes before is our caller
         if not frame.filename.startswith(NOT_THE_AUTHORS):
             line = linecache.getline(frame.filename, frame.lineno).strip()[:MAX_CHARACTERS]

@@ -25,6 +25,7 @@ from ports.graph.core import (
     Unsupported,
     Value,
     Weight,
+    signature_taking,
 )
 from ports.graph.signature import Shapes
 from ports.graph.text import plain_input
@@ -131,7 +132,8 @@ def _refuse_writes(
 
 def read_layers(source: Source) -> Graph:
     """For a model that cannot be traced: its stock layers with weights, as they run."""
-    graph, calls = Graph(source.name, source.inputs), dict[Hashable, None]()
+    graph = Graph(source.name, source.inputs, signature=signature_taking(source.inputs))
+    calls: dict[Hashable, None] = {}
     ones = [
         plain_input(shape, v.dtype)
         for shape, v in zip(_any_shapes(source), source.inputs, strict=True)
