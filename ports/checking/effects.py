@@ -158,6 +158,18 @@ def _refusal(memory: Memory) -> PortsError | None:
     )
 
 
+def refuse_state_on_a_side(source: Source, sides: list[Arrays], usual: Arrays) -> None:
+    """A side of a branch that ordinary inputs never take may leave something for later calls."""
+    if not (sides and _has_own_code(source)):
+        return
+    rehearsal = rehearsal_of(source)
+    for arrays in sides:
+        with suppress(ModelError):
+            memory = Memory(rehearsal, arrays, False, carried=source.state, later_inputs=usual)
+            if refusal := _refusal(memory):
+                raise refusal
+
+
 def find(source: Source, rehearsal: Rehearsal, graph: Graph, arrays: Arrays) -> Effects:
     """On inputs that suit the model, which `stateless` could only guess at."""
     found = Effects()

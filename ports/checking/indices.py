@@ -99,6 +99,18 @@ class Indices:
             for place, array in enumerate(arrays)
         ]
 
+    def revealing(self, arrays: list[np.ndarray]) -> Iterator[tuple[str, list[np.ndarray]]]:
+        """The same inputs with other indices, after words that complete "on inputs ..."."""
+        if not any(self.limits):
+            return
+        pairs = [*zip(arrays, self.limits, strict=True)]
+        yield "whose indices repeat", [np.full_like(x, x.flat[0]) if n else x for x, n in pairs]
+        if any(isinstance(node.op, Segments) for node in self.graph.all_nodes()):
+            left_out = [
+                np.where(x == x.flat[0], -1, x).astype(x.dtype) if n else x for x, n in pairs
+            ]
+            yield "with an index of -1", left_out
+
     def rescaled(self, arrays: list[np.ndarray], before: Shapes) -> list[np.ndarray]:
         """For inputs that were stretched from those shapes. Indices keep their order."""
         shapes, found = [array.shape for array in arrays], list(arrays)

@@ -33,6 +33,7 @@ class Memory:
         training: bool,
         ignored: Collection[int] = (),
         carried: Collection[str] = (),
+        later_inputs: Arrays | None = None,
     ) -> None:
         """Raises `ModelError` if the model rejects the call.
 
@@ -44,7 +45,7 @@ class Memory:
         self.training = training
         self.journal = Journal(self.state, rehearsal.root)
         self.positions = self.state.positions()
-        self.later_inputs = [*map(_another, arrays)]
+        self.later_inputs = later_inputs or [*map(_another, arrays)]
         try:
             rehearsal.call(arrays, training, self.journal)
             self.changes = self._changes()

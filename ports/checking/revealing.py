@@ -37,7 +37,11 @@ class Revealing:
         yield from self._every_token(domains)
         for sign, about in ((1, "of ids past the table's end"), (-1, "of negative ids")):
             yield from self._accepted(self._outside_the_table(domains, sign, about))
-        for about, arrays in cases.sequence_lengths.others(cases[1].arrays):
+        usual = cases[1].arrays
+        for about, arrays in (
+            *cases.sequence_lengths.others(usual),
+            *cases.indices.revealing(usual),
+        ):
             yield from self._accepted({about: arrays})
         lengths = Lengths(cases.graph, cases[0].shapes, cases.row_cost, cases.thresholds)
         for about, shapes in lengths:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ports.checking import effects
 from ports.checking.cases import MAX_ROWS, Case, Cases
 from ports.checking.coverage import Side
 from ports.checking.sides import Arrays, Coverage, cover
@@ -71,6 +72,9 @@ def side_cases(port: Port, cases: Cases, runner: Runner) -> SideCases:
     closed = sum(isinstance(op, Branch) and op.always is not None for op in ops)
     if len(inference.missed) != closed or not inference.cases or (closed and inference.failure):
         raise MissedSidesError(port, inference)
+    on_each_path = dict(zip(map(tuple, inference.paths), inference.cases, strict=True))
+    batches = [case.arrays for case in on_each_path.values()]
+    effects.refuse_state_on_a_side(cases.source, batches, cases[1].arrays)
     # Batch statistics and dropout may send the same input another way.
     training = coverage_of(port, cases, runner, WrittenPort.outputs_in_training)
     left_out = [

@@ -10,6 +10,7 @@ from ports.errors import PortsError
 from ports.frameworks.source import Source
 from ports.graph.core import Graph
 from ports.ops.idioms import recognise_idioms
+from ports.ops.registered import Registered
 from ports.sources.constructor import Constructor, add_initializers, add_settings, constructor_of
 from ports.sources.first_axis import fix_first_axes, has_unlike_first_axes, only_lengths
 from ports.sources.given import Given
@@ -36,6 +37,12 @@ def read(opened: sources.Opened, given: Given) -> Reading:
             raise
         refuse_unsupported(graph, opened, source, given)
         effects.refuse_rare_updates(graph.signature)
+    graph.not_compared += (
+        f"other inputs of {node.origin.name} than those tried: it has a registered port, so its "
+        "own code was not read"
+        for node in graph.all_nodes()
+        if isinstance(node.op, Registered)
+    )
     constructor = constructor_of(opened)
     complete(graph, source, opened, constructor)
     return Reading(source, given, graph, constructor)

@@ -81,5 +81,5 @@ def write_verified(
         hyperparameters.add_to_report(report, original, port, variants)
         training.carry(opened, parts, port, cases, runner, report)
     report.not_compared += [*sides.not_compared, *in_training.not_compared, *about_draws]
-    report.not_compared += opened.not_compared
+    report.not_compared += [*dict.fromkeys(original.graph.not_compared), *opened.not_compared]
     return report

@@ -1,5 +1,6 @@
 """What a live model holds between calls: finding what a call changed, and putting it back."""
 
+import dis
 import functools
 import inspect
 import pickle
@@ -87,6 +88,31 @@ class ClassAttributes(MutableMapping[str, Any]):
         return len([*self.__iter__()])
 
 
+class AssignedGlobals(MutableMapping[str, Any]):
+    """Those that a function declares `global`, and assigns to."""
+
+    def __init__(self, function: FunctionType) -> None:
+        function = inspect.unwrap(function)
+        steps = dis.get_instructions(function)
+        self.names = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
+        self.scope = function.__globals__
+
+    def __getitem__(self, name: str) -> Any:
+        return self.scope[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.scope[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self.scope[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self.scope if name in self.names)
+
+    def __len__(self) -> int:
+        return len(self.names & self.scope.keys())
+
+
 class Items(list[Any]):
     """What a list, a queue or a set holds."""
 
@@ -102,7 +128,8 @@ class State:
         self.access_to = access_to
         self.namespaces = [(owner, names) for owner in owners for names in owner.namespaces]
         by_class = {owner.code: owner for owner in reversed(owners) if not _is_stock(owner.code)}
-        self.namespaces += [(owner, ClassAttributes(code)) for code, owner in by_class.items()]
+        for code, owner in by_class.items():
+            self.namespaces += [(owner, names) for names in _shared_by(code)]
         self.holders = {id(names): names for _, names in self.namespaces}
         self.saved = {slot: slot.value() for slot in self._slots(self.holders)}
         shared = map(self._access, (random, np.random, *generators, *_globals_of(owners)))
@@ -212,6 +239,13 @@ def _stream(get_state: Callable[[], Any], set_state: Callable[[Any], Any]) -> Ac
     return Access(
         Kind.STREAM, lambda: pickle.dumps(get_state()), lambda at: set_state(pickle.loads(at))
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_by(code: type) -> list[MutableMapping[str, Any]]:
+    """What all instances of a class can keep something in."""
+    methods = [item for item in vars(code).values() if isinstance(item, FunctionType)]
+    return [ClassAttributes(code), *filter(None, map(AssignedGlobals, methods))]
 
 
 def _is_stock(code: type) -> bool:

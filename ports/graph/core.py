@@ -339,6 +339,7 @@ class Graph:
     # The mean and variance that `adapt` gave each Keras `Normalization`, by `Origin.layer`.
     adapted: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)  # what only the inputs tried vouch for
     signature: Signature = field(default_factory=Signature)
 
     @property

@@ -78,7 +78,10 @@ def conv(
         )
         y = call.add(Conv(*fields, kernel, call.take_any(own_bias), depthwise), x, shape=shape)
     else:
-        depthwise = depthwise and weight.shape[0] == groups
+        if depthwise and weight.shape[0] != groups:
+            weight = reshaped(
+                call, weight, [groups, (weight.shape[0] or 0) // groups, *window.size]
+            )
         moved = _in_keras_layout(call, weight, depthwise)
         y = call.add(FunctionalConv(*fields, depthwise), x, moved, shape=shape)
     if skips:

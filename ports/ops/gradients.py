@@ -92,3 +92,11 @@ def takes_gradient(value: Value, known: dict[Value, bool]) -> bool:
             trains = any(getattr(part, "trainable", False) for part in node.op.parts())
             known[value] = trains or any(takes_gradient(used, known) for used in node.uses)
     return known[value]
+
+
+def leave_unported(graph: Graph, layer: str, what: str) -> None:
+    """It is a finding only where a check sees it act, which none may."""
+    graph.not_compared.append(
+        f"gradients at other values and sizes than those tried: {layer} has {what}, "
+        "which is not ported"
+    )

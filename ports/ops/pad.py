@@ -92,7 +92,8 @@ class Pad(Op):
             return {*flat_pads(pads)} <= {0, 1}
         count = len([*itertools.dropwhile((0, 0).__eq__, pads)])
         suits_torch = count <= 3 and max(len(pads), 3) - count in (1, 2)
-        is_padding = not any(map(_may_be_negative, flat_pads(pads)))
+        # An open amount may be zero, and the PyTorch backend then pads too few axes.
+        is_padding = self.is_fixed and not any(map(_may_be_negative, flat_pads(pads)))
         return self.mode == "reflect" and suits_torch and is_padding
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ports.graph.core import Value
 from ports.graph.mapping import Location
+from ports.ops.elementwise import compute
 from ports.ops.indexing import along, with_new_axis
 from ports.ops.noise import dropped
 from ports.ops.recurrent import Recurrent, as_list, gate_mappings, results_of
@@ -55,6 +56,13 @@ def _torch_layer(
     return call.add_many(op, inputs, results_of(op, x))
 
 
+def _is_raw_input(x: Value) -> bool:
+    """Whether it comes from an input through no layer with weights."""
+    while x.node and x.node.inputs and not x.node.op.weights_by_role():
+        x = x.node.inputs[0]
+    return x.node is None
+
+
 @reads_torch(*TORCH_KINDS)
 def torch_recurrent(
     call: TorchCall,
@@ -74,6 +82,8 @@ def torch_recurrent(
     if not isinstance(has_biases, bool) or len(params) != num_layers * ways * each:
         raise RefusedError("it has a proj_size, or takes a sequence that was packed by hand")
     x, starts, finals = x if batch_first else swapped(call, x, 0, 1), as_list(hx), list[Value]()
+    if mask and _is_raw_input(x):  # its padding may be NaN, which would reach the gradients
+        x = compute(call, "SelectV2", with_new_axis(call, mask, 2), x, 0)
     for layer in range(num_layers):
         rows = range(layer * ways, (layer + 1) * ways)
         states = [along(call, start, 0, row) for row in rows for start in starts]

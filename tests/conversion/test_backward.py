@@ -158,7 +158,7 @@ def tied():
 
 
 def frozen():
-    return nn.Sequential(nn.Linear(4, 4).requires_grad_(False), true_square(), nn.Linear(4, 2))
+    return nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Tanh(), nn.Linear(4, 2))
 
 
 def checkpointed():

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import onnx
 import pytest
+import tensorflow as tf
 import tf_keras
 import torch
 from torch import nn
@@ -119,3 +120,53 @@ def test_an_op_that_the_exporter_lacks_is_refused_with_its_line(tmp_path):
     with pytest.raises(ports.PortsError, match=r"test_export.py:\d+\), it uses .*Erfinv"):
         ports.export_onnx(model, tmp_path / "m.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda net, x: x[:, torch.linspace(0, x.shape[1] - 1, 16).long()],
+        lambda net, x: x.roll(-3, 1),
+        lambda net, x: torch.atan2(x.relu(), x - 1),
+    ],
+)
+def test_functions_that_pytorchs_exporters_get_wrong_at_some_sizes(function, tmp_path):
+    ports.export_onnx(Net(function), tmp_path / "m.onnx", input_shape="?32")
+    for length in (2, 64, 127):
+        x = noise(2, length)
+        expected = function(None, torch.tensor(x))
+        assert_close(run(tmp_path / "m.onnx", x)[0], expected, tolerances.OUTPUTS)
+
+
+def test_values_that_go_to_one_place_are_summed(tmp_path):
+    model = Net(lambda net, x, places: x.index_add(1, places[0], x[:, :3]))
+    ports.export_onnx(model, tmp_path / "m.onnx", input_shape=["600", "3:int64"])
+    session, inputs = open_session(tmp_path / "m.onnx"), [noise(2, 600), np.ones((2, 3), "int64")]
+    feed = {entry.name: x for entry, x in zip(session.get_inputs(), inputs, strict=True)}
+    assert_close(session.run(None, feed)[0], model(*map(torch.tensor, inputs)), tolerances.OUTPUTS)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: tf.transpose(
+            tf.scatter_nd([[1], [0], [1]], tf.transpose(x), tf.shape(tf.transpose(x)))
+        ),
+        lambda x: tf.transpose(tf.math.unsorted_segment_sum(tf.transpose(x), [1, -1, 1], 2)),
+        lambda x: tf.nn.sparse_softmax_cross_entropy_with_logits(tf.argmin(x, 1), 200 * x),
+    ],
+)
+def test_ops_that_tf2onnx_gets_wrong_on_some_values(function, tmp_path):
+    model = keras.Sequential([keras.Input((3,)), Calls(function)])
+    ports.export_onnx(model, tmp_path / "m.onnx")
+    x = noise(5, 3)
+    assert_close(run(tmp_path / "m.onnx", x)[0], model(x), tolerances.OUTPUTS)
+
+
+def test_a_crop_that_may_have_the_size_of_its_image_is_refused(tmp_path):
+    def crop(x):
+        return tf.image.crop_and_resize(x, [[0.1, 0.2, 0.6, 0.7]], [0], (7, 7))
+
+    model = keras.Sequential([keras.Input((None, None, 2)), Calls(crop)])
+    with pytest.raises(ports.PortsError, match="CropAndResize"):
+        ports.export_onnx(model, tmp_path / "m.onnx")

@@ -6,9 +6,10 @@ import numpy as np
 import tf2onnx
 from onnx import TensorProto
 from tf2onnx.graph import Graph, Node
-from tf2onnx.onnx_opset import controlflow, tensor
+from tf2onnx.onnx_opset import controlflow, nn, reduction, tensor
 
 FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+SUMMING_OPSET = 16  # from which a scatter can add
 
 
 class Rewrite:
@@ -27,6 +28,12 @@ class Rewrite:
     def item(self, vector: str, place: int) -> str:
         item = self.add("Gather", vector, self.constant(place, TensorProto.INT64))
         return self.add("Cast", item, to=TensorProto.INT64)
+
+    def whole(self, x: str) -> str:
+        return self.add("Cast", x, to=TensorProto.INT64)
+
+    def zeros(self, shape: str, dtype: int) -> str:
+        return self.add("Expand", self.constant(0, dtype), shape)
 
     def finish(self, op: str, *inputs: str, **attributes: object) -> None:
         node = self.node
@@ -87,6 +94,54 @@ def _broadcast_shapes(graph: Graph, node: Node, *_: object) -> None:
 
 def _truncate_mod(graph: Graph, node: Node, *_: object) -> None:
     Rewrite(graph, node).finish("Mod", *node.input, fmod=1)
+
+
+def _scatter_nd(graph: Graph, node: Node, *_: object) -> None:
+    """tf2onnx keeps one of the values that go to one place, and TensorFlow sums them."""
+    if graph.opset < SUMMING_OPSET:
+        tensor.ScatterND.version_11(graph, node)
+        return
+    new, (places, values, shape) = Rewrite(graph, node), node.input
+    zeros = new.zeros(new.whole(shape), graph.get_dtype(values))
+    new.finish("ScatterND", zeros, new.whole(places), values, reduction="add")
+
+
+def _segment_sum(graph: Graph, node: Node, *_: object) -> None:
+    """TensorFlow drops the rows that have a negative id. Here they go to one more segment."""
+    rank = graph.get_rank(node.input[1])
+    if graph.opset < SUMMING_OPSET or rank is None:
+        reduction.SegmentSum.version_13(graph, node)
+        return
+    new, (values, ids, count) = Rewrite(graph, node), node.input
+    zero, one, last = (new.constant([number], TensorProto.INT64) for number in (0, 1, -1))
+    count, ids = (
+        new.add("Reshape", new.whole(count), one),
+        new.add("Unsqueeze", new.whole(ids), last),
+    )
+    row = new.add("Shape", values, start=rank)
+    shape = new.add("Concat", new.add("Add", count, one), row, axis=0)
+    places = new.add("Where", new.add("Less", ids, zero), count, ids)
+    zeros = new.zeros(shape, graph.get_dtype(values))
+    new.finish("Slice", new.add("ScatterND", zeros, places, values, reduction="add"), zero, count)
+
+
+def _cross_entropy(graph: Graph, node: Node, *_: object) -> None:
+    """tf2onnx takes the exponential of the logits, which overflows."""
+    new, (logits, labels) = Rewrite(graph, node), node.input
+    if not graph.find_output_consumers(node.output[1]):  # the gradient
+        node.output = node.output[:1]
+        labels = new.whole(labels)
+        new.finish("SoftmaxCrossEntropyLoss", logits, labels, reduction="none")
+
+
+def _crop_and_resize(graph: Graph, node: Node, *_: object) -> None:
+    """onnxruntime does not crop along an axis that keeps its length, so that stays unwritten."""
+    sides, size = (graph.get_shape(node.input[0]) or [-1] * 4)[1:3], node.inputs[3]
+    if size.is_const() and all(
+        0 < a != b for a, b in zip(sides, size.get_tensor_value(), strict=True)
+    ):
+        version = nn.CropAndResize.version_13 if graph.opset >= 13 else nn.CropAndResize.version_11
+        version(graph, node)
 
 
 def _select(graph: Graph, node: Node, *_: object) -> None:
@@ -178,6 +233,7 @@ HANDLERS: dict[str, tuple[Callable[..., None], list[str]]] = {
     "Bitcast": (_bitcast, []),
     "BroadcastArgs": (_broadcast_shapes, []),
     "Bucketize": (_bucketize, []),
+    "CropAndResize": (_crop_and_resize, []),
     "Erfc": (_erfc, []),
     "Expm1": (_expm1, []),
     "FloorDiv": (_floor_div, []),
@@ -185,7 +241,10 @@ HANDLERS: dict[str, tuple[Callable[..., None], list[str]]] = {
     "Log1p": (_log1p, []),
     "OneHot": (_one_hot, []),
     "ResizeNearestNeighbor": (_resize_nearest, []),
+    "ScatterNd": (_scatter_nd, []),
     "Select": (_select, []),
     "SelectV2": (_select, []),
+    "SparseSoftmaxCrossEntropyWithLogits": (_cross_entropy, []),
     "TruncateMod": (_truncate_mod, []),
+    "UnsortedSegmentSum": (_segment_sum, []),
 }

@@ -8,6 +8,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util_v2
 
 from ports.errors import ModelError, users_code
+from ports.frameworks.keras.branches import sides_of
 
 # TensorFlow's own, which have the true gradient and only save memory.
 TRUE_GRADIENTS = ("swish.", "recompute_grad.")
@@ -19,10 +20,17 @@ class Backward:
     inputs: list[tf.Tensor]  # of the forward pass: one for each output of the graph
 
 
-def traced_backward(op: tf.Operation) -> Backward | None:
-    """None for any other op, for a function of several results, and if it cannot be traced."""
+def has_own_gradient(op: tf.Operation) -> bool:
     if op.type != "IdentityN" or "_gradient_op_type" not in op.node_def.attr:
-        return None
+        return False
+    try:
+        return not _written_as(ops.get_gradient_function(op)).startswith(TRUE_GRADIENTS)
+    except LookupError:  # a loaded SavedModel may lack it
+        return True
+
+
+def traced_backward(op: tf.Operation) -> Backward | None:
+    """None for a function of several results, for one that branches, and if it cannot be traced."""
     result, *others = op.outputs
     if any(other.consumers() for other in others):
         return None
@@ -31,8 +39,6 @@ def traced_backward(op: tf.Operation) -> Backward | None:
     try:
         with graph.as_default(), users_code():
             function = ops.get_gradient_function(op)
-            if _written_as(function).startswith(TRUE_GRADIENTS):
-                return None
             upstream = tf.compat.v1.placeholder(result.dtype, result.shape)
             graph.inputs.append(upstream)
             backward = Backward(graph, [])
@@ -42,6 +48,8 @@ def traced_backward(op: tf.Operation) -> Backward | None:
                     backward.inputs.append(x)
                     graph.outputs.append(tf.identity(tf.convert_to_tensor(gradient)))
     except ModelError:
+        return None
+    if any(map(sides_of, graph.get_operations())):  # no input is known to take either side
         return None
     # That of a loaded SavedModel may use tensors of the graph that it was saved with.
     symbolic = filter(tf.is_symbolic_tensor, graph.external_captures)

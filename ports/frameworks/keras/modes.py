@@ -4,15 +4,10 @@ import re
 from collections import Counter
 from typing import Any
 
-from ports.frameworks.keras.branches import (
-    loop_graphs,
-    sides_of,
-)
+from ports.frameworks.keras.branches import loop_graphs, sides_of
 from ports.frameworks.keras.owners import owned_ops, with_sides
 from ports.frameworks.keras.trace import Key, Trace
-from ports.graph.core import (
-    Origin,
-)
+from ports.graph.core import Origin
 
 TRAINING_ONLY = ("Dropout", "Gaussian", "Rand", "Mix", "Mosaic", "Solarization")
 

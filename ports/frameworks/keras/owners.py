@@ -4,10 +4,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from ports.frameworks.keras.branches import (
-    loop_graphs,
-    sides_of,
-)
+from ports.frameworks.keras.branches import loop_graphs, sides_of
 from ports.frameworks.keras.trace import LayerCall, Trace
 
 OwnedOp = tuple[tf.Operation, LayerCall | None]  # with the innermost call around it

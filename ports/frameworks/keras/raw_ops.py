@@ -5,13 +5,9 @@ import inspect
 import numpy as np
 import tensorflow as tf
 
-from ports.frameworks.keras.branches import (
-    is_assertion,
-)
+from ports.frameworks.keras.branches import is_assertion
 from ports.frameworks.keras.names import SLICES_AND_CASTS
-from ports.graph.core import (
-    Value,
-)
+from ports.graph.core import Value
 from ports.ops import complex_keras, sizes, text
 from ports.ops.registry import READERS, Call, RefusedError
 from ports.ops.scalars import read_size_inputs

@@ -13,20 +13,12 @@ from ports.frameworks.keras.open_sizes import LIBRARIES, Watcher
 from ports.frameworks.keras.owners import owned_ops
 from ports.frameworks.keras.reader import ASSIGNMENTS, Reader
 from ports.frameworks.keras.run import Source
+from ports.frameworks.keras.seeds import note_shared_seeds
 from ports.frameworks.keras.trace import Trace, Tracer
 from ports.frameworks.keras.weights import Weights
 from ports.frameworks.raising import is_deliberate
 from ports.frameworks.training_noise import add_training_noise
-from ports.graph.core import (
-    Graph,
-    Node,
-    Note,
-    Origin,
-    Unsupported,
-    Value,
-    Weight,
-    signature_taking,
-)
+from ports.graph.core import Graph, Node, Note, Origin, Unsupported, Value, Weight, signature_taking
 from ports.graph.signature import Shapes
 from ports.graph.text import plain_input
 from ports.report.causes import Cause
@@ -97,6 +89,7 @@ def read(source: Source, shapes: Shapes | None = None) -> Graph:
             graph.notes.append(Note(Cause.TRAINING_BRANCH, call.origin.name, message, fix))
     for origin in training.adds_loss:
         graph.notes.append(Note(Cause.EXTRA_LOSS, origin.name, "It adds a term to the loss.", fix))
+    note_shared_seeds(graph, training)
     used = set(graph.weights())
     for weight, name in weights.layer_names.items():
         if weight.trainable and weight not in used:

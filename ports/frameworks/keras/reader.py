@@ -19,7 +19,7 @@ from ports.frameworks.keras.branches import (
     unique_name,
 )
 from ports.frameworks.keras.conditions import Conditions
-from ports.frameworks.keras.gradients import Backward, traced_backward
+from ports.frameworks.keras.gradients import has_own_gradient, traced_backward
 from ports.frameworks.keras.loops import read_loop
 from ports.frameworks.keras.modes import TRAINING_ONLY
 from ports.frameworks.keras.names import constant_name, tensors_of
@@ -31,20 +31,13 @@ from ports.frameworks.keras.trace import Key, LayerCall, Trace, spec_of
 from ports.frameworks.keras.weights import Weights
 from ports.frameworks.names import add_module_calls
 from ports.frameworks.structures import flatten, output_keys
-from ports.graph.core import (
-    Graph,
-    Origin,
-    Region,
-    Unsupported,
-    Value,
-    signature_taking,
-)
+from ports.graph.core import Graph, Origin, Region, Unsupported, Value, signature_taking
 from ports.graph.signature import Shapes
 from ports.ops import complex_keras, conv_lstm, text
 from ports.ops.activation import Activation
 from ports.ops.custom import Parameter
 from ports.ops.elementwise import compute
-from ports.ops.gradients import with_gradient
+from ports.ops.gradients import leave_unported, with_gradient
 from ports.ops.recurrent import STOCK, stateful_recurrent
 from ports.ops.registry import READERS, Call, RefusedError
 from ports.ops.state import Update, acting, add_state
@@ -203,6 +196,12 @@ class Reader:
             return item
         name = unique_name(self._outermost(item))
         if name in self.captured and name not in self.values:
+            if tf.is_symbolic_tensor(self.captured[name]):  # of an earlier trace
+                raise PortsError(
+                    "A layer keeps a tensor or a size of one call in an attribute, and uses it in "
+                    "the next. A port cannot follow that.",
+                    "Keep it in a non-trainable weight, or pass it in and out as a tensor.",
+                )
             self.values[name] = Value.of(self.captured[name])
         return self.values[name]
 
@@ -283,15 +282,19 @@ class Reader:
             self._apply(call, list(op.outputs), functools.partial(self._read_branch, op, owner))
         elif loop_graphs(op):
             self._apply(call, list(op.outputs), functools.partial(self._read_loop, op, owner))
-        elif backward := traced_backward(op):
-            read = functools.partial(self._read_custom_gradient, op, backward, owner)
+        elif has_own_gradient(op):
+            read = functools.partial(self._read_custom_gradient, op, owner)
             self._apply(call, list(op.outputs), read)
         else:
             self._apply(call, list(op.outputs), functools.partial(read_raw, op))
 
     def _read_custom_gradient(
-        self, op: tf.Operation, backward: Backward, owner: LayerCall | None, call: Call
+        self, op: tf.Operation, owner: LayerCall | None, call: Call
     ) -> list[Value]:
+        backward = traced_backward(op)
+        if not backward:
+            leave_unported(self.graph, call.origin.name, "a backward function")
+            return read_raw(op, call)
         upstream = Value(call.x.shape, call.x.dtype)
         used = [op.graph.capture(tensor) for tensor in backward.graph.external_captures]
         self.captured |= {inner.name: outer for outer, inner in self.trace.graph.captures}

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from ports.codegen import tree
 from ports.codegen.plan import Plan
 from ports.codegen.program import Block, Member, Role, Stack, Step
-from ports.graph.core import Value
+from ports.graph.core import Node, Value
+from ports.ops.elementwise import Elementwise
 from ports.ops.shape import Reshape
 
 
@@ -25,6 +26,7 @@ def state_shapes(plans: list[Plan], models: list[Block]) -> None:
             steps = [step for block in blocks for step in block.steps]
             has_region = any(tree.has_suite(step.value) for step in steps)
             has_lengths = is_open and any(_needs_real_lengths(step, usual) for step in steps)
+            has_lengths |= not plan.graph.signature.is_one_batch  # Keras would make all one length
             if has_region or has_lengths or any(map(_gives_a_helper_open_lengths, steps)):
                 outermost.add(layer.form)
                 inner.update(block.form for block in blocks)
@@ -78,4 +80,15 @@ def _needs_real_lengths(step: Step, usual: set[tuple[int, ...]]) -> bool:
     is_reshape = step.node and isinstance(step.node.op, Reshape) and -1 not in step.node.op.shape
     if is_reshape and any(None in result.shape[1:] and not result.examples for result in results):
         return True  # a reader's own step, whose lengths no trace shows
-    return any(not _open_lengths(result) <= usual for result in results)
+    if results and step.node and _broadcasts_to_a_fixed_length(step.node):
+        return True
+    given = step.node.inputs if is_reshape and step.node else ()
+    return any(not _open_lengths(value) <= usual for value in (*given, *results))
+
+
+def _broadcasts_to_a_fixed_length(node: Node) -> bool:
+    """As `x[:, :3] * weight` does, where a made-up length of the slice would not fit."""
+    shapes = (x.shape for x in node.inputs if isinstance(node.op, Elementwise))
+    result = node.outputs[0].shape[::-1]
+    axes = (pair for shape in shapes for pair in zip(shape[::-1], result, strict=False))
+    return any(length is None and wanted for length, wanted in axes)

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 
 from ports.frameworks.structures import flatten, mapped
-from ports.frameworks.torch.lengths import (
-    sample_of,
-)
+from ports.frameworks.torch.lengths import sample_of
 
 
 def call_name(function: Any) -> str:

@@ -47,6 +47,7 @@ class Event:
     inner: list["Event"] = field(default_factory=list)  # what a function written in Python called
     inner_results: list[Ref] = field(default_factory=list)
     has_gradient: bool = True  # false under the model's own `no_grad`
+    has_unread_backward: bool = False  # it ends a Function whose backward could not be traced
     backwards: list["Backward"] = field(default_factory=list)  # for its results, innermost first
 
     @property

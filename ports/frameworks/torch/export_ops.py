@@ -1,5 +1,6 @@
 """The PyTorch functions that an exporter writes with another meaning, in steps that it keeps."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from ports.frameworks.structures import flatten
 from ports.frameworks.torch.export_resize import interpolate
 
 
@@ -44,6 +46,30 @@ def _divide(
     return torch.div(a, b, rounding_mode=rounding_mode) if rounding_mode else torch.div(a, b)
 
 
+def _linspace(start: Any, end: Any, steps: Any, **options: Any) -> torch.Tensor:
+    """The exporters round otherwise, which shows where the values become indices."""
+    from ports.frameworks.torch.decomposition.moves import linspace  # slow to import
+
+    if all(isinstance(number, int | float) for number in (start, end, steps)):
+        return torch.linspace(start, end, steps, **options)
+    return linspace(start, end, steps).to(options.get("dtype") or torch.float32)
+
+
+def _roll(x: torch.Tensor, shifts: Any, dims: Any = ()) -> torch.Tensor:
+    """The exporters slice, which holds only for shifts that are shorter than the axis."""
+    if dims in ((), []):
+        return torch.roll(x, shifts)
+    for shift, dim in zip(flatten(shifts), flatten(dims), strict=True):
+        x = x.index_select(dim, _remainder(torch.arange(x.shape[dim]) - shift, x.shape[dim]))
+    return x
+
+
+def _atan2(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """The exporters give -pi on the negative axis, where PyTorch goes by the sign of the zero."""
+    is_on_the_axis = (y == 0) & (x < 0)
+    return torch.where(is_on_the_axis, math.pi * (1 / y).sign(), torch.atan2(y, x))
+
+
 def _tensor(number: torch.Tensor | float, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(number, torch.Tensor):
         return number if number.dtype == dtype else number.to(dtype)
@@ -68,6 +94,9 @@ def _forms(function: Callable[..., torch.Tensor], *names: str) -> dict[Any, Any]
 
 REPLACEMENTS = {
     F.interpolate: interpolate,
+    torch.linspace: _linspace,
+    **_forms(_roll, "roll"),
+    **_forms(_atan2, "atan2", "arctan2"),
     **_forms(_floor_divide, "floor_divide", "floordiv"),
     **_forms(_remainder, "remainder", "mod"),
     **dict.fromkeys([torch.div, torch.divide, torch.Tensor.div, torch.Tensor.divide], _divide),

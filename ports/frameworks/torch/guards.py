@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ports.frameworks import interception
+from ports.frameworks import interception, structures
 from ports.graph.formulas import Axis, Counted, Formula, Unknown
 from ports.graph.signature import Condition
 
 OURS, TORCH = (f"{Path(file).parent}/" for file in (__file__, torch.__file__))
-LIBRARIES = TORCH, OURS, contextlib.__file__, interception.__file__
+LIBRARIES = TORCH, OURS, contextlib.__file__, interception.__file__, structures.__file__
 # Between a line that calls a tensor's method and our listener.
 DISPATCH = (
     *LIBRARIES[1:],

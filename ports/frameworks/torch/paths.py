@@ -139,3 +139,4 @@ def _add_facts(graph: Graph, other: Graph, conditions: list[Condition]) -> None:
     ours.unread_state += theirs.unread_state
     ours.examples += [shapes for shapes in theirs.examples if shapes not in ours.examples]
     graph.notes += other.notes
+    graph.not_compared += other.not_compared

@@ -43,6 +43,7 @@ from ports.graph.mapping import Location
 from ports.graph.signature import FIX_THE_SIZE, Condition, Shapes, Signature
 from ports.ops import complex_torch, sizes
 from ports.ops.custom import Parameter
+from ports.ops.gradients import leave_unported
 from ports.ops.registry import TORCH_READERS, RefusedError
 from ports.ops.scalars import as_size
 from ports.ops.shape import reshaped
@@ -337,7 +338,11 @@ def note_weights(graph: Graph, source: Source) -> None:
             notes.append(
                 Note(Cause.UNUSED_WEIGHTS, owner, message, "None is needed for inference.")
             )
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            leave_unported(graph, name, "a hook")
     for name, module in source.model.named_modules():
+        if module._backward_hooks or module._backward_pre_hooks:
+            leave_unported(graph, name or source.name, "a backward hook")
         if getattr(module, "momentum", 0) is None and getattr(module, "track_running_stats", False):
             message = "It averages all batches equally, which Keras cannot."
             notes.append(Note(Cause.MOMENTUM, name, message, "Choose its momentum in model.py."))

@@ -9,7 +9,7 @@ from ports.frameworks.torch.events import Backward, Event, Ref
 from ports.frameworks.torch.listener import IN_PLACE
 from ports.frameworks.torch.modes import Steps
 from ports.graph.core import Graph, Region, Value
-from ports.ops.gradients import stopped, takes_gradient, with_gradient
+from ports.ops.gradients import leave_unported, stopped, takes_gradient, with_gradient
 from ports.ops.torch_call import TorchCall
 
 
@@ -30,18 +30,25 @@ class GradientReader:
     def follow(self, event: Event) -> None:
         """After the event was read."""
         call = TorchCall("gradient", {}, {}, event.origin, graph=self.graph, made=self.made)
+        if event.has_unread_backward:
+            leave_unported(self.graph, event.origin.name, "a backward function or a hook")
         # A block may have gradients in one mode only, as by `set_grad_enabled(self.training)`.
         if not (event.has_gradient or self.in_training.get(event.key, event).has_gradient):
             if not self._keeps_history(event):
                 self._unstopped += (ref for ref in event.results if ref in self.values)
+            elif _writes(event) and self._passes_a_gradient(event.refs[0]):
+                leave_unported(self.graph, event.origin.name, "a change in place under no_grad")
             return
         for ref in self._unstopped:
-            if takes_gradient(self.values[ref], self._takes_gradient):
+            if self._passes_a_gradient(ref):
                 self.values[ref] = stopped(call, self.values[ref])
         self._unstopped = []
         for backward, twin in zip(event.backwards, self.twins[event].backwards, strict=False):
             if backward.result in self.values:
                 self._replace(call, backward, twin)
+
+    def _passes_a_gradient(self, ref: Ref) -> bool:
+        return ref in self.values and takes_gradient(self.values[ref], self._takes_gradient)
 
     def _keeps_history(self, event: Event) -> bool:
         """A tensor that is changed in place, or given back as it is, still passes its gradient."""
@@ -49,8 +56,7 @@ class GradientReader:
         if first is None or first.array is not None or first in self._unstopped:
             return False
         function = getattr(event.function, "__name__", "")
-        writes = event.name == "setitem" or bool(IN_PLACE.fullmatch(function))
-        return writes or function in ("contiguous", "to", "float", "type_as", "cpu")
+        return _writes(event) or function in ("contiguous", "to", "float", "type_as", "cpu")
 
     def _replace(self, call: TorchCall, backward: Backward, twin: Backward) -> None:
         y, outer_nodes = self.values[backward.result], self.graph.nodes
@@ -70,3 +76,8 @@ class GradientReader:
 
     def _value(self, call: TorchCall, ref: Ref) -> Value:
         return self.value_of(call, ref, self.twins.get(ref, ref))
+
+
+def _writes(event: Event) -> bool:
+    function = getattr(event.function, "__name__", "")
+    return event.name == "setitem" or bool(IN_PLACE.fullmatch(function))

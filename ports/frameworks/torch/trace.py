@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from ports.errors import PortsError, our_code, users_code
+from ports.frameworks.interception import intercepted
 from ports.frameworks.names import CallNames
 from ports.frameworks.structures import mapped
 from ports.frameworks.torch import dropping, sampling, selections
@@ -27,13 +28,7 @@ from ports.frameworks.torch.decomposition.table import WHOLE
 from ports.frameworks.torch.events import Decision, Event, Ref, Trace, fingerprint, walk
 from ports.frameworks.torch.guards import LIBRARIES, Guards, caller
 from ports.frameworks.torch.items import Item, tensor_of
-from ports.frameworks.torch.lengths import (
-    Length,
-    Quotient,
-    Shadows,
-    Symbol,
-    ask_for_shadow,
-)
+from ports.frameworks.torch.lengths import Length, Quotient, Shadows, Symbol, ask_for_shadow
 from ports.frameworks.torch.names import has_own_forward
 from ports.frameworks.torch.shapes.probing import Probes
 from ports.frameworks.torch.shapes.rules import Context, Sizes
@@ -108,7 +103,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         self._questions: dict[Ref, Hashable] = {}  # the key of the first `bool` of each
         self._inside: Any = None
         self._paused = False
-        self._gave_items = self._is_aside = False
+        self._gave_items = self._is_aside = self._has_drawn = False
         self._keeps_names = False
         self._watched: list[CallNames | None] = []  # one for each open call
 
@@ -153,7 +148,7 @@ class Tracer(torch.overrides.TorchFunctionMode):
         with torch.no_grad(), torch.random.fork_rng(devices=[]), sampling.unvalidated():
             # So that what is random differs between traces.
             torch.manual_seed(sampling.OUR_SEEDS + len(arrays[0]) + self.memory.seed)
-            with self, users_code():
+            with intercepted(torch.set_rng_state, self._set_generator), self, users_code():
                 outputs = call(self.model, tensors)
         self._stop_watching()
         self.trace.outputs = mapped(self._ref, outputs)
@@ -166,6 +161,15 @@ class Tracer(torch.overrides.TorchFunctionMode):
         if expected and self.trace.ending != expected.ending:
             raise Diverged
         return self.trace
+
+    def _set_generator(self, set_state: Callable[..., None], state: torch.Tensor) -> None:
+        if self._has_drawn:
+            raise PortsError(
+                f"{user_place()}: {self._open[-1].name} sets the random generator back, so that "
+                "draws repeat. A port cannot follow that.",
+                "Draw once, and use that tensor in both places.",
+            )
+        set_state(state)
 
     def _bind_buffers(self, parts: bool) -> dict[str, Ref]:
         """With `parts`, state gets tensors of its own, as `h = c = torch.zeros(4)` needs."""
@@ -252,6 +256,11 @@ class Tracer(torch.overrides.TorchFunctionMode):
         known = self._known.get(id(item))
         return known[1] if known and known[0]() is item else None
 
+    def _is_computed(self, tensor: torch.Tensor) -> bool:
+        ref = self._identify(tensor)
+        is_data = isinstance(ref, Ref) and ref.array is None and not ref.name
+        return is_data and ref not in self.trace.inputs and tensor.is_floating_point()
+
     def _bind(self, tensor: torch.Tensor, data: bool, like: Ref | None = None) -> Ref:
         if tensor.is_inference():  # which keeps no count of its changes in place
             raise PortsError(
@@ -315,10 +324,14 @@ class Tracer(torch.overrides.TorchFunctionMode):
             return call_plainly(func, args, kwargs)
         if args and id(args[0]) in self._buffers and (name == "data" or func == SET_DATA):
             return self._on_data_of_buffer(func, name, *args)
+        if name == "data" and self._is_computed(args[0]):
+            name, func = "detach", torch.Tensor.detach  # whose changes in place can be seen
         if name in MEASURES:
             return self._measure(name, func(*args, **kwargs), *args, **kwargs)
         if sampling.is_sampler(func) and not sampling.draws_anew(kwargs):
             name = f"{name} with a seed or a generator of its own"
+        elif sampling.is_sampler(func) or (self.training and "dropout" in name):
+            self._has_drawn = True
 
         with our_code():
             counted = self._events is self.trace.events and not self._is_aside

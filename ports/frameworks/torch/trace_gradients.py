@@ -3,7 +3,7 @@
 No trace computes a gradient. A backward function is traced on a made-up one.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.autograd.function import FunctionCtx
 
 from ports.errors import ModelError, PortsError, users_code
 from ports.frameworks.interception import intercepted
+from ports.frameworks.slots import AssignedGlobals, ClassAttributes
 from ports.frameworks.torch.autograd_functions import Forward, forwards_intercepted
 from ports.frameworks.torch.calls import call_name
 from ports.frameworks.torch.events import Backward, Event, Hook, Ref, Trace
@@ -76,11 +77,6 @@ class GradientTracer(Tracer):
                 return self._keep_hook(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
 
-    def _is_computed(self, tensor: torch.Tensor) -> bool:
-        ref = self._identify(tensor)
-        is_data = isinstance(ref, Ref) and ref.array is None and not ref.name
-        return is_data and ref not in self.trace.inputs and tensor.is_floating_point()
-
     def _keep_hook(self, tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
         ref = self._ref(tensor)
         for event in self.trace.events:
@@ -96,6 +92,15 @@ class GradientTracer(Tracer):
             yield self._events
         finally:
             self._events = around
+
+    @contextmanager
+    def _one_path(self) -> Iterator[None]:
+        """A backward function may not ask about a tensor's values."""
+        answers, self.memory.answers = self.memory.answers, None
+        try:
+            yield
+        finally:
+            self.memory.answers = answers
 
     def _is_followed(self) -> bool:
         is_outermost = self._events is self.trace.events and self._around_function is None
@@ -117,6 +122,8 @@ class GradientTracer(Tracer):
         without = {id(tensor) for tensor in context.non_differentiable}
         places = [p for p, y in enumerate(outputs) if _is_float(y) and id(y) not in without]
         if len(places) != 1 or not self._modes[-1]:
+            if places and self._modes[-1] and self._events:
+                self._events[-1].has_unread_backward = True
             return returned
         with self._uncounted() as events:
             result = outputs[places[0]].clone()  # which may be an input, with its own gradient
@@ -125,10 +132,16 @@ class GradientTracer(Tracer):
         def backward(upstream: torch.Tensor) -> Any:
             given = [torch.zeros_like(y) if torch.is_tensor(y) else None for y in outputs]
             given[places[0]] = upstream
-            return kind.backward(context, *given)
+            shared = ClassAttributes(kind), AssignedGlobals(kind.backward)
+            before = [*map(_numbers, shared)]
+            gradients = kind.backward(context, *given)
+            if [*map(_numbers, shared)] != before:
+                raise ValueError("it counts its calls, and may follow a schedule")
+            return gradients
 
         if traced := self._backward(self._ref(result), inputs, backward):
             events[-1].backwards.append(traced)
+        events[-1].has_unread_backward = not traced
         results = [result if place in places else y for place, y in enumerate(outputs)]
         return tuple(results) if isinstance(returned, tuple) else result
 
@@ -157,7 +170,7 @@ class GradientTracer(Tracer):
         self._paused = True
         upstream = torch.ones(result.shape, dtype=getattr(torch, result.dtype))
         given, self._paused = self._bind(upstream, data=True, like=result), False
-        with suppress(ModelError, PortsError), self._uncounted() as events:
+        with suppress(ModelError, PortsError), self._uncounted() as events, self._one_path():
             with users_code():
                 returned = function(upstream)
             backward = Backward(result, given, events)
@@ -169,6 +182,10 @@ class GradientTracer(Tracer):
             pairs = zip(backward.inputs, backward.gradients, strict=True)
             return backward if all(x.shape == gradient.shape for x, gradient in pairs) else None
         return None
+
+
+def _numbers(names: Mapping[str, object]) -> dict[str, object]:
+    return {name: item for name, item in names.items() if type(item) in (int, float)}
 
 
 def _is_float(item: object) -> bool:
@@ -185,3 +202,5 @@ def add_hooks(training: Trace, trace: Trace) -> None:
             continue
         if backward := trace.trace_hook(event.origin, event.results[hook.place], hook.function):
             event.backwards.append(backward)
+        else:
+            event.has_unread_backward = True

@@ -120,12 +120,28 @@ class Decomposed(nn.Module):
         return y.cummax(1).values.median(1).values + (spread + 1).digamma()
 
 
+class OpenLengths(nn.Module):
+    """Keras cannot build these steps on the lengths that it makes up."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.modes = nn.Linear(2, 2), nn.Parameter(torch.ones(3, 2))
+        self.spread = nn.ConvTranspose1d(2, 4, 3, 2, groups=2)
+
+    def forward(self, x):
+        y = self.gate(x.reshape(-1, 2)).view_as(x)
+        y = F.pad(y.mT, (0, -x.shape[1] % 4), mode="reflect")
+        y = self.spread(y).mT[..., :2] * torch.linspace(-1, 1, y.shape[2] * 2 + 1)[:, None]
+        return y[:, :3] * self.modes
+
+
 def spectrally_normalised():
     return nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2))
 
 
 MODELS = [
     (spectrally_normalised, "3", [noise(4, 3)]),
+    (OpenLengths, "?6,2", [noise(3, 8, 2), noise(2, 5, 2)]),
     (Decomposed, "?6,2", [noise(3, 5, 2)]),
     (Denoiser, "?16", [noise(3, 21)]),
     (Indexing, "4,3", [noise(5, 4, 3)]),

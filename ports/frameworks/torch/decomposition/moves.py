@@ -36,8 +36,13 @@ def fill(x: Tensor, value: Tensor) -> Tensor:
 def linspace(start: float, end: float, steps: int, *, dtype: torch.dtype | None = None) -> Tensor:
     if dtype and not dtype.is_floating_point:  # rounding would decide some of them
         raise RefusedError("it spaces integers evenly over an open size")
+    # As PyTorch rounds: from the nearer end, and once for the product and the sum together.
     places = torch.arange(steps)
-    return start + (end - start) * (places / places[-1].clamp(min=1))
+    first, last = (torch.zeros(()) + bound for bound in (start, end))
+    step = ((last - first) / places[-1].clamp(min=1)).double()
+    is_early = places < (places[-1] + 1).clamp(min=2) // 2
+    spaced = torch.where(is_early, first + step * places, last - step * (places[-1] - places))
+    return spaced.to(dtype or torch.float32)
 
 
 @decomposes("roll")
