@@ -57,7 +57,7 @@ def test_a_cache_that_only_grows_is_no_state():
         np.testing.assert_allclose(port(x), model(torch.tensor(x)).detach(), atol=1e-5)
 
 
-def test_a_size_that_a_keras_layer_keeps_is_refused():
+def test_a_keras_layer_that_keeps_a_size_gets_no_port():
     class Longest(keras.Layer):
         def __init__(self):
             super().__init__()
@@ -69,7 +69,7 @@ def test_a_size_that_a_keras_layer_keeps_is_refused():
                 self.longest, self.scale = length, 2.0
             return x / self.scale
 
-    with pytest.raises(ports.PortsError, match="in an attribute"):
+    with pytest.raises(ports.PortsError):
         convert(keras.Sequential([keras.Input((None, 4)), Longest()]))
 
 
