@@ -116,7 +116,7 @@ def _arrays(example: Any) -> list[np.ndarray] | dict[str, np.ndarray] | None:
     if example is None:
         return None
     with explained("The example is not an array, an .npy file or an .npz file"):
-        if isinstance(example, str | os.PathLike) and Path(example).suffix == ".txt":
+        if isinstance(example, str | os.PathLike) and Path(example).suffix.lower() == ".txt":
             return [_lines(Path(example))]
         if isinstance(example, str | os.PathLike):
             if not leading_bytes(Path(example)).startswith((b"\x93NUMPY", b"PK")):

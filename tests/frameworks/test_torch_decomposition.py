@@ -19,7 +19,7 @@ from tests.conversion.to_torch.porting import convert, noise
 # Their samples include scalars and empty tensors.
 FROM_THE_TABLE = """
     gradient nn.functional.cross_entropy nn.functional.huber_loss nanquantile diag_embed cummin
-    polygamma.polygamma_n_2 nan_to_num linalg.solve addmm stack
+    polygamma.polygamma_n_2 nan_to_num linalg.solve addmm stack tensordot
 """
 
 

@@ -67,6 +67,9 @@ def add_products(
 def tensordot(x: Tensor, other: Tensor, dims_self: list[int], dims_other: list[int]) -> Tensor:
     first, second = list(range(x.dim())), list(range(x.dim(), x.dim() + other.dim()))
     for mine, theirs in zip(dims_self, dims_other, strict=True):
+        lengths = x.shape[mine], other.shape[theirs]
+        if any(type(n) is int and n == 1 for n in lengths):  # PyTorch broadcasts these too
+            x, other = x.sum(mine, keepdim=True), other.sum(theirs, keepdim=True)
         second[theirs] = first[mine]
     kept = [axis for axis in first + second if (axis in first) != (axis in second)]
     return torch.einsum(x, first, other, second, kept)
