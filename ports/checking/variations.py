@@ -41,6 +41,8 @@ class Variations:
             about = f"{scale:g} times the usual size"
             yield Variation(about, change, essential=scale not in MORE_SCALES)
         yield from self.paddings()
+        if len(self.domains) > 1:
+            yield Variation("with other masks", self._other_mask)
         yield from self._of_columns()
         for marker in (*self._markers(), *self.missing):
             yield Variation(f"that hold {marker:g}", functools.partial(self._holding, [marker]))
@@ -138,6 +140,16 @@ class Variations:
         if not (domain.ids or self._is_quantity(array, domain)):
             return array
         return np.zeros_like(array) if array.ndim <= 2 else self._padded(0, array, domain)
+
+    def _other_mask(self, array: np.ndarray, domain: Domain) -> np.ndarray:
+        """Rows that are padded on the left and on the right in turn. Each keeps a step."""
+        is_mask = array.ndim == 2 and array.dtype.kind in "biu" and np.isin(array, (0, 1)).all()
+        if not is_mask or domain.ids or domain.column:
+            return array
+        rows, length = array.shape
+        kept = np.arange(length) >= self.random.integers(1, max(length, 2), (rows, 1)) % length
+        kept[1::2] = kept[1::2, ::-1].copy()
+        return kept.astype(array.dtype)
 
     def _may_hold(self, number: float, array: np.ndarray, domain: Domain) -> bool:
         if array.dtype.kind in "iu":

@@ -124,10 +124,11 @@ class Adapter(Protocol[OwnSource]):
         """It takes the steps of the port's `training.py`."""
 
 
+TORCH = TorchAdapter()  # which alone knows the models of `transformers`
 # Any, since a source only ever goes back to the adapter of its own framework.
 ADAPTERS: dict[Framework, Adapter[Any]] = {
     Framework.KERAS: KerasAdapter(),
-    Framework.TORCH: TorchAdapter(),
+    Framework.TORCH: TORCH,
 }
 
 

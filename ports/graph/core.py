@@ -91,6 +91,7 @@ class Value:
     node: "Node | None" = field(default=None, repr=False)
     examples: tuple[tuple[int, ...], ...] = ()  # its shape at each size that it was traced at
     rows_of: int = 0  # of an input: the earliest input whose first axis is the same as its own
+    length_of: int | None = None  # of an input: the earliest one whose second axis is the same
 
     @property
     def rank(self) -> int:
@@ -405,7 +406,9 @@ def signature_taking(inputs: Sequence[Value]) -> Signature:
     """A signature of these inputs, with a name for each open axis and no conditions yet."""
     types = []
     for place, value in enumerate(inputs):
-        sizes = (size or Axis(place, axis) for axis, size in enumerate(value.shape[1:], start=1))
+        sizes = [size or Axis(place, axis) for axis, size in enumerate(value.shape[1:], start=1)]
+        if value.length_of is not None:
+            sizes[0] = Axis(value.length_of, 1)
         first = value.shape[0] if value.rows_of and value.shape[0] else Axis(value.rows_of, 0)
         types.append(TensorType(value.name, value.dtype, (first, *sizes)))
     return Signature(types, batch=inputs[0].shape[0] if inputs else None)

@@ -5,7 +5,8 @@ import inspect
 from typing import Any
 
 from ports.errors import PortsError
-from ports.frameworks.adapter import ADAPTERS
+from ports.framework import Framework
+from ports.frameworks.adapter import ADAPTERS, TORCH
 from ports.frameworks.construction import Construction, Settings, named_parameters
 from ports.frameworks.constructor import Constructor
 from ports.frameworks.opened import Opened
@@ -16,6 +17,8 @@ from ports.sources.arguments import find_arguments
 def constructor_of(opened: Opened) -> Constructor | None:
     """None where no call is known to make this model."""
     framework = _construction(opened.model)
+    if opened.framework is Framework.TORCH and (own := TORCH.own_constructor(opened.model)):
+        return own
     if opened.make_again:
         arguments = _with_defaults(framework, opened.maker, opened.args)
         made = Constructor(arguments, framework, opened.make_again, opened.args, opened.model)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,6 +25,14 @@ class Given:
     """What the user says about the inputs: `--input-shape`, `--example`, both or neither."""
 
     def __init__(self, input_shape: InputShape, example: Any) -> None:
+        self._take(input_shape, example)
+
+    def default_to(self, example: Any) -> None:
+        """For a model that can make inputs for itself."""
+        if not self.specs:
+            self._take(None, example)
+
+    def _take(self, input_shape: InputShape, example: Any) -> None:
         self.arrays = _arrays(example)
         if not all(map(_is_batch, flatten(self.arrays or []))):
             raise PortsError(
@@ -123,7 +131,7 @@ def _arrays(example: Any) -> list[np.ndarray] | dict[str, np.ndarray] | None:
                 raise PortsError(f"{example} is not an .npy, .npz or .txt file.")
             example = np.load(Path(example), allow_pickle=False)
             example = example if isinstance(example, np.ndarray) else dict(example)
-        if isinstance(example, dict):
+        if isinstance(example, Mapping):  # as what a tokenizer gives is
             return {name: _array(array) for name, array in example.items()}
         items = example if isinstance(example, list | tuple) else [example]
         if items and all(isinstance(item, str | bytes) for item in items):  # one input's rows

@@ -10,16 +10,18 @@ from typing import Any
 from ports.errors import PortsError, explained
 from ports.framework import KERAS_AND_TORCH, Framework
 from ports.frameworks import user_code
-from ports.frameworks.adapter import ADAPTERS, as_model
+from ports.frameworks.adapter import ADAPTERS, TORCH, as_model
 from ports.frameworks.loaded import execute
 from ports.frameworks.opened import CustomObjects, Opened, read_custom_objects
 from ports.frameworks.source import Source
 from ports.sources.code import Arguments, open_code
 from ports.sources.given import Given
+from ports.sources.open_lengths import open_lengths
 from ports.sources.own_rows import find_own_rows
 from ports.sources.runs import is_run, open_run
 
 TORCH_SUFFIXES = (".pt", ".pth", ".th", ".ckpt", ".bin", ".safetensors", ".pkl")
+HUB = "hf:"
 UNTRAINED = "weights from a file: none was given, so the model has those that its code made"
 STOCK_PACKAGES = ("torch.nn.", "keras.src.", "tf_keras.src.")
 
@@ -57,7 +59,10 @@ def open_model(model: Any, options: Options) -> Opened:
 def open_without_weights(model: Any, options: Options, arguments: Arguments, flag: str) -> Opened:
     """`flag` is where the user gives `arguments`, for messages."""
     named = isinstance(model, str | os.PathLike)
-    if named and (Path(model).exists() or not user_code.REFERENCE.fullmatch(str(model))):
+    if checkpoint := named and _checkpoint_of(model):
+        read_custom_objects(options.custom_objects)
+        opened = TORCH.open_checkpoint(checkpoint, options.trust)
+    elif named and (Path(model).exists() or not user_code.REFERENCE.fullmatch(str(model))):
         opened = _open_path(Path(model), options)
     else:
         read_custom_objects(options.custom_objects)  # for its `ports.register` calls
@@ -67,6 +72,15 @@ def open_without_weights(model: Any, options: Options, arguments: Arguments, fla
             opened = Opened(as_model(model), live=True, shared=True)
     opened.trust = options.trust
     return opened
+
+
+def _checkpoint_of(model: File) -> str:
+    """The name or the folder of a `transformers` checkpoint. Only `hf:` may reach the network."""
+    if isinstance(model, str) and model.startswith(HUB) and not Path(model).exists():
+        return model.removeprefix(HUB)
+    config = Path(model) / "config.json"
+    is_checkpoint = config.is_file() and b'"model_type"' in config.read_bytes()
+    return str(model) if is_checkpoint else ""
 
 
 def with_weights(opened: Opened, file: File | None, flag: str) -> Opened:
@@ -109,11 +123,15 @@ def source_of(opened: Opened, given: Given) -> Source:
         from ports.frameworks.onnx import Source as OnnxSource
 
         return OnnxSource(opened.model)
+    if opened.framework is Framework.TORCH and not given.specs:
+        given.default_to(TORCH.own_example(opened.model))
     inputs = given.specs
     if not inputs and opened.framework is Framework.TORCH:  # a Keras model says what it takes
         inputs = Given(opened.input_shapes, None).specs
     source = ADAPTERS[opened.framework].source(opened, inputs, closes_axes=bool(given.hints))
     find_own_rows(source, given)
+    if getattr(source, "takes_a_dict", False):
+        open_lengths(source, given)
     return source
 
 

@@ -7,6 +7,7 @@ the source is watched as it is made and run, and an argument that feeds such a r
 import ast
 import functools
 import linecache
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from ports.frameworks.slots import LIBRARIES
 
 PURE_CALLS = ("int", "float", "len", "round", "abs", "min", "max")
 OUR_PACKAGE = __name__.partition(".")[0]
+PLUMBING = re.compile(r"huggingface_hub|transformers\.(?!models\.)")  # which defines no model
 
 Operands = set[tuple[CodeType, float]]  # each with every number that it came to
 
@@ -34,8 +36,8 @@ def watching_rules() -> Iterator[Operands]:
         return on_line
 
     def on_call(frame: FrameType, event: str, argument: object) -> Any:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in LIBRARIES or package == OUR_PACKAGE:
+        module = str(frame.f_globals.get("__name__"))
+        if module.partition(".")[0] in (*LIBRARIES, OUR_PACKAGE) or PLUMBING.match(module):
             return None
         return on_line if in_file(frame.f_code.co_filename) else None
 

@@ -132,13 +132,16 @@ class BuildFunction(LayerFunction):
         if len(block.outputs) == 1 and block.names.get(block.outputs[0], "x") in SHORT_NAMES:
             block.names[block.outputs[0]] = "outputs"
         outputs = writing.packed(block.outputs, keys) if keys else _one_or_list(block.outputs)
-        model = call(self.model_class, _one_or_list(block.inputs), outputs, name=self.template.name)
+        given = _one_or_list(block.inputs)
+        if self.graph.input_keys:
+            given = writing.packed(block.inputs, self.graph.input_keys)
+        model = call(self.model_class, given, outputs, name=self.template.name)
         *body, last = self.body(model)
         assert isinstance(last, Return)
         parameters = self.parameters()
         if self.initialize:
-            given = (Name(parameter.name) for parameter in self.initialize.parameters)
-            start: tree.Statement = Evaluate(call(self.initialize.name, *given))
+            passed = (Name(parameter.name) for parameter in self.initialize.parameters)
+            start: tree.Statement = Evaluate(call(self.initialize.name, *passed))
             body += Assign(MODEL, last.value), start
             last = Return(MODEL)
         about = f"A new model: {writing.signature(self.plans[0], self.input_names)}."

@@ -15,6 +15,7 @@ from ports.errors import our_code, users_code
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.construction import building_quickly
 from ports.frameworks.keras.listener import listening
+from ports.frameworks.keras.port_inputs import packed
 from ports.frameworks.keras.write import STAGED_WEIGHTS
 from ports.frameworks.loaded import Expected, LoadedPort, Recorder, Result, execute
 from ports.frameworks.source import CallKey
@@ -46,7 +47,7 @@ def outputs(port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]:
     """Any state is left as it was."""
     may_change = port.model.non_trainable_weights if hasattr(port.model, "reset_state") else []
     with layers.keeping(may_change), users_code():
-        results = port.model(arrays[0] if len(arrays) == 1 else arrays)
+        results = port.model(packed(port.model, arrays))
     return [np.asarray(y) for y in flatten(results)]
 
 

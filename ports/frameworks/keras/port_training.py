@@ -8,6 +8,7 @@ import numpy as np
 from ports.errors import users_code
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.learner import Learner
+from ports.frameworks.keras.port_inputs import packed
 from ports.frameworks.loaded import LoadedPort, execute
 from ports.frameworks.structures import mapped
 
@@ -19,6 +20,6 @@ def learner_of(port: LoadedPort) -> Learner:
 
     def pack(inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[Any, Any]:
         x, remaining = [*map(keras.ops.array, inputs)], map(keras.ops.array, targets)
-        return x if len(x) > 1 else x[0], mapped(lambda _: next(remaining), model.output)
+        return packed(model, x), mapped(lambda _: next(remaining), model.output)
 
     return Learner(model, layers.port_variables(model), pack)

@@ -14,6 +14,7 @@ from tensorflow.python.framework import op_callbacks
 from ports.errors import ModelError, our_code, users_code
 from ports.frameworks import rehearsal
 from ports.frameworks.keras import layers, listener
+from ports.frameworks.keras.port_inputs import packed
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.steady import steady
 from ports.frameworks.loaded import LoadedPort
@@ -205,6 +206,6 @@ def of_port(port: LoadedPort) -> Rehearsal:
     model = port.model
 
     def invoke(inputs: list[Any], training: bool) -> Any:
-        return model(inputs if inputs[1:] else inputs[0], training=training)
+        return model(packed(model, inputs), training=training)
 
     return Rehearsal(model, invoke, layers.port_variables(model))

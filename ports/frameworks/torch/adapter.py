@@ -38,6 +38,26 @@ class TorchAdapter:
 
         return Opened(load.load_module(path, trust))
 
+    def open_checkpoint(self, name: str, trust: bool) -> Opened:
+        from ports.frameworks.torch.huggingface import hub
+
+        return Opened(hub.load(name, trust))
+
+    def own_example(self, model: nn.Module) -> dict[str, np.ndarray] | None:
+        from ports.frameworks.torch import huggingface
+        from ports.frameworks.torch.huggingface.examples import example_for
+
+        return example_for(model) if huggingface.is_pretrained(model) else None
+
+    def own_constructor(self, model: nn.Module) -> Constructor | None:
+        from ports.frameworks.torch import huggingface
+
+        if not huggingface.is_pretrained(model):
+            return None
+        from ports.frameworks.torch.huggingface.configuration import constructor_of
+
+        return constructor_of(model)
+
     def made_weights(self, model: nn.Module) -> list[np.ndarray]:
         from ports.frameworks.torch import load
 
@@ -53,8 +73,12 @@ class TorchAdapter:
             load.load_weights(opened.model, weights, opened.trust)
 
     def source(self, opened: Opened, inputs: InputSpecs, closes_axes: bool) -> Source:
-        from ports.frameworks.torch import run
+        from ports.frameworks.torch import huggingface, run
 
+        if huggingface.pretrained_parts(opened.model):
+            from ports.frameworks.torch.huggingface import source
+
+            return source.Source(opened.model, inputs)
         return run.Source(opened.model, inputs)
 
     def construction(self) -> Construction:

@@ -141,6 +141,7 @@ class Reader:
         call = TorchCall("output", {}, {}, root, graph=graph)
         graph.outputs = [self._value(call, ref, ref) for ref in refs]
         graph.output_keys = output_keys(self.trace.outputs)
+        graph.input_keys = self.source.input_naming.names if self.source.takes_a_dict else None
         graph.note_output_types()
         for update, ref in zip(updates, results[count:], strict=True):
             update.new = self._value(call, ref, self.twins.get(ref, ref))

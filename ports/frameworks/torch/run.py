@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,8 @@ class Source:
         parameters = inspect.signature(model.forward).parameters.values()
         names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         self.by_name = isinstance(given, dict) and {*given} <= {*names}
+        self.takes_a_dict = self._is_called_with_a_dict() and isinstance(given, dict)
+        self.by_name |= self.takes_a_dict
         self.inputs = [Value(v.shape, v.dtype, v.name) for v in flatten(given)]
         if not self.by_name:
             for value, name in zip(self.inputs, names, strict=False):
@@ -51,6 +54,14 @@ class Source:
         self.output_naming = Naming()
         self.state: list[str] = []
         self._tie_breakers: set[str] = set()  # the functions of `ties` that it has called
+
+    def _is_called_with_a_dict(self) -> bool:
+        """Whether its users pass what a tokenizer or a processor gives, as keywords."""
+        return False
+
+    def as_traced(self) -> AbstractContextManager[None]:
+        """Around a call that is to take the same steps whatever the values of its inputs."""
+        return nullcontext()
 
     def call(self, model: nn.Module, tensors: list[torch.Tensor]) -> Any:
         if self.by_name:

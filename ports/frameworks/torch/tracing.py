@@ -162,7 +162,7 @@ class Tracing:
         model = on_the_cpu(self.source.model) if training else self.source.model
         tracer = self._tracer(model, training, self.memory, guards, self.follows_values)
         self._latest = tracer.trace
-        with shadowed(self.memory.shadows):
+        with shadowed(self.memory.shadows), self.source.as_traced():
             return tracer.run(arrays, self.source.call, self.signature, expected, keeps_names)
 
     def _trace(self, shapes: Shapes, training: bool = False, keeps_names: bool = False) -> Trace:
@@ -223,7 +223,8 @@ class Tracing:
         if not self.memory.gave_symbols:
             return
         try:
-            self.source.outputs(self._arrays(shapes))
+            with self.source.as_traced():
+                self.source.outputs(self._arrays(shapes))
         except ModelError:
             return
         frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
