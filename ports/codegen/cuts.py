@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ports.codegen.plan import Plan
 from ports.codegen.program import MEMBER, Block, Member, Role, Step
 from ports.codegen.spans import CONTAINERS, Span
-from ports.codegen.tree import Variable, call, one_or_tuple
+from ports.codegen.tree import Literal, Variable, call, one_or_tuple
 from ports.graph.core import ModuleCall, Origin
 
 
@@ -16,6 +16,12 @@ class Cut:
     span: Span
     block: Block
     arguments: list[Variable] | None = None  # where they are not the block's inputs themselves
+
+    @functools.cached_property
+    def numbers(self) -> tuple[Literal, ...]:
+        """Those in its steps, which its form leaves open."""
+        nodes = (node for step in self.block.steps for node in step.value.walk())
+        return tuple(node for node in nodes if isinstance(node, Literal) and node.is_number)
 
     def call(self, block: Member | None = None) -> Step:
         """The step that stands for it. It calls another `block` where that is the same module."""
@@ -102,9 +108,11 @@ class Cutter:
 
 
 def identity(cut: Cut) -> object:
-    """Equal for cuts that one instance can serve."""
+    """Equal for cuts that one instance can serve: its code has the numbers of only one call."""
     block = cut.block
-    return (block.form, *block.members) if block.members and block.is_class else cut.span
+    if not (block.members and block.is_class):
+        return cut.span
+    return block.form, cut.numbers, *block.members
 
 
 def _learns(member: Member) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +13,8 @@ from numpy.typing import ArrayLike
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
-from ports.codegen.tree import Expression, Name, omit_if_default, operation
-from ports.graph.core import SIZE, Op, Value
+from ports.codegen.tree import Expression, Name, Omittable, omit_if_default, operation
+from ports.graph.core import SIZE, Op, Size, Value
 from ports.ops.activation import Activation
 from ports.ops.registry import Call, RefusedError, reads
 from ports.report.causes import Cause
@@ -225,25 +226,29 @@ class Cast(Op):
 
 @dataclass(frozen=True)
 class Triangle(Op):
-    lower: int | None  # how many diagonals are kept on each side; None for all
-    upper: int | None
+    lower: Size | None  # how many diagonals are kept on each side; None for all
+    upper: Size | None
 
     is_pure = True
 
+    def _cuts(self, emitter: Emitter) -> Iterator[tuple[str, Omittable]]:
+        """Each function that it takes, with its diagonal."""
+        if self.lower is not None:
+            first = -emitter.size(self.lower) if isinstance(self.lower, Value) else -self.lower
+            yield "triu", omit_if_default(first, 0)
+        if self.upper is not None:
+            yield "tril", omit_if_default(emitter.size(self.upper), 0)
+
     def to_torch(self, emitter: Emitter) -> None:
         x = emitter.get(emitter.x)
-        if self.lower is not None:
-            x = x.method("triu", omit_if_default(-self.lower, 0))
-        if self.upper is not None:
-            x = x.method("tril", omit_if_default(self.upper, 0))
+        for function, diagonal in self._cuts(emitter):
+            x = x.method(function, diagonal)
         emitter.give(x)
 
     def to_keras(self, emitter: KerasEmitter) -> None:
         x = emitter.get(emitter.x)
-        if self.lower is not None:
-            x = tree.call("ops.triu", x, omit_if_default(-self.lower, 0))
-        if self.upper is not None:
-            x = tree.call("ops.tril", x, omit_if_default(self.upper, 0))
+        for function, diagonal in self._cuts(emitter):
+            x = tree.call(f"ops.{function}", x, diagonal)
         emitter.give(x)
 
 
@@ -354,15 +359,6 @@ def cast(call: Call) -> Value:
     return (
         call.x if call.x.dtype == call.result.dtype else call.add(Cast(call.result.dtype), call.x)
     )
-
-
-@reads("tf.MatrixBandPart")
-def band(call: Call) -> Value:
-    x, lower, upper = call.inputs
-    if lower.constant is None or upper.constant is None:
-        raise RefusedError("the width of its band depends on a tensor")
-    widths = int(lower.constant), int(upper.constant)
-    return call.add(Triangle(*(width if width >= 0 else None for width in widths)), x)
 
 
 @reads(

@@ -1,10 +1,11 @@
 """TensorFlow's linear algebra and diagonals, on the last two axes."""
 
-from ports.graph.core import Value
-from ports.ops.elementwise import compute
+from ports.graph.core import Size, Value
+from ports.ops.elementwise import Triangle, compute
 from ports.ops.function import Function, called, called_for_all
 from ports.ops.registry import Call, RefusedError, numbers, reads
 from ports.ops.shape import swapped
+from ports.ops.sizes import Arithmetic, Length
 
 FUNCTIONS = {
     "tf.Cholesky": "cholesky",
@@ -118,3 +119,29 @@ def plain_diagonal(call: Call) -> Value:
 @reads("tf.L2Loss")
 def half_the_sum_of_squares(call: Call) -> Value:
     return compute(call, "RealDiv", called(call, "torch.sum", compute(call, "Square", call.x)), 2)
+
+
+@reads("tf.MatrixBandPart")
+def band(call: Call) -> Value:
+    x, lower, upper = call.inputs
+    return call.add(Triangle(_band_width(lower), _band_width(upper)), x)
+
+
+def _band_width(width: Value) -> Size | None:
+    """A negative one keeps all diagonals, so the sign of an open one must be known."""
+    if width.constant is not None:
+        return int(width.constant) if width.constant >= 0 else None
+    if not _is_never_negative(width):
+        raise RefusedError("the width of its band depends on a tensor, and may be negative")
+    return width
+
+
+def _is_never_negative(size: Size) -> bool:
+    if not isinstance(size, Value):
+        return size >= 0
+    match size.node and size.node.op:
+        case Length():
+            return True
+        case Arithmetic("min" | "max" | "+" | "*" | "//" | "%", operands):
+            return all(map(_is_never_negative, operands))
+    return False

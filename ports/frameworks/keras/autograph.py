@@ -16,9 +16,11 @@ import tensorflow as tf
 from ports.errors import PortsError
 from ports.frameworks.keras import layers
 from ports.frameworks.keras.names import has_own_call
+from ports.frameworks.keras.open_sizes import SizeTensor
 from ports.graph.core import Graph, Unsupported
 
 ASSERTIONS = tf.autograph.experimental.Feature.ASSERT_STATEMENTS
+NO_INTEGER = f"'{SizeTensor.__name__}' object cannot be interpreted as an integer"
 
 
 def read_every_path(model: Any, read: Callable[[], Graph]) -> Graph:
@@ -63,11 +65,17 @@ def _rewriting(layer: Any) -> layers.Patch:
 
 def _layer_that_asked(error: BaseException | None, own: list[Any]) -> Any:
     """The innermost one, if the error is that Python asked for a symbolic tensor's values."""
-    while error and not isinstance(error, tf.errors.OperatorNotAllowedInGraphError):
+    while error and not _asks_for_values(error):
         error = error.__cause__
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
     owners = (frame.f_locals.get("self") for frame in reversed(frames))
     return next((owner for owner in owners if any(owner is layer for layer in own)), None)
+
+
+def _asks_for_values(error: BaseException) -> bool:
+    """As `if` does, and `range` of a size. Python gives the latter no error of its own."""
+    counts = isinstance(error, TypeError) and NO_INTEGER in str(error)
+    return counts or isinstance(error, tf.errors.OperatorNotAllowedInGraphError)
 
 
 def _holds(layer: Any, place: str) -> bool:

@@ -19,6 +19,7 @@ from ports.frameworks.construction import (
     settings_among,
 )
 from ports.frameworks.keras import function_calls, function_scopes, layers
+from ports.frameworks.keras.names import has_own_call
 from ports.frameworks.opened import keras_version
 from ports.graph.core import Origin
 
@@ -153,6 +154,9 @@ def settings_of(model: Any) -> dict[str | int, Settings]:
             known = vars(layer) if _automatic_config(layer) is None else defaults
             settings = settings_among(type(layer), known | recorded_arguments(layer))
             found["" if layer is model else id(layer)] = settings
+        elif has_own_call(layer):  # with a stock constructor: attention keeps `_num_heads`
+            kept = {name.lstrip("_"): value for name, value in vars(layer).items()}
+            found[id(layer)] = settings_among(type(layer), kept)
     return found
 
 

@@ -25,6 +25,7 @@ from ports.ops.idioms.matching import (
 from ports.ops.noise import Noise
 from ports.ops.reduce import reduced
 from ports.ops.registry import Call
+from ports.ops.shape import Transpose
 
 # A score of this or less stands for minus infinity. Real scores can reach a milder one, like -1e4.
 BLOCKING = -1e9
@@ -106,6 +107,8 @@ def _scores(around: Surroundings, value: Value, depth: int = 0) -> Scores | None
         return None
     if product := contraction(node):
         return Scores(product, [node])
+    if isinstance(node.op, Transpose):
+        return _transposed_product(around, node)
     if not elementwise_name(node):
         return None
     for place, operand in enumerate(node.inputs):
@@ -114,6 +117,18 @@ def _scores(around: Surroundings, value: Value, depth: int = 0) -> Scores | None
             scores.steps.append(node)
             return scores
     return None
+
+
+def _transposed_product(around: Surroundings, transpose: Node) -> Scores | None:
+    """Keras writes an einsum as a product between transposes."""
+    assert isinstance(transpose.op, Transpose)
+    node = around.maker(transpose.inputs[0])
+    product = contraction(node) if node else None
+    if not (node and product):
+        return None
+    letters = "".join(product.result.letters[axis] for axis in transpose.op.axes)
+    result = Lettered(transpose.outputs[0], letters)
+    return Scores(dataclasses.replace(product, result=result), [node, transpose])
 
 
 def _follow(scores: Scores, node: Node, place: int) -> bool:

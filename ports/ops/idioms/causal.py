@@ -94,11 +94,13 @@ def _row_of_step(node: Node, depth: int) -> np.ndarray | None:
 def _moved(node: Node, row: np.ndarray) -> np.ndarray | None:
     x, y = node.inputs[0], node.outputs[0]
     match node.op:
-        case Triangle(lower, upper):
+        case Triangle(int() | None as lower, int() | None as upper):
             first, last = -FAR if lower is None else -lower, FAR if upper is None else upper
             kept = np.clip(OFFSETS, first, last) == OFFSETS
             is_followed = {lower, upper} <= {None, 0, -1} and 1 not in x.shape[-2:]
             return np.where(kept, row, 0) if is_followed else None
+        case Triangle():
+            return None
         case _ if isinstance(node.op, Cast) or np.all(row == row[0]):
             return row
         case Transpose(axes) if axes[-2:] == (x.rank - 1, x.rank - 2):
