@@ -47,6 +47,7 @@ class Cause(StrEnum):
     BATCH_FIRST = auto()
     RECURRENT_OUTPUT = auto()
     ATTENTION_HEADS = auto()
+    POSITIONS = auto()
     CONCAT_ORDER = auto()
     RESIZE_MODE = auto()
     LAYOUT = auto()
