@@ -113,9 +113,13 @@ class Emitter(ABC):
         if not missing or value.dtype == SIZE or not value.rank:
             return self.get(value, () if missing else order)
         code = self.get(value, tuple(axis - missing for axis in order if axis >= missing))
-        index = [slice(None) if axis >= missing else None for axis in order]
-        index = index[index.index(slice(None)) :]
-        return code[tuple(index)] if None in index else code
+        axes = itertools.dropwhile(lambda axis: axis < missing, order)
+        new = [place for place, axis in enumerate(axes) if axis < missing]
+        return self.with_new_axes(code, new, value.rank) if new else code
+
+    def with_new_axes(self, code: Expression, axes: Sequence[int], rank: int) -> Expression:
+        """`axes` are places in the result, and `rank` is that of `code`."""
+        return code[tuple(None if a in axes else slice(None) for a in range(rank + len(axes)))]
 
     def is_private(self, value: Value) -> bool:
         """Whether one node uses it, and nothing else."""

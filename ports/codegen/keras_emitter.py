@@ -28,6 +28,10 @@ class KerasEmitter(Emitter):
     def shape(self, code: Expression) -> Expression:
         return call("ops.shape", code)
 
+    def with_new_axes(self, code: Expression, axes: abc.Sequence[int], rank: int) -> Expression:
+        """LiteRT has no built-in op for subscripts such as `[:, None, None]`."""
+        return call("ops.expand_dims", code, axes[0] if len(axes) == 1 else tuple(axes))
+
     def image_order(self, rank: int) -> Order:
         return channels_last(rank)
 

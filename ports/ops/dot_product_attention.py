@@ -73,11 +73,14 @@ class DotProductAttention(Op):
             operands = [emitter.get(value, HEADS_AFTER_LENGTH) for value in emitter.inputs]
             emitter.give(self._keras_call(emitter, operands), HEADS_AFTER_LENGTH)
         else:  # Keras needs an axis for the one head
-            operands = [emitter.get(value)[ALL, ALL, None] for value in emitter.inputs]
+            operands = [emitter.with_new_axes(emitter.get(x), [2], 3) for x in emitter.inputs]
             emitter.give(self._keras_call(emitter, operands)[ALL, ALL, 0])
 
     def _keras_call(self, emitter: KerasEmitter, operands: list[Expression]) -> Expression:
         mask, bias = (_per_head(emitter, value) for value in (self.mask, self.bias))
+        is_open = any(value.shape[-2] is None for value in emitter.inputs)
+        if self.causal and is_open and emitter.in_a_class and not self.dropout:
+            return tree.call("causal_attention", *operands, mask=mask, scale=self.options["scale"])
         if not self.dropout:
             function = "ops.dot_product_attention"
             return tree.call(function, *operands, bias=bias, mask=mask, **self.options)
@@ -91,5 +94,5 @@ def _per_head(emitter: Emitter, value: Value | None) -> Omittable:
     """A mask or a bias that broadcasts against (batch, heads, queries, keys)."""
     code = emitter.optional(value)
     if code and value and value.rank == emitter.x.rank == 3:
-        code = code[ALL, None]
+        code = emitter.with_new_axes(code, [1], 3)
     return omit_if_default(code, None)

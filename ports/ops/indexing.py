@@ -1,5 +1,6 @@
 """Slices, new and dropped axes, flips, rolls and gathers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -8,7 +9,7 @@ from ports.codegen.emitter import Emitter
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.tree import NONE, Expression, compact, expression, one_or_tuple, operation
 from ports.graph.core import SIZE, Op, Size, Value
-from ports.graph.orders import without
+from ports.graph.orders import Order, without
 from ports.ops.elementwise import CASTS, compute
 from ports.ops.parameters import Ints
 from ports.ops.registry import Call, RefusedError, axes, numbers, reads, reads_torch, sizes
@@ -27,19 +28,27 @@ class Index(Op):
     is_pure = True
 
     def to_torch(self, emitter: Emitter) -> None:
-        self._write(emitter, takes_lone_slice=True)
+        emitter.give(*self._subscript(emitter, self.items, takes_lone_slice=True))
 
     def to_keras(self, emitter: KerasEmitter) -> None:
-        self._write(emitter, takes_lone_slice=emitter.in_a_class)  # a symbolic tensor does not
+        old = [item for item in self.items if item is not None]
+        # A symbolic tensor takes no lone slice.
+        code, order = self._subscript(emitter, old, takes_lone_slice=emitter.in_a_class)
+        kept = [item for item in self.items if isinstance(item, slice | None)]
+        if new := [axis for axis, item in enumerate(kept) if item is None]:
+            code = emitter.with_new_axes(code, new, len(kept) - len(new))
+        emitter.give(code, order)
 
-    def _write(self, emitter: Emitter, takes_lone_slice: bool) -> None:
+    def _subscript(
+        self, emitter: Emitter, items: Sequence[Item], takes_lone_slice: bool
+    ) -> tuple[Expression, Order | None]:
         if None in self.items:
-            x, items, order = emitter.get(emitter.x), list(self.items), None
+            x, items, order = emitter.get(emitter.x), list(items), None
         else:
             x, order = emitter.as_held(emitter.x)
-            items = [self.items[axis] for axis in order]
+            items = [items[axis] for axis in order]
             order = without(order, [a for a in order if not isinstance(self.items[a], slice)])
-        while items and items[-1] == ALL and items != [None, ALL]:  # Keras takes no `x[None]`
+        while items and items[-1] == ALL:
             items.pop()
 
         def written(item: Item) -> Expression:
@@ -51,9 +60,9 @@ class Index(Op):
             return expression(slice(start, stop, None if item.step == 1 else item.step))
 
         index = [*map(written, items)]
-        if len(items) == 1 and isinstance(items[0], slice | None) and not takes_lone_slice:
+        if len(items) == 1 and isinstance(items[0], slice) and not takes_lone_slice:
             index.append(expression(...))
-        emitter.give(x[one_or_tuple(index)] if index else x, order)
+        return x[one_or_tuple(index)] if index else x, order
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,10 @@ class Flat(nn.Module):
     def __init__(self, source: Source) -> None:
         super().__init__()
         self.model, self.call = copy_sharing_parameters(source.model), source.call
+        self.as_traced = source.as_traced
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with export_ops.ExactOps():
+        with self.as_traced(), export_ops.ExactOps():
             return tuple(tensors_in(self.call(self.model, list(tensors))))
 
 

@@ -70,6 +70,22 @@ def _atan2(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return torch.where(is_on_the_axis, math.pi * (1 / y).sign(), torch.atan2(y, x))
 
 
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    *rest: Any,
+    **options: Any,
+) -> torch.Tensor:
+    """A query that may attend to nothing gets zeros, where the exporters give a mean or NaN."""
+    if attn_mask is None:
+        return F.scaled_dot_product_attention(query, key, value, None, *rest, **options)
+    allowed = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
+    result = F.scaled_dot_product_attention(query, key, value, attn_mask, *rest, **options)
+    return torch.where(allowed.any(-1, keepdim=True), result, 0)
+
+
 def _tensor(number: torch.Tensor | float, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(number, torch.Tensor):
         return number if number.dtype == dtype else number.to(dtype)
@@ -94,6 +110,7 @@ def _forms(function: Callable[..., torch.Tensor], *names: str) -> dict[Any, Any]
 
 REPLACEMENTS = {
     F.interpolate: interpolate,
+    F.scaled_dot_product_attention: _attention,
     torch.linspace: _linspace,
     **_forms(_roll, "roll"),
     **_forms(_atan2, "atan2", "arctan2"),

@@ -1,0 +1,83 @@
+"""What users do with a port of a `transformers` model: adapt it, shrink it and export it."""
+
+import runpy
+
+import keras
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+
+import ports
+from parity.pairs import assert_close
+from ports import tolerances
+from tests.conversion.huggingface.models import SIZES, assert_agrees, convert, made, text
+from tests.conversion.to_keras.porting import Net
+
+
+@pytest.fixture(scope="module")
+def model():
+    sizes = SIZES | {"num_hidden_layers": 1, "num_key_value_heads": 2}
+    return made(transformers.LlamaForCausalLM, **sizes)
+
+
+@pytest.fixture(scope="module")
+def load(model):
+    return runpy.run_path(convert(model).folder / "model.py")["load"]
+
+
+def in_litert(port, folder):
+    path = str(folder / "port.tflite")
+    built_in = {"supported_ops": [tf.lite.OpsSet.TFLITE_BUILTINS]}
+    port.export(path, format="litert", target_spec=built_in, verbose=False)
+    return tf.lite.Interpreter(path).get_signature_runner()
+
+
+def test_litert_runs_a_port_with_built_in_ops_at_any_length(model, load, tmp_path):
+    run = in_litert(load(), tmp_path)
+    for length in (4, 15):
+        assert_agrees(model, lambda inputs: run(**inputs), text(length))
+
+
+def test_litert_runs_causal_attention_with_built_in_ops(tmp_path):
+    def forward(net, x):
+        y = net.linear(x)
+        y = F.scaled_dot_product_attention(y, x, y, is_causal=True)
+        return F.scaled_dot_product_attention(y, x, y, None, 0.1 * net.training, is_causal=True)
+
+    net, x = nn.Sequential(Net(forward, linear=nn.Linear(4, 4))).eval(), torch.randn(2, 7, 4)
+    run = in_litert(convert(net, input_shape="?5,4").model, tmp_path)
+    (output,) = run(**dict.fromkeys(run.get_input_details(), x.numpy())).values()
+    assert_close(output, net(x).detach(), tolerances.OUTPUTS, "output")
+
+
+def test_the_model_itself_exports_to_onnx_with_queries_that_see_only_padding(model, tmp_path):
+    ports.export_onnx(model, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert_agrees(model, lambda inputs: {"logits": session.run(None, inputs)[0]}, text(15))
+
+
+def test_int8_reaches_every_projection_and_embedding(load):
+    port, inputs = load(), text(9)
+    exact = port(inputs)["logits"]
+    port.quantize("int8")
+    assert {weight.dtype for weight in port.weights if weight.ndim == 2} == {"int8"}
+    assert 0 < tolerances.relative_error(port(inputs)["logits"], exact) < 0.2
+
+
+def test_lora_trains_in_place_of_every_projection_and_embedding(load):
+    port, inputs = load(), text(9)
+    matrices = {weight.path: weight.numpy() for weight in port.weights if weight.ndim == 2}
+    for layer in port._flatten_layers():
+        if isinstance(layer, keras.layers.Dense | keras.layers.Embedding):
+            layer.enable_lora(2)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    port.compile("sgd", {"logits": loss}, run_eagerly=True)
+    history = port.fit(inputs, {"logits": inputs["input_ids"]}, epochs=2, verbose=0).history
+    assert history["loss"][1] < history["loss"][0]
+    for weight in port.weights:
+        assert weight.path not in matrices or np.array_equal(weight, matrices[weight.path])
