@@ -1,6 +1,7 @@
 """The length of an axis anywhere in a graph, as a formula in the inputs' axes."""
 
 import functools
+import math
 
 from ports.graph.core import Graph, Node, Size, Value
 from ports.graph.formulas import UNKNOWN, Formula, larger, smaller
@@ -15,7 +16,7 @@ from ports.ops.indexing import ALL, Gather, Index
 from ports.ops.pad import Pad
 from ports.ops.reduce import Reduce
 from ports.ops.scatter import Segments
-from ports.ops.shape import Join, Transpose
+from ports.ops.shape import Join, Repeat, Reshape, Split, Transpose
 from ports.ops.windows import Window
 
 
@@ -66,11 +67,22 @@ class Lengths:
                 return sum((self.of_axis(part, axis) for part in inputs), Formula.of(0))
             case Join(_, False):
                 return self.of_axis(x, axis)
+            case Join(along, True):
+                return self.of_axis(x, axis - 1 if axis > along else axis)
+            case Split(along, _, False) if along != axis:
+                return self.of_axis(x, axis)
+            case Repeat("repeat", counts) if len(counts) == x.rank:
+                return combined("*", self.of_axis(x, axis), self.of_size(counts[axis]))
+            case Reshape(shape) if _is_a_length(shape[axis]):
+                return self.of_size(shape[axis])
+            case Reshape() if _has_one_open_axis(x, value):
+                return self.of_axis(x, x.shape.index(None))
             case Pad(pads):
                 return sum(map(self.of_size, pads[axis]), self.of_axis(x, axis))
-            case Index(items) if None not in items:
-                source = [a for a, item in enumerate(items) if isinstance(item, slice)][axis]
-                return self.of_axis(x, source) if items[source] == ALL else UNKNOWN
+            case Index(items):
+                place = [p for p, item in enumerate(items) if isinstance(item, slice | None)][axis]
+                source = place - items[:place].count(None)
+                return self.of_axis(x, source) if items[place] == ALL else UNKNOWN
             case sizes.Create("full", lengths) | sizes.Create("arange", [_] as lengths):
                 return self.of_size(lengths[axis])
             case Segments(_, count):
@@ -86,6 +98,17 @@ class Lengths:
                 return _slid(op, self.of_axis(x, axis), op.order(x.rank).index(axis) - 2)
         follows = op.keeps_open_axes and (axis == 0 or value is value.node.outputs[0])
         return self.of_axis(x, axis) if follows and axis < x.rank else UNKNOWN
+
+
+def _is_a_length(size: Size) -> bool:
+    """A computed size might come to -1, which stands for the rest."""
+    return isinstance(size, Value) and bool(size.node and isinstance(size.node.op, sizes.Length))
+
+
+def _has_one_open_axis(*values: Value) -> bool:
+    """Each of them, beside equally many fixed places."""
+    fixed = {math.prod(filter(None, value.shape)) for value in values}
+    return len(fixed) == 1 and all(value.shape.count(None) == 1 for value in values)
 
 
 def combined(sign: str, a: Formula, b: Formula) -> Formula:

@@ -9,6 +9,7 @@ from ports.codegen.conditions import SizeChecks
 from ports.codegen.names import Namespace, identifier
 from ports.codegen.plan import Plan
 from ports.codegen.source_file import HERE
+from ports.codegen.table import Setting
 from ports.codegen.templates import Templates
 from ports.codegen.tree import NONE, SELF, Assign, Evaluate, Expression, Name, Return, call
 from ports.frameworks import writing
@@ -75,11 +76,13 @@ class ModelClass(ModuleClass):
         if {weight.array.dtype.name for weight in self.graph.weights()} == {"float64"}:
             constructor.append(Evaluate(SELF.method("double")))
         if starts:
-            constructor.append(Evaluate(SELF.method("initialize")))
-            only_self, body = (tree.Parameter("self"),), tuple(starts)
-            methods.append(
-                tree.Function("initialize", only_self, body, NONE, "Keras's initial weights.")
-            )
+            used = {node for statement in starts for node in statement.walk()}
+            needed = [each for each in self.parameters() if Setting(each.name) in used]
+            given = (Name(each.name) for each in needed)
+            constructor.append(Evaluate(SELF.method("initialize", *given)))
+            own = tree.Parameter("self"), *(tree.Parameter(p.name, p.annotation) for p in needed)
+            about = "Keras's initial weights."
+            methods.append(tree.Function("initialize", own, tuple(starts), NONE, about))
         methods = [self.initializer([*constructor, *frozen]), *methods, *self._calls()]
         methods += self.reset_methods()
         about = writing.signature(self.plan, self.input_names)

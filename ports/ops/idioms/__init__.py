@@ -10,6 +10,7 @@ from ports.graph.core import Graph
 from ports.ops.idioms import (
     activations,
     attention,
+    axes,
     cleanup,
     convolutions,
     dense,
@@ -33,6 +34,7 @@ IDIOMS = (
     convolutions.one_axis,
     patches.patches,
     masks.boolean_triangle,
+    axes.regrouped_axes,
 )
 
 

@@ -77,7 +77,8 @@ class Backbone(keras.Model):
     def __init__(self, num_layers, num_heads, hidden_dim, **kwargs):
         names = "token_ids", "padding_mask"
         inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in names}
-        x = layers.Embedding(11, hidden_dim, name="token_embedding")(inputs["token_ids"])
+        start = keras.initializers.RandomNormal(stddev=hidden_dim**-0.5)
+        x = layers.Embedding(11, hidden_dim, start, name="token_embedding")(inputs["token_ids"])
         for i in range(num_layers):
             x = Decoder(num_heads, hidden_dim, name=f"layer_{i}")(x, inputs["padding_mask"])
         super().__init__(inputs, {"sequence_output": x}, **kwargs)
@@ -91,6 +92,7 @@ def test_a_decoder_takes_keywords_and_keeps_its_sizes_as_arguments():
         *("num_layers", "num_heads", "hidden_dim")
     }
     assert "fused_attention(" in ported.code and "softmax" not in ported.code
+    assert ".unflatten(" in ported.code and ".reshape(" not in ported.code
     inputs = {
         "token_ids": np.arange(18, dtype="int32").reshape(2, 9) % 11,
         "padding_mask": np.int32([[0] * 3 + [1] * 6, [1] * 5 + [0] * 4]),
@@ -118,3 +120,26 @@ class RunningDecay(layers.Layer):
 
 def test_a_range_over_an_open_length_is_a_loop():
     check(keras, RunningDecay(), (None, 3))
+
+
+def test_a_reshape_does_without_open_sizes_only_where_they_are_its_own():
+    def grouped(own, x):
+        batch, length = ops.shape(x)[:2]
+        heads = ops.repeat(ops.reshape(ops.tanh(x), (batch, length, 2, 3)), 2, axis=2)
+        swapped = ops.reshape(x, (length, batch, 3, 2))
+        return [ops.reshape(heads, (batch, length, 12)), ops.transpose(swapped, (1, 0, 2, 3))]
+
+    code = check(keras, Custom(grouped), (None, 6), keep_layout=True).code
+    assert ".repeat_interleave(2, dim=2)" in code and code.count(".reshape(") == 1
+
+
+def test_channels_are_regrouped_where_they_are_held():
+    def shuffle(own, x):
+        sizes = ops.shape(x)[:3]
+        groups = ops.transpose(ops.reshape(x, (*sizes, 2, 3)), (0, 1, 2, 4, 3))
+        return ops.reshape(groups, (*sizes, 6))
+
+    def network(x):
+        return layers.Conv2D(2, 3)(Custom(shuffle)(layers.Conv2D(6, 3)(x)))
+
+    assert ".unflatten(1, (2, 3))" in check(keras, network, (None, None, 3)).code
