@@ -14,6 +14,7 @@ from ports.comparison.models.outputs import (
     best_adapters,
     explains_outputs,
 )
+from ports.comparison.models.padding import Padding
 from ports.comparison.models.sides import Sides
 from ports.comparison.models.walk import Walk
 from ports.comparison.options import Options
@@ -129,16 +130,17 @@ def _torch_has_initial_weights(models: BothModels) -> bool:
 
 def diagnose(models: BothModels, matching: Matching, options: Options) -> Report:
     """Compare the models with the weights that they now have. `matching` is of their sample."""
-    walk = _walk(models, matching, models.sample.arrays, options.accept_logits)
+    walk = _walk(models, matching, models.sample.arrays, options.accept_logits, models.padding)
     report = Report(
         ok=False,
         findings=walk.findings.found,
         layers=walk.layers,
         not_compared=_left_out_by(walk, models),
         inputs=_describe_inputs(models, matching.graphs),
+        paired=models.roles.renamed if models.roles else {},
     )
 
-    outputs = OutputComparison(models.cases, models.follower, report)
+    outputs = OutputComparison(models.cases, models.follower, report, models.padding)
     outputs.run(options.data, titles=(Framework.KERAS.label, Framework.TORCH.label))
     if outputs.counterexample and not any(map(explains_outputs, report.findings)):
         report.findings += _locate(models, outputs.counterexample)
@@ -163,6 +165,8 @@ def _describe_inputs(models: BothModels, graphs: Sides[Graph]) -> list[Endpoint]
 def _left_out_by(walk: Walk, models: BothModels) -> list[str]:
     lines = walk.not_compared + walk.matching.alignment.doubts
     lines += [f"the steps between layers. {why.rstrip('.')}" for why in models.unread_glue]
+    if models.roles and models.roles.left_out:
+        lines.append(f"PyTorch's inputs {', '.join(models.roles.left_out)}, which Keras lacks")
     if models.unread_glue and walk.unpaired:
         names = sorted({node.origin.name for node in walk.unpaired})
         lines.append(f"{', '.join(names)}, for which no partner was found")
@@ -174,26 +178,35 @@ def _locate(models: BothModels, counterexample: Counterexample) -> list[Finding]
     arrays = counterexample.arrays
     if not models.keras_graph.signature.admits([array.shape for array in arrays]):
         return []
-    walk = _walk(models, models.match(arrays), arrays, accept_logits=True)
+    matching = models.match(arrays)
     remark = f" That shows on inputs {counterexample.about}." if counterexample.about else ""
-    return [
-        replace(finding, message=finding.message + remark)
-        for finding in walk.findings.found
-        if finding.scope is Scope.INFERENCE and not finding.worked_around
-    ]
+    # A difference at padded positions matters after all, if a later step reads them.
+    for padding in dict.fromkeys([models.padding, None]):
+        walk = _walk(models, matching, arrays, accept_logits=True, padding=padding)
+        if found := [
+            replace(finding, message=finding.message + remark)
+            for finding in walk.findings.found
+            if finding.scope is Scope.INFERENCE and not finding.worked_around
+        ]:
+            return found
+    return []
 
 
 def _walk(
-    models: BothModels, matching: Matching, arrays: list[np.ndarray], accept_logits: bool
+    models: BothModels,
+    matching: Matching,
+    arrays: list[np.ndarray],
+    accept_logits: bool,
+    padding: Padding | None,
 ) -> Walk:
     findings = Findings(models.port, matching.layouts)
     for mismatch in _training_mode_mismatches(models.opened.torch, matching.graphs.torch):
         findings.add(mismatch, near=mismatch.nodes)
     inputs = Sides(arrays, models.follower.adapt_inputs(arrays))
     try:
-        walk = Walk(matching, inputs, findings, compares_glue=not models.unread_glue)
+        walk = Walk(matching, inputs, findings, not models.unread_glue, padding)
     except ModelError as error:
-        walk = Walk(matching, inputs, findings, compares_glue=False)
+        walk = Walk(matching, inputs, findings, compares_glue=False, padding=padding)
         walk.not_compared.append(f"the steps between layers, which cannot be run alone: {error}")
     walk.run(accept_logits)
     return walk

@@ -79,7 +79,13 @@ def _transfer(models: BothModels, draft: Path | None, options: Options) -> Repor
     target = models.source(models.port)
     matching = models.match(models.sample.arrays)
     weights = matching.copy_weights(models.port)
-    if unfilled := target.unfilled(weights):
+    unfilled = target.unfilled(weights)
+    unused = []
+    if models.roles and not models.unread_glue:
+        # A library's backbone may keep an output head for the models that are built on it.
+        graph = matching.graphs.of(models.port)
+        unused = target.unfilled([weight.root for weight in graph.weights()])
+    if unfilled != unused:
         raise PortsError(
             "Nothing was transferred, since these weights of the target have no partner:",
             *listed(unfilled, 30),
@@ -90,4 +96,9 @@ def _transfer(models: BothModels, draft: Path | None, options: Options) -> Repor
         if draft:
             target.save_weights(draft)
     target.assign(weights, for_good=True)
+    if unused:
+        names = ", ".join(unused)
+        report.not_compared.append(
+            f"{names}, which no output depends on, and which stayed unfilled"
+        )
     return report

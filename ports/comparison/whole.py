@@ -9,6 +9,7 @@ from ports.comparison.models.outputs import OutputComparison
 from ports.comparison.options import Options
 from ports.errors import PortsError
 from ports.framework import Framework
+from ports.frameworks.adapter import TORCH
 from ports.report.result import Report
 from ports.sources.given import Given
 from ports.sources.reading import outline_of
@@ -86,4 +87,6 @@ def _second_leads(
 
 
 def _knows_its_inputs(model: sources.Opened) -> bool:
-    return model.framework is not Framework.TORCH or bool(model.input_shapes)
+    if model.framework is not Framework.TORCH or model.input_shapes:
+        return True
+    return TORCH.own_example(model.model) is not None

@@ -77,6 +77,9 @@ def _equal(report: Report, in_training: int) -> str:
 def caveats(report: Report) -> Iterator[str]:
     for end in (end for end in report.inputs if end.is_transposed):
         yield f"PyTorch was given Keras's input with its axes in the order {tuple(end.axes)}."
+    if report.paired:
+        pairs = (f"{keras} with {torch}" for keras, torch in report.paired.items())
+        yield f"Keras's inputs and outputs were paired so: {', '.join(pairs)}."
     if report.error is not None:
         yield f"The outputs differ by at most {report.error:.1e} of their scale."
     if report.carried:

@@ -115,6 +115,8 @@ class Report:
     fixed_arguments: list[str] = field(default_factory=list)  # the source's, which `build` lacks
     state: list[str] = field(default_factory=list)  # the source's tensors that last between calls
     models: list[str] = field(default_factory=list)  # in a comparison
+    # PyTorch's name for each of Keras's inputs and outputs, where the two were paired by role.
+    paired: dict[str, str] = field(default_factory=dict)
     carried: str | None = None  # which model was lent the other's weights
     only_weights_differ: bool = False  # with the other's weights, the port would be equal
     accuracy: Accuracy | None = None

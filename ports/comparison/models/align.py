@@ -64,6 +64,7 @@ class Likeness(NamedTuple):
 
     shared_neighbours: float
     same_weights: bool
+    same_role: bool
     depths_alike: int
     settings_alike: int
     same_next_ops: bool
@@ -186,6 +187,7 @@ class Aligner:
             other: Likeness(
                 shared_neighbours=_overlap(before, other.before) + _overlap(after, other.after),
                 same_weights=anchor.checksum == other.checksum,
+                same_role=anchor.route.role == other.route.role,
                 depths_alike=self._count_depths_alike(anchor, other),
                 settings_alike=_count_settings_alike(anchor, other),
                 same_next_ops=anchor.route.ops == other.route.ops,

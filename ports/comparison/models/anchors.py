@@ -1,9 +1,12 @@
 """Finding a graph's anchors, and the traits by which each is matched with the other graph's."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from ports.comparison.models import attention
+from ports.comparison.models.bare_weights import data_of
 from ports.comparison.models.normal_form import QueryKeyValue
 from ports.graph.core import SIZE, Graph, Node, Op, Value, Weight
 from ports.ops.activation import Activation
@@ -21,6 +24,7 @@ ORDERED_ARITHMETIC = (Elementwise("Sub"), Elementwise("RealDiv"))
 SUM_AND_PRODUCT = (Elementwise("AddV2"), Elementwise("Mul"))
 # Which operands the query, the key and the value are in attention's two matrix products.
 QUERY_KEY_VALUE_OPERANDS = ((0, 0), (1, 0), (1,))
+QUERY_KEY_VALUE_ROLES = (attention.QUERY, attention.KEY, "")
 MAX_ROUTE_OPERANDS = 4
 MAX_ROUTE_OPS = 3
 
@@ -34,12 +38,13 @@ class Route:
 
     operands: tuple[int, ...] = ()  # which operand it is, of the first ops where that matters
     ops: tuple[str, ...] = ()  # the first activations, sums, products and flips that it meets
+    role: str = ""  # if it becomes attention's queries or keys
 
     def through(self, op: Op, operand: int) -> "Route":
         """The route of a value that is this operand of `op`, whose result then takes `self`."""
-        operands = self.operands
+        operands, role = self.operands, self.role
         if isinstance(op, QueryKeyValue):
-            operands = QUERY_KEY_VALUE_OPERANDS[operand]
+            operands, role = QUERY_KEY_VALUE_OPERANDS[operand], QUERY_KEY_VALUE_ROLES[operand]
         elif isinstance(op, Join | MatMul | Einsum) or op in ORDERED_ARITHMETIC:
             operands = (operand, *operands)
 
@@ -48,7 +53,7 @@ class Route:
             ops = (op.name, *ops)
         elif isinstance(op, Flip):
             ops = ("flip", *ops)
-        return Route(operands[:MAX_ROUTE_OPERANDS], ops[:MAX_ROUTE_OPS])
+        return Route(operands[:MAX_ROUTE_OPERANDS], ops[:MAX_ROUTE_OPS], role)
 
 
 @dataclass(eq=False)
@@ -118,7 +123,7 @@ def _look_upstream(graph: Graph, anchors: dict[Node, Anchor]) -> None:
     sources: dict[Value, set[Neighbour]] = {value: {i} for i, value in enumerate(graph.inputs)}
     for node in graph.nodes:
         upstream: set[Neighbour] = set()
-        for value in node.uses:
+        for value in data_of(node):
             if value.dtype != SIZE:
                 upstream |= sources.get(value, set())
         if anchor := anchors.get(node):
@@ -133,6 +138,7 @@ def _look_downstream(graph: Graph, anchors: dict[Node, Anchor]) -> None:
     """Set each anchor's `after` and `route`."""
     sinks: dict[Value, set[Neighbour]] = {value: {i} for i, value in enumerate(graph.outputs)}
     routes: dict[Value, Route] = {}
+    roles = attention.roles_of_operands(graph)
     for node in reversed(graph.nodes):
         downstream: set[Neighbour] = set()
         for value in node.outputs:
@@ -142,8 +148,10 @@ def _look_downstream(graph: Graph, anchors: dict[Node, Anchor]) -> None:
             anchor.after, anchor.route = downstream, route
             if anchor.is_major:
                 downstream, route = {anchor}, Route()
-        if node.outputs[0].dtype == SIZE:  # no data flows through a size
+        if node.outputs[0].dtype == SIZE or not data_of(node):  # no data flows through a size
             continue
         for operand, value in enumerate(node.inputs):
             sinks[value] = sinks.get(value, set()) | downstream
             routes[value] = route.through(node.op, operand)
+            if node in roles:
+                routes[value] = dataclasses.replace(routes[value], role=roles[node][operand])

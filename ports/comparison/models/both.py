@@ -10,14 +10,16 @@ from ports import sources
 from ports.checking.cases import Case, Cases
 from ports.checking.effects import refuse_rare_updates, stateless
 from ports.codegen.plan import Plan
-from ports.comparison.models import normal_form
+from ports.comparison.models import bare_weights, normal_form
 from ports.comparison.models.chance import leave_out_chance
 from ports.comparison.models.follower import Follower, unknown_inputs
 from ports.comparison.models.layouts import Consumers, Layouts, first_channel_op
 from ports.comparison.models.matching import Matching
+from ports.comparison.models.roles import Roles
 from ports.comparison.models.sides import Sides
 from ports.errors import PortsError
 from ports.framework import Framework
+from ports.frameworks.adapter import TORCH
 from ports.frameworks.keras.read import read_layers
 from ports.frameworks.keras.run import Source as KerasSource
 from ports.frameworks.structures import flatten
@@ -57,12 +59,18 @@ class BothModels:
         self.keras_graph = self._read_keras(given)
         if has_text([*self.keras.inputs, *self.keras_graph.outputs]):
             raise OnlyOutputsError
+        self.roles, torch_inputs = None, unknown_inputs(self.keras)
+        if Roles.are_needed(self.opened.torch):
+            self.roles = Roles(self.opened.torch, self.keras, self.keras_graph, given, layer_map)
+            given = self.roles.given
+            torch_inputs = {name: Value((None,), name=name) for name in self.roles.inputs.values()}
+        self.padding = self.roles.padding if self.roles else None
         self.cases = Cases(self.keras, Plan(self.keras_graph), given)
         self.noisy_in_training = leave_out_chance(self.keras_graph)
         normal_form.close_branches(self.keras_graph)
         normal_form.normalise(self.keras_graph)
 
-        self.torch = TorchSource(self.opened.torch.model, unknown_inputs(self.keras))
+        self.torch = TORCH.source(self.opened.torch, torch_inputs, closes_axes=False)
         consumers = self.keras_graph.consumers()
         self.follower = Follower(
             self.torch,
@@ -71,6 +79,10 @@ class BothModels:
             are_images=[_is_image(value, consumers) for value in self.keras_graph.inputs],
             leader_is_channels_last=True,
         )
+        if self.roles:
+            self.roles.pair_outputs(self.follower, self.sample.arrays)
+            ends = self.roles.inputs | self.roles.outputs
+            self.layer_map = {name: layer_map[name] for name in layer_map if name not in ends}
 
     @property
     def sample(self) -> Case:
@@ -83,6 +95,7 @@ class BothModels:
     def match(self, arrays: list[np.ndarray]) -> Matching:
         """Read the PyTorch model at the size of these inputs, and align it with the Keras model."""
         graphs = Sides(self.keras_graph, self._read_torch(arrays))
+        bare_weights.make_alike(graphs)
         normal_form.split_query_key_value(graphs.torch, like=graphs.keras)
         normal_form.split_query_key_value(graphs.keras, like=graphs.torch)
         return Matching.of(graphs, self._layouts(graphs), self.layer_map)

@@ -77,6 +77,7 @@ class Follower:
         self._choose_adapters(candidates, cases, title)
         # For each of the leader's outputs, the index of that output in the follower.
         self.output_indices = self.leader.output_naming.places_in(source.output_naming)
+        self._outputs_are_settled = False
         self.unfollowed = ""  # as in `Signature`
         self._read_signature(cases)
 
@@ -85,6 +86,10 @@ class Follower:
 
     def adapt_inputs(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         return [self.adapters[index](arrays[index]) for index in self.input_indices]
+
+    def take_outputs(self, indices: list[int]) -> None:
+        """For outputs that were paired by more than their names and positions."""
+        self.output_indices, self._outputs_are_settled = indices, True
 
     def in_leader_order(self, outputs: list[T]) -> list[T]:
         """Outputs stay as they are if the two models have unlike numbers of them."""
@@ -103,7 +108,7 @@ class Follower:
     def unlike_output_names(self) -> list[str]:
         """Lines for the report, on outputs that both give by name, but under other names."""
         leader, follower = self.leader.output_naming, self.source.output_naming
-        if not (leader.keyed and follower.keyed):
+        if self._outputs_are_settled or not (leader.keyed and follower.keyed):
             return []
         if Framework.ONNX in (self.leader.framework, self.source.framework):
             return []

@@ -10,10 +10,12 @@ import numpy as np
 from ports import tolerances
 from ports.comparison.models.findings import Mismatch
 from ports.comparison.models.layer_causes import padding_used, same, same_when_sorted
+from ports.comparison.models.normal_form import QueryKeyValue
 from ports.comparison.models.sides import Sides, differ
 from ports.comparison.models.tensors import Glue, GluePair, Tensors
 from ports.graph.core import Node
 from ports.ops.activation import Activation
+from ports.ops.dense import Dense
 from ports.ops.elementwise import Elementwise, Triangle
 from ports.ops.noise import Noise
 from ports.ops.pad import Pad
@@ -33,9 +35,11 @@ def explain(glue: GluePair, tensors: Tensors) -> list[Mismatch]:
     """The causes of a measured difference. The surest kind that applies is taken."""
     return (
         _of_join_order(glue, tensors)
+        or _of_swapped_layers(glue, tensors)
         or _of_layout(glue)
         or _of_starts(glue)
         or unlike_ops(glue)
+        or _of_angles(glue)
         or _of_softmaxes(glue)
         or _of_pads(glue)
         or _of_scaling(glue.keras.result, glue.torch.result)
@@ -194,7 +198,7 @@ def _of_softmax(glue: GluePair, nodes: Sides[Node]) -> Mismatch | None:
         return dataclasses.replace(scaling[0], nodes=nodes)
 
     masks = Sides(_first(glue.keras, _is_mask), _first(glue.torch, _is_mask))
-    if not any(masks):
+    if not any(masks) or np.array_equal(keras > MASKED, torch > MASKED):
         return None
     fix = (
         "Mask the same places. True means 'attend' in Keras, and 'block' in nn.MultiheadAttention."
@@ -229,7 +233,7 @@ def _of_join_order(glue: GluePair, tensors: Tensors) -> list[Mismatch]:
     """Whether PyTorch gives Keras's result if it joins its tensors in another order."""
     joins = glue.nodes_of(Join)
     for join in joins.torch:
-        if len(join.inputs) > MAX_JOINED:
+        if len(join.inputs) > MAX_JOINED or isinstance(join.op, QueryKeyValue):
             continue
         _, *other_orders = itertools.permutations(range(len(join.inputs)))
         for order in other_orders:
@@ -242,12 +246,65 @@ def _of_join_order(glue: GluePair, tensors: Tensors) -> list[Mismatch]:
     return []
 
 
+def _of_swapped_layers(glue: GluePair, tensors: Tensors) -> list[Mismatch]:
+    """Whether PyTorch gives Keras's result if two layers on one input change places.
+
+    Layers are paired by their weights first, so that is how swapped weights show.
+    """
+    arrays = glue.torch.arrays
+    keras_values = {glue.partners[value]: value for value in glue.keras.starts}
+    layers = [value.node for value in glue.torch.starts if value.node and value in keras_values]
+    for a, b in itertools.combinations(sorted(layers, key=tensors.node_order.__getitem__), 2):
+        x, y = a.outputs[0], b.outputs[0]
+        if not (isinstance(a.op, Dense) and a.inputs == b.inputs and x.shape == y.shape):
+            continue
+        result = tensors.rerun(glue.torch, starts={x: arrays[y], y: arrays[x]})
+        expected = glue.keras.result
+        if same(tensors.but_for_padding(glue.keras.end, expected, result), expected):
+            names = " and ".join(dict.fromkeys([a.origin.name, b.origin.name]))
+            message = f"Two sets of weights have changed places, in PyTorch those of {names}."
+            fix = "Swap them back, or use each layer's result where the other's is used."
+            return [Mismatch(Cause.SWAPPED_WEIGHTS, message, Sides(keras_values[x].node, a), fix)]
+    return []
+
+
+def _of_angles(glue: GluePair) -> list[Mismatch]:
+    """Whether rotary or sinusoidal positions have other frequencies."""
+    nodes = Sides(_first(glue.keras, _is_cosine), _first(glue.torch, _is_cosine))
+    keras, torch = _mean_cosines(glue.keras), _mean_cosines(glue.torch)
+    if not (any(nodes) and keras and torch):
+        return []
+    if any(same(a, b) for a, b in itertools.product(keras, torch)):
+        return []
+    message = "The two encode positions by other angles."
+    fix = "Use the same base and scaling, such as `rope_theta` and `rope_max_wavelength`."
+    return [Mismatch(Cause.POSITIONS, message, nodes, fix)]
+
+
+def _is_cosine(node: Node) -> bool:
+    return node.op == Elementwise("Cos")
+
+
+def _mean_cosines(glue: Glue) -> list[np.ndarray]:
+    """A mean is the same in any layout. Cosines may be constants, of which the first is 1."""
+    tables = [glue.arrays[node.outputs[0]] for node in glue.nodes if _is_cosine(node)]
+    for value in (value for node in glue.nodes for value in node.inputs):
+        array = value.constant
+        if array is not None and array.dtype.kind == "f" and array.ndim > 1 and array.size:
+            tables += [array] if array.flat[0] == 1 == np.abs(array).max() else []
+    return [np.asarray(table.mean(dtype=float)) for table in tables]
+
+
 def _of_starts(glue: GluePair) -> list[Mismatch]:
     """Whether the two start from other values."""
     expected = {glue.partners[value] for value in glue.keras.starts}
     one_sided = [value.node for value in expected.symmetric_difference(glue.torch.starts)]
     if not one_sided:
         return []
+    if not any(one_sided):  # only inputs, such as a mask that one of the two drops
+        masks = [found for found in _of_softmaxes(glue) if found.cause is Cause.MASK]
+        if masks:
+            return masks
     if all(node and isinstance(node.op, Recurrent) for node in one_sided):
         message = (
             "The two take other steps or states from the recurrent layer. `out[:, -1]` has only "

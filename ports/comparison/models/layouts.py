@@ -9,7 +9,7 @@ import numpy as np
 from ports.comparison.models.anchors import MAJOR
 from ports.graph.core import Node, Value
 from ports.graph.orders import Order, source_order
-from ports.ops.dense import Dense, Embedding, Flatten
+from ports.ops.dense import Dense, Einsum, Embedding, Flatten, MatMul
 from ports.ops.recurrent import Recurrent
 from ports.ops.shape import Join, Reshape, Transpose
 from ports.ops.windows import ChannelOp
@@ -28,6 +28,7 @@ class Layouts:
         """Its axes with the channels last, going by the nearest earlier layer that has channels."""
         rank = value.rank
         axes_here = source_order(rank)  # where each of its axes is in the value reached so far
+        is_product = False
         while True:
             node = value.node
             if value in self.inputs:
@@ -38,8 +39,11 @@ class Layouts:
                 break
             operand = self._main_operand(node, rank) if node else None
             if node is None or operand is None or isinstance(node.op, Reshape):
+                if is_product:  # as attention's heads are, whose axes are no image's
+                    return source_order(rank)
                 order = source_order(rank)
                 break
+            is_product |= isinstance(node.op, MatMul | Einsum)
             if isinstance(node.op, Transpose):
                 axes_here = tuple(node.op.axes[axis] for axis in axes_here)
             value = operand

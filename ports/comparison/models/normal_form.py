@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from ports.ops.conv import Conv, ConvTranspose
 from ports.ops.custom import Parameter
 from ports.ops.dense import Dense, Einsum, MatMul
 from ports.ops.elementwise import Elementwise, Triangle, compute
+from ports.ops.idioms.activations import activation
+from ports.ops.idioms.dense import product_of_flattened_rows
+from ports.ops.idioms.rewriting import apply_idiom
 from ports.ops.indexing import Flip, Gather, Index, with_new_axis
 from ports.ops.loop import Loop
 from ports.ops.noise import dropped
@@ -52,6 +56,9 @@ def close_branches(graph: Graph) -> None:
 
 def normalise(graph: Graph) -> None:
     """Open up attention and two-way RNNs, and merge the steps that spell out a usual layer."""
+    _qualify_names(graph)
+    for idiom in (product_of_flattened_rows, activation):
+        apply_idiom(graph, idiom)
     _read_each_weight_once(graph)
     consumers = graph.consumers()
     nodes, graph.nodes = graph.nodes, []
@@ -68,6 +75,19 @@ def normalise(graph: Graph) -> None:
             _merge_steps(node, is_only_user)
             graph.nodes.append(node)
     graph.prune()
+
+
+def _qualify_names(graph: Graph) -> None:
+    """Keras may call a layer `query` in every block, or `softmax_7`. These get their paths."""
+    origins = dict.fromkeys(node.origin for node in graph.nodes)
+    layers = Counter(name for name, _ in {(origin.name, origin.layer) for origin in origins})
+    renamed = {}
+    for origin in origins:
+        path = [scope.name for scope in origin.scopes if scope.layer not in (0, origin.layer)]
+        if (layers[origin.name] > 1 or not origin.named) and origin.layer and not origin.place:
+            renamed[origin] = dataclasses.replace(origin, name="/".join([*path, origin.name]))
+    for node in graph.nodes:
+        node.origin = renamed.get(node.origin, node.origin)
 
 
 def _read_each_weight_once(graph: Graph) -> None:
@@ -153,8 +173,6 @@ def _merge_steps(node: Node, is_only_user: bool) -> None:
         _recognise_dense(node)
     elif op == Elementwise("AddV2") and is_only_user:
         _merge_bias(node)
-    elif op == Elementwise("Mul"):
-        _recognise_silu(node)
     elif isinstance(op, Elementwise):
         _recognise_relu(node, op)
 
@@ -199,13 +217,6 @@ def _spatial_crops(
     if np.max(crops) > OPEN_LENGTH // 2:  # such as `[:5]`, which cuts more from a longer input
         return None
     return spatial
-
-
-def _recognise_silu(node: Node) -> None:
-    """`x * sigmoid(x)`, in either order."""
-    for x, gate in (node.inputs, node.inputs[::-1]):
-        if gate.node and gate.node.op == Activation("sigmoid") and gate.node.inputs == (x,):
-            node.op, node.inputs = Activation("silu"), (x,)
 
 
 def _recognise_relu(node: Node, op: Elementwise) -> None:

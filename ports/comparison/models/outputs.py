@@ -1,5 +1,7 @@
 """Comparing what two live models or ONNX files give, which is what the verdict stands on."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -7,11 +9,12 @@ import numpy as np
 
 from ports import tolerances
 from ports.checking.bounds import SMALLEST, largest
-from ports.checking.cases import Case, Cases
+from ports.checking.cases import Case, Cases, Kind
 from ports.checking.judge import Judge
 from ports.comparison.models import heads
 from ports.comparison.models.follower import Follower
 from ports.comparison.models.labelled import Labelled
+from ports.comparison.models.padding import Padding
 from ports.comparison.models.sides import Sides
 from ports.errors import ModelError, PortsError
 from ports.report.causes import Cause, Scope
@@ -92,8 +95,12 @@ class Counterexample:
 class OutputComparison:
     """Runs both models on every case, up to the first on which they differ."""
 
-    def __init__(self, cases: Cases, follower: Follower, report: Report) -> None:
+    def __init__(
+        self, cases: Cases, follower: Follower, report: Report, padding: Padding | None = None
+    ) -> None:
         self.cases = cases
+        self.padding = padding
+        self._error_at_padding = 0.0
         self.follower = follower
         self.report = report
         self.judge = Judge(cases, report)
@@ -113,12 +120,20 @@ class OutputComparison:
                 self._refuse_two_random_models()
             if data:
                 self._compare_on(data, titles)
-            further = self.judge.answers(self.judge.further_cases(), self._call_follower)
+            further = self.judge.answers(self._further_cases(), self._call_follower)
             while not self.finding and (answer := next(further, None)):
                 self._compare(*answer)
         except ModelError as error:
             message = f"Only one of the two runs on inputs of {self._latest_shapes}: {error}"
             self._note(Cause.SHAPE, message, "Leave the same axes open.")
+
+    def _further_cases(self) -> Iterator[Case]:
+        if self.padding:
+            arrays = self.padding.scattered(self.cases[1].arrays)
+            with suppress(ModelError):
+                outputs = self.cases.source.run(arrays)
+                yield Case(arrays, outputs, Kind.REVEALING, {"padded anywhere": slice(None)})
+        yield from self.judge.further_cases()
 
     def _refuse_two_random_models(self) -> None:
         """Their outputs differ even if they are the same model."""
@@ -142,6 +157,11 @@ class OutputComparison:
                 self._report_missing_head()
         self.judge.conclude(layers_agree or not report.agrees)
 
+        if self.padding and report.agrees and self._error_at_padding > (report.tolerance or 0):
+            report.not_compared.append(
+                f"the outputs at padded positions, where {self.padding.mask.name} is 0. There, and "
+                f"only there, the two differ by up to {self._error_at_padding:.1e} of the scale"
+            )
         report.not_compared += follower.unlike_output_names()
         for why in (self.cases.graph.signature.unfollowed, follower.unfollowed):
             if why:
@@ -180,6 +200,7 @@ class OutputComparison:
             self._note(Cause.SHAPE, message, "Return the same tensors.")
         if self.finding:
             return
+        outputs = [self._but_for_padding(case, *each) for each in enumerate(outputs)]
         if not self.adapters:
             self.adapters = list(map(best_adapters, case.outputs, outputs))
         naming = self.cases.source.output_naming
@@ -195,6 +216,17 @@ class OutputComparison:
                 self._note(Cause.UNKNOWN, message, fix, difference.error)
                 rows = [array[[difference.row, difference.row]] for array in case.arrays]
                 self.counterexample = Counterexample(rows, difference.about)
+
+    def _but_for_padding(self, case: Case, index: int, actual: np.ndarray) -> np.ndarray:
+        """The output with the leader's values at padded positions. Notes how far those differ."""
+        values = self.cases.graph.outputs
+        if self.padding is None or len(values) != len(case.outputs):
+            return actual
+        hidden = self.padding.hidden(values[index], case.outputs[index], actual, case.arrays)
+        self._error_at_padding = max(
+            self._error_at_padding, tolerances.relative_error(actual, hidden)
+        )
+        return hidden
 
     def _note(self, cause: Cause, message: str, fix: str, error: float | None = None) -> None:
         """Only the first difference is kept."""

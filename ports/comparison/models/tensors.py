@@ -13,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ports import tolerances
+from ports.comparison.models.padding import Padding
 from ports.comparison.models.sides import Sides
 from ports.frameworks.torch.evaluate import evaluate
 from ports.graph.core import SIZE, Graph, Node, Op, Unsupported, Value
-from ports.ops.sizes import Length
+from ports.ops.sizes import Create, Length
 
 LARGE = 12  # a size at which activations that agree near zero, as relu and relu6 do, differ
 STAND_IN_LENGTH = 16
@@ -75,10 +76,15 @@ def array_of(value: Value, arrays: Arrays) -> np.ndarray:
 
 class Tensors:
     def __init__(
-        self, graphs: Sides[Graph], inputs: Sides[list[np.ndarray]], runnable: set[Node] | None
+        self,
+        graphs: Sides[Graph],
+        inputs: Sides[list[np.ndarray]],
+        runnable: set[Node] | None,
+        padding: Padding | None,
     ) -> None:
         """If any nodes are named as `runnable`, the others give noise."""
         self.runnable = runnable
+        self.padding, self.keras_inputs = padding, inputs.keras
         self.batch_size = len(inputs.keras[0])
         self.node_order = {node: i for graph in graphs for i, node in enumerate(graph.nodes)}
         self.keras: Arrays = dict(zip(graphs.keras.inputs, inputs.keras, strict=True))
@@ -115,12 +121,19 @@ class Tensors:
         self.computed |= results
 
         keras_result, torch_result = array_of(keras_end, self.keras), array_of(torch_end, arrays)
+        torch_result = self.but_for_padding(keras_end, keras_result, torch_result)
         partners = {value: counterpart.value for value, counterpart in met.items()}
         return GluePair(
             Glue(in_keras.nodes, in_keras.starts, keras_end, self.keras, keras_result),
             Glue(in_torch.nodes, torch_starts, torch_end, arrays, torch_result),
             ChainMap(partners, self.partners),
         )
+
+    def but_for_padding(self, value: Value, keras: np.ndarray, torch: np.ndarray) -> np.ndarray:
+        """PyTorch's array for a value of Keras's, with Keras's numbers at padded positions."""
+        if self.padding is None:
+            return torch
+        return self.padding.hidden(value, keras, torch, self.keras_inputs)
 
     def _common_starts(
         self, keras_end: Value, torch_end: Value
@@ -169,10 +182,11 @@ class Tensors:
                 starts.append(value)
             elif node := value.node:
                 nodes.add(node)
-                only_takes_a_size = isinstance(node.op, Length) and node.inputs[0] in known
-                if not only_takes_a_size:
-                    pending += [used for used in dict.fromkeys(node.uses) if used not in seen]
-                    seen.update(node.uses)
+                uses = node.uses
+                if isinstance(node.op, Create | Length) and node.inputs[0] in known:
+                    uses = uses[1:]  # of which it takes no values
+                pending += [used for used in dict.fromkeys(uses) if used not in seen]
+                seen.update(uses)
         return Subgraph(sorted(nodes, key=lambda node: self.node_order[node]), starts)
 
     def rerun(
@@ -196,6 +210,7 @@ class Tensors:
                 torch_starts[partner] = self._enlarged(glue.torch.arrays[partner], value)
         keras = self.rerun(glue.keras, starts=keras_starts)
         torch = self.rerun(glue.torch, starts=torch_starts)
+        torch = self.but_for_padding(glue.keras.end, keras, torch)
         if keras.size != torch.size:  # a layer's padding makes up for that
             return 0.0
         return tolerances.relative_error(np.sort(torch, None), np.sort(keras, None))

@@ -16,6 +16,7 @@ from ports.comparison.models import glue_causes, heads, layer_causes
 from ports.comparison.models.arrangement import Arrangement, arrangements, as_torch_output
 from ports.comparison.models.findings import Findings, Mismatch
 from ports.comparison.models.matching import Matching
+from ports.comparison.models.padding import Padding
 from ports.comparison.models.pairs import LayerPair
 from ports.comparison.models.sides import Sides
 from ports.comparison.models.tensors import Arrays, Glue, GluePair, Tensors, array_of
@@ -58,8 +59,12 @@ class Walk:
         inputs: Sides[list[np.ndarray]],
         findings: Findings,
         compares_glue: bool,
+        padding: Padding | None,
     ) -> None:
-        """Without `compares_glue`, only PyTorch's layers are run, each on Keras's input."""
+        """Without `compares_glue`, only PyTorch's layers are run, each on Keras's input.
+
+        What the glue gives at positions of `padding` is left out.
+        """
         self.matching = matching
         self.findings = findings
         self.compares_glue = compares_glue
@@ -69,7 +74,7 @@ class Walk:
         self.unpaired = {anchor.node for anchor in anchors if anchor not in alignment.partners}
         # The nodes of a Keras graph are right even where it is not whole.
         trusted = None if compares_glue else {*self.anchors, *matching.graphs.keras.nodes}
-        self.tensors = Tensors(matching.graphs, inputs, trusted)
+        self.tensors = Tensors(matching.graphs, inputs, trusted, padding)
         self.layers: list[Layer] = []
         self.not_compared: list[str] = []
         self.maybe_folded: dict[Value, MaybeFolded] = {}  # by the layer's output
