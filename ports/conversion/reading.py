@@ -1,5 +1,7 @@
 """From an opened model to the graph that a port is written from."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from ports import sources
@@ -9,11 +11,13 @@ from ports.conversion.refusal import refuse_unsupported, way_out
 from ports.errors import PortsError
 from ports.frameworks.source import Source
 from ports.graph.core import Graph
+from ports.graph.signature import FIX_THE_SIZE
 from ports.ops.idioms import recognise_idioms
 from ports.ops.registered import Registered
 from ports.sources.constructor import Constructor, add_initializers, add_settings, constructor_of
 from ports.sources.first_axis import fix_first_axes, has_unlike_first_axes, only_lengths
 from ports.sources.given import Given
+from ports.sources.open_lengths import at_the_examples_lengths
 from ports.sources.reading import graph_of
 
 
@@ -28,7 +32,10 @@ class Reading:
 def read(opened: sources.Opened, given: Given) -> Reading:
     opened.is_converted = True
     source = sources.source_of(opened, given)
-    with effects.stateless(source, given, carries=True):
+    with (
+        effects.stateless(source, given, carries=True),
+        _offering_one_length(opened, source, given),
+    ):
         try:
             graph = _graph_at_any_or_one_length(source, given, opened)
         except PortsError as error:
@@ -46,6 +53,23 @@ def read(opened: sources.Opened, given: Given) -> Reading:
     constructor = constructor_of(opened)
     complete(graph, source, opened, constructor)
     return Reading(source, given, graph, constructor)
+
+
+@contextmanager
+def _offering_one_length(opened: sources.Opened, source: Source, given: Given) -> Iterator[None]:
+    """Where a length that we opened is refused, say how to fix it, if that helps."""
+    try:
+        yield
+    except PortsError as error:
+        is_ours = getattr(source, "takes_a_dict", False)
+        if not (shapes := is_ours and at_the_examples_lengths(source, given)):
+            raise
+        error.args = tuple(line for line in error.args if line != FIX_THE_SIZE)
+        with suppress(PortsError):
+            read(opened, Given(shapes, given.arrays))
+            flags = " ".join(f"--input-shape {shape}" for shape in shapes)
+            error.args += (f"It can be read at fixed lengths, such as the example's: {flags}",)
+        raise
 
 
 def _graph_at_any_or_one_length(source: Source, given: Given, opened: sources.Opened) -> Graph:

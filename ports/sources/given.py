@@ -47,6 +47,13 @@ class Given:
         elif self.arrays:
             self.specs = [_describe(array) for array in self.arrays]
 
+    def name_shapes(self, example: dict[str, np.ndarray]) -> None:
+        """Take the shapes for the first of an example's inputs, if they have their ranks."""
+        specs = flatten(self.specs)
+        if [spec.rank for spec in specs] == [x.ndim for x in example.values()][: len(specs)]:
+            pairs = zip(example, specs, strict=False)
+            self.specs = {name: Value(spec.shape, spec.dtype, name) for name, spec in pairs}
+
     def moved(self, order: Callable[[int], tuple[int, ...]]) -> "Given":
         """The same in another layout, for those inputs that have a choice."""
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -125,6 +126,8 @@ def source_of(opened: Opened, given: Given) -> Source:
         return OnnxSource(opened.model)
     if opened.framework is Framework.TORCH and not given.specs:
         given.default_to(TORCH.own_example(opened.model))
+    elif opened.framework is Framework.TORCH and TORCH.takes_keywords(opened.model):
+        _name_shapes(opened, given)
     inputs = given.specs
     if not inputs and opened.framework is Framework.TORCH:  # a Keras model says what it takes
         inputs = Given(opened.input_shapes, None).specs
@@ -133,6 +136,15 @@ def source_of(opened: Opened, given: Given) -> Source:
     if getattr(source, "takes_a_dict", False):
         open_lengths(source, given)
     return source
+
+
+def _name_shapes(opened: Opened, given: Given) -> None:
+    """A tokenizer's outputs are seldom the first arguments of a model, in their order."""
+    if given.hints and not isinstance(given.specs, dict):
+        with suppress(PortsError):  # it has no example of its own
+            example = given.arrays or TORCH.own_example(opened.model)
+            if isinstance(example, dict):
+                given.name_shapes(example)
 
 
 def file_of(model: object) -> str | None:

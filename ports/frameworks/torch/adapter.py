@@ -49,6 +49,11 @@ class TorchAdapter:
 
         return example_for(model) if huggingface.is_pretrained(model) else None
 
+    def takes_keywords(self, model: nn.Module) -> bool:
+        from ports.frameworks.torch import huggingface
+
+        return huggingface.is_pretrained(model)
+
     def own_constructor(self, model: nn.Module) -> Constructor | None:
         from ports.frameworks.torch import huggingface
 

@@ -242,7 +242,10 @@ class Reader:
             results[place].examples = results[place].examples or like.examples
             results[place] = _with_fixed_axes(call, results[place], like, ref)
         self.values.update(zip(event.results, results, strict=True))
-        self.graph.layer_outputs[event.ordinal] = event.origin, results
+        # An empty result means that an input is too short, unless it is empty for every input.
+        pairs = zip(call.results, results, strict=True)
+        compared = [like if 0 in like.shape else result for like, result in pairs]
+        self.graph.layer_outputs[event.ordinal] = event.origin, compared
 
     def _instead(self, event: Event, trained: Event, call: TorchCall, why: str) -> list[Value]:
         """A function may still be read through the calls that it is made of."""

@@ -402,8 +402,8 @@ class Tracer(torch.overrides.TorchFunctionMode):
             self.trace.formulas.update(size for size in sizes if size.constant is None)
         if name == "getitem":
             self._slices[event.results[0]] = args
-        elif given and given[0] in self._slices and event.function.__name__ == f"{name}_":
-            self._write_back(returned, *self._slices[given[0]])
+        elif given and given[0] in self._slices and _is_in_place(event):
+            self._write_back(results[0], *self._slices[given[0]])
         elif name.endswith("_norm"):  # in training these update their statistics
             for tensor in tensors_in((args[1:], kwargs)):
                 self._known[id(tensor)] = *self._known[id(tensor)][:2], tensor._version
@@ -495,6 +495,10 @@ class Tracer(torch.overrides.TorchFunctionMode):
         if name in ("numel", "nelement"):
             return math.prod(lengths)
         return torch.Size(lengths) if dim is None else lengths[dim]
+
+
+def _is_in_place(event: Event) -> bool:
+    return event.name == "setitem" or event.function.__name__ == f"{event.name}_"
 
 
 def _is_open(sizes: Sizes) -> bool:

@@ -19,8 +19,9 @@ WIDTH = re.compile(
     r"(hidden|intermediate|embed(ding)?|projection|ffn|ff|inner|head)_?(size|dim)$"
     r"|^(d_(model|ff|kv|inner)|dim|n_embd|n_inner)$"
 )
+INNER = re.compile(r"(intermediate|ffn|ff|inner)_?(size|dim)$|^(d_ff|n_inner)$")
 COUNT = re.compile(r"^num_(labels|(local_)?experts)$")
-SMALL_DEPTH, SMALL_TABLE, SMALL_HEAD = 2, 211, 8
+SMALL_DEPTH, SMALL_TABLE, SMALL_HEAD, MAX_INNER = 2, 211, 8, 136
 
 Sizes = dict[str, int]
 
@@ -32,6 +33,8 @@ def sizes_of(config: PreTrainedConfig) -> Sizes:
 
 def _entries(config: PreTrainedConfig, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
     for key in (*vars(config), *["num_labels"] * (not prefix)):
+        if key in (getattr(config, "per_layer_attributes", None) or ()):
+            continue  # it has no one value
         item = getattr(config, key, None)
         if isinstance(item, PreTrainedConfig):
             yield from _entries(item, f"{prefix}{key.removesuffix('_config')}_")
@@ -41,7 +44,8 @@ def _entries(config: PreTrainedConfig, prefix: str = "") -> Iterator[tuple[str, 
 
 def _is_size(key: str) -> bool:
     kinds = DEPTH, HEADS, TABLE, WIDTH, COUNT
-    return not key.startswith("_") and any(kind.search(key) for kind in kinds)
+    is_other = key.startswith("_") or "every" in key  # `every_n_layers` is a period
+    return not is_other and any(kind.search(key) for kind in kinds)
 
 
 def with_sizes(config: PreTrainedConfig, sizes: Sizes) -> PreTrainedConfig:
@@ -53,9 +57,8 @@ def with_sizes(config: PreTrainedConfig, sizes: Sizes) -> PreTrainedConfig:
             continue
         setattr(owner, key, new)
         for other, item in vars(owner).items():
-            if DEPTH.search(key) and "layer" in other and isinstance(item, list):
-                if len(item) == old:
-                    vars(owner)[other] = [item[place % old] for place in range(new)]
+            if DEPTH.search(key) and _is_by_layer(other, item, old):
+                vars(owner)[other] = [item[place % old] for place in range(new)]
             elif key == "vocab_size" and other.endswith("_token_id") and type(item) is int:
                 vars(owner)[other] = item if item < new else new - 1 - (old - 1 - item) % new
     return config
@@ -70,31 +73,59 @@ def constructor_of(model: Any) -> Constructor:
     sizes = dict[str, object](sizes_of(model.config))
     constructor = Constructor(sizes, construction, make, sizes)
     constructor.watched = constructor.sketch()
-    constructor.small = [small_sizes(model.config, keeps_depth) for keeps_depth in (False, True)]
+    constructor.small = smaller_sizes(model.config)
     return constructor
 
 
-def small_sizes(config: PreTrainedConfig, keeps_depth: bool = False) -> Sizes:
+def smaller_sizes(config: PreTrainedConfig) -> list[Sizes]:
+    """From the smallest. Other settings may depend on a head's width or on the depth."""
+    return [
+        small_sizes(config, keeps_depth, keeps_heads)
+        for keeps_depth in (False, True)
+        for keeps_heads in (False, True)
+    ]
+
+
+def small_sizes(config: PreTrainedConfig, keeps_depth: bool, keeps_heads: bool) -> Sizes:
     """Of a model of the same kind that is quick to make. Its sizes keep their ratios."""
     found: Sizes = {}
-    owners: dict[int, list[tuple[str, str, int]]] = {}
-    for name, owner, key in _entries(config):
-        owners.setdefault(id(owner), []).append((name, key, getattr(owner, key)))
-    for entries in owners.values():
+    owners = {id(owner): owner for _, owner, _ in _entries(config)}
+    for owner in owners.values():
+        entries = [(n, key, getattr(owner, key)) for n, o, key in _entries(config) if o is owner]
         heads = [size for _, key, size in entries if HEADS.search(key)]
         fewer = _common_factor([n for n in heads if n > 1], keeping=2)
-        narrower = _narrowing([size for _, key, size in entries if WIDTH.search(key)], heads)
+        widths = [size for _, key, size in entries if WIDTH.search(key)]
+        narrower = 1 if keeps_heads else _narrowing(widths, heads)
         for name, key, size in entries:
             if DEPTH.search(key):
-                found[name] = size if keeps_depth else min(size, SMALL_DEPTH)
+                found[name] = size if keeps_depth else min(size, _least_depth(owner, size))
             elif HEADS.search(key):
                 found[name] = max(size // fewer, 1)
+            elif INNER.search(key):  # which nothing else depends on
+                found[name] = min(size, _round_up(size // (narrower * fewer)), MAX_INNER)
             elif WIDTH.search(key):
                 is_of_one_head = "head" in key or key == "d_kv"
                 found[name] = max(size // (narrower * (1 if is_of_one_head else fewer)), 2)
             elif "vocab" in key:
                 found[name] = min(size, SMALL_TABLE)
     return found
+
+
+def _least_depth(config: PreTrainedConfig, depth: int) -> int:
+    """That has a layer of each kind, as where only every fourth attends to the whole text."""
+    lists = [item for key, item in vars(config).items() if _is_by_layer(key, item, depth)]
+    firsts = [item.index(kind) for item in lists for kind in item if isinstance(kind, str)]
+    dense = vars(config).get("first_k_dense_replace") or 0  # the layers before the first experts
+    return max(SMALL_DEPTH, max([dense, *firsts]) + 1)
+
+
+def _is_by_layer(key: str, item: object, depth: int) -> bool:
+    return "layer" in key and isinstance(item, list) and len(item) == depth
+
+
+def _round_up(width: int) -> int:
+    """PyTorch's grouped product, which experts use, takes only rows of whole 16 bytes."""
+    return max(math.ceil(width / SMALL_HEAD), 1) * SMALL_HEAD
 
 
 def _common_factor(sizes: list[int], keeping: int) -> int:

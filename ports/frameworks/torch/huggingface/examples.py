@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +11,11 @@ import torch
 
 from ports.errors import ModelError, PortsError, users_code
 from ports.frameworks.torch.copies import copy_sharing_parameters
+from ports.frameworks.torch.huggingface import pretrained_parts
 
 ROWS, TOKENS, DECODER_TOKENS, SAMPLES, FRAMES = 3, 11, 6, 4000, 40
 USUAL_SIDE = 224
+PLACEHOLDER = re.compile(r"(image|video|audio)_token_(id|index)")
 
 Example = dict[str, np.ndarray]
 
@@ -26,7 +29,10 @@ def example_for(model: Any) -> Example:
         try:
             with torch.no_grad(), users_code():
                 given = {name: x.to(model.device) for name, x in (tensors | floats).items()}
-                copy_sharing_parameters(model).eval()(**given)
+                copy = copy_sharing_parameters(model).eval()
+                for part in pretrained_parts(copy):
+                    part.config.use_cache = False
+                copy(**given)
         except ModelError as error:
             failure = str(error)
         else:
@@ -38,7 +44,7 @@ def example_for(model: Any) -> Example:
 
 
 def _candidates(model: Any) -> Iterator[Example]:
-    """With its main input alone, and then with text beside that, as CLIP takes."""
+    """Text beside its other input, as CLIP takes, or its main input alone."""
     takes, random = inspect.signature(model.forward).parameters, np.random.default_rng(0)
     config, main = model.config, model.main_input_name
     texts = [_text(config.get_text_config(), random)] if "input_ids" in takes else []
@@ -49,11 +55,22 @@ def _candidates(model: Any) -> Iterator[Example]:
         for shape in _shapes(name, config)
     ]
     both = [text | other for text, other in itertools.product(texts, others)]
-    for example in (*texts, *both, *others) if main == "input_ids" else (*others, *both, *texts):
+    if main != "input_ids":
+        examples = *others, *both, *texts
+    elif has_placeholders(config):
+        examples = *texts, *both, *others
+    else:
+        examples = *both, *texts, *others
+    for example in examples:
         if config.is_encoder_decoder and "decoder_input_ids" in takes:
             ids = _ids(config.get_text_config(decoder=True), DECODER_TOKENS, random)
             example = example | {"decoder_input_ids": ids}
         yield {name: array for name, array in example.items() if name in takes}
+
+
+def has_placeholders(config: Any) -> bool:
+    """Whether images or sounds replace tokens of the text, which only its processor can place."""
+    return any(PLACEHOLDER.fullmatch(key) for key in vars(config))
 
 
 def _ids(config: Any, length: int, random: np.random.Generator) -> np.ndarray:

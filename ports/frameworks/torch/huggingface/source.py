@@ -28,7 +28,7 @@ class Source(run.Source):
         return is_pretrained(self.original)
 
     def as_traced(self) -> AbstractContextManager[None]:
-        return standing_in()
+        return standing_in(self.model)
 
     def call(self, model: nn.Module, tensors: list[torch.Tensor]) -> Any:
         with torch._C.DisableTorchFunction():  # this is no step of the model's

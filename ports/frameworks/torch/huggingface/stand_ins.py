@@ -13,23 +13,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import masking_utils
-from transformers.integrations import moe
+from transformers.integrations import moe, sdpa_attention
 from transformers.utils import import_utils
 
 from ports.frameworks.interception import intercepted
+from ports.frameworks.torch.huggingface.recurrences import step_by_step
 
 
 @contextmanager
-def standing_in() -> Iterator[None]:
+def standing_in(model: nn.Module) -> Iterator[None]:
     replacements: dict[Any, Callable[..., Any]] = {
         # The library has its own paths without shortcuts, for `torch.export`.
         import_utils.is_torchdynamo_compiling: lambda original: True,
         import_utils.is_torchdynamo_exporting: lambda original: True,
         import_utils.torch_compilable_check: lambda original, *args, **kwargs: None,
         masking_utils.sdpa_mask: _mask,
+        masking_utils.create_recurrent_attention_mask: _recurrent_mask,
+        sdpa_attention.use_gqa_in_sdpa: lambda original, *args: False,  # it repeats keys instead
         moe.ExpertsInterface.get_interface: lambda original, *args: _experts,
     }
-    with ExitStack() as stack:
+    with step_by_step(model), ExitStack() as stack:
         for function, replacement in replacements.items():
             stack.enter_context(intercepted(function, replacement))
         yield
@@ -57,6 +60,21 @@ def _mask(
     if allowed.dim() < 4:
         allowed = allowed if padding is not None else allowed[None, None]
     return allowed if padding is None else allowed & padding
+
+
+def _recurrent_mask(
+    original: Callable[..., Any],
+    config: Any,
+    inputs_embeds: Tensor,
+    attention_mask: Tensor | None,
+    *args: Any,
+    **options: Any,
+) -> Tensor | None:
+    """The library takes a single step for no padding, whatever its mask says."""
+    if attention_mask is None or attention_mask.dim() != 2:
+        return None
+    is_alone = torch.ones_like(attention_mask).sum(1, keepdim=True) == 1
+    return attention_mask.masked_fill(is_alone, 1)
 
 
 def _experts(experts: Any, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
