@@ -9,7 +9,7 @@ import numpy as np
 from ports.checking.coverage import Side, sides_taken
 from ports.checking.turns import turns_taken
 from ports.framework import Framework
-from ports.frameworks.adapter import ADAPTERS
+from ports.frameworks.adapter import ADAPTERS, KERAS
 from ports.frameworks.learner import Learner
 from ports.frameworks.loaded import Expected, LoadedPort, Result
 from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents, Pass, Step, Turn
@@ -30,6 +30,11 @@ class WrittenPort:
 
     def outputs(self, arrays: Arrays) -> Arrays:
         return self._functions.outputs(self._port, arrays)
+
+    def outputs_in(self, dtype: str, batches: list[Arrays]) -> list[Arrays]:
+        """Of a Keras port that is loaded in half precision."""
+        port = KERAS.load_port_in(self._port.folder, dtype)
+        return [self._functions.outputs(port, arrays) for arrays in batches]
 
     def outputs_of_new(
         self, arguments: dict[str, int | float], weights: dict[str, np.ndarray], arrays: Arrays

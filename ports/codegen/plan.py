@@ -56,6 +56,7 @@ class Plan:
     members: dict[object, Member] = field(default_factory=dict)
     owners: dict[Weight, tuple[Member, str]] = field(default_factory=dict)
     fused: set[Node] = field(default_factory=set)  # written as part of an earlier node
+    in_float32: set[Value] = field(default_factory=set)  # where the rest may be in half precision
     is_functional: bool = False  # the port is a Keras model, whose own code runs only once
     uses_classes: bool = True  # false in a Keras port whose blocks are functions
     depth_varies: bool = False  # so a list is one loop, however its items' numbers run

@@ -13,7 +13,7 @@ from ports.codegen.names import class_name
 from ports.codegen.plan import Plan
 from ports.codegen.program import Member, Role, Step, members_of
 from ports.codegen.spans import Span
-from ports.codegen.tree import Length, Variable, has_suite, reads_values
+from ports.codegen.tree import SELF, Length, Variable, has_suite, reads_values
 from ports.graph.core import SIZE, Node
 
 MIN_TELLING_NAME = 4  # characters; `x` and `out` say nothing
@@ -77,7 +77,8 @@ def _ranges(steps: list[Step], dataless: set[Variable]) -> Iterator[tuple[int, i
         has_sizes = any(isinstance(node, Length) for node in step.value.walk())
         has_sizes |= _takes_size_from_values(step.node)
         joins = start is not None and not _calls_a_layer(step)
-        if joins or has_sizes or step.role is Role.HELPER or has_suite(step.value):
+        needs_a_layer = step.role is Role.HELPER or SELF in step.value.walk()
+        if joins or has_sizes or needs_a_layer or has_suite(step.value):
             yield index if start is None else start, index + 1
         elif start is not None:
             yield start, index

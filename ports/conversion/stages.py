@@ -12,6 +12,7 @@ from ports.conversion import (
     backward,
     branches,
     draws,
+    half_precision,
     hyperparameters,
     loops,
     training,
@@ -76,6 +77,8 @@ def write_verified(
         report.training_error = in_training.output_error
         report.gradient_error = in_training.gradient_error
         verify_state.verify(port, cases, runner, report)
+        if dtype := original.graph.half_precision:
+            half_precision.measure(dtype, verifier, report)
         if variants:
             report.not_compared += hyperparameters.prove(port, variants[-1], runner)
         hyperparameters.add_to_report(report, original, port, variants)

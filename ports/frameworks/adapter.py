@@ -124,10 +124,11 @@ class Adapter(Protocol[OwnSource]):
         """It takes the steps of the port's `training.py`."""
 
 
-TORCH = TorchAdapter()  # which alone knows the models of `transformers`
+# Only the one knows the models of `transformers`, and only the other's ports generate.
+TORCH, KERAS = TorchAdapter(), KerasAdapter()
 # Any, since a source only ever goes back to the adapter of its own framework.
 ADAPTERS: dict[Framework, Adapter[Any]] = {
-    Framework.KERAS: KerasAdapter(),
+    Framework.KERAS: KERAS,
     Framework.TORCH: TORCH,
 }
 

@@ -341,6 +341,7 @@ class Graph:
     adapted: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)  # what only the inputs tried vouch for
+    half_precision: str | None = None  # the type of the source's weights, where it is such a one
     signature: Signature = field(default_factory=Signature)
 
     @property

@@ -58,6 +58,9 @@ def _show_checks(report: Report) -> None:
             f"  in training, outputs differ by {report.training_error or 0:.1e}, "
             f"and gradients by {report.gradient_error:.1e}"
         )
+    if half := report.half_precision:
+        outcome = "are not finite" if half.error is None else f"differ by {half.error:.1e}"
+        say(f'That is in float32. With load(dtype="{half.dtype}"), outputs {outcome}.')
     for line in report.not_compared:
         say(f"Not compared: {line}.")
 

@@ -95,6 +95,14 @@ class Hyperparameter:
     checked_at: list[int | float]  # other values, at which the source was made and read
 
 
+@dataclass(frozen=True)
+class HalfPrecision:
+    """How far a port that computes in the source's type is from the outputs in float32."""
+
+    dtype: str
+    error: float | None  # None where it is not finite
+
+
 @dataclass
 class Report:
     ok: bool
@@ -106,6 +114,7 @@ class Report:
     tolerance: float | None = None
     training_error: float | None = None  # of a conversion: at an output, in training mode
     gradient_error: float | None = None
+    half_precision: HalfPrecision | None = None
     checked_shapes: list[list[list[int]]] = field(default_factory=list)
     checked_rows: int = 0  # of those shapes, of the user's, and at other scales and sizes
     inputs: list[Endpoint] = field(default_factory=list)

@@ -147,6 +147,8 @@ def _arrays(example: Any) -> list[np.ndarray] | dict[str, np.ndarray] | None:
 
 
 def _array(item: Any) -> np.ndarray:
+    if str(getattr(item, "dtype", "")).endswith("bfloat16"):  # which NumPy itself lacks
+        item = item.float() if hasattr(item, "float") else np.asarray(item, np.float32)
     array = np.asarray(item)
     return text_array(item) if is_text(array) else array
 

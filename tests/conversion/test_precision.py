@@ -1,11 +1,16 @@
 """Models that are not in float32."""
 
+import runpy
+import zipfile
+
+import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
 import torch
 
 import ports
+from ports import tolerances
 from tests.conversion.test_backward import both_versions, differences
 from tests.conversion.to_keras import porting as to_keras
 from tests.conversion.to_torch.porting import convert, noise, randomize
@@ -60,3 +65,42 @@ def test_a_modules_steps_in_float64_and_its_rounding_to_half_go_to_keras():
 
     ported = to_keras.check(to_keras.Net(forward, fc=torch.nn.Linear(3, 4)), (3,))
     assert not differences(ported)
+
+
+class Waves(torch.nn.Module):
+    """Its angles are in float32, and pass through a module's border before they are rounded."""
+
+    def forward(self, x, angles):
+        return x * (3 * angles).sin().to(x.dtype)
+
+
+class Positioned(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.waves = torch.nn.Linear(4, 4), Waves()
+
+    def forward(self, x):
+        positions = torch.arange(x.shape[1])
+        angles = positions[:, None] * torch.tensor([1, 0.7, 0.3, 0.11])
+        y = self.waves(self.fc(x), angles)
+        hidden = (positions % 2 == 0).to(y.dtype)[:, None]
+        return y + (y[:, :, :1] + hidden * torch.finfo(y.dtype).min).softmax(1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_is_kept_on_disk_and_positions_stay_in_float32(dtype):
+    kind = getattr(torch, dtype)
+    model = to_keras.randomize(torch.nn.Sequential(Positioned())).to(kind).eval()
+    x = torch.randn(2, 3000, 4).to(kind)
+    ported = convert(model, input_shape="?9,4", example=x[:, :9])
+    with zipfile.ZipFile(ported.folder / "model.keras") as archive:
+        stored = h5py.File(archive.open("model.weights.h5"))["layers/positioned/fc/vars/0"]
+        assert stored.dtype.itemsize == 2
+    precision = 4 * torch.finfo(kind).eps
+    assert ported.report.half_precision.dtype == dtype
+    assert 1e-5 < ported.report.half_precision.error < precision
+    load, expected = runpy.run_path(ported.folder / "model.py")["load"], model(x).detach().float()
+    for policy, computed_in in (("float32", "float32"), (dtype, dtype), (f"mixed_{dtype}", dtype)):
+        output = load(policy)(x.float().numpy())
+        assert output.dtype == computed_in
+        assert tolerances.relative_error(tf.cast(output, "float32"), expected) < precision

@@ -167,6 +167,11 @@ class KerasAdapter:
 
         return port
 
+    def load_port_in(self, folder: Path, dtype: str) -> LoadedPort:
+        from ports.frameworks.keras.port import load_in
+
+        return load_in(folder, dtype)
+
     def port_rehearsal(self, port: LoadedPort) -> Rehearsal:
         from ports.frameworks.keras import rehearsal
 

@@ -12,8 +12,9 @@ import tensorflow as tf
 from tensorflow.python.framework import op_callbacks
 
 from ports.errors import our_code, users_code
-from ports.frameworks.keras import layers
+from ports.frameworks.keras import half_file, layers
 from ports.frameworks.keras.construction import building_quickly
+from ports.frameworks.keras.half_precision import CHECKPOINT_DTYPE
 from ports.frameworks.keras.listener import listening
 from ports.frameworks.keras.port_inputs import packed
 from ports.frameworks.keras.write import STAGED_WEIGHTS
@@ -38,9 +39,18 @@ def load(folder: Path) -> LoadedPort:
         # The model's graph builds it on loading. With saved shapes Keras would try too, and warn.
         if not layers.STOCK_MODULES.match(type(layer).__module__):
             layer.get_build_config = lambda: None
-    model.save(folder / "model.keras")
+    if dtype := getattr(execute(folder / "model.py"), CHECKPOINT_DTYPE, None):
+        half_file.save(model, folder / "model.keras", dtype)
+    else:
+        model.save(folder / "model.keras")
     with users_code():
         return LoadedPort(folder, execute(folder / "model.py").load())
+
+
+def load_in(folder: Path, dtype: str) -> LoadedPort:
+    """For the port of a source in half precision."""
+    with users_code():
+        return LoadedPort(folder, execute(folder / "model.py").load(dtype))
 
 
 def outputs(port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]:

@@ -13,6 +13,7 @@ IMPORTS = {
     "Path": "from pathlib import Path",
     "Any": "from typing import Any",
     "keras": "import keras",
+    "ml_dtypes": "import ml_dtypes",
     "np": "import numpy as np",
     "layers": "from keras import layers",
     "ops": "from keras import ops",

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +25,12 @@ from ports.codegen.program import (
     Tensor,
 )
 from ports.codegen.source_file import HERE
-from ports.codegen.templates import Templates
+from ports.codegen.templates import Template, Templates
 from ports.codegen.tree import SELF, Expression, Name, call
 from ports.errors import PortsError
 from ports.framework import Framework
 from ports.frameworks import writing
-from ports.frameworks.keras import classes, initializers
+from ports.frameworks.keras import classes, half_precision, initializers
 from ports.frameworks.keras.functions import BuildFunction, LayerFunction
 from ports.frameworks.keras.source_file import source_file
 from ports.frameworks.keras.stated_shapes import state_shapes
@@ -90,7 +90,8 @@ def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
     """The first graph is the source's. Any others are the same at other hyper-parameters."""
     graph = graphs[0]
     constants, file = Constants(), source_file(class_name(graph.name, "Model"), ports_in(graph))
-    plans, models = writing.folded(graphs, functools.partial(_lower, constants, keep_layout))
+    lower = functools.partial(_lower, constants, keep_layout, bool(graph.half_precision))
+    plans, models = writing.folded(graphs, lower)
     state_shapes(plans, models)
     templates = Templates(
         models, classes.dialect({*file.taken_names, CHECK_SIZES, initializers.FUNCTION})
@@ -100,13 +101,17 @@ def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
     code: list[tree.Statement] = []
     if graph.signature.conditions:
         code.append(templates.table.common([*map(_checking_class, plans)]))
+    layer_class: Callable[[Templates, Template], classes.LayerClass] = classes.LayerClass
+    if graph.half_precision:
+        layer_class = functools.partial(half_precision.HalfLayerClass, plan=plans[0])
     for template in templates.inner:
-        definition = classes.LayerClass if template.block.is_class else LayerFunction
+        definition = layer_class if template.block.is_class else LayerFunction
         code.append(definition(templates, template).code())
     build = BuildFunction(templates, plans)
     if build.initialize:
         code.append(build.initialize)
-    return Draft(plans, templates, constants, file, [*code, build.code(), build.loader()])
+    code += build.code(), *half_precision.loader(build.loader(), graph.half_precision)
+    return Draft(plans, templates, constants, file, code)
 
 
 def _refuse_equal_names(templates: Templates, model: Block) -> None:
@@ -151,7 +156,7 @@ def _is_plain_cnn(graph: Graph) -> bool:
     return has_convolutions and all(is_plain(node) for node in graph.nodes if node.origin.scopes)
 
 
-def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
+def _lower(constants: Constants, keep_layout: bool, is_half: bool, plan: Plan) -> None:
     graph = plan.graph
     plan.is_functional, plan.uses_classes = True, not _is_plain_cnn(graph)
     for value in graph.inputs:
@@ -159,7 +164,9 @@ def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
         plan.take(value, channels_last(value.rank) if is_image else source_order(value.rank))
     if graph.signature.conditions:
         _pass_through_checks(KerasEmitter(plan, Origin("check_sizes", "", 0)))
-    emit(plan, graph.nodes, KerasEmitter)
+    if is_half:
+        plan.in_float32 = half_precision.kept_in_float32(graph)
+    emit(plan, graph.nodes, half_precision.HalfEmitter if is_half else KerasEmitter)
 
     emitter = KerasEmitter(plan, Origin("output", "", 0, named=False))
     for value in graph.outputs:

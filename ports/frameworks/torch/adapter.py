@@ -100,9 +100,9 @@ class TorchAdapter:
     def read_every_path(self, source: Source, attempts: Iterable[Iterator[Shapes]]) -> Graph:
         from ports.frameworks.torch import paths, spectral_norm
 
-        return spectral_norm.with_spectral_norms(
-            paths.read_every_path(source, attempts), source.model
-        )
+        graph = paths.read_every_path(source, attempts)
+        graph.half_precision = source.half_precision
+        return spectral_norm.with_spectral_norms(graph, source.model)
 
     def add_initializers(
         self, graph: Graph, model: nn.Module, constructor: Constructor | None, find: FindConstructor

@@ -127,6 +127,11 @@ class Source:
     def caveats(self, arrays: list[np.ndarray]) -> list[str]:
         return [*self._of_precision(arrays), *map(ties.CAVEAT.format, sorted(self._tie_breakers))]
 
+    @property
+    def half_precision(self) -> str | None:
+        names = (str(p.dtype).removeprefix("torch.") for p in self.original.parameters())
+        return next((name for name in names if name in ("float16", "bfloat16")), None)
+
     def _of_precision(self, arrays: list[np.ndarray]) -> list[str]:
         floats = (p.dtype for p in self.original.parameters() if p.is_floating_point())
         dtype = next((dtype for dtype in floats if dtype != torch.float32), None)
