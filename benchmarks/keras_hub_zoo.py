@@ -24,7 +24,7 @@ import torch
 import ports
 from benchmarks.coverage import Outcome, Results, Status, WrongResultError, outcome_of, show, worst
 
-VOCABULARY, IMAGE, WIDTH, DEPTH = 61, 32, 32, 2
+VOCABULARY, IMAGE, WIDTH, DEPTH = 61, 32, 64, 2
 # The first pattern that matches a whole name gives its value. These also replace a default.
 SHRUNK: dict[str, Any] = {
     r"(image|position_embedding)_shape": (IMAGE, IMAGE, 3),
@@ -34,6 +34,7 @@ SHRUNK: dict[str, Any] = {
     r"linear_num_\w+_heads": 2,
     r"linear_\w+_head_dim": 8,
     r"hidden_dims": [16, WIDTH],
+    r"stackwise_\w*coefficients": [1.0] * DEPTH,
 }
 # These are only for parameters without a default.
 REQUIRED: dict[str, Any] = {
@@ -43,7 +44,11 @@ REQUIRED: dict[str, Any] = {
     r"intermediate_size": [48] * DEPTH,
     r"stackwise_block_types": ["v1"] * DEPTH,
     r"stackwise_\w*put_filters": [16, WIDTH],
-    r"stackwise_\w*excite_ratios|stackwise_\w*coefficients": [0.5] * DEPTH,
+    r"stackwise_\w*excite_ratios": [0.5] * DEPTH,
+    r"stackwise_(num_)?strides": [1, 2],
+    r"dilation_rates": [2, 3],
+    r"\w*pooling_key": "P3",
+    r"upsampling_size": 8,
     r"(stackwise_kernel|layerwise_patch)_sizes": [3] * DEPTH,
     r"stem_(kernel_size|strides)": 2,
     r"window_size": 4,
@@ -57,7 +62,8 @@ REQUIRED: dict[str, Any] = {
     r"\w*layer_indices": [1],
     r"\w*num_\w*layers\w*": DEPTH,
     r"\w*heads|num_experts|num_classes|num_frames|altup_num_inputs": 4,
-    r"\w*head_(dim|size)|\w*patch_size|\w*_rank|\w*per_layer_input": 8,
+    r"\w*head_(dim|size)": WIDTH // 4,
+    r"\w*patch_size|\w*_rank|\w*per_layer_input": 8,
     r"\w*(intermediate|mlp)_(dim|size)": 48,
     r"\w*(hidden|embed|embedding|filter|projection|stem)_(dim|size|filters)": WIDTH,
     r"image_size": IMAGE,
