@@ -140,7 +140,7 @@ def answers(model: Any) -> list[tuple[Any, Any]]:
     for lengths in (LENGTHS, LONG_LENGTHS):
         for inputs in (inputs_of(model, length) for length in lengths):
             try:
-                found.append((inputs, model(inputs)))
+                found.append((inputs, model(inputs, training=False)))
             except Exception as error:
                 errors.append(error)
         if found:

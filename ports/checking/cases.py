@@ -30,6 +30,7 @@ from ports.sources.sizes import BATCH_SIZES, first_length, refuse_large, shapes_
 BATCH_COST, MAX_ROWS = 1 << 26, 256
 COST_OF_AN_INPUT_VALUE = 1 << 10  # for a source whose layers cannot be listened to
 TRAINING_ROWS = 5
+LONG = 512  # steps
 
 
 class Kind(enum.Enum):
@@ -153,12 +154,28 @@ class Cases:
             return
         hints = self.given.hints or [array.shape for array in self.examples]
         usual = (row for batch in batches for row in shapes_to_try(graph.inputs, batch, hints))
-        for shapes in itertools.chain(usual, graph.signature.examples):
+        for shapes in itertools.chain(self._a_little_longer(rows), usual, graph.signature.examples):
             refuse_large(shapes)
             if graph.signature.admits(shapes):
                 yield self.like_ordinary(shapes, random)
                 while self._lengthen_sentences():
                     yield self.like_ordinary(shapes, random)
+
+    def _a_little_longer(self, rows: int) -> Iterator[Shapes]:
+        """Where only a long sequence would do. The next usual length is twice as long, or more."""
+        inputs = self.graph.inputs
+        if not self._ordinary or any(value.rank > 3 for value in inputs):
+            return
+        pairs = [*zip(inputs, self._ordinary[-1].inner_shapes, strict=True)]
+        axes = [[*zip(value.shape[1:], shape, strict=True)] for value, shape in pairs]
+        if any(not fixed and length >= LONG for own in axes for fixed, length in own):
+            yield [
+                (
+                    first_length(value, rows),
+                    *(fixed or length + length // 8 for fixed, length in own),
+                )
+                for value, own in zip(inputs, axes, strict=True)
+            ]
 
     def _lengthen_sentences(self) -> bool:
         """A convolution over words, say, needs enough of them."""
