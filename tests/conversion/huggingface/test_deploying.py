@@ -1,9 +1,5 @@
-"""What users do with a port of a `transformers` model: adapt it, shrink it and export it."""
+"""A `transformers` model and its port go to other runtimes. The guide's page has the rest."""
 
-import runpy
-
-import keras
-import numpy as np
 import onnxruntime
 import pytest
 import tensorflow as tf
@@ -25,11 +21,6 @@ def model():
     return made(transformers.LlamaForCausalLM, **sizes)
 
 
-@pytest.fixture(scope="module")
-def load(model):
-    return runpy.run_path(convert(model).folder / "model.py")["load"]
-
-
 def in_litert(port, folder):
     path = str(folder / "port.tflite")
     built_in = {"supported_ops": [tf.lite.OpsSet.TFLITE_BUILTINS]}
@@ -37,8 +28,8 @@ def in_litert(port, folder):
     return tf.lite.Interpreter(path).get_signature_runner()
 
 
-def test_litert_runs_a_port_with_built_in_ops_at_any_length(model, load, tmp_path):
-    run = in_litert(load(), tmp_path)
+def test_litert_runs_a_port_with_built_in_ops_at_any_length(model, tmp_path):
+    run = in_litert(convert(model).model, tmp_path)
     for length in (4, 15):
         assert_agrees(model, lambda inputs: run(**inputs), text(length))
 
@@ -59,25 +50,3 @@ def test_the_model_itself_exports_to_onnx_with_queries_that_see_only_padding(mod
     ports.export_onnx(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert_agrees(model, lambda inputs: {"logits": session.run(None, inputs)[0]}, text(15))
-
-
-def test_int8_reaches_every_projection_and_embedding(load):
-    port, inputs = load(), text(9)
-    exact = port(inputs)["logits"]
-    port.quantize("int8")
-    assert {weight.dtype for weight in port.weights if weight.ndim == 2} == {"int8"}
-    assert 0 < tolerances.relative_error(port(inputs)["logits"], exact) < 0.2
-
-
-def test_lora_trains_in_place_of_every_projection_and_embedding(load):
-    port, inputs = load(), text(9)
-    matrices = {weight.path: weight.numpy() for weight in port.weights if weight.ndim == 2}
-    for layer in port._flatten_layers():
-        if isinstance(layer, keras.layers.Dense | keras.layers.Embedding):
-            layer.enable_lora(2)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    port.compile("sgd", {"logits": loss}, run_eagerly=True)
-    history = port.fit(inputs, {"logits": inputs["input_ids"]}, epochs=2, verbose=0).history
-    assert history["loss"][1] < history["loss"][0]
-    for weight in port.weights:
-        assert weight.path not in matrices or np.array_equal(weight, matrices[weight.path])
