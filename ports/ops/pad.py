@@ -75,7 +75,9 @@ class Pad(Op):
             emitter.give(keras_pad(emitter, x, pads[1:-1], 0), order)
             return
         amounts = [[*map(emitter.size, pair)] for pair in pads]
-        value = omit_if_default(self.value, 0.0)
+        # TensorFlow makes no integer or truth value of a float.
+        kind = bool if emitter.x.dtype == "bool" else int if "int" in emitter.x.dtype else float
+        value = omit_if_default(kind(self.value), kind(0))
         if self.mode != "constant" and not self._is_in_every_backend(pads):
             code = tree.call("pad_with_own_values", x, amounts, self.mode)
             emitter.give(code, order, role=Role.HELPER)

@@ -92,6 +92,10 @@ ROWS = {
         x.roll((1, -2), (2, 3)), x.gather(1, x.argmax(1, keepdim=True)), F.one_hot(x.argmax(1), 4),
         x[torch.arange(x.size(0)), x.sum((2, 3)).argmax(1)], x.index_select(3, torch.arange(2)),
     ]),
+    "padding by a count of differences": (OPEN_SEQUENCE, lambda x: [
+        F.pad(x.diff(dim=1, prepend=x[:, :1]), (0, 0, 0, 1 + (x.diff(dim=1).size(1) > 5))),
+        F.pad((x > 0).long(), (0, 2), value=-1) * 0.5, F.pad(x > 0, (1, 0), value=True) * 0.5,
+    ]),
     "padding": (OPEN_IMAGE, lambda x: [
         F.pad(x, (1, 2, 0, 3)), F.pad(x, (0, 0, 0, 0, 1, 2), value=0.5), F.pad(x, (-1, 2, 1, -2)),
         *(F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate", "circular")),

@@ -213,6 +213,19 @@ def narrow(context: Context, x: Operand, dim: int, start: Amount, length: Amount
     return x.with_axis(dim, length)
 
 
+@rule("diff")
+def differences(
+    context: Context,
+    x: Operand,
+    n: int = 1,
+    dim: int = -1,
+    prepend: Operand | None = None,
+    append: Operand | None = None,
+) -> Sizes:
+    length = sum((part.sizes[dim] for part in (prepend, x, append) if part), ZERO)
+    return x.with_axis(dim, context.larger(length - n, 0))
+
+
 @rule("getitem", takes_scalars=True)
 def get_item(context: Context, x: Operand, index: object) -> Sizes | None:
     items = [_index(item) for item in (index if isinstance(index, tuple) else [index])]
