@@ -49,6 +49,10 @@ class WrittenPort:
     def run(self, arrays: Arrays, expected: list[Expected]) -> Result:
         return self._functions.run(self._port, arrays, expected)
 
+    def generated(self, inputs: Tensors, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The new tokens of a Keras port's `generate`, and the logits of each step."""
+        return KERAS.generated(self._port, inputs, count)
+
     def sides(
         self, classes: list[str], method: Callable[..., object], arguments: tuple[object, ...]
     ) -> list[Side]:

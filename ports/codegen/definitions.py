@@ -147,5 +147,6 @@ def _kept_parts(code: tree.Code, formulas: list[tree.Operation]) -> Iterator[tre
 def _formula_name(formula: tree.Operation) -> str:
     last = formula.operands[-1]
     if formula.operator == "//" and isinstance(last, Setting) and "head" in last.text:
-        return "head_dim"
+        first = formula.operands[0]
+        return "groups" if isinstance(first, Setting) and "heads" in first.text else "head_dim"
     return "scale" if isinstance(last, tree.Literal) and last.kind is float else "size"

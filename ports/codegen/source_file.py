@@ -3,7 +3,7 @@
 import builtins
 import subprocess
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ruff.__main__ import find_ruff_bin
@@ -21,6 +21,7 @@ class SourceFile:
     definitions: dict[str, helpers.Definition]  # all that the code may mention
     # Gives the decorator for the file's classes, from their source.
     decorator: Callable[[list[str]], tree.Expression] | None = None
+    offered: list[str] = field(default_factory=list)  # helpers that are there for the user to call
 
     def __post_init__(self) -> None:
         self.definitions[HERE.text] = helpers.Definition("HERE = Path(__file__).resolve().parent")
@@ -31,7 +32,7 @@ class SourceFile:
 
     def write(self, path: Path, docstring: str, body: Sequence[tree.Statement]) -> None:
         mentioned = sorted(tree.global_names(*body), key=lambda name: name != HERE.text)
-        parts = helpers.needed(mentioned, self.definitions)
+        parts = helpers.needed([*mentioned, *self.offered], self.definitions)
         imports = [part.source for part in parts if part.is_import]
         parts = [part for part in parts if not part.is_import]
         parts += (helpers.Definition(printed(s), is_class=isinstance(s, tree.Class)) for s in body)

@@ -134,8 +134,8 @@ class Table:
         return self._formula([*map(Literal, numbers)]) is not None
 
     @property
-    def uses_its_settings(self) -> bool:
-        return not self._used.isdisjoint(self._settings)
+    def used_settings(self) -> list[str]:
+        return [printed(setting) for setting in self._settings if setting in self._used]
 
     def common_body(self, bodies: Sequence[Sequence[AnyCode]]) -> list[AnyCode]:
         if len({*map(len, bodies)}) > 1:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from ports import sources
 from ports.checking import effects
 from ports.checking.state import add_starts
+from ports.conversion.generation import GenerationError
 from ports.conversion.refusal import refuse_unsupported, way_out
 from ports.errors import PortsError
-from ports.frameworks.source import Source
+from ports.frameworks.source import Generating, Source
 from ports.graph.core import Graph
 from ports.graph.signature import FIX_THE_SIZE
 from ports.ops.idioms import recognise_idioms
@@ -29,9 +30,22 @@ class Reading:
     constructor: Constructor | None
 
 
-def read(opened: sources.Opened, given: Given) -> Reading:
+def read(opened: sources.Opened, given: Given, generates: bool = False) -> Reading:
+    """With `generates`, a language model is read with a cache, or raises `GenerationError`."""
     opened.is_converted = True
     source = sources.source_of(opened, given)
+    if generates and isinstance(source, Generating) and (decoding := source.find_decoding()):
+        source.decoding = decoding
+        try:
+            reading = _read(opened, source, given)
+        except PortsError as error:
+            raise GenerationError(" ".join(error.args[:2])) from error
+        reading.graph.decoding = decoding
+        return reading
+    return _read(opened, source, given)
+
+
+def _read(opened: sources.Opened, source: Source, given: Given) -> Reading:
     with (
         effects.stateless(source, given, carries=True),
         _offering_one_length(opened, source, given),

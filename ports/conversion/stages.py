@@ -12,17 +12,19 @@ from ports.conversion import (
     backward,
     branches,
     draws,
+    generation,
     half_precision,
     hyperparameters,
     loops,
     training,
     verify_state,
 )
-from ports.conversion.reading import read
+from ports.conversion.reading import Reading, read
 from ports.conversion.verify import Verifier
 from ports.errors import PortsError
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
+from ports.frameworks.source import Generating
 from ports.frameworks.writing import Draft, Port
 from ports.graph.training import Parts
 from ports.report.result import Report
@@ -46,7 +48,18 @@ def write_verified(
     if opened.parts and parts == Parts():
         parts = opened.parts
     ADAPTERS[opened.framework].check_parts(opened, parts)
-    original, writer = read(opened, given), ADAPTERS[target.framework]
+    not_compared = [*opened.not_compared]
+    try:
+        return _ported(read(opened, given, generates=True), opened, parts, target, runner)
+    except generation.GenerationError as error:
+        opened.not_compared = [*not_compared, f"generation, so the port has no `generate`: {error}"]
+    return _ported(read(opened, given), opened, parts, target, runner)
+
+
+def _ported(
+    original: Reading, opened: sources.Opened, parts: Parts, target: Target, runner: Runner
+) -> Report:
+    given, writer = original.given, ADAPTERS[target.framework]
     drafter = functools.partial(writer.draft_port, keep_layout=target.keep_layout)
     draft, variants = hyperparameters.draft_with_arguments(original, drafter)
     source = original.source
@@ -66,6 +79,8 @@ def write_verified(
             branches.close_missed_sides(original.graph, error)
             original.graph.model_call.settings, variants = {}, []  # which would take other sides
             port, cases, sides = written(drafter([original.graph]))
+        if (decoding := original.graph.decoding) and isinstance(source, Generating):
+            original.graph.not_compared += generation.verify(source, decoding, cases, runner)
         loops.add_turn_cases(sides, port, cases, runner)
         # Both give the port its work at once, so that it does not wait while the source runs.
         checker = backward.Checker(source, port, cases, runner, sides.training)

@@ -10,6 +10,8 @@ from ports.errors import ModelError, PortsError, explained, users_code
 from ports.frameworks.construction import Construction
 from ports.frameworks.host import unnoticed
 
+Trials = dict[str, list[int]]  # for arguments that change together: each one's value in each trial
+
 
 @dataclass
 class Constructor:
@@ -22,8 +24,8 @@ class Constructor:
     assumed: list[str] = field(default_factory=list)  # defaults that the model does not confirm
     # The source's functions were watched. A variant's always are, but it must be read alike.
     shows_functions: bool = False
-    # Arguments of small models of the same kind, on which to find out what each argument does.
-    small: list[dict[str, int]] = field(default_factory=list)
+    # Where the arguments are a config's, which every module is given: values to try, in groups.
+    trials: list[Trials] = field(default_factory=list)
 
     def make(self, **changes: object) -> Any:
         """A new model. Raises `PortsError` or `ModelError` where the user's code fails."""

@@ -31,6 +31,7 @@ class LoadedPort:
     folder: Path
     model: Any
     output_keys: list[str] | None = None  # known once it has run
+    code: Any = None  # the module that the model's classes are of
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ports.frameworks.rounding import Rounding
 from ports.frameworks.structures import Naming
 from ports.frameworks.thresholds import Thresholds
 from ports.graph.core import Value
+from ports.graph.decoding import Decoding
 
 # What a model is said to take, by position or by name. None leaves that to the model.
 InputSpecs = list[Value] | dict[str, Value] | None
@@ -42,3 +43,15 @@ class Source(Protocol):
 
     def caveats(self, arrays: list[np.ndarray]) -> list[str]:
         """How what is run differs from what the user gave, measured on these inputs."""
+
+
+@runtime_checkable
+class Generating(Protocol):
+    """A source that may be a language model."""
+
+    decoding: Decoding | None  # while this is set, it is traced with a cache
+
+    def find_decoding(self) -> Decoding | None: ...
+
+    def generated(self, inputs: dict[str, np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The new tokens of greedy decoding, and the logits of each step."""

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ports.graph.decoding import Decoding
 from ports.graph.formulas import Axis
 from ports.graph.mapping import Location
 from ports.graph.signature import Signature, TensorType
@@ -339,6 +340,7 @@ class Graph:
     model_call: ModuleCall = field(default_factory=ModuleCall)
     # The mean and variance that `adapt` gave each Keras `Normalization`, by `Origin.layer`.
     adapted: dict[int, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    decoding: Decoding | None = None  # of a language model, whose port has `generate`
     notes: list[Note] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)  # what only the inputs tried vouch for
     half_precision: str | None = None  # the type of the source's weights, where it is such a one

@@ -16,6 +16,7 @@ from ports.ops import (
     conv_torch,
     counterparts,
     custom,
+    decoding,
     dense,
     elementwise,
     encoding,
@@ -75,5 +76,5 @@ FAMILIES = {
     "Complex values": (complex_keras, complex_torch),
     "Text and tables": (text, tables, encoding),
     "Control flow": (branch, loop_arrays, loop_python),
-    "Other": (networks, custom, registered),
+    "Other": (networks, custom, registered, decoding),
 }

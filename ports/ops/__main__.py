@@ -6,6 +6,7 @@ from ports.ops.registry import READERS, TORCH_READERS
 
 # Steps that the tracer makes up, which no model calls.
 TRACERS_OWN = {"dropping", "registered", "begin_loop", "end_loop", "fill_turns", "join_turns"}
+TRACERS_OWN |= {"cached", "past_length", "token_positions"}
 PAGE = """\
 # Layers and functions with a counterpart
 

@@ -4,11 +4,15 @@ import functools
 import itertools
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ports.graph.core import Size, Value
+from ports.codegen import tree
+from ports.codegen.emitter import Emitter
+from ports.codegen.keras_emitter import KerasEmitter
+from ports.graph.core import Op, Size, Value
 from ports.graph.orders import channels_first, channels_last
 from ports.ops.activation import Activation
 from ports.ops.dense import Flatten
@@ -164,13 +168,29 @@ def expand(call: TorchCall, x: Value, *sizes: Sizes, size: Sizes = ()) -> Value:
     return repeat(call, x, [length if n == 1 and length != -1 else 1 for length, n in pairs])
 
 
+@dataclass(frozen=True)
+class RepeatEach(Op):
+    """Each item along an axis, several times in a row."""
+
+    axis: int
+    repeats: int
+
+    is_pure = True
+
+    def to_torch(self, emitter: Emitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(x.method("repeat_interleave", self.repeats, dim=order.index(self.axis)), order)
+
+    def to_keras(self, emitter: KerasEmitter) -> None:
+        x, order = emitter.as_held(emitter.x)
+        emitter.give(tree.call("ops.repeat", x, self.repeats, axis=order.index(self.axis)), order)
+
+
 @reads_torch("repeat_interleave")
 def repeat_each(call: TorchCall, x: Value, repeats: Size, dim: int) -> Value:
     if not isinstance(repeats, int):
         raise RefusedError("the count of its repeats is a tensor")
-    axis, lengths = dim % x.rank, lengths_of(call, x)
-    lengths[axis] = arithmetic(call, "*", lengths[axis], repeats)
-    return reshaped(call, joined(call, [x] * repeats, axis + 1, stack=True), lengths)
+    return call.add(RepeatEach(dim % x.rank, repeats), x)
 
 
 @reads_torch("pixel_shuffle", "pixel_unshuffle")

@@ -67,9 +67,10 @@ def add_settings(graph: Graph, model: Any, constructor: Constructor | None = Non
         model = constructor.watched
     settings = framework.settings_of(model)
     graph.model_call.settings = settings.get("", {})
+    of_all: Any = constructor.arguments if constructor and constructor.trials else {}
     for scope in dict.fromkeys(scope for node in graph.nodes for scope in node.origin.scopes):
         call = graph.module_calls.setdefault(scope, ModuleCall())
-        call.settings.update(settings.get(framework.key_of(scope), {}))
+        call.settings.update(of_all | settings.get(framework.key_of(scope), {}))
 
 
 def add_initializers(graph: Graph, model: Any, constructor: Constructor | None) -> list[str]:

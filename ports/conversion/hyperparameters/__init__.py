@@ -6,19 +6,17 @@ Each argument first varies alone, which shows for certain what depends on it; th
 The written `build` is at last run at the values of the last variant, against the source.
 """
 
-from contextlib import suppress
-
 from ports.checking.cases import Case, Cases
 from ports.checking.judge import Judge
 from ports.checking.worker import Runner
 from ports.checking.written_port import WrittenPort
-from ports.codegen.table import UnfollowedError
 from ports.conversion import branches, verify_state
+from ports.conversion.hyperparameters.config import draft_with_sizes
 from ports.conversion.hyperparameters.search import Drafter, Search
 from ports.conversion.hyperparameters.variants import Maker, Variant
 from ports.conversion.reading import Reading
 from ports.conversion.verify import output_views
-from ports.errors import MismatchError, PortsError
+from ports.errors import MismatchError
 from ports.frameworks.writing import Draft, Port, PortVariant
 from ports.report.result import Hyperparameter, Report
 
@@ -28,35 +26,11 @@ def draft_with_arguments(original: Reading, draft: Drafter) -> tuple[Draft, list
     if not original.constructor:
         return draft([original.graph]), []
     maker = Maker(original, original.constructor)
-    if original.constructor.small:
-        return _by_small_models(maker, draft)
+    if original.constructor.trials:
+        return draft_with_sizes(maker, draft)
     search = Search(maker, draft)
     search.run()
     return search.draft(search.followed, search.variants), search.variants
-
-
-def _by_small_models(maker: Maker, draft: Drafter) -> tuple[Draft, list[Variant]]:
-    """Search among the variants of a small model. Its code must then give the source too."""
-    for sizes in maker.constructor.small:
-        small = maker.variant({**sizes})
-        if not small:
-            continue
-        with suppress(UnfollowedError, PortsError):
-            reading = Reading(small.source, small.given, small.graph, small.constructor)
-            search = Search(Maker(reading, small.constructor), draft)
-            search.run()
-            for variant in search.variants:
-                variant.values = small.values | variant.values
-            variants = [small, *search.variants]
-            followed = [name for name in maker.usual if name in search.followed]
-            drafted = Search(maker, draft).draft(followed, variants)
-            for variant in variants:
-                variant.values = {
-                    n: v for n, v in (maker.usual | variant.values).items() if n in followed
-                }
-            return drafted, variants
-    maker.original.graph.model_call.settings = {}
-    return draft([maker.original.graph]), []
 
 
 def prove(port: Port, variant: Variant, runner: Runner) -> list[str]:

@@ -23,6 +23,16 @@ MAX_ARGUMENTS = 24
 Drafter = Callable[[list[Graph]], Draft]
 
 
+def drafted_with(
+    maker: Maker, drafter: Drafter, names: list[str], variants: list[Variant]
+) -> Draft:
+    """One piece of code for the source and these variants, with those names as its arguments."""
+    graphs = [maker.original.graph, *(variant.graph for variant in variants)]
+    for graph, values in zip(graphs, [{}, *(v.values for v in variants)], strict=True):
+        graph.model_call.settings = {n: v for n, v in (maker.usual | values).items() if n in names}
+    return drafter(graphs)
+
+
 class Search:
     def __init__(self, maker: Maker, drafter: Drafter) -> None:
         self.maker, self.drafter, self.usual = maker, drafter, maker.usual
@@ -52,12 +62,7 @@ class Search:
         self._vary_together(list(self.singles))
 
     def draft(self, names: list[str], variants: list[Variant]) -> Draft:
-        graphs = [self.maker.original.graph, *(variant.graph for variant in variants)]
-        for graph, values in zip(graphs, [{}, *(v.values for v in variants)], strict=True):
-            graph.model_call.settings = {
-                n: v for n, v in (self.usual | values).items() if n in names
-            }
-        return self.drafter(graphs)
+        return drafted_with(self.maker, self.drafter, names, variants)
 
     def _vary_alone(self, name: str, ranges: list[Range]) -> bool:
         """Settle on the first range that the source takes, and say whether there was one."""
@@ -82,7 +87,7 @@ class Search:
         except UnfollowedError:
             return True  # one variant is too few to show every formula
         # One that changed nothing here would be ignored at the values where it does.
-        return draft.templates.table.uses_its_settings or self.maker.is_input_size(name)
+        return bool(draft.templates.table.used_settings) or self.maker.is_input_size(name)
 
     def _keeps_its_axes(self, variant: Variant) -> bool:
         """Whether an argument that sizes an output leaves it that axis at one, unlike `squeeze`."""

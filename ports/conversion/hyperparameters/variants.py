@@ -14,7 +14,7 @@ from ports.conversion.hyperparameters.trial_values import Numbers
 from ports.conversion.reading import Reading, complete, graph_with_state
 from ports.errors import ModelError, PortsError
 from ports.frameworks.host import unnoticed
-from ports.frameworks.source import Source
+from ports.frameworks.source import Generating, Source
 from ports.graph.core import Graph, Shape, Unsupported
 from ports.graph.text import plain_input
 from ports.sources.constructor import Constructor
@@ -72,7 +72,7 @@ class Maker:
         if any(value > max(MAX_GROWTH * self.usual[name], SMALL) for name, value in values.items()):
             return None
         sizes = {int(self.usual[n]): int(values[n]) for n in values if n in self._input_sizes}
-        return self._made(values, sizes)
+        return self.made(values, sizes)
 
     def feeds_a_rule(self, variant: Variant) -> bool:
         """Whether its values change what a cap, a cycle or a comparison in the source is given."""
@@ -90,14 +90,16 @@ class Maker:
     def is_input_size(self, name: str) -> bool:
         return name in self._input_sizes
 
-    def _made(self, values: Numbers, sizes: dict[int, int]) -> Variant | None:
+    def made(self, values: Numbers, sizes: dict[int, int] | None = None) -> Variant | None:
         """`sizes` are the new lengths of the inputs' fixed axes, by the old."""
         graph, constructor = self.original.graph, self.constructor
-        given = self.original.given.resized(graph.inputs, sizes)
+        given = self.original.given.resized(graph.inputs, sizes or {})
         try:
             opened = sources.Opened(constructor.make(**values))
             with unnoticed(), constructor.framework.building_quickly():
                 source = sources.source_of(opened, given)
+                if isinstance(source, Generating):
+                    source.decoding = getattr(self.original.source, "decoding", None)
                 pairs = zip(source.inputs, graph.signature.traced_at, strict=True)
                 outputs = source.run([_ones(v.shape, traced, v.dtype) for v, traced in pairs])
         except (PortsError, ModelError):
@@ -118,7 +120,7 @@ class Maker:
         for name, size in self.usual.items():
             if isinstance(size, int) and size in self.lengths:
                 doubled: Numbers = {name: 2 * size}
-                if not self._made(doubled, {}) and self._made(doubled, {size: 2 * size}):
+                if not self.made(doubled) and self.made(doubled, {size: 2 * size}):
                     found.add(name)
         return found
 

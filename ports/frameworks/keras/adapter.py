@@ -172,6 +172,13 @@ class KerasAdapter:
 
         return load_in(folder, dtype)
 
+    def generated(
+        self, port: LoadedPort, inputs: dict[str, np.ndarray], count: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        from ports.frameworks.keras.port import generated
+
+        return generated(port, inputs, count)
+
     def port_rehearsal(self, port: LoadedPort) -> Rehearsal:
         from ports.frameworks.keras import rehearsal
 

@@ -44,7 +44,8 @@ def load(folder: Path) -> LoadedPort:
     else:
         model.save(folder / "model.keras")
     with users_code():
-        return LoadedPort(folder, execute(folder / "model.py").load())
+        code = execute(folder / "model.py")
+        return LoadedPort(folder, code.load(), code=code)
 
 
 def load_in(folder: Path, dtype: str) -> LoadedPort:
@@ -59,6 +60,29 @@ def outputs(port: LoadedPort, arrays: list[np.ndarray]) -> list[np.ndarray]:
     with layers.keeping(may_change), users_code():
         results = port.model(packed(port.model, arrays))
     return [np.asarray(y) for y in flatten(results)]
+
+
+def generated(
+    port: LoadedPort, inputs: dict[str, np.ndarray], count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens come from the compiled function, and the logits from the same in eager steps."""
+    code, model, logits = port.code, port.model, []
+    first, *others = port.model.input
+    arguments = inputs[first], count
+    keywords = {name: inputs[name] for name in others}
+
+    def recorded(scores: Any) -> Any:
+        logits.append(np.asarray(scores))
+        return code.greedy(scores)
+
+    with users_code():
+        tokens = code.generate(model, *arguments, **keywords)
+        tf.config.run_functions_eagerly(True)
+        try:
+            code.generate(model, *arguments, recorded, **keywords)
+        finally:
+            tf.config.run_functions_eagerly(False)
+    return tokens[:, -len(logits) :], np.stack(logits, 1)
 
 
 def run(port: LoadedPort, arrays: list[np.ndarray], expected: list[Expected]) -> Result:

@@ -10,6 +10,9 @@ from ports.codegen.tree import Expression, call
 IMPORTS = {
     "math": "import math",
     "Callable": "from collections.abc import Callable",
+    "ContextVar": "from contextvars import ContextVar",
+    "functools": "import functools",
+    "SimpleNamespace": "from types import SimpleNamespace",
     "Path": "from pathlib import Path",
     "Any": "from typing import Any",
     "keras": "import keras",

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ports.codegen import tree
+from ports.codegen import helpers, tree
 from ports.codegen.conditions import SizeChecks
 from ports.codegen.constants import recognised
 from ports.codegen.keras_emitter import KerasEmitter
 from ports.codegen.lowering import emit
 from ports.codegen.names import class_name, input_names
 from ports.codegen.plan import Placement, Plan
+from ports.codegen.printer import printed
 from ports.codegen.program import (
     BUFFER,
     MAX_WRITTEN_CONSTANT,
@@ -24,7 +25,7 @@ from ports.codegen.program import (
     Role,
     Tensor,
 )
-from ports.codegen.source_file import HERE
+from ports.codegen.source_file import HERE, SourceFile
 from ports.codegen.templates import Template, Templates
 from ports.codegen.tree import SELF, Expression, Name, call
 from ports.errors import PortsError
@@ -36,6 +37,7 @@ from ports.frameworks.keras.source_file import source_file
 from ports.frameworks.keras.stated_shapes import state_shapes
 from ports.frameworks.writing import Constants, Draft, Port
 from ports.graph.core import Graph, Node, Origin
+from ports.graph.decoding import Decoding
 from ports.graph.orders import channels_last, source_order
 from ports.ops.activation import Activation, PReLU
 from ports.ops.conv import Conv, ConvTranspose
@@ -90,6 +92,8 @@ def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
     """The first graph is the source's. Any others are the same at other hyper-parameters."""
     graph = graphs[0]
     constants, file = Constants(), source_file(class_name(graph.name, "Model"), ports_in(graph))
+    if graph.decoding:
+        _offer_generate(file, graph.decoding)
     lower = functools.partial(_lower, constants, keep_layout, bool(graph.half_precision))
     plans, models = writing.folded(graphs, lower)
     state_shapes(plans, models)
@@ -112,6 +116,12 @@ def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
         code.append(build.initialize)
     code += build.code(), *half_precision.loader(build.loader(), graph.half_precision)
     return Draft(plans, templates, constants, file, code)
+
+
+def _offer_generate(file: SourceFile, decoding: Decoding) -> None:
+    tokens = call("SimpleNamespace", start=decoding.start, pad=decoding.pad, ends=[*decoding.ends])
+    file.definitions["TOKENS"] = helpers.Definition(printed(tree.Assign(Name("TOKENS"), tokens)))
+    file.offered.append("generate")
 
 
 def _refuse_equal_names(templates: Templates, model: Block) -> None:

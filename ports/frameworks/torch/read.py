@@ -216,6 +216,9 @@ class Reader:
         if all(map(self._is_constant, event.results)):
             self.constant_names.follow(event)
             return
+        if _changes_nothing(event) and event.refs[0] in self.values:
+            self.values[event.results[0]] = self.values[event.refs[0]]
+            return
         other, trained = self.twins[event], self.in_training.get(event.key, event)
         call = TorchCall(f"torch.{event.name}", {}, {}, event.origin, graph=self.graph)
         self.place = event.origin.place or event.origin.name
@@ -319,6 +322,20 @@ class Reader:
 
     def _note_weights(self) -> None:
         note_weights(self.graph, self.source)
+
+
+def _changes_nothing(event: Event) -> bool:
+    """As `x.view(-1, x.shape[1])` of a matrix, or `x[:, 0:]`."""
+    if event.name == "getitem":
+        items = flatten(event.args[1])
+        is_idle = all(isinstance(item, slice) for item in items) and not event.takes_lengths
+        is_idle &= not event.refs[1:]
+    else:
+        is_idle = event.name in ("view", "reshape")
+    if not is_idle or event.refs[0].stale or event.refs[0].dtype != event.results[0].dtype:
+        return False
+    sizes = event.refs[0].sizes
+    return sizes == event.results[0].sizes and all(size.is_known for size in sizes)
 
 
 def tied_parameters(events: list[Event]) -> set[str]:

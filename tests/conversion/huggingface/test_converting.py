@@ -1,7 +1,9 @@
 """Models of `transformers` convert as their users call them."""
 
 import json
+import runpy
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -58,3 +60,13 @@ def test_a_checkpoint_with_code_of_its_own_needs_trust(tmp_path):
     with pytest.raises(ports.PortsError, match="--trust"):
         porting.convert(tmp_path, to="keras")
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_sizes_of_the_config_are_arguments():
+    ported = porting.convert(models.bert(), to="keras")
+    sizes = SIZES | {"hidden_size": 42, "num_attention_heads": 7, "num_hidden_layers": 1}
+    assert {each.name for each in ported.report.hyperparameters} >= sizes.keys()
+    built = runpy.run_path(ported.folder / "model.py")["build"](**sizes)
+    other = made(transformers.BertModel, **sizes)
+    assert sum(np.prod(w.shape) for w in built.trainable_weights) == other.num_parameters()
+    assert built.get_layer("encoder").layer[0].attention.self.head_dim == 6

@@ -1,6 +1,7 @@
 """A model of `transformers`, or one with such a body, called as its users call it."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,10 @@ from torch import nn
 from ports.frameworks.rounding import Rounding
 from ports.frameworks.source import InputSpecs, OnLayer
 from ports.frameworks.torch import run
-from ports.frameworks.torch.huggingface import is_pretrained, pretrained_parts
+from ports.frameworks.torch.copies import copy_sharing_parameters
+from ports.frameworks.torch.huggingface import caching, is_pretrained, pretrained_parts
 from ports.frameworks.torch.huggingface.stand_ins import standing_in
+from ports.graph.decoding import Decoding
 
 CPU_ATTENTION = ("eager", "sdpa")
 
@@ -19,6 +22,8 @@ CPU_ATTENTION = ("eager", "sdpa")
 class Source(run.Source):
     def __init__(self, model: nn.Module, given: InputSpecs) -> None:
         super().__init__(model, given)
+        self.decoding: Decoding | None = None
+        self._is_traced = False
         for part in pretrained_parts(self.model):  # of our copy
             part.config.use_cache = False  # a cache is no output, and `generate` has its own
             if part.config._attn_implementation not in CPU_ATTENTION:
@@ -27,8 +32,24 @@ class Source(run.Source):
     def _is_called_with_a_dict(self) -> bool:
         return is_pretrained(self.original)
 
-    def as_traced(self) -> AbstractContextManager[None]:
-        return standing_in(self.model)
+    @contextmanager
+    def as_traced(self) -> Iterator[None]:
+        before, self._is_traced = self._is_traced, True
+        try:
+            with standing_in(self.model):
+                yield
+        finally:
+            self._is_traced = before
+
+    def find_decoding(self) -> Decoding | None:
+        names = self.input_naming.names
+        return caching.decoding_of(self.model, names) if self.takes_a_dict else None
+
+    def generated(self, inputs: dict[str, np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
+        assert self.decoding
+        model = copy_sharing_parameters(self.model).eval()
+        tensors = {name: torch.tensor(array) for name, array in inputs.items()}
+        return caching.generated(model, tensors, self.decoding, count)
 
     def call(self, model: nn.Module, tensors: list[torch.Tensor]) -> Any:
         with torch._C.DisableTorchFunction():  # this is no step of the model's
@@ -36,7 +57,11 @@ class Source(run.Source):
                 like = tensor if value.length_of is None else tensors[value.length_of]
                 if value.length_of is not None and tensor.shape[1] != like.shape[1]:
                     raise ValueError(f"{value.name} has another length than the input it goes with")
-        outputs = super().call(model, tensors)
+        if self.decoding and self._is_traced:
+            inputs = dict(zip(self.input_naming.names, tensors, strict=True))
+            outputs = model(**caching.with_cache(model, inputs))
+        else:
+            outputs = super().call(model, tensors)
         if not (self.takes_a_dict and isinstance(outputs, dict)):
             return outputs
         return dict(_named_tensors(outputs))

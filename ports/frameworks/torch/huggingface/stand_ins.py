@@ -30,6 +30,7 @@ def standing_in(model: nn.Module) -> Iterator[None]:
         masking_utils.sdpa_mask: _mask,
         masking_utils.create_recurrent_attention_mask: _recurrent_mask,
         sdpa_attention.use_gqa_in_sdpa: lambda original, *args: False,  # it repeats keys instead
+        sdpa_attention.sdpa_attention_forward: _attention,
         moe.ExpertsInterface.get_interface: lambda original, *args: _experts,
     }
     with step_by_step(model), ExitStack() as stack:
@@ -75,6 +76,27 @@ def _recurrent_mask(
         return None
     is_alone = torch.ones_like(attention_mask).sum(1, keepdim=True) == 1
     return attention_mask.masked_fill(is_alone, 1)
+
+
+def _attention(
+    original: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Without the library's packing of grouped queries, and its special case of one query."""
+    if attention_mask is None or options.get("position_bias") is not None:
+        return original(module, query, key, value, attention_mask, dropout, scaling, **options)
+    if (groups := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    attend = nn.functional.scaled_dot_product_attention
+    mixed = attend(query, key, value, attention_mask, dropout, scale=scaling)
+    return mixed.transpose(1, 2).contiguous(), None
 
 
 def _experts(experts: Any, hidden_states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
