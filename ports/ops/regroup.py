@@ -1,11 +1,9 @@
-"""Reshapes and repeats that touch only fixed axes. No reader gives them: `idioms/axes.py` does."""
+"""A reshape that touches only fixed axes. No reader gives it: `idioms/axes.py` does."""
 
 from dataclasses import dataclass
 
 from ports.codegen import tree
 from ports.codegen.emitter import Emitter
-from ports.codegen.keras_emitter import KerasEmitter
-from ports.graph.core import Op
 from ports.graph.orders import source_order
 from ports.ops.shape import Reshape
 
@@ -32,22 +30,3 @@ class Regroup(Reshape):
             code = x.method("flatten", *tree.axis_numbers(ends))
         moved = [axis + gained if axis > self.axis else axis for axis in order]
         emitter.give(code, (*moved[:first], *new, *moved[end:]))
-
-
-@dataclass(frozen=True)
-class RepeatEach(Op):
-    """Each slice along the axis, several times in a row: a key for each query of its group."""
-
-    axis: int
-    count: int
-
-    keeps_open_axes = True
-    is_pure = True
-
-    def to_torch(self, emitter: Emitter) -> None:
-        x, order = emitter.as_held(emitter.x)
-        emitter.give(x.method("repeat_interleave", self.count, dim=order.index(self.axis)), order)
-
-    def to_keras(self, emitter: KerasEmitter) -> None:
-        x, order = emitter.as_held(emitter.x)
-        emitter.give(tree.call("ops.repeat", x, self.count, axis=order.index(self.axis)), order)

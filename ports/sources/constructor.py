@@ -6,10 +6,11 @@ from typing import Any
 
 from ports.errors import PortsError
 from ports.framework import Framework
-from ports.frameworks.adapter import ADAPTERS, TORCH
+from ports.frameworks.adapter import ADAPTERS, KERAS, TORCH
 from ports.frameworks.construction import Construction, Settings, named_parameters
 from ports.frameworks.constructor import Constructor
 from ports.frameworks.opened import Opened
+from ports.frameworks.size_names import is_size, trials_of
 from ports.graph.core import Graph, ModuleCall
 from ports.sources.arguments import find_arguments
 
@@ -46,7 +47,11 @@ def constructor_of(opened: Opened) -> Constructor | None:
         for name, value in defaults.items()
         if isinstance(value, bool) or (isinstance(value, float) and value not in shown)
     ]
-    return Constructor(arguments, framework, trial.maker, passed, watched, assumed)
+    made = Constructor(arguments, framework, trial.maker, passed, watched, assumed)
+    if opened.framework is Framework.KERAS and KERAS.names_its_sizes(opened.model):
+        numbers = {name: n for name, n in arguments.items() if type(n) is int and n > 0}
+        made.trials = trials_of({name: n for name, n in numbers.items() if is_size(name)})
+    return made
 
 
 def settings_of(model: Any) -> dict[str | int, Settings]:
@@ -67,7 +72,8 @@ def add_settings(graph: Graph, model: Any, constructor: Constructor | None = Non
         model = constructor.watched
     settings = framework.settings_of(model)
     graph.model_call.settings = settings.get("", {})
-    of_all: Any = constructor.arguments if constructor and constructor.trials else {}
+    arguments = constructor.arguments if constructor and constructor.trials else {}
+    of_all: Settings = {name: item for name, item in arguments.items() if type(item) is int}
     for scope in dict.fromkeys(scope for node in graph.nodes for scope in node.origin.scopes):
         call = graph.module_calls.setdefault(scope, ModuleCall())
         call.settings.update(of_all | settings.get(framework.key_of(scope), {}))

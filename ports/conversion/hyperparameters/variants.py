@@ -95,8 +95,8 @@ class Maker:
         graph, constructor = self.original.graph, self.constructor
         given = self.original.given.resized(graph.inputs, sizes or {})
         try:
-            opened = sources.Opened(constructor.make(**values))
             with unnoticed(), constructor.framework.building_quickly():
+                opened = sources.Opened(constructor.make(**values))
                 source = sources.source_of(opened, given)
                 if isinstance(source, Generating):
                     source.decoding = getattr(self.original.source, "decoding", None)

@@ -59,6 +59,13 @@ class KerasAdapter:
             load.load_weights(opened.model, opened.pending_weights)
         return source
 
+    def names_its_sizes(self, model: Any) -> bool:
+        """KerasHub's backbones give them the names that the field has for them."""
+        return any(
+            kind.__name__ == "Backbone" and kind.__module__.startswith("keras_hub.")
+            for kind in type(model).__mro__
+        )
+
     def construction(self) -> Construction:
         from ports.frameworks.keras import construction
 

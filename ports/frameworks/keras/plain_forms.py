@@ -9,12 +9,26 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.ops import image
 
 from ports.frameworks.keras.layers import Patch
 
 
 def patches() -> list[Patch]:
-    return [(tf, "switch_case", switch_case), (keras.ops, "associative_scan", associative_scan)]
+    found: list[Patch] = [
+        (tf, "switch_case", switch_case),
+        (keras.ops, "associative_scan", associative_scan),
+    ]
+    if keras.__version__.startswith("3.15."):
+        plain = functools.partial(resize, image.resize)
+        found += [(image, "resize", plain), (keras.ops.image, "resize", plain)]
+    return found
+
+
+def resize(original: Callable[..., Any], images: Any, size: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keras 3.15 asks in Python whether each size is positive, which an open one cannot say."""
+    is_open = tf.is_symbolic_tensor(size) or any(map(tf.is_symbolic_tensor, size))
+    return (image._resize if is_open else original)(images, size, *args, **kwargs)
 
 
 def switch_case(

@@ -13,7 +13,8 @@ from ports.ops.idioms.contractions import contraction
 from ports.ops.idioms.matching import Rewrite, Rewrites, Surroundings
 from ports.ops.indexing import ALL, Index
 from ports.ops.lengths import Lengths, combined
-from ports.ops.regroup import Regroup, RepeatEach
+from ports.ops.rearrange import RepeatEach
+from ports.ops.regroup import Regroup
 from ports.ops.shape import Repeat, Reshape
 
 MAX_STEPS_BACK = 40

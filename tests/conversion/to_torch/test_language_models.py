@@ -74,9 +74,9 @@ class Decoder(layers.Layer):
 
 
 class Backbone(keras.Model):
-    def __init__(self, num_layers, num_heads, hidden_dim, **kwargs):
+    def __init__(self, num_layers, num_heads, hidden_dim, shape=(None,), **kwargs):
         names = "token_ids", "padding_mask"
-        inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in names}
+        inputs = {name: keras.Input(shape, dtype="int32", name=name) for name in names}
         start = keras.initializers.RandomNormal(stddev=hidden_dim**-0.5)
         x = layers.Embedding(11, hidden_dim, start, name="token_embedding")(inputs["token_ids"])
         for i in range(num_layers):
@@ -85,7 +85,9 @@ class Backbone(keras.Model):
         self.num_layers, self.num_heads, self.hidden_dim = num_layers, num_heads, hidden_dim
 
 
-def test_a_decoder_takes_keywords_and_keeps_its_sizes_as_arguments():
+@pytest.mark.parametrize("package", [__name__, "keras_hub.models"])
+def test_a_decoder_takes_keywords_and_keeps_its_sizes_as_arguments(package, monkeypatch):
+    monkeypatch.setattr(Backbone, "__module__", package)  # KerasHub's sizes are known by name
     model = randomize(Backbone(2, 2, 12))
     ported = convert(model)
     assert {item.name for item in ported.report.hyperparameters} == {
