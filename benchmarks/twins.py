@@ -128,8 +128,8 @@ def _shaken(twins: Twins) -> tuple[Any, Any]:
     return hub, model
 
 
-def _unlike_outputs(hub: Any, model: Any) -> str:
-    inputs = {name: x for name, x in text(SIZES, 3, 13).items() if HUB_NAMES[name] in hub.input}
+def _unlike_outputs(hub: Any, model: Any, batch: dict[str, np.ndarray]) -> str:
+    inputs = {name: x for name, x in batch.items() if HUB_NAMES[name] in hub.input}
     with torch.no_grad():
         expected = model(**{name: torch.tensor(x) for name, x in inputs.items()})[0].numpy()
     actual = hub({HUB_NAMES[name]: x for name, x in inputs.items()})
@@ -151,8 +151,24 @@ def _right(twins: Twins) -> Iterator[Outcome]:
         only_weights = ports.compare(first, second).only_weights_differ
         yield f"before a transfer, {title}", "" if only_weights else "not only the weights differ"
         report = ports.transfer_weights(first, second)
-        yield f"transfer, {title}", _unless_equal(report) or _unlike_outputs(*pair)
+        yield (
+            f"transfer, {title}",
+            _unless_equal(report) or _unlike_outputs(*pair, text(SIZES, 3, 13)),
+        )
         yield f"compare, {title}", _unless_equal(ports.compare(first, second))
+
+
+def _eager(twins: Twins) -> Iterator[Outcome]:
+    """A query with nothing to attend to then gets a mean of values, where KerasHub gives zeros."""
+    hub, model = _shaken(twins)
+    model.set_attn_implementation("eager")
+    report = ports.transfer_weights(model, hub)
+    inputs = text(SIZES, 2, 9)
+    inputs["attention_mask"][0, :3] = 0
+    is_said = any("padded positions" in line for line in report.not_compared)
+    is_true = bool(_unlike_outputs(hub, model, inputs))
+    untrue = "" if is_said == is_true else "the report is wrong about padded positions"
+    yield "eager, unlike where padded" if is_true else "eager", _unless_equal(report) or untrue
 
 
 def _converted(twins: Twins) -> Iterator[Outcome]:
@@ -185,7 +201,12 @@ def main() -> int:
     failures = []
     for name in parser.parse_args().names or TWINS:
         twins = TWINS[name]
-        for outcomes in (_right(twins), _faulty(twins, FAULTS[name]), _converted(twins)):
+        for outcomes in (
+            _right(twins),
+            _eager(twins),
+            _faulty(twins, FAULTS[name]),
+            _converted(twins),
+        ):
             for title, failure in outcomes:
                 print(f"{name:12}{title:38}{failure or 'ok'}", flush=True)
                 failures.append(failure)

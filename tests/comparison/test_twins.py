@@ -3,12 +3,13 @@
 import functools
 
 import pytest
+import transformers
 
 import ports
 from parity.pairs import assert_close
 from ports import tolerances
 from tests.comparison import twins
-from tests.conversion.huggingface.models import text
+from tests.conversion.huggingface.models import convert, made, text
 
 TWINS = {
     "bert": (twins.bert, twins.torch_bert),
@@ -94,3 +95,14 @@ def test_inputs_that_play_one_role_need_the_map():
         ports.transfer_weights(torch_model, keras_model)
     assert ports.transfer_weights(torch_model, keras_model, mapping={"token_ids": "input_ids"}).ok
     assert_close(*twins.last_states(keras_model, torch_model), tolerances.OUTPUTS)
+
+
+def test_a_checkpoint_with_a_tied_head_equals_its_port_until_a_weight_changes(tmp_path):
+    sizes = {"vocab_size": 97, "n_embd": 16, "n_head": 2, "n_layer": 1, "n_positions": 64}
+    model = made(transformers.GPT2LMHeadModel, **sizes, bos_token_id=1, eos_token_id=1)
+    model.save_pretrained(tmp_path)
+    port = convert(model).folder
+    report = ports.compare(tmp_path, port)
+    assert report.ok and report.layers and not report.findings
+    model.transformer.h[0].ln_2.bias.data += 0.1
+    assert [finding.cause for finding in ports.compare(port, model).findings] == ["weights"]

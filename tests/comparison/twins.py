@@ -9,6 +9,7 @@ from keras import layers, ops
 from tests.conversion.huggingface.models import SIZES, VOCABULARY, made
 
 WIDTH, HEADS, INNER, POSITIONS = 32, 4, 24, 64
+WIDE = 3 * WIDTH  # so that GPT-2's feed-forward layer has the shape of its fused projection
 KEYWORDS = {
     "token_ids": "input_ids",
     "padding_mask": "attention_mask",
@@ -107,7 +108,7 @@ def gpt2(unmasked=None, names=("token_ids", "padding_mask")):
         x += CausalAttention(name=f"attention_{block}")(
             layers.LayerNormalization(epsilon=1e-5)(x), mask
         )
-        inner = layers.Dense(INNER)(layers.LayerNormalization(epsilon=1e-5)(x))
+        inner = layers.Dense(WIDE)(layers.LayerNormalization(epsilon=1e-5)(x))
         x += layers.Dense(WIDTH)(ops.gelu(inner, approximate=True))
     return _shaken(keras.Model(inputs, layers.LayerNormalization(epsilon=1e-5)(x)))
 
@@ -129,9 +130,9 @@ def torch_bert(**settings):
     return made(transformers.BertModel, **SIZES | {"num_hidden_layers": 1} | settings)
 
 
-def torch_gpt2(kind=transformers.GPT2Model, **settings):
+def torch_gpt2():
     sizes = {name: size for name, size in SIZES.items() if name != "intermediate_size"}
-    return made(kind, **sizes, n_inner=INNER, bos_token_id=1, eos_token_id=1, **settings)
+    return made(transformers.GPT2Model, **sizes, n_inner=WIDE, bos_token_id=1, eos_token_id=1)
 
 
 def torch_llama(**settings):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ports.comparison.models import attention
-from ports.comparison.models.bare_weights import data_of
+from ports.comparison.models.flow import data_of
 from ports.comparison.models.normal_form import QueryKeyValue
 from ports.graph.core import SIZE, Graph, Node, Op, Value, Weight
 from ports.ops.activation import Activation

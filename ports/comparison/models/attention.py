@@ -1,7 +1,9 @@
 """Telling attention's queries from its keys, in whichever order a model multiplies them."""
 
+from ports.comparison.models.flow import data_of
 from ports.graph.core import Graph, Node, Value
 from ports.ops.activation import Activation
+from ports.ops.dense import Dense
 from ports.ops.elementwise import Cast, Elementwise
 from ports.ops.idioms.contractions import contraction
 from ports.ops.shape import Reshape, Transpose
@@ -16,6 +18,19 @@ def roles_of_operands(graph: Graph) -> dict[Node, tuple[str, str]]:
         if isinstance(node.op, Activation) and node.op.axis is not None:
             scores = node.inputs[0]
             found |= _products_behind(scores, node.op.axis % scores.rank - scores.rank)
+    return found
+
+
+def fused_projections(graph: Graph) -> set[Node]:
+    """The dense layers that give both the queries and the keys of some attention."""
+    roles, found = roles_of_operands(graph), set[Node]()
+    layers: dict[Value, set[Node]] = {}  # the nearest that each value comes from
+    for node in graph.nodes:
+        behind = [layers.get(value, set()) for value in data_of(node)]
+        if node in roles:
+            found |= behind[0] & behind[1]
+        nearest = {node} if isinstance(node.op, Dense) else set[Node]().union(*behind)
+        layers |= dict.fromkeys(node.outputs, nearest)
     return found
 
 

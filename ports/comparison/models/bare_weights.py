@@ -9,16 +9,17 @@ from collections import Counter
 
 import numpy as np
 
+from ports.comparison.models.flow import fed_by
 from ports.comparison.models.sides import Sides
 from ports.graph import mapping
 from ports.graph.core import Graph, Node, Value, Weight
+from ports.graph.rewiring import rewire
 from ports.ops.custom import Parameter
 from ports.ops.dense import Dense, Embedding
 from ports.ops.idioms import dense, embeddings, norms
 from ports.ops.idioms.matching import Rewrites, Surroundings
 from ports.ops.idioms.rewriting import Idiom, apply_idiom
 from ports.ops.indexing import Gather
-from ports.ops.sizes import Create, Length
 from ports.ops.tied_embedding import TiedEmbedding, TiedHead
 
 
@@ -28,18 +29,14 @@ def make_alike(graphs: Sides[Graph]) -> None:
         _recognise(graphs.keras, idiom, unless=torch - keras)
         _recognise(graphs.torch, idiom, unless=keras - torch)
     for graph, other in (graphs, graphs[::-1]):
+        _read_each_weight_once(graph)
         _untie(graph)
         _flatten_kernels(graph)
         _bare_positions(graph, like=other)
 
 
-def data_of(node: Node) -> list[Value]:
-    """What it uses the values of, and not only the sizes."""
-    return [] if isinstance(node.op, Create | Length) else node.uses
-
-
-def _bare(graph: Graph) -> list[Weight]:
-    return [node.op.weight for node in graph.nodes if isinstance(node.op, Parameter)]
+def _bare(graph: Graph) -> set[Weight]:
+    return {node.op.weight for node in graph.nodes if isinstance(node.op, Parameter)}
 
 
 def _left_bare(graph: Graph, idiom: Idiom) -> Counter[int]:
@@ -47,7 +44,7 @@ def _left_bare(graph: Graph, idiom: Idiom) -> Counter[int]:
     consumers = graph.consumers()
     rewrites = (found for node in graph.nodes for found in idiom(Surroundings(node, consumers)))
     taken = {weight for rewrite in rewrites for weight in rewrite.weights}
-    return Counter(weight.array.size for weight in _bare(graph) if weight not in taken)
+    return Counter(weight.array.size for weight in _bare(graph) - taken)
 
 
 def _recognise(graph: Graph, idiom: Idiom, unless: Counter[int]) -> None:
@@ -61,6 +58,19 @@ def _recognise(graph: Graph, idiom: Idiom, unless: Counter[int]) -> None:
 
     if _bare(graph):
         apply_idiom(graph, with_weights)
+
+
+def _read_each_weight_once(graph: Graph) -> None:
+    """Keras reads a bare weight anew for each use, and each read would want a partner."""
+    first: dict[Weight, Value] = {}
+    repeats: dict[Value, Value] = {}
+    for node in graph.nodes:
+        rewire(node, repeats)
+        if isinstance(node.op, Parameter):
+            (value,) = node.outputs
+            if first.setdefault(node.op.weight, value) is not value:
+                repeats[value] = first[node.op.weight]
+    graph.prune()
 
 
 def _untie(graph: Graph) -> None:
@@ -104,10 +114,6 @@ def _bare_positions(graph: Graph, like: Graph) -> None:
 
 def _embeddings_of_positions(graph: Graph) -> dict[Node, Weight]:
     """Those whose ids do not depend on the values of any input, with their tables."""
-    from_inputs, found = set(graph.inputs), {}
-    for node in graph.nodes:
-        if from_inputs.intersection(data_of(node)):
-            from_inputs.update(node.outputs)
-        elif isinstance(node.op, Embedding):
-            found[node] = node.op.table
-    return found
+    fed = fed_by(graph.inputs, graph)
+    unfed = (node for node in graph.nodes if fed.isdisjoint(node.outputs))
+    return {node: node.op.table for node in unfed if isinstance(node.op, Embedding)}

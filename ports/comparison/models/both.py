@@ -80,7 +80,7 @@ class BothModels:
             leader_is_channels_last=True,
         )
         if self.roles:
-            self.roles.pair_outputs(self.follower, self.sample.arrays)
+            self.roles.pair_outputs(self.follower, self.cases[0].arrays)
             ends = self.roles.inputs | self.roles.outputs
             self.layer_map = {name: layer_map[name] for name in layer_map if name not in ends}
 

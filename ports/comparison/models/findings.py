@@ -91,6 +91,8 @@ class Findings:
         if original is None:
             return f"Remove it from the {self.port.label} model."
         code = _spelled(original, self.port, self.layouts.of(self.port.other))
+        if not code:  # a bare weight is no step in Keras
+            return f"Give the {self.port.label} model a weight like the other's."
         action = "write it as" if nodes.of(self.port) else "add"
         return f"In {self.port.label}, {action} `{code}`."
 

@@ -6,9 +6,9 @@ from collections import Counter
 
 import numpy as np
 
+from ports.comparison.models.attention import fused_projections
 from ports.graph.core import Graph, Node, Unsupported, Value, Weight, weights_of
 from ports.graph.orders import source_order
-from ports.graph.rewiring import rewire
 from ports.ops.activation import Activation
 from ports.ops.attention import LOWEST, MultiHeadAttention
 from ports.ops.branch import Branch
@@ -59,7 +59,6 @@ def normalise(graph: Graph) -> None:
     _qualify_names(graph)
     for idiom in (product_of_flattened_rows, activation):
         apply_idiom(graph, idiom)
-    _read_each_weight_once(graph)
     consumers = graph.consumers()
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
@@ -90,27 +89,17 @@ def _qualify_names(graph: Graph) -> None:
         node.origin = renamed.get(node.origin, node.origin)
 
 
-def _read_each_weight_once(graph: Graph) -> None:
-    """Keras reads a bare weight anew for each use, and each read would want a partner."""
-    first: dict[Weight, Value] = {}
-    repeats: dict[Value, Value] = {}
-    for node in graph.nodes:
-        rewire(node, repeats)
-        if isinstance(node.op, Parameter):
-            (value,) = node.outputs
-            if first.setdefault(node.op.weight, value) is not value:
-                repeats[value] = first[node.op.weight]
-    graph.prune()
-
-
 def split_query_key_value(graph: Graph, like: Graph) -> None:
     """One dense layer for query, key and value becomes three, where the other graph has three."""
     shapes = {node.op.kernel.array.shape for node in like.nodes if isinstance(node.op, Dense)}
+    # A feed-forward layer may be three times as wide too.
+    fused = set() if fused_projections(like) else fused_projections(graph)
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         if isinstance(node.op, Dense):
             width, units = node.op.kernel.array.shape
-            if units == 3 * width and (width, width) in shapes and (width, units) not in shapes:
+            lacks_partner = node in fused or (width, units) not in shapes
+            if units == 3 * width and (width, width) in shapes and lacks_partner:
                 _split_in_three(node, node.op, _call_for(node, graph))
         graph.nodes.append(node)
 

@@ -6,13 +6,14 @@ partners by the user's map, by their name, or as the only ones on each side that
 
 import copy
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
 from ports import sources
+from ports.comparison.models.flow import fed_by
 from ports.comparison.models.follower import Follower
 from ports.comparison.models.padding import Padding
 from ports.comparison.models.sides import Sides
@@ -38,12 +39,14 @@ class Role:
     rank: int
     is_float: bool
     table: int | None  # the number of rows that it picks from, if it holds ids
+    outputs: int  # how many it feeds: an encoder's inputs feed more than its decoder's
 
 
 # The traits by which two are paired, the most telling first.
 INPUT_TRAITS: list[Callable[[Role], Hashable]] = [
-    lambda role: role,
     lambda role: (role.rank, role.table),
+    lambda role: (role.rank, role.table, role.is_float),
+    lambda role: (role.rank, role.table, role.outputs),
     lambda role: (role.rank, role.table is None),
 ]
 OUTPUT_TRAITS: list[Callable[[np.ndarray], Hashable]] = [
@@ -66,18 +69,14 @@ class Roles:
         names = keras.input_naming.names if keras.input_naming.keyed else None
         self.keras_names = names or [value.name for value in graph.inputs]
         takes = inspect.signature(torch.model.forward).parameters
-        self.inputs = {name: asked.get(name, name) for name in self.keras_names}
-        for name, partner in self.inputs.items():
-            if name in asked and partner not in takes:
-                raise PortsError(f"The map names {partner}, which the PyTorch model does not take.")
+        self.inputs = self._known(self.keras_names, takes)
         self.outputs: dict[str, str] = {}
 
         arrays = given.arrays
         is_users = isinstance(arrays, dict) and arrays.keys() <= takes.keys()
         self.example = arrays if is_users and isinstance(arrays, dict) else _own_example(torch)
-        known = {name: partner for name, partner in self.inputs.items() if partner in takes}
-        if known != self.inputs:
-            self.inputs = self._pair_inputs(torch, known)
+        if len(self.inputs) < len(self.keras_names):
+            self.inputs = self._pair_inputs(torch, self.inputs)
         self.left_out = [name for name in self.example if name not in self.inputs.values()]
         self.given = self._for_keras(given, is_users)
 
@@ -100,6 +99,16 @@ class Roles:
             return None
         return Padding(self.graph.inputs[masks[0]], masks[0])
 
+    def _known(self, keras: list[str], torch: Collection[str]) -> dict[str, str]:
+        """The pairs that the map makes, or a name that both have."""
+        known = {name: self.asked.get(name, name) for name in keras}
+        for name, partner in known.items():
+            if name in self.asked and partner not in torch:
+                raise PortsError(f"The map pairs {name} with {partner}, which PyTorch lacks.")
+            if [*known.values()].count(partner) > 1:
+                raise PortsError(f"The map gives {partner} two partners.")
+        return {name: partner for name, partner in known.items() if partner in torch}
+
     def _pair_inputs(self, torch: sources.Opened, known: dict[str, str]) -> dict[str, str]:
         given = Given(None, self.example)
         source = sources.source_of(torch, given)
@@ -113,7 +122,7 @@ class Roles:
         if rest.keras:
             raise PortsError(
                 f"No input of the PyTorch model was found for Keras's {', '.join(rest.keras)}.",
-                f'Name it with --map, as in {{"{rest.keras[0]}": "its_keyword"}}.',
+                f'Name it with --map, as in {{"{rest.keras[0]}": "its_partner"}}.',
             )
         if rest.torch:
             raise PortsError(
@@ -142,12 +151,7 @@ class Roles:
         given = keras.run(arrays), torch.run(follower.adapt_inputs(arrays))
         names = Sides(keras.output_naming.names, torch.output_naming.names)
         outputs = Sides(*(dict(zip(n, x, strict=True)) for n, x in zip(names, given, strict=True)))
-        known = {name: self.asked.get(name, name) for name in names.keras}
-        for name, partner in known.items():
-            if name in self.asked and partner not in names.torch:
-                raise PortsError(f"The map names {partner}, which the PyTorch model does not give.")
-        known = {name: partner for name, partner in known.items() if partner in names.torch}
-        pairs, rest = _paired(outputs, known, OUTPUT_TRAITS)
+        pairs, rest = _paired(outputs, self._known(*names), OUTPUT_TRAITS)
         if keras.output_naming.keyed and min(map(len, rest)) > 1:
             raise _in_doubt("outputs", rest)
         pairs |= zip(*rest, strict=False)
@@ -193,13 +197,18 @@ def _in_doubt(what: str, rest: Sides[list[str]]) -> PortsError:
     return PortsError(
         f"Nothing tells which of PyTorch's {what} ({', '.join(rest.torch)}) goes with which of "
         f"Keras's ({', '.join(rest.keras)}).",
-        f'Pair them with --map, as in {{"{rest.keras[0]}": "{rest.torch[0]}"}}.',
+        f'Pair them with --map, as in {{"{rest.keras[0]}": "its_partner"}}.',
     )
 
 
 def _roles(names: list[str], graph: Graph) -> dict[str, Role]:
     return {
-        name: Role(value.rank, value.dtype.startswith("float"), _table_of(value, graph))
+        name: Role(
+            value.rank,
+            value.dtype.startswith("float"),
+            _table_of(value, graph),
+            len(fed_by([value], graph).intersection(graph.outputs)),
+        )
         for name, value in zip(names, graph.inputs, strict=True)
     }
 
