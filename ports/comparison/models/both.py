@@ -11,7 +11,7 @@ from ports.checking.cases import Case, Cases
 from ports.checking.effects import refuse_rare_updates, stateless
 from ports.codegen.plan import Plan
 from ports.comparison.models import bare_weights, normal_form
-from ports.comparison.models.chance import leave_out_chance
+from ports.comparison.models.chance import leave_out_chance, unread_in_training
 from ports.comparison.models.follower import Follower, unknown_inputs
 from ports.comparison.models.layouts import Consumers, Layouts, first_channel_op
 from ports.comparison.models.matching import Matching
@@ -67,6 +67,7 @@ class BothModels:
         self.padding = self.roles.padding if self.roles else None
         self.cases = Cases(self.keras, Plan(self.keras_graph), given)
         self.noisy_in_training = leave_out_chance(self.keras_graph)
+        self.unread_in_training = unread_in_training(self.keras_graph)
         normal_form.close_branches(self.keras_graph)
         normal_form.normalise(self.keras_graph)
 
@@ -98,7 +99,7 @@ class BothModels:
         bare_weights.make_alike(graphs)
         normal_form.split_query_key_value(graphs.torch, like=graphs.keras)
         normal_form.split_query_key_value(graphs.keras, like=graphs.torch)
-        return Matching.of(graphs, self._layouts(graphs), self.layer_map)
+        return Matching.of(graphs, self._layouts(graphs), self.layer_map, self.unread_in_training)
 
     @contextmanager
     def lending(self, weights: list[Weight], borrower: Framework) -> Iterator[None]:

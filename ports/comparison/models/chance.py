@@ -4,6 +4,13 @@ from ports.graph.core import Graph, Unsupported, Value
 from ports.graph.rewiring import rewire
 from ports.ops.in_training import InTraining
 from ports.ops.sampling import Random
+from ports.report.causes import Cause
+
+
+def unread_in_training(graph: Graph) -> set[int]:
+    """The layers, as in `Origin.layer`, of which the graph has only the steps in inference."""
+    names = {note.layer for note in graph.notes if note.cause is Cause.TRAINING_BRANCH}
+    return {node.origin.layer for node in graph.nodes if node.origin.name in names} - {0}
 
 
 def leave_out_chance(graph: Graph) -> list[str]:

@@ -22,14 +22,19 @@ class Matching:
     layouts: Sides[Layouts]
     alignment: Alignment
     pairs: list[LayerPair]
+    unread_in_training: set[int]  # Keras's layers whose dropouts the graph may lack
 
     @classmethod
     def of(
-        cls, graphs: Sides[Graph], layouts: Sides[Layouts], layer_map: dict[str, str]
+        cls,
+        graphs: Sides[Graph],
+        layouts: Sides[Layouts],
+        layer_map: dict[str, str],
+        unread: set[int],
     ) -> "Matching":
         alignment = align(graphs, layer_map)
         pairs = [LayerPair(anchors, layouts) for anchors in alignment.pairs]
-        return cls(graphs, layouts, alignment, pairs)
+        return cls(graphs, layouts, alignment, pairs, unread)
 
     @property
     def weights_differ(self) -> bool:

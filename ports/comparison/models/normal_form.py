@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 
 from ports.comparison.models.attention import fused_projections
-from ports.graph.core import Graph, Node, Unsupported, Value, Weight, weights_of
+from ports.graph.core import Graph, Node, Origin, Unsupported, Value, Weight, weights_of
 from ports.graph.orders import source_order
 from ports.ops.activation import Activation
 from ports.ops.attention import LOWEST, MultiHeadAttention
@@ -82,11 +82,16 @@ def _qualify_names(graph: Graph) -> None:
     layers = Counter(name for name, _ in {(origin.name, origin.layer) for origin in origins})
     renamed = {}
     for origin in origins:
-        path = [scope.name for scope in origin.scopes if scope.layer not in (0, origin.layer)]
+        scopes = [scope for scope in origin.scopes if scope.layer not in (0, origin.layer)]
         if (layers[origin.name] > 1 or not origin.named) and origin.layer and not origin.place:
-            renamed[origin] = dataclasses.replace(origin, name="/".join([*path, origin.name]))
+            path = "/".join(map(_authors_name, [*scopes, origin])) if scopes else origin.name
+            renamed[origin] = dataclasses.replace(origin, name=path)
     for node in graph.nodes:
         node.origin = renamed.get(node.origin, node.origin)
+
+
+def _authors_name(origin: Origin) -> str:
+    return origin.name if origin.named else origin.attribute or origin.name
 
 
 def split_query_key_value(graph: Graph, like: Graph) -> None:

@@ -245,7 +245,7 @@ class Walk:
             self.not_compared += unread
             return
 
-        mismatches = glue_causes.of_dropouts(glue)
+        mismatches = self._of_dropouts(glue)
         if error > tolerances.OUTPUTS:
             error = min(error, self._accept_if_folded(glue))
         if error > tolerances.OUTPUTS:
@@ -270,6 +270,16 @@ class Walk:
         for mismatch in mismatches:
             place = layers_before if any(mismatch.nodes) else near
             self.findings.add(mismatch, place, error, error_map)
+
+    def _of_dropouts(self, glue: GluePair) -> list[Mismatch]:
+        mismatches = glue_causes.of_dropouts(glue)
+        layers = {node.origin.layer for node in glue.keras.nodes}
+        if layers.isdisjoint(self.matching.unread_in_training):
+            return mismatches
+        seen = [mismatch for mismatch in mismatches if mismatch.nodes.keras]
+        if seen != mismatches:
+            self.not_compared.append("dropout in Keras layers that take other steps in training")
+        return seen
 
     def _unpaired_in(self, glue: GluePair) -> list[Node]:
         """An anchor that has no partner is run as part of the glue."""
