@@ -11,8 +11,9 @@ import torch
 import transformers
 from transformers import PreTrainedConfig
 
+from benchmarks.transformers_sizes import smaller_sizes
 from ports.errors import PortsError, reason
-from ports.frameworks.torch.huggingface.configuration import smaller_sizes, with_sizes
+from ports.frameworks.torch.huggingface.configuration import with_sizes
 from ports.frameworks.torch.huggingface.examples import Example, example_for
 
 MAX_PARAMETERS = 10_000_000

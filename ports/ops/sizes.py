@@ -293,11 +293,17 @@ def fill(call: Call) -> Value:
     return compute(call, "AddV2", zeros, value)
 
 
+def whole_if_possible(number: T) -> T | int:
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
 @reads_torch("arange")
 def torch_arange(call: TorchCall, *bounds: Any, dtype: object = None, **named: Any) -> Value:
     if named.keys() - {"start", "end", "step"}:
         raise RefusedError(f"its arange has the options {', '.join(named)}")
     given = (*bounds, *(named[key] for key in ("start", "end", "step") if key in named))
+    if "int" in call.result.dtype:  # TensorFlow makes no integer of a step of -1.0
+        given = tuple(map(whole_if_possible, given))
     return call.add(Create("arange", given), _measured(list(given)))
 
 

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 import ports
-from ports.frameworks.torch.huggingface.configuration import smaller_sizes, with_sizes
+from ports.frameworks.torch.huggingface.configuration import sizes_of, with_sizes
 from tests.conversion.huggingface.models import SIZES, assert_agrees, convert, made, text
 
 ONE_LAYER = SIZES | {"num_hidden_layers": 1, "num_key_value_heads": 2}
@@ -54,9 +54,9 @@ def test_a_length_that_cannot_stay_open_is_refused_with_shapes_that_work():
     assert_agrees(model, convert(model, input_shape=shapes).model, example)
 
 
-@pytest.mark.parametrize("model_type", ["gemma3_text", "afmoe", "gemma4_text"])
-def test_a_small_config_has_a_layer_of_each_kind(model_type):
+@pytest.mark.parametrize("model_type", ["afmoe", "gemma4_text"])
+def test_a_period_of_layers_and_a_size_that_differs_by_layer_are_no_hyperparameters(model_type):
     config = transformers.AutoConfig.for_model(model_type)
-    small = with_sizes(config, smaller_sizes(config)[0])
-    assert len(small.layer_types) == small.num_hidden_layers < config.num_hidden_layers
-    assert {*small.layer_types} == {*config.layer_types}
+    sizes = sizes_of(config)
+    assert "global_attn_every_n_layers" not in sizes
+    assert len(with_sizes(config, sizes | {"num_hidden_layers": 4}).layer_types) == 4

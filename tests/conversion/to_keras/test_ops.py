@@ -96,6 +96,9 @@ ROWS = {
         F.pad(x.diff(dim=1, prepend=x[:, :1]), (0, 0, 0, 1 + (x.diff(dim=1).size(1) > 5))),
         F.pad((x > 0).long(), (0, 2), value=-1) * 0.5, F.pad(x > 0, (1, 0), value=True) * 0.5,
     ]),
+    "integers by a step of -1.0": (OPEN_SEQUENCE, lambda x: [
+        x * torch.arange(x.size(1), 0, -1.0, dtype=torch.int64)[:, None],
+    ]),
     "padding": (OPEN_IMAGE, lambda x: [
         F.pad(x, (1, 2, 0, 3)), F.pad(x, (0, 0, 0, 0, 1, 2), value=0.5), F.pad(x, (-1, 2, 1, -2)),
         *(F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate", "circular")),

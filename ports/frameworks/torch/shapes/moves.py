@@ -21,7 +21,7 @@ from ports.frameworks.torch.shapes.rules import (
 )
 from ports.graph.formulas import BATCH, Formula
 from ports.ops.parameters import Ints
-from ports.ops.sizes import spread
+from ports.ops.sizes import spread, whole_if_possible
 
 KEEP_THE_SHAPE = """
     relu relu6 hardtanh hardswish hardsigmoid silu gelu sigmoid tanh softmax log_softmax dropout
@@ -202,6 +202,7 @@ def pad(
 def arange(context: Context, *bounds: Any, **options: object) -> Sizes | None:
     if not bounds or options.keys() & {"start", "end", "step"}:
         return None
+    bounds = tuple(map(whole_if_possible, bounds))
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if any(isinstance(bound, float) for bound in bounds):
         return None
