@@ -25,8 +25,8 @@ def save_checkpoint(folder):
     transformers.DistilBertTokenizer(vocab=vocabulary).save_pretrained(folder)
     torch.manual_seed(0)
     sizes = {"vocab_size": len(tokens), "dim": 16, "hidden_dim": 24, "n_layers": 1, "n_heads": 2}
-    # Without dropout, three small steps are sure to lower the loss.
-    rates = dict.fromkeys(["dropout", "attention_dropout", "seq_classif_dropout"], 0.0)
+    # With so little dropout, three small steps are sure to lower the loss.
+    rates = dict.fromkeys(["dropout", "attention_dropout", "seq_classif_dropout"], 0.001)
     config = transformers.DistilBertConfig(**sizes, **rates, initializer_range=0.3)
     transformers.DistilBertForSequenceClassification(config).save_pretrained(folder)
 

@@ -10,7 +10,7 @@ from ports.codegen.program import BUFFER, MEMBER, PARAMETER, Member, Role
 from ports.codegen.state import Resetting
 from ports.codegen.templates import Dialect
 from ports.codegen.tree import SELF, Argument, Evaluate, Expression, Name, Variable, call
-from ports.frameworks.keras.stated_shapes import built_from
+from ports.frameworks.keras.stated_shapes import built_from, needs_no_building
 from ports.ops.in_training import TRAINING
 
 LAYER_ATTRIBUTES = """
@@ -119,14 +119,19 @@ class LayerClass(Definition):
         inputs = [Name(f"{name}_shape") for name in self.input_names]
         found: dict[Member, tree.Statement] = {}
         for step in self.block.steps:
-            if step.member and (given := built_from(step)):
-                layer = SELF.attribute(self.template.attributes[step.member])
+            member, given = step.member, built_from(step)
+            if not (member and (given or needs_no_building(member))):
+                continue
+            held = SELF.attribute(self.template.attributes[member])
+            layer = Name("layer") if self.template.is_loop(member) else held
+            # `quantize` refuses a model in which any layer is not built.
+            statement: tree.Statement = tree.Assign(layer.attribute("built"), tree.Literal(True))
+            if given:
                 shapes = [self._shape(variable, inputs) for variable in given]
-                statement: tree.Statement = Evaluate(layer.method("build", *shapes))
-                if self.template.is_loop(step.member):
-                    each = Name("layer")
-                    statement = tree.For(each, layer, (Evaluate(each.method("build", *shapes)),))
-                found.setdefault(step.member, statement)
+                statement = Evaluate(layer.method("build", *shapes))
+            found.setdefault(
+                member, statement if layer is held else tree.For(layer, held, (statement,))
+            )
         return list(found.values())
 
     def _output_spec(self) -> list[tree.Statement]:

@@ -7,7 +7,7 @@ not call all of its layers. It gets `build` and `compute_output_spec`, so that K
 
 from collections.abc import Iterator
 
-from ports.codegen import tree
+from ports.codegen import helpers, tree
 from ports.codegen.plan import Plan
 from ports.codegen.program import Block, Member, Role, Stack, Step
 from ports.graph.core import Node, Value
@@ -45,6 +45,13 @@ def built_from(step: Step) -> list[tree.Variable]:
         return []
     given = (item.value for item in code.arguments if item.positional or item.name == "key")
     return [value for value in given if isinstance(value, tree.Variable)]
+
+
+def needs_no_building(member: Member) -> bool:
+    """Whether it is a layer of the port's own that has nothing to build. Keras cannot tell."""
+    helper = helpers.compat("keras_ref").get(member.kind)
+    is_own = isinstance(member, Block | Stack) or bool(helper and helper.is_class)
+    return is_own and not _has_layers_to_build(member)
 
 
 def _has_layers_to_build(member: Member) -> bool:
