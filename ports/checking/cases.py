@@ -15,7 +15,7 @@ from ports.checking.sequence_lengths import SequenceLengths
 from ports.checking.variations import Variations
 from ports.codegen.plan import Plan
 from ports.errors import ModelError, PortsError, explained
-from ports.frameworks.source import Source
+from ports.frameworks.source import Generating, Source
 from ports.frameworks.structures import in_order
 from ports.frameworks.thresholds import Thresholds
 from ports.graph.core import Origin, Value
@@ -98,6 +98,11 @@ class Cases:
         self._filled.update(probe.value for probe in observer.probes)
         cost = observer.cost or COST_OF_AN_INPUT_VALUE * sum(array.size for array in arrays)
         return Case(arrays, outputs, probes=observer.probes, cost=cost)
+
+    def outputs(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """Listening to its layers would take a model of `transformers` a second call."""
+        is_listened_to = not isinstance(self.source, Generating)
+        return self.run(arrays).outputs if is_listened_to else self.source.run(arrays)
 
     def starved_layers(self) -> list[str]:
         """Those that have had nothing to work on so far, since a mask selected nothing."""

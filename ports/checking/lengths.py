@@ -37,9 +37,11 @@ class Lengths:
         if self.graph.has_open_axes:
             yield from ((f"of length {n:,}", self._of_length(n)) for n in self._lengths())
             yield from self._unlike()
+        signature = self.graph.signature
         for threshold in sorted(self.cuts)[:MAX_THRESHOLDS]:
+            is_a_length = threshold in signature.of_inner_axes - signature.of_the_batch
             for rows in self._around(threshold):
-                if rows * self.row_cost <= MAX_COST:
+                if rows * self.row_cost <= (QUICK_COST if is_a_length else MAX_COST):
                     yield f"in a batch of {rows:,}", [(rows, *shape[1:]) for shape in self.usual]
                 elif not self.graph.has_open_axes:
                     self.out_of_reach.append(threshold)

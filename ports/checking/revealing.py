@@ -135,7 +135,7 @@ class Revealing:
         if len(groups) > 1 and not self.cases.graph.signature.admits([x.shape for x in arrays]):
             return None
         try:
-            outputs = self.cases.run(arrays).outputs
+            outputs = self.cases.outputs(arrays)
         except ModelError:
             return None
         ends = [0, *itertools.accumulate(len(group[0]) for group in groups.values())]

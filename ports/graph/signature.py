@@ -96,6 +96,9 @@ class Signature:
     unread_state: list[str] = field(default_factory=list)
     # Lengths of open axes, the batch included, just past which the model's code acts otherwise.
     thresholds: set[int] = field(default_factory=set)
+    # Those of them that are known to be of other axes than the batch, and those that may be its.
+    of_inner_axes: set[int] = field(default_factory=set)
+    of_the_batch: set[int] = field(default_factory=set)
     # Shapes that the model is known to take, and that meet the conditions.
     examples: list[Shapes] = field(default_factory=list)
     traced_at: Shapes = ()  # the shapes that decided which way the model's branches went
@@ -130,7 +133,10 @@ class Signature:
 
     def note_thresholds(self, conditions: Iterable[Condition], around: Values) -> None:
         for condition in conditions:
-            self.thresholds.update(condition.thresholds(around))
+            found = set(condition.thresholds(around))
+            self.thresholds |= found
+            is_inner = all(axis.axis for axis in condition.formula.axes)
+            (self.of_inner_axes if is_inner else self.of_the_batch).update(found)
 
 
 def turning_points(formulas: Iterable[Formula]) -> set[Condition]:

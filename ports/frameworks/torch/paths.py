@@ -136,6 +136,7 @@ def _add_facts(graph: Graph, other: Graph, conditions: list[Condition]) -> None:
     ours, theirs = graph.signature, other.signature
     ours.conditions = list(dict.fromkeys(conditions))
     ours.thresholds |= theirs.thresholds
+    ours.of_the_batch |= theirs.of_the_batch
     ours.unread_state += theirs.unread_state
     ours.examples += [shapes for shapes in theirs.examples if shapes not in ours.examples]
     graph.notes += other.notes

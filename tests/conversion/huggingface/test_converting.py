@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from torch import nn
 
 import ports
+from ports.frameworks.torch import read_initializers
 from tests.conversion.huggingface import models
 from tests.conversion.huggingface.models import SIZES, assert_agrees, convert, made, text
 from tests.conversion.to_torch import porting
@@ -63,10 +65,13 @@ def test_a_checkpoint_with_code_of_its_own_needs_trust(tmp_path):
 
 
 def test_the_sizes_of_the_config_are_arguments():
-    ported = porting.convert(models.bert(), to="keras")
+    with mock.patch.object(read_initializers, "MAX_DRAWN_VALUES", 0):  # as for a large model
+        ported = porting.convert(models.bert(), to="keras")
     sizes = SIZES | {"hidden_size": 42, "num_attention_heads": 7, "num_hidden_layers": 1}
     assert {each.name for each in ported.report.hyperparameters} >= sizes.keys()
     built = runpy.run_path(ported.folder / "model.py")["build"](**sizes)
     other = made(transformers.BertModel, **sizes)
     assert sum(np.prod(w.shape) for w in built.trainable_weights) == other.num_parameters()
     assert built.get_layer("encoder").layer[0].attention.self.head_dim == 6
+    table = built.get_layer("embeddings").word_embeddings.embeddings
+    assert np.std(table) == pytest.approx(other.config.initializer_range, rel=0.1)

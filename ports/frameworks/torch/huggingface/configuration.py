@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from transformers import PreTrainedConfig
 
 from ports.frameworks.constructor import Constructor
@@ -47,7 +48,10 @@ def constructor_of(model: Any) -> Constructor:
     """It takes the config's sizes as keywords."""
 
     def make(**sizes: int) -> Any:
-        return type(model)(with_sizes(model.config, sizes)).float()
+        made = type(model)(with_sizes(model.config, sizes))
+        if torch.get_default_device().type == "meta":  # where the library skips its own starts
+            made.initialize_weights()
+        return made.float()
 
     sizes = dict[str, object](sizes_of(model.config))
     constructor = Constructor(sizes, construction, make, sizes)
