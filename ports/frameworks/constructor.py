@@ -45,7 +45,9 @@ class Constructor:
     @functools.cached_property
     def resized(self) -> list[Any]:
         """Sketches with each integer argument doubled in turn, to tell what depends on sizes."""
-        models = []
+        models: list[Any] = []
+        if self.trials:  # whose models show that too
+            return models
         for name, value in self.arguments.items():
             if type(value) is int and value > 0:
                 with suppress(PortsError, ModelError), self.framework.without_values():
