@@ -1,6 +1,6 @@
 """How many of KerasHub's backbones convert to PyTorch, as they are.
 
-    python -m benchmarks.keras_hub_zoo [text|image] [NAME...] [--out FOLDER]
+    python -m benchmarks.keras_hub_zoo [text|image] [NAME...] [--out FOLDER] [--fixed-sizes]
 
 Every backbone class that KerasHub exports is made small by a rule on its parameters' names, and
 given random weights. Its port is then compared with it at lengths and paddings that the conversion
@@ -194,7 +194,9 @@ def run(model: Any, cases: list[tuple[Any, Any]], folder: Path) -> Outcome:
     return outcome_of(convert_and_compare)
 
 
-def measure(kinds: dict[str, type], folder: Path) -> tuple[Results, dict[str, str]]:
+def measure(
+    kinds: dict[str, type], folder: Path, fixed_sizes: bool
+) -> tuple[Results, dict[str, str]]:
     """The outcomes, and why the rule gave no working model of the other classes."""
     results, unmade = {}, {}
     for name, kind in kinds.items():
@@ -204,6 +206,8 @@ def measure(kinds: dict[str, type], folder: Path) -> tuple[Results, dict[str, st
         except Exception as error:
             unmade[name] = f"{type(error).__name__}: {' '.join(str(error).split()):.120}"
             continue
+        if fixed_sizes:  # the same layers, without a constructor to vary
+            model = keras.Model(model.input, model.output)
         results[name] = [run(model, cases, folder / name)]
         print(f"{name}: {results[name][0].status.value}", file=sys.stderr, flush=True)
     return results, unmade
@@ -214,6 +218,9 @@ def main() -> int:
     parser.add_argument("domain", nargs="?", choices=("text", "image"), help="both, if not given")
     parser.add_argument("names", nargs="*", help="only these classes")
     parser.add_argument("--out", type=Path, help="keep the ports here")
+    parser.add_argument(
+        "--fixed-sizes", action="store_true", help="give `build` no arguments, which is quicker"
+    )
     options = parser.parse_args()
     statuses = set()
     with tempfile.TemporaryDirectory() as scratch:
@@ -223,7 +230,7 @@ def main() -> int:
                 for name, kind in backbones().items()
                 if domain_of(kind) == domain and (name in options.names or not options.names)
             }
-            results, unmade = measure(kinds, options.out or Path(scratch))
+            results, unmade = measure(kinds, options.out or Path(scratch), options.fixed_sizes)
             if results:
                 show(domain, results)
             print(f"  not made by the rule, and not counted: {len(unmade)}")
