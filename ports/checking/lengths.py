@@ -14,6 +14,7 @@ from ports.ops.recurrent import Recurrent
 
 SHORT = (1, 2)
 LONG = 1100  # where no threshold is known, past the usual limits of 512 and 1,024 steps
+ONE_ROW = 500  # from this length on, a second row costs more than it shows
 MAX_THRESHOLDS = 6
 # What one batch may take, in values that its layers give. Attention takes the square of a length.
 MAX_COST, QUICK_COST = 1 << 30, 1 << 24
@@ -82,7 +83,7 @@ class Lengths:
             yield self._around(side)[-1]
 
     def _of_length(self, length: int) -> Shapes:
-        rows = 2 if length < LONG else 1
+        rows = 2 if length < ONE_ROW else 1
         return [(rows, *(size or length for size in v.shape[1:])) for v in self.graph.inputs]
 
     def _affords(self, length: int, cost: int) -> bool:

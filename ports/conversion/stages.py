@@ -89,6 +89,7 @@ def _ported(
         in_training = checker.check()  # first, for the notes that it makes
         port.plan.graph.notes += scheduled_gradients(source, port.plan.graph, cases[1].arrays)
         report = verifier.verify(sides.inference)
+        report.generates = bool(decoding)
         report.training_error = in_training.output_error
         report.gradient_error = in_training.gradient_error
         verify_state.verify(port, cases, runner, report)

@@ -24,6 +24,8 @@ def show_conversion(report: Report, out: Path) -> None:
     if report.hyperparameters:
         arguments = (f"{each.name}={each.value}" for each in report.hyperparameters)
         say(f"  build({', '.join(arguments)}) gives a new model")
+    if report.generates:
+        say("  generate(model, input_ids, max_new_tokens) decodes with a cache")
     if report.fixed_arguments:
         say(f"  the code has the source's {', '.join(report.fixed_arguments)} built in")
     _show_checks(report)

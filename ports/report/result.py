@@ -123,6 +123,7 @@ class Report:
     hyperparameters: list[Hyperparameter] = field(default_factory=list)
     fixed_arguments: list[str] = field(default_factory=list)  # the source's, which `build` lacks
     state: list[str] = field(default_factory=list)  # the source's tensors that last between calls
+    generates: bool = False  # the port has a `generate`, which was checked
     models: list[str] = field(default_factory=list)  # in a comparison
     # PyTorch's name for each of Keras's inputs and outputs, where the two were paired by role.
     paired: dict[str, str] = field(default_factory=dict)
