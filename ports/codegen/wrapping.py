@@ -26,6 +26,8 @@ def wrapped(plan: Plan, steps: list[Step]) -> list[Step]:
     calls = {}
     for start, stop in _merged(cutter.steps, _ranges(cutter.steps, dataless)):
         name = _name(cutter.steps[start:stop], names)
+        if any(name == value.name for value in plan.graph.inputs):
+            name += "_step"  # the input keeps its name, by which exports know it
         cut = cutter.cut(Span(start, stop, name, class_name(name, "Step")))
         first_input = plan.inputs[0].code
         assert isinstance(first_input, Variable)

@@ -50,3 +50,11 @@ def test_the_model_itself_exports_to_onnx_with_queries_that_see_only_padding(mod
     ports.export_onnx(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert_agrees(model, lambda inputs: {"logits": session.run(None, inputs)[0]}, text(15))
+
+
+def test_an_input_keeps_its_name_where_a_step_is_named_after_it():
+    """Exports know an input by its layer's name, and not by its key."""
+
+    sizes = {"vocab_size": 97, "n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 32}
+    port = convert(made(transformers.GPT2LMHeadModel, **sizes)).model
+    assert [tensor.name for tensor in port.input.values()] == ["input_ids", "attention_mask"]
