@@ -276,6 +276,8 @@ def _of_angles(glue: GluePair) -> list[Mismatch]:
         return []
     if any(same(a, b) for a, b in itertools.product(keras, torch)):
         return []
+    if any(found.cause is Cause.ATTENTION_HEADS for found in _of_softmaxes(glue)):
+        return []  # heads of another width have other angles too
     message = "The two encode positions by other angles."
     fix = "Use the same base and scaling, such as `rope_theta` and `rope_max_wavelength`."
     return [Mismatch(Cause.POSITIONS, message, nodes, fix)]
