@@ -10,6 +10,7 @@ import argparse
 import dataclasses
 import importlib
 import json
+import re
 import sys
 import traceback
 from collections import defaultdict
@@ -66,7 +67,7 @@ class WrongResultError(Exception):
 
 def _gist(error: PortsError) -> str:
     """The first problem of a list, without the layer's name; else the first line."""
-    problems = [line for line in error.args if line.startswith("  ")]
+    problems = [line for line in error.args if re.match(r"  \S", line)]  # a skeleton is deeper
     return problems[0].partition("): ")[2] or problems[0].strip() if problems else error.args[0]
 
 
