@@ -12,6 +12,7 @@ from torch import nn
 
 import ports
 from ports.frameworks.torch import read_initializers
+from ports.frameworks.torch.huggingface import hub
 from tests.conversion.huggingface import models
 from tests.conversion.huggingface.models import SIZES, assert_agrees, convert, made, text
 from tests.conversion.to_torch import porting
@@ -75,3 +76,11 @@ def test_the_sizes_of_the_config_are_arguments():
     assert built.get_layer("encoder").layer[0].attention.self.head_dim == 6
     table = built.get_layer("embeddings").word_embeddings.embeddings
     assert np.std(table) == pytest.approx(other.config.initializer_range, rel=0.1)
+
+
+def test_a_kernel_that_a_config_names_is_not_fetched(tmp_path):
+    models.bert().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["attn_implementation"] = "flash_attention_2"
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert hub.load(str(tmp_path), trust=False).config._attn_implementation == "eager"
