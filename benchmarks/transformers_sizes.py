@@ -2,14 +2,12 @@
 
 import functools
 import math
-import re
 
 from transformers import PreTrainedConfig
 
-from ports.frameworks.size_names import DEPTH, HEADS, SMALL_TABLE, WIDTH, Sizes
+from ports.frameworks.size_names import DEPTH, HEADS, INNER, SMALL_TABLE, WIDTH, Sizes
 from ports.frameworks.torch.huggingface.configuration import is_by_layer, size_entries
 
-INNER = re.compile(r"(intermediate|ffn|ff|inner)_?(size|dim)$|^(d_ff|n_inner)$")
 SMALL_DEPTH, SMALL_HEAD, MAX_INNER = 2, 8, 136
 
 

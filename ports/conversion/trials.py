@@ -61,15 +61,23 @@ def ordinary(batches: list[Case]) -> list[Trial]:
 
 
 def with_a_row_of_zeros(port: Port, case: Case) -> list[Trial]:
-    """None for a large model that has no step whose slope is infinite there."""
+    """None for a large model that has no step whose slope is infinite there.
+
+    A tokenizer's mask stays, since no text is all padding.
+    """
     nodes = port.plan.graph.all_nodes()
     names = (node.op.name for node in nodes if isinstance(node.op, Elementwise))
     if port.trainable_parameters > LARGE_MODEL and set(names).isdisjoint(SINGULAR_AT_ZERO):
         return []
     arrays = [
-        x if is_text(x) else np.concatenate([np.zeros_like(x[:1]), x[1:]]) for x in case.arrays
+        x if is_text(x) or value.name.endswith("attention_mask") else _with_zeros_first(x)
+        for x, value in zip(case.arrays, port.plan.graph.inputs, strict=True)
     ]
     return [Trial(arrays, _cotangents(case, 1))]
+
+
+def _with_zeros_first(array: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.zeros_like(array[:1]), array[1:]])
 
 
 def stretched(trial: Trial) -> Trial:

@@ -14,6 +14,7 @@ WIDTH = re.compile(
     r"(hidden|intermediate|embed(ding)?|projection|ffn|ff|inner|mlp|head)_?(size|dim)$"
     r"|^(d_(model|ff|kv|inner)|dim|n_embd|n_inner)$"
 )
+INNER = re.compile(r"(intermediate|ffn|ff|inner|mlp)_?(size|dim)$|^(d_ff|n_inner)$")
 COUNT = re.compile(r"^num_(labels|(local_)?experts)$")
 FEW, SMALL_TABLE = 16, 211
 # Four trials each. A head has room for rotary positions in a quarter of it.
@@ -67,11 +68,12 @@ def _trial_heads(heads: Sizes) -> Trials:
 
 
 def _trial_widths(widths: Sizes, heads: Trials) -> Trials:
-    """Each is a whole number of heads. Those that are equal stay so, as residual paths need."""
+    """Each is a whole number of heads. Equal ones on residual paths stay equal."""
     found: Trials = {}
     units = [math.lcm(*row) for row in zip(*heads.values(), (1, 1, 1, 1), strict=True)]
-    for name, size in widths.items():
-        parts = _turned(TRIAL_HEAD_SIZES, [*dict.fromkeys(widths.values())].index(size))
+    series = {name: name if INNER.search(name) else size for name, size in widths.items()}
+    for name in widths:
+        parts = _turned(TRIAL_HEAD_SIZES, [*dict.fromkeys(series.values())].index(series[name]))
         is_of_one_head = "head" in name or name.endswith("d_kv")
         found[name] = parts if is_of_one_head else [*map(operator.mul, parts, units)]
     return found

@@ -57,6 +57,12 @@ def constructor_of(model: Any) -> Constructor:
     constructor = Constructor(sizes, construction, make, sizes)
     constructor.watched = constructor.sketch()
     constructor.trials = trials_of(sizes_of(model.config))
+    for name, owner, key in size_entries(model.config):
+        # The code may have the padding token's id, which another vocabulary leaves as it is.
+        pad = getattr(owner, "pad_token_id", None) if key == "vocab_size" else None
+        for group in constructor.trials:
+            if isinstance(pad, int) and name in group and pad >= min(group[name]):
+                group[name] = [pad + size for size in group[name]]
     return constructor
 
 
