@@ -57,6 +57,12 @@ def asserting(x):
             (9, 9),
         ),
         ("keras3", lambda x: -x if tuple(x.shape[1:]) == (77, 4) else x, (2, 154), (2, 155)),
+        (
+            "keras3",
+            lambda x: -x if (tf.tile(x, [1, 2, 1]).shape[1] or 0) > 100 else x,
+            (2, 102),
+            (2, 103),
+        ),
         ("keras2", asserting, (2, 102), (2, 103)),
     ],
 )
@@ -99,7 +105,6 @@ def test_a_centre_crop_raises_on_an_image_that_keras_would_enlarge(k):
     [
         lambda x: x * np.log(float(x.shape[1] or 1)),
         lambda x: sum(x[:, step] for step in range(x.shape[1] or 1)),
-        lambda x: -x if (tf.tile(x, [1, 2, 1]).shape[1] or 0) > 100 else x,
     ],
 )
 def test_what_has_no_condition_is_refused(function):

@@ -43,7 +43,7 @@ def normalised(k):
 @pytest.mark.parametrize("k", [keras, tf_keras])
 def test_a_keras_kernel_is_overwritten_in_each_call(k, monkeypatch):
     # Keras 2's layer takes this from `tf.keras`, which is Keras 3 here.
-    monkeypatch.setattr(tf.keras.layers, "InputSpec", k.layers.InputSpec)
+    monkeypatch.setattr(tf.compat.v2.keras.layers, "InputSpec", k.layers.InputSpec)
     model = normalised(k)
     ported = convert(model)
     assert not ported.report.findings

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.conversion.to_torch.porting import check, noise
+from tests.conversion.to_torch.porting import VERSIONS, check, noise
 
 one = st.sampled_from
 
@@ -27,9 +27,15 @@ def windows(draw, ranks=(1, 2, 3)):
     return rank, per_axis(1, 2, 3, 4), options, shape
 
 
+def runs_in(k, options):
+    """Keras 2 takes the channels first on a CPU only through oneDNN, which is off."""
+    return k is VERSIONS["keras3"] or options["data_format"] == "channels_last"
+
+
 @given(st.data(), one(["Conv", "DepthwiseConv", "SeparableConv"]), st.booleans())
 def test_convolutions(k, data, kind, bias):
     rank, size, options, shape = data.draw(windows((1, 2, 3) if kind == "Conv" else (1, 2)))
+    assume(runs_in(k, options))
     if kind == "Conv":
         options |= {"filters": 6, "groups": data.draw(one([1, 1, 2]))}
         if rank == 1 and options["data_format"] == "channels_last" and data.draw(st.booleans()):
@@ -59,6 +65,10 @@ def test_transposed_convolutions(k, window, data):
 @given(windows(), one(["MaxPooling", "AveragePooling"]))
 def test_pools(k, window, kind):
     rank, size, options, shape = window
+    assume(runs_in(k, options))
+    # There TensorFlow's 3-D pools shift their windows and give no gradient, and the check fails.
+    skips = any(np.greater(options["strides"], size))
+    assume(not (rank == 3 and options["padding"] == "same" and skips))
     layer = getattr(k.layers, f"{kind}{rank}D")(size, **options)
     check(k, lambda x: layer(x - 3), shape)  # negative, so that padding with zeros would show
 
