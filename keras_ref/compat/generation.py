@@ -95,11 +95,13 @@ def generate(
     model: keras.Model, input_ids: Any, max_new_tokens: int, choose: Any = greedy, **inputs: Any
 ) -> np.ndarray:
     """The prompt and its continuation. `inputs` are the model's others, such as a mask."""
-    inputs = {name: np.asarray(x) for name, x in inputs.items()}
+    inputs = {name: np.asarray(x) for name, x in inputs.items() if x is not None}
     inputs[next(iter(model.input))] = first = np.asarray(input_ids)
     prompt = first
     if "decoder_input_ids" in model.input:
         prompt = inputs.setdefault("decoder_input_ids", np.full((len(first), 1), TOKENS.start))
+    if "attention_mask" in model.input and first.ndim == 2 and TOKENS.pad not in TOKENS.ends:
+        inputs.setdefault("attention_mask", (first != TOKENS.pad).astype(int))
     for name in model.input.keys() - inputs.keys():
         like = prompt if name.startswith("decoder_") else first
         inputs[name] = np.full(like.shape[:2], int(name.endswith("mask")))

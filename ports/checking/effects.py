@@ -158,14 +158,17 @@ def _refusal(memory: Memory) -> PortsError | None:
     )
 
 
-def refuse_state_on_a_side(source: Source, sides: list[Arrays], usual: Arrays) -> None:
-    """A side of a branch that ordinary inputs never take may leave something for later calls."""
-    if not (sides and _has_own_code(source)):
+def refuse_state_on_a_side(source: Source, pairs: list[tuple[Arrays, Arrays]]) -> None:
+    """A side of a branch that ordinary inputs never take may leave something for later calls.
+
+    `pairs` are the inputs of a call, and of a later one.
+    """
+    if not (pairs and _has_own_code(source)):
         return
     rehearsal = rehearsal_of(source)
-    for arrays in sides:
+    for arrays, later in pairs:
         with suppress(ModelError):
-            memory = Memory(rehearsal, arrays, False, carried=source.state, later_inputs=usual)
+            memory = Memory(rehearsal, arrays, False, carried=source.state, later_inputs=later)
             if refusal := _refusal(memory):
                 raise refusal
 

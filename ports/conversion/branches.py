@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -73,8 +73,8 @@ def side_cases(port: Port, cases: Cases, runner: Runner) -> SideCases:
     if len(inference.missed) != closed or not inference.cases or (closed and inference.failure):
         raise MissedSidesError(port, inference)
     on_each_path = dict(zip(map(tuple, inference.paths), inference.cases, strict=True))
-    batches = [case.arrays for case in on_each_path.values()]
-    effects.refuse_state_on_a_side(cases.source, batches, cases[1].arrays)
+    pairs = [pair for case in on_each_path.values() for pair in _calls_in_turn(cases, case)]
+    effects.refuse_state_on_a_side(cases.source, pairs)
     # Batch statistics and dropout may send the same input another way.
     training = coverage_of(port, cases, runner, WrittenPort.outputs_in_training)
     left_out = [
@@ -88,6 +88,23 @@ def side_cases(port: Port, cases: Cases, runner: Runner) -> SideCases:
         if side not in inference.missed
     ]
     return SideCases(inference.cases, training.cases, left_out)
+
+
+def _calls_in_turn(cases: Cases, case: Case) -> Iterator[tuple[Arrays, Arrays]]:
+    """The case before ordinary inputs, and longer inputs before the case."""
+    yield case.arrays, cases[1].arrays
+    if cases.graph.has_open_axes:
+        shapes = [
+            (
+                shape[0],
+                *(
+                    fixed or n + 1 + n // 4
+                    for fixed, n in zip(value.shape[1:], shape[1:], strict=True)
+                ),
+            )
+            for value, shape in zip(cases.graph.inputs, case.shapes, strict=True)
+        ]
+        yield cases.like_ordinary(shapes, np.random.default_rng(0)), case.arrays
 
 
 def coverage_of(

@@ -8,7 +8,10 @@ from ports.checking.worker import PortRaisedError, Runner
 from ports.checking.written_port import WrittenPort
 from ports.errors import ModelError
 from ports.frameworks.source import Generating
+from ports.graph.core import Graph, Value
 from ports.graph.decoding import Decoding
+from ports.ops.decoding import TokenPositions
+from ports.ops.reduce import Reduce
 
 NEW_TOKENS = 5
 Inputs = dict[str, np.ndarray]
@@ -16,6 +19,16 @@ Inputs = dict[str, np.ndarray]
 
 class GenerationError(Exception):
     """Why the port must do without `generate`."""
+
+
+def refuse_stale_caches(graph: Graph) -> None:
+    """Some rotary positions change with the longest one, which no short trial would show."""
+    positions: set[Value] = set()
+    for node in graph.all_nodes():
+        if isinstance(node.op, TokenPositions) or positions.intersection(node.inputs):
+            if isinstance(node.op, Reduce) and node.op.method == "amax":
+                raise GenerationError(f"{node.origin.name} depends on the last position")
+            positions.update(value for value in node.outputs if "int" in value.dtype)
 
 
 def verify(source: Generating, decoding: Decoding, cases: Cases, runner: Runner) -> list[str]:

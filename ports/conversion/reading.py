@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ports import sources
 from ports.checking import effects
 from ports.checking.state import add_starts
-from ports.conversion.generation import GenerationError
+from ports.conversion.generation import GenerationError, refuse_stale_caches
 from ports.conversion.refusal import refuse_unsupported, way_out
 from ports.errors import PortsError
 from ports.frameworks.source import Generating, Source
@@ -34,14 +34,16 @@ def read(opened: sources.Opened, given: Given, generates: bool = False) -> Readi
     """With `generates`, a language model is read with a cache, or raises `GenerationError`."""
     opened.is_converted = True
     source = sources.source_of(opened, given)
-    if generates and isinstance(source, Generating) and (decoding := source.find_decoding()):
-        source.decoding = decoding
+    if generates and isinstance(source, Generating):
         try:
-            reading = _read(opened, source, given)
+            if decoding := source.find_decoding():
+                source.decoding = decoding
+                reading = _read(opened, source, given)
+                reading.graph.decoding = decoding
+                refuse_stale_caches(reading.graph)
+                return reading
         except PortsError as error:
             raise GenerationError(" ".join(error.args[:2])) from error
-        reading.graph.decoding = decoding
-        return reading
     return _read(opened, source, given)
 
 

@@ -48,9 +48,11 @@ def _open(inputs: list[Value], places: list[int], axis: int) -> None:
 def _going_together(inputs: list[Value], shapes: list[Shape]) -> list[list[int]]:
     """Inputs of one length are one sequence and its masks, unless only one is the decoder's."""
     groups: dict[tuple[bool, int | None], list[int]] = {}
+    has_a_decoder = any(value.name.startswith("decoder_") for value in inputs)
     for place, (value, shape) in enumerate(zip(inputs, shapes, strict=True)):
         if 1 < len(shape) < IMAGE_RANK:
-            key = value.name.startswith(("decoder_", "labels")), shape[1]
+            is_decoded = value.name.startswith(("decoder_", "labels")) and has_a_decoder
+            key = is_decoded, shape[1]
             groups.setdefault(key, []).append(place)
     return list(groups.values())
 

@@ -111,11 +111,14 @@ def _open_path(path: Path, options: Options) -> Opened:
 
 def _open_port(folder: Path) -> Opened:
     with explained(f"The port in {folder} does not load"):
-        shapes = []
-        for taken in json.loads((folder / "report.json").read_bytes())["inputs"]:
+        shapes, report = [], json.loads((folder / "report.json").read_bytes())
+        for taken in report["inputs"]:
             sizes = ",".join(str(size or "?") for size in taken["torch_shape"][1:])
             shapes.append(f"{sizes}:{taken['dtype']}")
-        return Opened(execute(folder / "model.py").load(), input_shapes=shapes)
+        opened = Opened(execute(folder / "model.py").load(), input_shapes=shapes)
+    if report.get("generates"):
+        opened.not_compared.append("the port's `generate`, since only its model is called")
+    return opened
 
 
 def source_of(opened: Opened, given: Given) -> Source:

@@ -43,7 +43,18 @@ class Peak(nn.Module):
         return x / self.peak
 
 
-@pytest.mark.parametrize(("model", "shape"), [(GrowingTable(True), "?,4"), (Peak(), "4")])
+class ShrinksBack(GrowingTable):
+    """As dynamic rotary positions do, so that only a longer input leaves a mark on a long one."""
+
+    def forward(self, x):
+        if x.shape[1] <= 32 < self.length:
+            self.make(32)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"), [(GrowingTable(True), "?,4"), (ShrinksBack(True), "?,4"), (Peak(), "4")]
+)
 def test_state_on_one_side_of_a_branch_is_refused(model, shape):
     with pytest.raises(ports.PortsError, match="depend on earlier calls"):
         convert(model, input_shape=shape)

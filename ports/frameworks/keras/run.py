@@ -148,12 +148,14 @@ class Source:
         return lambda: [variable.assign(array) for variable, array in before]
 
     def unfilled(self, weights: list[Weight]) -> list[str]:
+        """A fixed table in a custom layer, as of rotary frequencies, is the code's."""
         filled = {id(self.variable_of(weight)) for weight in weights}
         return [
             f"{layer.name}/{layers.weight_name(variable)}"
             for layer in filter(layers.is_layer, layers.operations(self.model))
             for variable in layers.own_weights(layer)
             if id(variable) not in filled and "float" in str(variable.dtype)
+            if variable.trainable or not layer.trainable or layers.stock_class(layer)
         ]
 
     def save_weights(self, path: Path) -> None:

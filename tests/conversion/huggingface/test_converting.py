@@ -12,7 +12,7 @@ from torch import nn
 
 import ports
 from ports.frameworks.torch import read_initializers
-from ports.frameworks.torch.huggingface import hub
+from ports.frameworks.torch.huggingface import configuration, hub
 from tests.conversion.huggingface import models
 from tests.conversion.huggingface.models import SIZES, assert_agrees, convert, made, text
 from tests.conversion.to_torch import porting
@@ -84,3 +84,11 @@ def test_a_kernel_that_a_config_names_is_not_fetched(tmp_path):
     config["attn_implementation"] = "flash_attention_2"
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert hub.load(str(tmp_path), trust=False).config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize(("slides", "is_followed"), [(False, True), (True, False)])
+def test_a_depth_at_which_layers_would_differ_is_no_argument(slides, is_followed):
+    window = {"use_sliding_window": slides, "sliding_window": 4, "max_window_layers": 6}
+    model = made(transformers.Qwen2Model, **SIZES, num_key_value_heads=2, **window)
+    trials = configuration.constructor_of(model).trials
+    assert any("num_hidden_layers" in group for group in trials) is is_followed

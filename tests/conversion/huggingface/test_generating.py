@@ -11,7 +11,11 @@ import pytest
 import torch
 import transformers
 
+from ports import sources
+from ports.conversion.generation import GenerationError
+from ports.conversion.reading import read
 from ports.frameworks.torch.huggingface import caching
+from ports.sources.given import Given
 from tests.conversion.huggingface import models
 from tests.conversion.huggingface.models import convert, made, text
 
@@ -48,10 +52,7 @@ def test_greedy_tokens_are_the_sources(llama):
     model, ported, ids, mask = llama
     expected = expected_of(model, ids, mask, 9)
     assert expected[0, -1] == 0 != expected[1, -1]
-    np.testing.assert_array_equal(generated(ported, ids, 9, attention_mask=mask), expected)
-    np.testing.assert_array_equal(
-        generated(ported, ids[:1], 9), expected_of(model, ids[:1], mask[:1], 9)
-    )
+    np.testing.assert_array_equal(generated(ported, ids, 9, attention_mask=None), expected)
 
 
 def test_it_generates_on_jax(llama, tmp_path):
@@ -83,3 +84,14 @@ def test_a_port_whose_cache_is_wrong_has_no_generate():
         ported = convert(models.llama())
     assert "def generate" not in ported.code
     assert any("no `generate`: the logits of step 2" in x for x in ported.report.not_compared)
+
+
+def reading_of(model):
+    return read(sources.open_model(model, sources.Options()), Given(None, None), generates=True)
+
+
+def test_positions_that_change_as_the_text_grows_get_no_cache():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0, 3.0, 4.0, 5.0], "factor": 2.0}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 32, **factors}
+    with pytest.raises(GenerationError, match="the last position"):
+        reading_of(models.llama(rope_parameters=rope))

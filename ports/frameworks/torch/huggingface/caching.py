@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
 
-from ports.errors import users_code
+from ports.errors import PortsError, users_code
 from ports.graph.decoding import Decoding
 
 # These say how much to generate, or choose nothing in greedy decoding.
@@ -100,13 +100,15 @@ def decoding_of(model: Any, names: list[str]) -> Decoding | None:
     """None unless it is a language model, and these inputs hold its prompt."""
     if not (model.can_generate() and f"{_prefix(model)}input_ids" in names):
         return None
+    if own := [name for name in names if name.endswith(("labels", "position_ids"))]:
+        raise PortsError(f"it cannot step on {own[0]}. Leave that out of the example to have one")
     settings = model.generation_config
     ends = np.ravel([] if settings.eos_token_id is None else settings.eos_token_id).tolist()
     start = _first_given(settings.decoder_start_token_id, settings.bos_token_id, 0)
     changed = settings.to_diff_dict()
     left_out = [name for name in changed if not any(part in name for part in IDLE_SETTINGS)]
     left_out += (name for name in changed if name.startswith("forced_") and name not in left_out)
-    pad = _first_given(settings.pad_token_id, *ends, 0)
+    pad = _first_given(settings.pad_token_id, *ends, -1)
     return Decoding(start, pad, tuple(ends), tuple(left_out))
 
 

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from ports.errors import ModelError, users_code
 from ports.frameworks.constructor import Constructor
 from ports.frameworks.size_names import DEPTH, Sizes, is_size, trials_of
 from ports.frameworks.torch import construction
+
+DEEP = 256  # layers, past the start of any pattern among them
 
 
 def sizes_of(config: PreTrainedConfig) -> Sizes:
@@ -56,7 +59,9 @@ def constructor_of(model: Any) -> Constructor:
     sizes = dict[str, object](sizes_of(model.config))
     constructor = Constructor(sizes, construction, make, sizes)
     constructor.watched = constructor.sketch()
-    constructor.trials = trials_of(sizes_of(model.config))
+    entries = size_entries(model.config)
+    varying = {name: getattr(owner, key) for name, owner, key in entries if _may_vary(owner, key)}
+    constructor.trials = trials_of(varying)
     for name, owner, key in size_entries(model.config):
         # The code may have the padding token's id, which another vocabulary leaves as it is.
         pad = getattr(owner, "pad_token_id", None) if key == "vocab_size" else None
@@ -64,6 +69,22 @@ def constructor_of(model: Any) -> Constructor:
             if isinstance(pad, int) and name in group and pad >= min(group[name]):
                 group[name] = [pad + size for size in group[name]]
     return constructor
+
+
+def _may_vary(config: PreTrainedConfig, key: str) -> bool:
+    """A depth may only if all layers are alike, in the lists that the library would make too."""
+    depth = getattr(config, key)
+    lists = [name for name, item in vars(config).items() if is_by_layer(name, item, depth)]
+    if not (DEPTH.search(key) and lists):
+        return True
+    settings = {name: item for name, item in config.to_dict().items() if name not in lists}
+    try:
+        with users_code():
+            deep = type(config)(**settings | {key: DEEP})
+    except ModelError:
+        return False
+    together = ([*getattr(config, name), *(getattr(deep, name, None) or ())] for name in lists)
+    return all(item == items[0] for items in together for item in items)
 
 
 def is_by_layer(key: str, item: object, depth: int) -> bool:
