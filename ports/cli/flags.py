@@ -41,6 +41,7 @@ Scheduler = Annotated[str | None, Option(help="file.py:name, a function of the o
 StepsPerEpoch = Annotated[int, Option(min=1, help="Batches to each step of the scheduler.")]
 Clip = Annotated[str | None, Option(help="file.py:name, which clips the model's gradients.")]
 ClassWeight = Annotated[str | None, Option(help='For Keras: as in fit, like {"0": 1, "1": 5}.')]
+Targets = Annotated[Path | None, Option(help="A .npy file of targets, for a loss of your own.")]
 Trust = Annotated[bool, Option("--trust", help="Allow a file that carries code.")]
 Force = Annotated[bool, Option("--force", help="Replace what exists.")]
 
@@ -89,6 +90,7 @@ class SetupFlags:
     steps_per_epoch: StepsPerEpoch = 1
     clip: Clip = None
     class_weight: ClassWeight = None
+    targets: Targets = None
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def write_verified(
 ) -> Report:
     if opened.framework is target.framework:
         raise PortsError(f"That is a {target.framework.label} model already.")
-    if opened.parts and parts == Parts():
+    if opened.parts and not parts.has_torch_parts:
         parts = opened.parts
     ADAPTERS[opened.framework].check_parts(opened, parts)
     not_compared = [*opened.not_compared]

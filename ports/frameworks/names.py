@@ -19,7 +19,7 @@ class CallNames:
 
     def __init__(self, method: Any, args: Any, kwargs: dict[str, Any], identify: Identify) -> None:
         self._identify = identify
-        self._code = getattr(inspect.unwrap(method), "__code__", None)
+        self.watch(method)
         self._frame: FrameType | None = None
         # Records with their names, by the record's id, since an open size has no hash.
         self._locals: dict[int, tuple[Any, str]] = {}
@@ -29,6 +29,10 @@ class CallNames:
             for name, item in named_arguments(method, args, kwargs).items()
             if (record := self._identified(item)) is not None
         }
+
+    def watch(self, function: Any) -> None:
+        """The one whose variables give the names."""
+        self._code = getattr(inspect.unwrap(function), "__code__", None)
 
     def _identified(self, item: Any) -> Any:
         if isinstance(item, list | tuple):

@@ -409,9 +409,12 @@ def signature_taking(inputs: Sequence[Value]) -> Signature:
     """A signature of these inputs, with a name for each open axis and no conditions yet."""
     types = []
     for place, value in enumerate(inputs):
+        if not value.rank:
+            types.append(TensorType(value.name, value.dtype, ()))
+            continue
         sizes = [size or Axis(place, axis) for axis, size in enumerate(value.shape[1:], start=1)]
         if value.length_of is not None:
             sizes[0] = Axis(value.length_of, 1)
         first = value.shape[0] if value.rows_of and value.shape[0] else Axis(value.rows_of, 0)
         types.append(TensorType(value.name, value.dtype, (first, *sizes)))
-    return Signature(types, batch=inputs[0].shape[0] if inputs else None)
+    return Signature(types, batch=inputs[0].shape[0] if inputs and inputs[0].rank else None)

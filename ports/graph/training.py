@@ -2,19 +2,46 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ports.errors import PortsError, explained
-from ports.graph.core import Weight
+from ports.errors import MismatchError, ModelError, PortsError, explained
+from ports.graph.core import Graph, Unsupported, Weight
 from ports.graph.optimizers import Optimizer
+from ports.graph.orders import Order, without
+from ports.graph.targets import Target, marked
+
+
+class SetupPart(StrEnum):
+    """What the user of a `training.py` can supply, where it could not be carried."""
+
+    LOSS = "loss"
+    STEP = "training step"  # all of it but the optimizer
+    OPTIMIZER = "optimizer"
+    SCHEDULE = "schedule"
 
 
 class UnportableError(Exception):
-    """Why a setup cannot be carried across."""
+    """Why a setup, or a part of it, cannot be carried across."""
+
+    def __init__(self, why: str, part: SetupPart | None = None) -> None:
+        super().__init__(why)
+        self.part = part  # where it is another than the one that was being read or checked
+
+
+def refuse_as_function(graph: Graph, title: str) -> None:
+    """A function of `training.py` has no weights or state, and checks no sizes."""
+    for node in graph.all_nodes():
+        if isinstance(node.op, Unsupported):
+            raise UnportableError(f"{title} has no port: {node.op.reason}")
+    if graph.weights() or graph.states:
+        raise UnportableError(f"{title} has weights or state of its own")
+    if condition := next(iter(graph.signature.conditions), None):
+        raise UnportableError(f"{title} branches on a size, at {condition.place}")
 
 
 class LossKind(StrEnum):
@@ -24,6 +51,7 @@ class LossKind(StrEnum):
     MSE = "mse"
     MAE = "mae"
     HUBER = "huber"
+    TRACED = "traced"  # any other, which was read as a graph
 
     @property
     def takes_distributions(self) -> bool:
@@ -69,9 +97,13 @@ class Term:
     broadcasts: bool = False  # its output and target have unlike shapes
     skips_head: bool = False  # Keras gives it the logits behind the output's softmax or sigmoid
     log_offset: float = 0.0  # what Keras 2 adds to a binary probability before taking its log
+    function: Graph | None = None  # of a traced loss, with the parameters in its framework's order
+    target: Target | None = None  # what a traced loss was read for
 
     def targets(self, output: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Made-up targets for this output."""
+        if self.target:
+            return self.target.made_up(output, random)
         if self.kind.takes_distributions:
             scores = random.normal(size=output.shape).astype(np.float32)
             shares = np.exp(scores) / np.exp(scores).sum(self.axis, keepdims=True)
@@ -79,11 +111,19 @@ class Term:
         values = random.normal(size=output.shape)
         return (values > 0 if self.kind is LossKind.BINARY else values + output).astype(np.float32)
 
+    def target_order(self, output: Order) -> Order:
+        """How a port holds the targets of an output that it holds in this order."""
+        if self.target:
+            return self.target.order(output)
+        return without(output, [self.axis % len(output)] if self.sparse else [])
+
     def unusual_targets(
         self, usual: np.ndarray, random: np.random.Generator
     ) -> Iterator[tuple[str, np.ndarray]]:
         """Targets on which two losses of this kind can part, each after its description."""
-        if self.sparse:
+        if self.target:
+            yield from self.target.unusual(usual, random)
+        elif self.sparse:
             if self.ignored is not None:
                 yield "some labels ignored", marked(usual, self.ignored)
                 yield "every label ignored", np.full_like(usual, self.ignored)
@@ -108,13 +148,6 @@ def made_up_targets(
     """An output that has no loss gets targets too, since a loop may pass them."""
     pairs = zip(terms, outputs, strict=True)
     return [(term or REGRESSION).targets(output, random) for term, output in pairs]
-
-
-def marked(targets: np.ndarray, marker: float) -> np.ndarray:
-    """A copy with the marker in every third place."""
-    copied = targets.copy()
-    copied.flat[::3] = marker
-    return copied
 
 
 class Penalty(NamedTuple):
@@ -144,10 +177,32 @@ Constraint = NonNegative | BoundedNorm
 
 @dataclass
 class Setup:
-    terms: list[Term | None]  # for each output
-    optimizer: Optimizer
+    terms: list[Term | None] = field(default_factory=list)  # for each output
+    optimizers: dict[str, Optimizer] = field(default_factory=dict)  # by the source's names
     penalties: dict[Weight, Penalty] = field(default_factory=dict)
     constraints: dict[Weight, Constraint] = field(default_factory=dict)
+    missing: dict[SetupPart, str] = field(default_factory=dict)  # with the reason for each
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The first, where there are several."""
+        return next(iter(self.optimizers.values()))
+
+    @property
+    def has_loss(self) -> bool:
+        return self.missing.keys().isdisjoint({SetupPart.LOSS, SetupPart.STEP})
+
+    @contextmanager
+    def trying(self, part: SetupPart) -> Iterator[None]:
+        """What fails in the block is entered as missing, and the rest of the setup goes on."""
+        try:
+            yield
+        except UnportableError as error:
+            self.missing.setdefault(error.part or part, str(error))
+        except MismatchError as error:
+            self.missing.setdefault(part, str(error))
+        except ModelError as error:
+            self.missing.setdefault(part, f"the source cannot take a step: {error}")
 
 
 @dataclass
@@ -182,6 +237,7 @@ class Parts:
     optimizer_state: Any = None
     steps_per_epoch: int = 1  # of the optimizer, for each of the scheduler
     class_weight: Any = None  # for a Keras model
+    targets: Any = None  # an example of them, for a loss or a step of the user's own
 
     @property
     def has_torch_parts(self) -> bool:

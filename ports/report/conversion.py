@@ -68,11 +68,16 @@ def _show_checks(report: Report) -> None:
 
 
 def _show_training(training: Training, out: Path) -> None:
-    say(f"Wrote {out / 'training.py'}: {training.optimizer}, at step {training.step:,}.")
-    say(
-        f"  losses differ by {training.loss_error:.1e}, gradients by "
-        f"{training.gradient_error:.1e}, and updates by {training.update_error:.1e}"
-    )
+    holds = f": {training.optimizer}, at step {training.step:,}" if training.optimizer else ""
+    lacks = f", without the {' and the '.join(training.missing)}" if training.missing else ""
+    say(f"Wrote {out / 'training.py'}{holds}{lacks}.")
+    errors = {
+        "losses": training.loss_error,
+        "gradients": training.gradient_error,
+        "updates": training.update_error,
+    }
+    measured = (f"{what} differ by {e:.1e}" for what, e in errors.items() if e is not None)
+    say(f"  {', '.join(measured)}")
     for line in training.not_in_the_file:
         say(f"  A saved model does not hold {line}.")
 

@@ -78,12 +78,14 @@ class Accuracy:
 class Training:
     """A `training.py`, and how closely its steps follow the source's."""
 
-    optimizer: str
-    step: int
-    loss_error: float
-    gradient_error: float
-    update_error: float
+    optimizer: str = ""
+    step: int = 0
+    # Each is None where that part is missing.
+    loss_error: float | None = None
+    gradient_error: float | None = None
+    update_error: float | None = None
     not_in_the_file: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)  # the parts that the user must supply
 
 
 @dataclass(frozen=True)

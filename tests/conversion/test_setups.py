@@ -16,7 +16,7 @@ from torch import nn, optim
 
 from parity.pairs import assert_close
 from ports import tolerances
-from ports.frameworks.keras.setup import Training
+from ports.frameworks.keras.training.setup import Training
 from tests.conversion.to_torch.porting import convert, noise
 from tests.setups import (
     LateLoss,

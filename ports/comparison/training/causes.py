@@ -10,7 +10,7 @@ from ports.comparison.models.sides import Sides
 from ports.comparison.training import loss_causes, optimizer_causes
 from ports.comparison.training.explanation import USE_CONVERT, Explanation
 from ports.comparison.training.steps import Check, Difference
-from ports.conversion.training import SPARSE_GRADIENTS
+from ports.conversion.training.verify_updates import SPARSE_GRADIENTS
 from ports.graph.core import Note
 from ports.graph.optimizers import Optimizer
 from ports.graph.training import Setup, Term

@@ -6,9 +6,9 @@ from ports.comparison.training.paired_weights import KerasArrays
 from ports.comparison.training.schedules import NO_RATE, SAME_RATE
 from ports.comparison.training.steps import Check, Steps
 from ports.errors import ModelError
-from ports.frameworks.keras import optimizer as keras_optimizer
-from ports.frameworks.keras import setup as keras_setup
-from ports.frameworks.torch import setup as torch_setup
+from ports.frameworks.keras.training import optimizer as keras_optimizer
+from ports.frameworks.keras.training import setup as keras_setup
+from ports.frameworks.torch.training import setup as torch_setup
 
 SHORTEST_RUN, USUAL_RUN, LONGEST_RUN = 12, 64, 1000  # in updates
 MAX_VALUES = 1 << 26  # that all the updates of a run move

@@ -10,8 +10,8 @@ from ports.comparison.training.causes import Facts
 from ports.comparison.training.schedules import RateComparison
 from ports.comparison.training.steps import Steps
 from ports.errors import ModelError
-from ports.frameworks.keras import optimizer as keras_optimizer
-from ports.frameworks.keras import setup as keras_setup
+from ports.frameworks.keras.training import optimizer as keras_optimizer
+from ports.frameworks.keras.training import setup as keras_setup
 from ports.graph.training import Term
 
 MUCH_LATER = 1_000_000  # steps

@@ -13,9 +13,9 @@ import numpy as np
 from ports import tolerances
 from ports.comparison.models.sides import differ
 from ports.comparison.training.explanation import USE_CONVERT, Explanation
-from ports.frameworks.keras import optimizer as keras_optimizer
-from ports.frameworks.keras import setup as keras_setup
-from ports.frameworks.torch import setup as torch_setup
+from ports.frameworks.keras.training import optimizer as keras_optimizer
+from ports.frameworks.keras.training import setup as keras_setup
+from ports.frameworks.torch.training import setup as torch_setup
 from ports.report.causes import Cause, Stage
 from ports.report.result import Finding
 

@@ -23,9 +23,9 @@ from ports.comparison.training.schedules import RateComparison, compare_rates
 from ports.comparison.training.steps import Steps
 from ports.errors import ModelError, PortsError
 from ports.framework import Framework
-from ports.frameworks.keras import setup as keras_setup
-from ports.frameworks.torch import losses
-from ports.frameworks.torch import setup as torch_setup
+from ports.frameworks.keras.training import setup as keras_setup
+from ports.frameworks.torch.training import losses
+from ports.frameworks.torch.training import setup as torch_setup
 from ports.graph.training import Term, UnportableError, class_weights
 from ports.report.causes import Cause, Stage
 from ports.report.result import Finding, Report

@@ -23,8 +23,8 @@ from ports.comparison.training.dropout_replay import Replay
 from ports.comparison.training.paired_weights import KerasArrays, PairedArrays, PairedWeights
 from ports.comparison.training.targets import TargetAdapter, target_adapters
 from ports.errors import ModelError, PortsError
-from ports.frameworks.keras.learner import Learner
-from ports.frameworks.torch.setup import Training
+from ports.frameworks.keras.training.learner import Learner
+from ports.frameworks.torch.training.setup import Training
 from ports.graph.training import Gradients
 
 MAX_ATTEMPTS = 64  # at finding the form of the targets that PyTorch's loss accepts

@@ -40,7 +40,7 @@ class KerasAdapter:
         return model.get_weights() if model.built else []
 
     def prepare(self, opened: Opened, weights: Path | None) -> None:
-        from ports.frameworks.keras import compiled
+        from ports.frameworks.keras.training import compiled
 
         opened.first_length = getattr(opened.model, "only_batch_size", None)
         opened.pending_weights = weights or opened.pending_weights
@@ -145,7 +145,7 @@ class KerasAdapter:
     def read_setup(
         self, opened: Opened, source: Source, graph: Graph, inputs: list[np.ndarray], parts: Parts
     ) -> AbstractContextManager[Teacher]:
-        from ports.frameworks.keras import teacher
+        from ports.frameworks.keras.training import teacher
 
         return teacher.teaching(opened, source, graph, inputs, parts)
 
@@ -165,7 +165,7 @@ class KerasAdapter:
         return write.write(draft, folder)
 
     def write_setup(self, setup: Setup, port: Port, folder: Path) -> None:
-        from ports.frameworks.keras import write_training
+        from ports.frameworks.keras.training import write_training
 
         write_training.write_training(setup, port, folder)
 
@@ -192,6 +192,6 @@ class KerasAdapter:
         return rehearsal.of_port(port)
 
     def port_learner(self, port: LoadedPort) -> Learner[str]:
-        from ports.frameworks.keras import port_training
+        from ports.frameworks.keras.training import port_training
 
         return port_training.learner_of(port)

@@ -31,6 +31,12 @@ def is_layer(item: object) -> bool:
     return hasattr(item, "weights")
 
 
+def is_stock(item: Any) -> bool:
+    """Whether it is Keras's own, live or as it is saved. Older files do not name the module."""
+    module = item.get("module", "keras") if isinstance(item, dict) else item.__module__
+    return (module or "").partition(".")[0] in ("keras", "tf_keras", "tensorflow")
+
+
 def stock_class(layer: Any) -> Any:
     """The Keras class that a layer behaves as, or None for a custom layer."""
     return _stock_base(layer.__class__)

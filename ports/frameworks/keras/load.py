@@ -18,9 +18,9 @@ import numpy as np
 
 from ports.errors import PortsError, explained
 from ports.frameworks.host import borrowed
-from ports.frameworks.keras.compiled import of_file
 from ports.frameworks.keras.saved import SavedModel, inspect_saved, weights_suffix
 from ports.frameworks.keras.screening import Screened, screen
+from ports.frameworks.keras.training.compiled import of_file
 from ports.frameworks.opened import CustomObjects, Opened, keras_version, read_custom_objects
 from ports.frameworks.process import prefer_keras_2, without_extras
 

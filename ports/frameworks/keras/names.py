@@ -10,6 +10,7 @@ from ports.frameworks.keras import layers
 from ports.frameworks.keras.open_sizes import OpenSize, SymbolicTensor
 from ports.frameworks.names import CallNames, attribute_holding
 
+AUTHORS_FUNCTION = "_authors_function"  # an attribute of a model that only calls that
 # The result of these is still the author's table or mask.
 SLICES_AND_CASTS = frozenset(
     {"StridedSlice", "Slice", "Reshape", "ExpandDims", "Squeeze", "Transpose", "Identity", "Cast"}
@@ -45,6 +46,8 @@ def has_own_call(layer: Any) -> bool:
 
 def watch_call(layer: Any, args: Any, kwargs: dict[str, Any]) -> CallNames:
     names = CallNames(type(layer).call.__get__(layer, type(layer)), args, kwargs, _identify)
+    if function := vars(layer).get(AUTHORS_FUNCTION):
+        names.watch(function)
     for place, (name, tensor) in enumerate(names.arguments().items()):
         if (mask := getattr(tensor, "_keras_mask", None)) is not None:
             names.add_argument(f"{name}_mask" if place else "mask", mask)

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from ports.frameworks.keras import layers
-from ports.frameworks.keras.losses import is_stock
+from ports.frameworks.keras.layers import is_stock
 
 # What `fit` goes through on its way to an update.
 TRAINING_METHODS = ("train_step", "compute_loss", "_compute_loss", "make_train_function", "fit")

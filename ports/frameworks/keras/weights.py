@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ports.frameworks.keras import cells, layers
-from ports.frameworks.keras.losses import is_stock
+from ports.frameworks.keras.layers import is_stock
 from ports.frameworks.keras.run import Source
 from ports.graph.core import Initializer, Note, Weight, WeightRule
 from ports.report.causes import Cause

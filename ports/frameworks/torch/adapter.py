@@ -152,7 +152,7 @@ class TorchAdapter:
     def read_setup(
         self, opened: Opened, source: Source, graph: Graph, inputs: list[np.ndarray], parts: Parts
     ) -> AbstractContextManager[Teacher]:
-        from ports.frameworks.torch import teacher
+        from ports.frameworks.torch.training import teacher
 
         return teacher.teaching(opened, source, graph, inputs, parts)
 
@@ -177,7 +177,7 @@ class TorchAdapter:
         return write.write(draft, folder)
 
     def write_setup(self, setup: Setup, port: Port, folder: Path) -> None:
-        from ports.frameworks.torch import write_training
+        from ports.frameworks.torch.training import write_training
 
         write_training.write_training(setup, port, folder)
 
@@ -192,6 +192,6 @@ class TorchAdapter:
         return rehearsal.of_port(port)
 
     def port_learner(self, port: LoadedPort) -> Learner[str]:
-        from ports.frameworks.torch import port_training
+        from ports.frameworks.torch.training import port_training
 
         return port_training.PortLearner(port)

@@ -98,7 +98,8 @@ class Learner:
 
     def _update(self, given: dict[Any, Any]) -> Arrays:
         if "train_step" not in self.own_methods:
-            pairs = [(given[key], v) for key, v in self.trained.items() if key in self.received]
+            reached = self.received or given  # all, before any batch
+            pairs = [(given[key], v) for key, v in self.trained.items() if key in reached]
             with users_code():
                 self.optimizer.apply_gradients(pairs)
             return self.weights()

@@ -5,13 +5,15 @@ from pathlib import Path
 from ports.codegen.tree import Evaluate, Function, Name, Parameter, Return
 from ports.frameworks import writing
 from ports.frameworks.keras.source_file import source_file
-from ports.frameworks.keras.write_losses import compile_call, targets_taken
-from ports.frameworks.keras.write_optimizer import make_optimizer, save_state
-from ports.frameworks.keras.write_schedules import schedule_class
-from ports.graph.training import Setup
+from ports.frameworks.keras.training.write_losses import compile_call, targets_taken
+from ports.frameworks.keras.training.write_optimizer import make_optimizer, save_state
+from ports.frameworks.keras.training.write_schedules import schedule_class
+from ports.graph.training import Setup, UnportableError
 
 
 def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
+    if setup.missing:
+        raise UnportableError(next(iter(setup.missing.values())))
     optimizer = setup.optimizer
     if optimizer.has_state:
         save_state(optimizer, port, folder)

@@ -8,9 +8,9 @@ import numpy as np
 
 from ports.frameworks.learner import Teacher
 from ports.frameworks.opened import Opened
-from ports.frameworks.torch import losses, setup
-from ports.frameworks.torch.learner import Learner
 from ports.frameworks.torch.run import Source
+from ports.frameworks.torch.training import losses, setup
+from ports.frameworks.torch.training.learner import Learner
 from ports.graph import mapping
 from ports.graph.core import Graph, Weight
 from ports.graph.training import Gradients, Parts, Setup, UnportableError
@@ -31,7 +31,8 @@ def teaching(
         # A finding says that the port trains these rows. All else is still to be checked.
         training.trains_padding_rows = any(note.cause == Cause.PADDING_ROW for note in graph.notes)
         learner = ByWeight(training.learner, [weight for weight in weights if weight.trainable])
-        yield Teacher(Setup(terms, training.describe(weights)), learner, bool(training.clip))
+        record = Setup(terms, {"optimizer": training.describe(weights)})
+        yield Teacher(record, learner, bool(training.clip))
 
 
 @dataclass

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ports.errors import users_code
+from ports.frameworks.keras.layers import is_stock
 from ports.frameworks.keras.run import Source
 from ports.frameworks.opened import Compiled
 from ports.graph.core import Graph, Weight, WeightRule
@@ -49,12 +50,6 @@ REDUCTIONS = {
     "mean": Reduction.MEAN,
     "sum": Reduction.SUM,
 }
-
-
-def is_stock(item: Any) -> bool:
-    """Whether it is Keras's own, live or as it is saved. Older files do not name the module."""
-    module = item.get("module", "keras") if isinstance(item, dict) else item.__module__
-    return (module or "").partition(".")[0] in ("keras", "tf_keras", "tensorflow")
 
 
 def _plain(given: Any, leaf: Callable[[Any], Any] = lambda item: item) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from ports.frameworks.torch.learner import as_array
+from ports.frameworks.torch.training.learner import as_array
 from ports.graph import mapping
 from ports.graph.core import Weight
 from ports.graph.optimizers import (

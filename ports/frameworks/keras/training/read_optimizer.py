@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ports.frameworks.keras.losses import is_stock
-from ports.frameworks.keras.optimizer import is_legacy, read_schedule, schedule_of
+from ports.frameworks.keras.layers import is_stock
+from ports.frameworks.keras.training.optimizer import is_legacy, read_schedule, schedule_of
 from ports.graph.core import Weight
 from ports.graph.optimizers import (
     BY_KERAS_CLASS,

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ports.errors import ModelError, users_code
 from ports.frameworks.keras import layers
-from ports.frameworks.keras.losses import is_stock
+from ports.frameworks.keras.layers import is_stock
 from ports.frameworks.keras.run import Source
 from ports.frameworks.opened import Compiled
 from ports.graph.optimizers import BY_KERAS_CLASS, Schedule, ScheduleKind

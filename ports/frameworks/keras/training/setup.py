@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from ports.errors import users_code
-from ports.frameworks.keras import layers, losses, optimizer_state, read_optimizer, state
-from ports.frameworks.keras import optimizer as optimizers
-from ports.frameworks.keras.learner import Learner
+from ports.frameworks.keras import layers, state
 from ports.frameworks.keras.run import Source
+from ports.frameworks.keras.training import losses, optimizer_state, read_optimizer
+from ports.frameworks.keras.training import optimizer as optimizers
+from ports.frameworks.keras.training.learner import Learner
 from ports.frameworks.opened import Compiled
 from ports.frameworks.structures import flatten, mapped
 from ports.graph.core import Graph
@@ -63,7 +64,7 @@ class Training:
 
     @property
     def is_stock(self) -> bool:
-        return losses.is_stock(type(self.optimizer))
+        return layers.is_stock(type(self.optimizer))
 
     @property
     def averages(self) -> bool:
@@ -106,9 +107,8 @@ class Training:
 
     def describe(self) -> Setup:
         terms, record = self.terms(), read_optimizer.describe(self.optimizer, self.variables)
-        return Setup(
-            terms, record, losses.penalties(self.weights), losses.constraints(self.weights)
-        )
+        rules = losses.penalties(self.weights), losses.constraints(self.weights)
+        return Setup(terms, {"optimizer": record}, *rules)
 
     def keys(self) -> BatchKeys:
         structure, inputs = self.source.structure, self.source.inputs

@@ -18,9 +18,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from ports.errors import ModelError, PortsError, explained, users_code
 from ports.frameworks import user_code
 from ports.frameworks.structures import mapped
-from ports.frameworks.torch import load, losses, state
-from ports.frameworks.torch import optimizer as optimizers
-from ports.frameworks.torch.learner import Learner, as_array
+from ports.frameworks.torch import load, state
+from ports.frameworks.torch.training import losses
+from ports.frameworks.torch.training import optimizer as optimizers
+from ports.frameworks.torch.training.learner import Learner, as_array
 from ports.graph.core import Weight
 from ports.graph.optimizers import Clipping, ClippingKind, Optimizer
 from ports.graph.training import Parts, UnportableError, rounded

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ports.errors import users_code
-from ports.frameworks.keras.optimizer import is_legacy
 from ports.frameworks.keras.run import Source
+from ports.frameworks.keras.training.optimizer import is_legacy
 from ports.frameworks.opened import Compiled
 
 MAX_COUNTERS = 2  # scalars before the slots: the step, and the rate or Nadam's product

@@ -21,17 +21,19 @@ from ports.codegen.tree import (
 )
 from ports.frameworks import writing
 from ports.frameworks.torch.source_file import source_file
-from ports.frameworks.torch.write_losses import inputs_in_order, loss_functions
-from ports.frameworks.torch.write_optimizer import make_optimizer, save_state
-from ports.frameworks.torch.write_schedules import learning_rate
+from ports.frameworks.torch.training.write_losses import inputs_in_order, loss_functions
+from ports.frameworks.torch.training.write_optimizer import make_optimizer, save_state
+from ports.frameworks.torch.training.write_schedules import learning_rate
 from ports.graph.core import Graph
-from ports.graph.training import Setup
+from ports.graph.training import Setup, UnportableError
 
 MODEL, OPTIMIZER = Name("model"), Name("optimizer")
 INPUTS, TARGETS, ANY = Name("inputs"), Name("targets"), Name("Any")
 
 
 def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
+    if setup.missing:
+        raise UnportableError(next(iter(setup.missing.values())))
     optimizer = setup.optimizer
     if optimizer.has_state:
         save_state(optimizer, port, folder)

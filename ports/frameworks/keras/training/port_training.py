@@ -7,8 +7,8 @@ import numpy as np
 
 from ports.errors import users_code
 from ports.frameworks.keras import layers
-from ports.frameworks.keras.learner import Learner
 from ports.frameworks.keras.port_inputs import packed
+from ports.frameworks.keras.training.learner import Learner
 from ports.frameworks.loaded import LoadedPort, execute
 from ports.frameworks.structures import mapped
 

@@ -7,7 +7,7 @@ import torch
 
 from ports.errors import users_code
 from ports.frameworks.loaded import LoadedPort, execute
-from ports.frameworks.torch.learner import Arrays, Learner, differentiated
+from ports.frameworks.torch.training.learner import Arrays, Learner, differentiated
 from ports.graph.training import Gradients
 
 

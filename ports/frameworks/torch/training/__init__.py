@@ -1,0 +1,1 @@
+"""Reading a PyTorch training setup, and writing the `training.py` of a PyTorch port."""
