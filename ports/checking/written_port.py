@@ -11,7 +11,7 @@ from ports.checking.turns import turns_taken
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS, KERAS
 from ports.frameworks.learner import Learner
-from ports.frameworks.loaded import Expected, LoadedPort, Result
+from ports.frameworks.loaded import Expected, LoadedPort, Rates, Result
 from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents, Pass, Step, Turn
 from ports.frameworks.replay import Tally, activated
 from ports.graph.training import Gradients
@@ -108,6 +108,9 @@ class WrittenPort:
         return self._adapter.port_rehearsal(self._port).steps(arrays, training)
 
     # As a `Learner`, once there is a `training.py`
+
+    def supply_rates(self, rates: Rates) -> None:
+        self._port.rates = rates
 
     @cached_property
     def _learner(self) -> Learner[str]:

@@ -184,12 +184,16 @@ def _body(statements: tree.Body, docstring: str = "") -> list[ast.stmt]:
 
 def _parameters(parameters: tuple[tree.Parameter, ...]) -> ast.arguments:
     found = ast.arguments([], [], None, [], [], None, [])
+    by_keyword = False
     for parameter in parameters:
         name = ast.arg(parameter.name.lstrip("*"), _expression(parameter.annotation))
         if parameter.name.startswith("**"):
             found.kwarg = name
         elif parameter.name.startswith("*"):
-            found.vararg = name
+            found.vararg, by_keyword = name if name.arg else None, True
+        elif by_keyword:
+            found.kwonlyargs.append(name)
+            found.kw_defaults.append(_expression(parameter.default))
         else:
             found.args.append(name)
             if parameter.default:

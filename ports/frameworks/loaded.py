@@ -1,7 +1,7 @@
 """A written port, loaded from its files, and what running it gives."""
 
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ SAMPLE_SIZE = 2048
 LEADING, NEAREST = 128, 8
 
 Sample = tuple[tuple[int, ...], np.ndarray]  # a tensor's shape, and some of its values
+Rates = dict[str, dict[int, float]]  # for each optimizer by its name, at each step
 
 
 def sample_places(size: int) -> np.ndarray:
@@ -32,6 +33,7 @@ class LoadedPort:
     model: Any
     output_keys: list[str] | None = None  # known once it has run
     code: Any = None  # the module that the model's classes are of
+    rates: Rates = field(default_factory=dict)  # that stand in for the schedules that it lacks
 
 
 @dataclass

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ports.graph.core import Weight
+from ports.graph.core import Graph, Weight
 
 Slots = dict[str, dict[Weight, np.ndarray]]  # by the slot's name in PyTorch
 Settings = dict[str, float]  # by their names in Keras
@@ -63,6 +63,7 @@ class ScheduleKind(StrEnum):
     INVERSE_TIME_DECAY = "InverseTimeDecay"
     COSINE_DECAY = "CosineDecay"
     COSINE_DECAY_RESTARTS = "CosineDecayRestarts"
+    TRACED = "traced"  # any other of Keras's, which was read as a graph
     # PyTorch's
     STEP_LR = "StepLR"
     MULTI_STEP_LR = "MultiStepLR"
@@ -81,7 +82,10 @@ class Schedule:
     settings: dict[str, Any]  # its arguments; PyTorch's have the first `rate` too
     every: int = 1  # the optimizer's steps for each of its own
     start: int = 0  # the optimizer's step at which it began
-    other_name: str = ""  # of its class, where the kind is OTHER
+    other_name: str = ""  # of its class, where the kind is TRACED or OTHER
+    function: Graph | None = None  # of the step, where the kind is TRACED
+    # The source's own rates at any steps, to check a port against.
+    rates: Callable[[np.ndarray], np.ndarray] | None = field(default=None, compare=False)
 
     @property
     def name(self) -> str:
@@ -103,6 +107,13 @@ class Optimizer:
     momentum_product: float = 1.0  # Nadam's
     caveat: str = ""  # what its port cannot follow
     slots: Slots = field(default_factory=dict)
+    weights: list[Weight] = field(default_factory=list)  # that it trains; empty for all
+    rate_may_change: bool = False  # a callback sets it
+
+    @property
+    def lacks_schedule(self) -> bool:
+        """Whether its rate is left for the user to supply."""
+        return self.schedule is not None and self.schedule.kind is ScheduleKind.OTHER
 
     @property
     def spec(self) -> "OptimizerSpec":
@@ -194,7 +205,7 @@ def _never(optimizer: Optimizer) -> bool:
 
 def _momentum_converts(optimizer: Optimizer) -> bool:
     """Keras's holds past steps and PyTorch's past gradients. Only a steady rate relates the two."""
-    has_steady_rate = optimizer.schedule is None and optimizer.rate != 0
+    has_steady_rate = not (optimizer.schedule or optimizer.rate_may_change) and optimizer.rate != 0
     return has_steady_rate or not optimizer.has_momentum
 
 

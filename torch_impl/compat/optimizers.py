@@ -1,7 +1,6 @@
 """Keras's optimizers, where PyTorch's take other steps, and what Keras does around a step."""
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +35,9 @@ class KerasAdam(torch.optim.Adam):
 
     def correct_epsilon(self: Any, *_: Any) -> None:
         for group in self.param_groups:
-            steps = (self.state[p].get("step", 0) for p in group["params"] if p.grad is not None)
-            correction = 1 - group["betas"][1] ** (float(next(steps, 0)) + 1)
-            group["eps"] = self.defaults["eps"] / math.sqrt(correction)
+            reached = (p for p in group["params"] if p.grad is not None)
+            step = float(next((self.state[p].get("step", 0) for p in reached), 0)) + 1
+            group["eps"] = self.defaults["eps"] / (1 - group["betas"][1] ** step) ** 0.5
 
 
 def moments(optimizer: Any, parameter: torch.Tensor, *names: str) -> list[torch.Tensor]:
@@ -89,17 +88,34 @@ class KerasAdamax(torch.optim.Adamax):
                 parameter.data.addcdiv_(mean, largest + group["eps"], value=-rate)
 
 
-def restore(optimizer: torch.optim.Optimizer, names: Iterable[str], path: Path) -> None:
-    """Load the saved step count and moments. `names` are those of the optimizer's parameters."""
-    state, places = optimizer.state_dict(), {name: place for place, name in enumerate(names)}
+def restore(optimizer: Any, model: nn.Module, path: Path, prefix: str = "") -> None:
+    """Load the step and the moments of each parameter that has its trained value."""
+    trained = load_file(path.with_name("weights.safetensors"))
+    parameters = list(model.named_parameters())
     for key, tensor in load_file(path).items():
-        name, _, slot = key.rpartition(":")
-        state["state"].setdefault(places[name], {})[slot] = tensor
-    optimizer.load_state_dict(state)
+        name, _, slot = key.removeprefix(prefix).rpartition(":")
+        for own, p in parameters:  # a wrapper puts a prefix before each name
+            if own.endswith(name) and p.equal(trained[name].to(p)):
+                optimizer.state[p][slot] = tensor
+    optimizer.load_state_dict(optimizer.state_dict())  # moves them to the device
 
 
-def schedule(optimizer: Any, rate: Callable[[int], float], step: int = 0) -> None:
+def is_trained(model: nn.Module, folder: Path) -> bool:
+    """Whether it holds any trained weight. Equal zeros or ones say nothing."""
+    trained = load_file(folder / "weights.safetensors")
+    return any(
+        own.endswith(name) and p.equal(value.to(p)) and p.min() < p.max()
+        for own, p in model.named_parameters()
+        for name, value in trained.items()
+    )
+
+
+def schedule(optimizer: Any, rate: Any, step: int = 0) -> None:
     """Set the rate before each step, as a Keras schedule does, counting on from `step`."""
+    for group in optimizer.param_groups:
+        group["lr"] = rate(step) if callable(rate) else rate
+    if not callable(rate):
+        return
 
     def set_rate(*_: Any) -> None:
         for group in optimizer.param_groups:
@@ -129,11 +145,13 @@ def clip(optimizer: Any, kind: str, limit: float) -> None:
 
 def decay(optimizer: Any, weight_decay: float, parameters: Iterable[torch.Tensor]) -> None:
     """Shrink these before each step. Keras's weight decay never goes through the gradient."""
-    decayed = list(parameters)
+    decayed = set(parameters)
 
     def shrink(*_: Any) -> None:
-        for parameter in (p for p in decayed if p.grad is not None):
-            parameter.data.mul_(1 - optimizer.param_groups[0]["lr"] * weight_decay)
+        for group in optimizer.param_groups:
+            for p in group["params"]:
+                if p.grad is not None and p in decayed:
+                    p.data.mul_(1 - group["lr"] * weight_decay)
 
     optimizer.register_step_pre_hook(shrink)
 
@@ -142,5 +160,7 @@ def constrain_norm(
     weight: torch.Tensor, dims: tuple[int, ...], low: float, high: float, rate: float = 1.0
 ) -> None:
     """Keras's `MaxNorm`, `UnitNorm` and `MinMaxNorm`."""
+    if not weight.requires_grad:
+        return
     norms = torch.linalg.vector_norm(weight.data, dim=dims, keepdim=True)
     weight.data.mul_((rate * norms.clamp(low, high) + (1 - rate) * norms) / (norms + 1e-7))

@@ -10,6 +10,7 @@ from ports.checking.cases import Case, Cases
 from ports.checking.worker import Runner
 from ports.conversion.training.sides import Sides
 from ports.conversion.training.verify_loss import LossCheck
+from ports.conversion.training.verify_schedules import supply_rates
 from ports.conversion.training.verify_updates import UpdateCheck
 from ports.errors import MismatchError, ModelError
 from ports.framework import Framework
@@ -101,6 +102,7 @@ def _write(sides: Sides) -> None:
     ADAPTERS[target].write_setup(setup, sides.port, runner.folder)
     if setup.missing:
         runner.load(runner.folder)
+        supply_rates(sides)
         sides.source.assign(sides.own)
 
 

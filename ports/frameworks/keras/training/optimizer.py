@@ -1,5 +1,6 @@
 """A Keras optimizer of our own, and the learning rates that it will use."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -24,25 +25,36 @@ SCHEDULES = (
 )
 
 
-def copy_of(source: Source, compiled: Compiled) -> Any:
-    """It has no state yet."""
-    given = compiled.optimizer
-    if isinstance(given, dict):
-        return _from_file(source, given)
+STAND_IN_RATE = 0.01
+
+
+def copy_of(source: Source, compiled: Compiled, stand_in: bool = False) -> Any:
+    """It has no state yet.
+
+    With `stand_in`, an optimizer or a schedule that cannot be made is replaced by one that has
+    the reason as `unported`, so that the rest of the setup can still be run.
+    """
+    try:
+        if isinstance(compiled.optimizer, dict):
+            return _from_file(source, compiled.optimizer, stand_in)
+        return _from_live(source, compiled.optimizer)
+    except (UnportableError, ModelError) as error:
+        if not stand_in:
+            raise
+        other = source.keras.optimizers.SGD(STAND_IN_RATE)
+        other.unported = str(error)
+        return other
+
+
+def _from_live(source: Source, given: Any) -> Any:
     with users_code():
         given = source.keras.optimizers.get(given)
-        schedule = schedule_of(given)
-        # A schedule need not have a config.
-        with _with_rate(given, 0.0) if schedule else nullcontext():
-            config = given.get_config()
-        if schedule:
-            config = config | {"learning_rate": schedule}
-        copied = _eager(type(given), config)
+        copied = _eager(type(given), config_of(given))
     for name, value in vars(given).items():
         if _is_setting(name, value):
             vars(copied)[name] = value
     if getattr(given, "built", False) and source.version == 3:
-        spared = [v for v in source.model.trainable_weights if not given._use_weight_decay(v)]
+        spared = [v for v in given._trainable_variables if not given._use_weight_decay(v)]
         copied.exclude_from_weight_decay(spared)
     return copied
 
@@ -56,7 +68,7 @@ def _is_setting(name: str, value: object) -> bool:
     return isinstance(value, int | float)
 
 
-def _from_file(source: Source, saved: dict[str, Any]) -> Any:
+def _from_file(source: Source, saved: dict[str, Any], stand_in: bool) -> Any:
     """Only by known names, so that nothing in a file is imported or run."""
     name, config = saved["class_name"].rpartition(">")[2], dict(saved["config"])
     optimizers = source.keras.optimizers
@@ -65,12 +77,39 @@ def _from_file(source: Source, saved: dict[str, Any]) -> Any:
     if name not in BY_KERAS_CLASS or kind is None or not is_stock(saved):
         raise UnportableError(f"the optimizer {name} has no port")
     if isinstance(rate := config.get("learning_rate"), dict):
-        schedule = read_schedule(rate)
-        config["learning_rate"] = getattr(optimizers.schedules, schedule.kind)(**schedule.settings)
+        config["learning_rate"] = _schedule_from_file(source, rate, stand_in)
     if name == "Adagrad":
         config.setdefault("initial_accumulator_value", 0.0)  # as before Keras 2.3
     with users_code():
         return _eager(kind, config)
+
+
+def _schedule_from_file(source: Source, saved: dict[str, Any], stand_in: bool) -> Any:
+    try:
+        schedule = read_schedule(saved)
+    except UnportableError:
+        if not stand_in:
+            raise
+        other = _as_schedule(source, lambda step: tf.constant(STAND_IN_RATE))
+        other.unported = f"the file does not hold the code of {saved['class_name']}"
+        return other
+    return getattr(source.keras.optimizers.schedules, schedule.kind)(**schedule.settings)
+
+
+def _as_schedule(source: Source, function: Callable[[Any], Any]) -> Any:
+    class Function(source.keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[name-defined]
+        def __call__(self, step: Any) -> Any:
+            return function(step)
+
+    return Function()
+
+
+def config_of(optimizer: Any) -> dict[str, Any]:
+    """With its schedule as it is, which need not have a config."""
+    if not (schedule := schedule_of(optimizer)):
+        return optimizer.get_config()
+    with _with_rate(optimizer, 0.0):
+        return optimizer.get_config() | {"learning_rate": schedule}
 
 
 def _eager(kind: Any, config: dict[str, Any]) -> Any:
@@ -106,12 +145,9 @@ def _with_rate(optimizer: Any, rate: Any) -> AbstractContextManager[None]:
 def moved_on(source: Source, optimizer: Any, steps: int) -> AbstractContextManager[None]:
     """Meanwhile its schedule is this many steps ahead of its own count."""
     schedule = schedule_of(optimizer)
-
-    class Ahead(source.keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[name-defined]
-        def __call__(self, step: Any) -> Any:
-            return schedule(step + steps)
-
-    return _with_rate(optimizer, Ahead()) if steps and is_schedule(schedule) else nullcontext()
+    if not steps or not is_schedule(schedule):
+        return nullcontext()
+    return _with_rate(optimizer, _as_schedule(source, lambda step: schedule(step + steps)))
 
 
 def is_schedule(rate: object) -> bool:

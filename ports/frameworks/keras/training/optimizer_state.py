@@ -1,5 +1,6 @@
 """Putting a Keras optimizer in the state that was saved."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,42 @@ MAX_COUNTERS = 2  # scalars before the slots: the step, and the rate or Nadam's 
 NADAM_HORIZON = 10_000  # steps, after which the product of its momenta is nothing
 
 
-def start(optimizer: Any, source: Source, compiled: Compiled | None) -> str:
-    """Build it, in the saved state if that is given. Says why, where that is lost."""
+def of_live(optimizer: Any) -> Compiled:
+    """Any live optimizer with its state, as `copy_of` and `start` take it."""
+    variables = optimizer.variables
+    state = [np.array(v.numpy()) for v in (variables() if callable(variables) else variables)]
+    return Compiled(optimizer, None, None, state)
+
+
+def built_on(optimizer: Any, candidates: list[Any]) -> list[Any]:
+    """Those that a live optimizer has state for, in its order: none before its first step."""
+    if is_legacy(optimizer):
+        keys, key_of = list(optimizer._slots), operator.attrgetter("_unique_id")
+    elif hasattr(optimizer, "_trainable_variables_indices"):
+        keys, key_of = list(optimizer._trainable_variables_indices), optimizer._var_key
+    else:  # Keras 2
+        keys, key_of = list(getattr(optimizer, "_index_dict", ())), optimizer._var_key
+    by_key = {key_of(variable): variable for variable in candidates}
+    return [by_key[key] for key in keys if key in by_key]
+
+
+def start(
+    optimizer: Any, source: Source, compiled: Compiled | None, variables: list[Any] | None = None
+) -> str:
+    """Build it, in the saved state if that is given. Says why, where that is lost.
+
+    `variables` are those that it trains, if not all, in the order that `built_on` gives.
+    """
+    variables = variables or source.model.trainable_weights
     build = optimizer._create_all_weights if is_legacy(optimizer) else optimizer.build
     with users_code():
-        build(source.model.trainable_weights)
-    if compiled is None:
+        build(variables)
+    if compiled is None or hasattr(optimizer, "unported"):
         return ""
     if not compiled.state:
         return compiled.lost
     if is_legacy(optimizer):
-        return _start_legacy(optimizer, source, compiled)
+        return _start_legacy(optimizer, source, compiled, variables)
 
     own, state = list(optimizer.variables), compiled.state
     if len(state) <= MAX_COUNTERS and not state[0]:  # it has taken no step
@@ -41,14 +67,14 @@ def _shapes(tensors: list[Any]) -> list[tuple[int, ...]]:
     return [tuple(tensor.shape) for tensor in tensors]
 
 
-def _start_legacy(optimizer: Any, source: Source, compiled: Compiled) -> str:
+def _start_legacy(optimizer: Any, source: Source, compiled: Compiled, variables: list[Any]) -> str:
     """The state is some counters, then one slot for all weights, then the next."""
     counters = 0
     while counters < min(MAX_COUNTERS, len(compiled.state)) and not compiled.state[counters].shape:
         counters += 1
     if names := optimizer.get_slot_names():
-        arrays = compiled.state[counters:][: len(names) * len(source.model.trainable_weights)]
-        orders = _possible_orders(source, compiled)
+        arrays = compiled.state[counters:][: len(names) * len(variables)]
+        orders = _possible_orders(source, compiled, variables)
         fitting = [order for order in orders if _shapes(order) * len(names) == _shapes(arrays)]
         if len(fitting) != 1:
             return "it cannot be matched to the weights that are trainable now" if arrays else ""
@@ -65,9 +91,8 @@ def _start_legacy(optimizer: Any, source: Source, compiled: Compiled) -> str:
     return ""
 
 
-def _possible_orders(source: Source, compiled: Compiled) -> list[list[Any]]:
+def _possible_orders(source: Source, compiled: Compiled, variables: list[Any]) -> list[list[Any]]:
     """The distinct orders of the weights in a saved slot. Some of Keras 2.0 sorted them by name."""
-    variables = source.model.trainable_weights
     if not compiled.version.startswith("2.0."):
         return [variables]
     saved_as = {}

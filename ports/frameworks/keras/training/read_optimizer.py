@@ -1,11 +1,22 @@
 """A Keras optimizer as a record."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from ports.frameworks.keras.layers import is_stock
-from ports.frameworks.keras.training.optimizer import is_legacy, read_schedule, schedule_of
+from ports.frameworks.keras.run import Source
+from ports.frameworks.keras.training.optimizer import (
+    SCHEDULES,
+    STAND_IN_RATE,
+    config_of,
+    decays,
+    is_legacy,
+    rates,
+    read_schedule,
+    schedule_of,
+)
 from ports.graph.core import Weight
 from ports.graph.optimizers import (
     BY_KERAS_CLASS,
@@ -19,24 +30,37 @@ from ports.graph.optimizers import (
     ScheduleKind,
     Slot,
 )
-from ports.graph.training import UnportableError, rounded
+from ports.graph.training import Setup, SetupPart, UnportableError, rounded
 
 UNPORTED = ("use_ema", "gradient_accumulation_steps", "adaptive_epsilon", "loss_scale_factor")
 
 
+def enter(
+    setup: Setup, name: str, source: Source, optimizer: Any, variables: dict[Weight, Any]
+) -> None:
+    """Add it to the setup, or enter there what of it is missing. It trains `variables`."""
+    with setup.trying(SetupPart.OPTIMIZER):
+        record = setup.optimizers[name] = describe(optimizer, variables)
+        if record.schedule and record.lacks_schedule:
+            with setup.trying(SetupPart.SCHEDULE):
+                record.schedule = _traced(record.schedule, source, optimizer)
+
+
 def describe(optimizer: Any, variables: dict[Weight, Any]) -> Optimizer:
+    """A schedule that is not Keras's own is only named."""
     kind, dialect = _kind_and_dialect(optimizer)
     config = _portable_config(optimizer)
     names = [setting.name for setting in SPECS[kind].settings]
     settings = {name: rounded(config[name]) for name in names if name in config}
-    record = Optimizer(kind, dialect, _first_rate(config), settings)
+    record = Optimizer(kind, dialect, _first_rate(config["learning_rate"]), settings)
     record.step = int(optimizer.iterations.numpy())
-    record.schedule = _schedule(config, record)
+    record.schedule = _schedule(optimizer, config, record)
     record.clipping = _clipping(config)
     if kind is OptimizerKind.NADAM:
         _read_nadam(optimizer, config, record)
 
     trained = {weight: variable for weight, variable in variables.items() if weight.trainable}
+    record.weights = list(trained)
     if config.get("weight_decay"):
         record.weight_decay = rounded(config["weight_decay"])
         record.undecayed = [w for w, v in trained.items() if not optimizer._use_weight_decay(v)]
@@ -52,6 +76,8 @@ def describe(optimizer: Any, variables: dict[Weight, Any]) -> Optimizer:
 
 def _kind_and_dialect(optimizer: Any) -> tuple[OptimizerKind, Dialect]:
     name = type(optimizer).__name__
+    if why := getattr(optimizer, "unported", None):
+        raise UnportableError(why)
     if name == "TorchAdam":  # of the reference runs
         return OptimizerKind.ADAM, Dialect.TORCH
     if name not in BY_KERAS_CLASS or not is_stock(type(optimizer)):
@@ -60,33 +86,37 @@ def _kind_and_dialect(optimizer: Any) -> tuple[OptimizerKind, Dialect]:
 
 
 def _portable_config(optimizer: Any) -> dict[str, Any]:
-    schedule = schedule_of(optimizer)
-    if schedule and not is_stock(type(schedule)):
-        title = getattr(schedule, "__name__", type(schedule).__name__)
-        raise UnportableError(f"the schedule {title} has no port")
-    config = optimizer.get_config()
+    config = config_of(optimizer)
     for key in UNPORTED:
         if config.get(key):
             raise UnportableError(f"the optimizer's {key} has no port")
     return config
 
 
-def _first_rate(config: dict[str, Any]) -> float:
-    rate = config["learning_rate"]
-    if isinstance(rate, dict):
-        settings = read_schedule(rate).settings
-        rate = settings["values"][0] if "values" in settings else settings["initial_learning_rate"]
-    return rounded(float(rate))
+def _stock(schedule: Any) -> Schedule | None:
+    name = type(schedule).__name__
+    if name not in SCHEDULES or not is_stock(type(schedule)):
+        return None
+    return read_schedule({"class_name": name, "config": schedule.get_config()})
 
 
-def _schedule(config: dict[str, Any], record: Optimizer) -> Schedule | None:
+def _first_rate(rate: Any) -> float:
+    if not callable(rate):
+        return rounded(float(rate))
+    if not (stock := _stock(rate)):
+        return STAND_IN_RATE
+    return stock.settings.get("initial_learning_rate", stock.settings.get("values", [0.0])[0])
+
+
+def _schedule(optimizer: Any, config: dict[str, Any], record: Optimizer) -> Schedule | None:
     """The `decay` of old Keras is a schedule too. Nadam's is something else."""
-    decays = config.get("decay") and record.kind is not OptimizerKind.NADAM
-    if isinstance(config["learning_rate"], dict):
-        if decays:
-            raise UnportableError("the optimizer has both a schedule and a decay")
-        return read_schedule(config["learning_rate"])
-    if not decays:
+    if callable(given := config["learning_rate"]):
+        if not decays(optimizer) and (stock := _stock(given)):
+            return stock
+        name = getattr(given, "__name__", type(given).__name__)
+        own_rates = functools.partial(rates, optimizer)
+        return Schedule(ScheduleKind.OTHER, {}, other_name=name, rates=own_rates)
+    if not decays(optimizer):
         return None
     settings = {
         "initial_learning_rate": record.rate,
@@ -95,6 +125,13 @@ def _schedule(config: dict[str, Any], record: Optimizer) -> Schedule | None:
         "staircase": False,
     }
     return Schedule(ScheduleKind.INVERSE_TIME_DECAY, settings)
+
+
+def _traced(named: Schedule, source: Source, optimizer: Any) -> Schedule:
+    schedule = schedule_of(optimizer)
+    if why := getattr(schedule, "unported", None):
+        raise UnportableError(why)
+    raise UnportableError(f"the schedule {named.name} has no port")
 
 
 def _clipping(config: dict[str, Any]) -> Clipping | None:

@@ -17,7 +17,7 @@ from ports.frameworks.keras.training.learner import Learner
 from ports.frameworks.opened import Compiled
 from ports.frameworks.structures import flatten, mapped
 from ports.graph.core import Graph
-from ports.graph.training import LossKind, Setup, Term
+from ports.graph.training import LossKind, Setup, Term, UnportableError
 from ports.ops.activation import Activation
 from ports.ops.augmentation import Augmentation
 from ports.ops.noise import Noise
@@ -48,12 +48,15 @@ class Training:
         compiled: Compiled,
         class_weight: tuple[float, ...] | None,
         inputs: list[np.ndarray],
+        in_parts: bool = False,
     ) -> None:
+        """With `in_parts`, an optimizer or a schedule that has no port is entered as missing."""
+        self.in_parts = in_parts
         self.source, self.graph, self.compiled = source, graph, compiled
         self.class_weight, self.model = class_weight, source.model
         self.weights = list(dict.fromkeys(weight.root for weight in graph.weights()))
         self.variables = {weight: source.variable_of(weight) for weight in self.weights}
-        self.optimizer = optimizers.copy_of(source, compiled)
+        self.optimizer = optimizers.copy_of(source, compiled, stand_in=in_parts)
         # Why its saved state is lost, if it is.
         self.lost = optimizer_state.start(self.optimizer, source, compiled)
         self.inputs, self.outputs = inputs, _outputs(source, inputs)
@@ -106,9 +109,12 @@ class Training:
         return terms
 
     def describe(self) -> Setup:
-        terms, record = self.terms(), read_optimizer.describe(self.optimizer, self.variables)
         rules = losses.penalties(self.weights), losses.constraints(self.weights)
-        return Setup(terms, {"optimizer": record}, *rules)
+        setup = Setup(self.terms(), {}, *rules)
+        read_optimizer.enter(setup, "optimizer", self.source, self.optimizer, self.variables)
+        if setup.missing and not self.in_parts:
+            raise UnportableError(next(iter(setup.missing.values())))
+        return setup
 
     def keys(self) -> BatchKeys:
         structure, inputs = self.source.structure, self.source.inputs

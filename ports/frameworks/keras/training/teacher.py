@@ -19,7 +19,7 @@ def teaching(
 ) -> Iterator[Teacher]:
     assert opened.compiled
     class_weight = class_weights(parts.class_weight, graph.outputs[0].shape[-1] or 0)
-    training = Training(source, graph, opened.compiled, class_weight, inputs)
+    training = Training(source, graph, opened.compiled, class_weight, inputs, in_parts=True)
     setup = training.describe()
     if any(term and masked for term, masked in zip(setup.terms, training.masked(), strict=True)):
         raise UnportableError("Keras leaves the steps that its output masks out of the loss")

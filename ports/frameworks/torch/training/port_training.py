@@ -8,6 +8,7 @@ import torch
 from ports.errors import users_code
 from ports.frameworks.loaded import LoadedPort, execute
 from ports.frameworks.torch.training.learner import Arrays, Learner, differentiated
+from ports.frameworks.torch.training.port_optimizers import PortOptimizers
 from ports.graph.training import Gradients
 
 
@@ -15,9 +16,9 @@ class PortLearner(Learner):
     def __init__(self, port: LoadedPort) -> None:
         with users_code():
             self.training = execute(port.folder / "training.py")
-            optimizer = self.training.make_optimizer(port.model)
+        self.optimizers = PortOptimizers(self.training, port.model, port.rates)
         self.output_keys = port.output_keys
-        super().__init__(port.model, self._train_step, optimizer.step)
+        super().__init__(port.model, self._train_step, self.optimizers.step)
 
     def _train_step(self, inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
         given: Any = targets if len(targets) > 1 else targets[0]

@@ -2,67 +2,191 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from safetensors.numpy import save_file
 
+from ports.codegen.names import Namespace, identifier
+from ports.codegen.source_file import HERE
 from ports.codegen.tree import (
     NONE,
     Assign,
     Call,
     Comprehension,
-    DictComprehension,
+    Conditional,
     Evaluate,
     Expression,
+    For,
     Function,
+    If,
+    Literal,
     Name,
     Parameter,
     Return,
+    Starred,
     Statement,
     Tuple,
     call,
+    expression,
     omit_if_default,
     operation,
 )
 from ports.frameworks import writing
+from ports.frameworks.torch.training.write_schedules import learning_rate
 from ports.graph.core import Weight
 from ports.graph.optimizers import Dialect, Optimizer, OptimizerKind
-from ports.graph.training import Constraint, NonNegative, Setup
+from ports.graph.training import Constraint, NonNegative, Setup, SetupPart
 
 STATE_FILE = "optimizer.safetensors"
-MODEL, OPTIMIZER, PARAMETERS = Name("model"), Name("optimizer"), Name("parameters")
-NAME, P = Name("name"), Name("p")
+MODEL, OPTIMIZER, RESUME, LR = Name("model"), Name("optimizer"), Name("resume"), Name("lr")
+NAME, P, ANY = Name("name"), Name("p"), Name("Any")
+OPTIMIZER_TYPE = Name("torch.optim.Optimizer")
+AFTER_MOVING = "Make it after `model.to(device)`."
 
 
-def make_optimizer(setup: Setup, port: writing.Port) -> Function:
-    record = _as_torch_holds_it(setup.optimizer)
-    trainable = DictComprehension(
-        NAME, P, Tuple((NAME, P)), MODEL.method("named_parameters"), P.attribute("requires_grad")
+class Names(NamedTuple):
+    """Those of one optimizer's functions, and what its keys in the file of state begin with."""
+
+    maker: str = "make_optimizer"
+    schedule: str = "learning_rate"
+    prefix: str = ""
+
+
+def names_of(setup: Setup) -> dict[str, Names]:
+    if len(setup.optimizers) == 1:
+        return dict.fromkeys(setup.optimizers, Names())
+    taken = Namespace({"optimizer"})
+    stems = {name: taken.claim(identifier(name, "optimizer")) for name in setup.optimizers}
+    return {name: Names(f"make_{stem}", f"{stem}_rate", f"{stem}/") for name, stem in stems.items()}
+
+
+def write_optimizers(setup: Setup, port: writing.Port, folder: Path) -> list[Function]:
+    """Saves their state, and gives `make_optimizer` after the functions that it calls."""
+    if SetupPart.OPTIMIZER in setup.missing:
+        return []
+    functions, state, names = [], dict[str, np.ndarray](), names_of(setup)
+    for name, record in setup.optimizers.items():
+        if record.schedule and not record.lacks_schedule:
+            functions.append(learning_rate(record.schedule, names[name].schedule))
+        if _has_saved_state(record):
+            state |= {names[name].prefix + key: x for key, x in _state(record, port).items()}
+        functions.append(_make_one(record, names[name], setup, port))
+    if state:
+        save_file(state, folder / STATE_FILE)
+    return [*functions, _make_all(setup, names)] if len(names) > 1 else functions
+
+
+def _parameters(rate_type: Expression, needs_rate: bool) -> tuple[Parameter, ...]:
+    first = Parameter("model", Name("nn.Module")), Parameter("resume", Name("bool"), Literal(True))
+    if needs_rate:
+        return *first, Parameter("*"), Parameter("lr", rate_type)
+    return *first, Parameter("lr", rate_type, NONE)
+
+
+def _make_all(setup: Setup, names: dict[str, Names]) -> Function:
+    rates, made = Name("rates"), {}
+    for name, record in setup.optimizers.items():
+        rate = rates[name] if record.lacks_schedule else rates.method("get", name)
+        made[name] = call(names[name].maker, MODEL, RESUME, lr=rate)
+    by_name = Conditional(
+        LR, call("isinstance", LR, Name("dict")), call("dict.fromkeys", [*names], LR)
     )
-    body: list[Statement] = [
-        Assign(PARAMETERS, trainable),
-        Assign(OPTIMIZER, _constructor(record)),
-    ]
-    if record.has_state:
-        body.append(Evaluate(call("restore", OPTIMIZER, PARAMETERS, Name("HERE") / STATE_FILE)))
-    if record.schedule:
-        step = omit_if_default(record.step, 0)
-        body.append(Evaluate(call("schedule", OPTIMIZER, Name("learning_rate"), step=step)))
-    if record.clipping:
-        body.append(Evaluate(call("clip", OPTIMIZER, *record.clipping)))
-    if record.weight_decay and not _decays_by_itself(record):
-        body.append(Evaluate(call("decay", OPTIMIZER, record.weight_decay, _decayed(record, port))))
-    if setup.constraints:
-        body.append(_constrain(setup, port))
-        body.append(Evaluate(OPTIMIZER.method("register_step_post_hook", Name("constrain"))))
     return Function(
         "make_optimizer",
-        (Parameter("model", Name("nn.Module")),),
-        (*body, Return(OPTIMIZER)),
-        Name("torch.optim.Optimizer"),
-        f"Keras's {record.kind}, at step {record.step:,}. Make it after `model.to(device)`.",
+        _parameters(ANY, any(record.lacks_schedule for record in setup.optimizers.values())),
+        (Assign(rates, by_name), Return(expression(made))),
+        Name("dict")[Name("str"), OPTIMIZER_TYPE],
+        "Each optimizer by its name. `lr` is for all of them, or a dict by those names.",
     )
+
+
+def _make_one(record: Optimizer, names: Names, setup: Setup, port: writing.Port) -> Function:
+    made = _constructor(_as_torch_holds_it(record), port)
+    hooks = [*_resuming(record, names, port), *_hooks(record, names, setup, port)]
+    body = (Assign(OPTIMIZER, made), *hooks, Return(OPTIMIZER)) if hooks else (Return(made),)
+    about = f"Keras's {record.kind}, at step {record.step:,}. {AFTER_MOVING}"
+    if record.schedule:
+        about += "\n\n`lr` is a number or a function of the step."
+    rate_type = ANY if record.schedule else operation("|", Name("float"), NONE)
+    parameters = _parameters(rate_type, record.lacks_schedule)
+    return Function(names.maker, parameters, body, OPTIMIZER_TYPE, about)
+
+
+def _has_saved_state(record: Optimizer) -> bool:
+    return record.has_state and not record.is_plain_sgd
+
+
+def _resuming(record: Optimizer, names: Names, port: writing.Port) -> Iterator[Statement]:
+    """`restore` knows a trained parameter by its value, which a new one may share if it is flat."""
+    tensors = port.as_ported({weight: weight.array for weight in _trained(record, port)}).values()
+    flat = [x for x in tensors if not np.ptp(x)]
+    is_ambiguous = _has_saved_state(record) and any(x.size > 1 or x.item() in (0, 1) for x in flat)
+    if (is_ambiguous or (record.step and record.schedule)) and len(flat) < len(tensors):
+        yield Assign(RESUME, operation("and", RESUME, call("is_trained", MODEL, HERE)))
+    if not _has_saved_state(record):
+        return
+    prefix = omit_if_default(names.prefix, "")
+    restore = call("restore", OPTIMIZER, MODEL, HERE / STATE_FILE, prefix=prefix)
+    body: list[Statement] = [Evaluate(restore)]
+    if record.kind is OptimizerKind.SGD and record.spec.torch_is_exact(record):
+        state, ratio = Name("state"), expression(record.rate) / operation("or", LR, record.rate)
+        rescale = Assign(state["momentum_buffer"], ratio, "*")
+        body.append(For(state, OPTIMIZER.attribute("state").method("values"), (rescale,)))
+    yield If(RESUME, tuple(body))
+
+
+def _hooks(
+    record: Optimizer, names: Names, setup: Setup, port: writing.Port
+) -> Iterator[Statement]:
+    """What Keras does around the update, in its order."""
+    step = Conditional(expression(record.step), RESUME, Literal(0)) if record.step else Literal(0)
+    if record.schedule:
+        rate = LR if record.lacks_schedule else _unless_given(Name(names.schedule))
+        yield Evaluate(call("schedule", OPTIMIZER, rate, step=omit_if_default(step, 0)))
+    if record.clipping:
+        yield Evaluate(call("clip", OPTIMIZER, *record.clipping))
+    if record.weight_decay and not _decays_by_itself(record):
+        yield Evaluate(call("decay", OPTIMIZER, record.weight_decay, _decayed(record, port)))
+    trained = _trained(record, port)
+    if constraints := {w: each for w, each in setup.constraints.items() if w in trained}:
+        yield _constrain(constraints, port)
+        yield Evaluate(OPTIMIZER.method("register_step_post_hook", Name("constrain")))
+
+
+def _unless_given(rate: object) -> Expression:
+    return Conditional(expression(rate), operation("is", LR, NONE), LR)
+
+
+def _trained(record: Optimizer, port: writing.Port) -> list[Weight]:
+    return [w for w in record.weights or port.locations if w.trainable and w in port.locations]
+
+
+def _tensor_names(weights: Iterable[Weight], port: writing.Port) -> list[str]:
+    return list(dict.fromkeys(each.name for weight in weights for each in port.locations[weight]))
+
+
+def _own_parameters(record: Optimizer, port: writing.Port) -> Expression:
+    """By the largest modules in which nothing else trains."""
+    own = _tensor_names(_trained(record, port), port)
+    others = set(_tensor_names((w for w in port.locations if w.trainable), port)) - set(own)
+    if not others:
+        return MODEL.method("parameters")
+    parts: dict[str, Expression] = {}
+    for name in own:
+        modules = [name[:place] for place, letter in enumerate(name) if letter == "."]
+        whole = (m for m in modules if not any(other.startswith(f"{m}.") for other in others))
+        if module := next(whole, None):
+            parts[module] = Starred(MODEL.attribute(module).method("parameters"))
+        else:
+            parts[name] = MODEL.attribute(name)
+    match list(parts.values()):
+        case [Starred(parameters)]:
+            return parameters
+        case items:
+            return expression(items)
 
 
 def _decays_by_itself(record: Optimizer) -> bool:
@@ -71,22 +195,23 @@ def _decays_by_itself(record: Optimizer) -> bool:
 
 
 def _decayed(record: Optimizer, port: writing.Port) -> Expression:
-    spared = [location.name for weight in record.undecayed for location in port.locations[weight]]
-    if not spared:
-        return PARAMETERS.method("values")
+    own = _own_parameters(record, port)
+    if not (spared := _tensor_names(record.undecayed, port)):
+        return own
     decays = operation("not in", NAME, spared)
-    items = PARAMETERS.method("items")
+    items = MODEL.method("named_parameters")
     return Comprehension(P, Tuple((NAME, P)), items, is_list=False, condition=decays)
 
 
-def _constructor(record: Optimizer) -> Call:
+def _constructor(record: Optimizer, port: writing.Port) -> Call:
     spec = record.spec
     options = spec.torch_arguments(record.settings)
     if record.weight_decay and _decays_by_itself(record):
         options |= {"weight_decay": record.weight_decay, "decoupled_weight_decay": True}
     stock = f"torch.optim.{spec.torch_classes[0]}"
     name = stock if spec.torch_is_exact(record) else f"Keras{record.kind}"
-    return call(name, PARAMETERS.method("values"), lr=record.rate, **options)
+    rate = {} if record.schedule else {"lr": _unless_given(record.rate)}
+    return call(name, _own_parameters(record, port), **rate, **options)
 
 
 def _as_torch_holds_it(record: Optimizer) -> Optimizer:
@@ -110,24 +235,23 @@ def _as_torch_holds_it(record: Optimizer) -> Optimizer:
     return dataclasses.replace(record, settings=settings, slots=slots)
 
 
-def save_state(record: Optimizer, port: writing.Port, folder: Path) -> None:
+def _state(record: Optimizer, port: writing.Port) -> dict[str, np.ndarray]:
     """Each tensor is under `parameter:slot`. PyTorch keeps the counters for each parameter too."""
     state = {}
     for slot, arrays in _as_torch_holds_it(record).slots.items():
         for name, array in port.as_ported(arrays).items():
             state[f"{name}:{slot}"] = array
-    trained = [each.name for w in port.locations if w.trainable for each in port.locations[w]]
-    for name in trained:
+    for name in _tensor_names(_trained(record, port), port):
         state[f"{name}:step"] = np.array(record.step, np.float32)
         if record.kind is OptimizerKind.NADAM:
             state[f"{name}:mu_product"] = np.array(record.momentum_product, np.float32)
-    save_file(state, folder / STATE_FILE)
+    return state
 
 
-def _constrain(setup: Setup, port: writing.Port) -> Function:
+def _constrain(constraints: dict[Weight, Constraint], port: writing.Port) -> Function:
     body = [
         Evaluate(code)
-        for weight, constraint in setup.constraints.items()
+        for weight, constraint in constraints.items()
         for code in _constraint(weight, constraint, port)
     ]
     return Function("constrain", (Parameter("*_", Name("Any")),), tuple(body), NONE)

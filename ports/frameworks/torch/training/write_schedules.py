@@ -23,9 +23,9 @@ from ports.graph.optimizers import Schedule, ScheduleKind
 STEP, STEPS, LEFT, PI = Name("step"), Name("steps"), Name("left"), Name("math.pi")
 
 
-def learning_rate(schedule: Schedule) -> Function:
+def learning_rate(schedule: Schedule, name: str) -> Function:
     body = BODIES[schedule.kind](**schedule.settings)
-    return Function("learning_rate", (Parameter("step", Name("int")),), body, Name("float"))
+    return Function(name, (Parameter("step", Name("int")),), body, Name("float"))
 
 
 def _periods(decay_steps: float, staircase: bool) -> Expression:

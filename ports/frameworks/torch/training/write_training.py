@@ -22,8 +22,7 @@ from ports.codegen.tree import (
 from ports.frameworks import writing
 from ports.frameworks.torch.source_file import source_file
 from ports.frameworks.torch.training.write_losses import inputs_in_order, loss_functions
-from ports.frameworks.torch.training.write_optimizer import make_optimizer, save_state
-from ports.frameworks.torch.training.write_schedules import learning_rate
+from ports.frameworks.torch.training.write_optimizer import write_optimizers
 from ports.graph.core import Graph
 from ports.graph.training import Setup, UnportableError
 
@@ -34,12 +33,8 @@ INPUTS, TARGETS, ANY = Name("inputs"), Name("targets"), Name("Any")
 def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
     if setup.missing:
         raise UnportableError(next(iter(setup.missing.values())))
-    optimizer = setup.optimizer
-    if optimizer.has_state:
-        save_state(optimizer, port, folder)
-    functions = [learning_rate(optimizer.schedule)] if optimizer.schedule else []
-    functions += [
-        make_optimizer(setup, port),
+    functions = [
+        *write_optimizers(setup, port, folder),
         *loss_functions(setup, port),
         _train_step(),
         _fit(port.plan.graph),
