@@ -10,7 +10,7 @@ from ports.checking.coverage import Side, sides_taken
 from ports.checking.turns import turns_taken
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS, KERAS
-from ports.frameworks.learner import Learner
+from ports.frameworks.learner import Learner, Weighing
 from ports.frameworks.loaded import Expected, LoadedPort, Rates, Result
 from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents, Pass, Step, Turn
 from ports.frameworks.replay import Tally, activated
@@ -118,6 +118,10 @@ class WrittenPort:
 
     def gradients(self, inputs: Arrays, targets: Arrays) -> Gradients:
         return self._learner.gradients(inputs, targets)
+
+    def weigh(self, sample_weight: np.ndarray | None) -> None:
+        assert isinstance(self._learner, Weighing)
+        self._learner.weigh(sample_weight)
 
     def penalty(self) -> Gradients:
         return self._learner.penalty()

@@ -159,8 +159,9 @@ def _without_comment(code: tree.Statement) -> ast.stmt:
             return ast.Break()
         case tree.If(condition, body, otherwise):
             return ast.If(_expression(condition), _body(body), _body(otherwise))
-        case tree.With(context, body):
-            return ast.With([ast.withitem(_expression(context))], _body(body))
+        case tree.With(context, body, name):
+            item = ast.withitem(_expression(context), _expression(name) if name else None)
+            return ast.With([item], _body(body))
         case tree.Function(name, parameters, body, returns, docstring, decorators):
             return ast.FunctionDef(
                 name,

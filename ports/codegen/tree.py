@@ -354,6 +354,7 @@ class If(Statement):
 class With(Statement):
     context: Expression
     body: Body
+    target: Expression | None = None  # after `as`
 
 
 @dataclass(frozen=True)

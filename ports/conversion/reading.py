@@ -28,11 +28,12 @@ class Reading:
     given: Given
     graph: Graph
     constructor: Constructor | None
+    is_trained_on: bool = False
 
 
 def read(opened: sources.Opened, given: Given, generates: bool = False) -> Reading:
     """With `generates`, a language model is read with a cache, or raises `GenerationError`."""
-    opened.is_converted = True
+    opened.is_converted, opened.is_trained_on = True, opened.compiled is not None
     source = sources.source_of(opened, given)
     if generates and isinstance(source, Generating):
         try:
@@ -68,7 +69,7 @@ def _read(opened: sources.Opened, source: Source, given: Given) -> Reading:
     )
     constructor = constructor_of(opened)
     complete(graph, source, opened, constructor)
-    return Reading(source, given, graph, constructor)
+    return Reading(source, given, graph, constructor, opened.is_trained_on)
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """A model that takes training steps, in two halves: the gradients, and the update from them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -29,6 +30,14 @@ class Learner(Protocol[Key]):
     def assign(self, arrays: dict[Key, np.ndarray]) -> None: ...
 
 
+@runtime_checkable
+class Weighing(Protocol):
+    """A Keras source and its port, whose losses take sample weights."""
+
+    def weigh(self, sample_weight: np.ndarray | None) -> None:
+        """For the batches that follow."""
+
+
 @dataclass
 class Teacher:
     """The source's side of the check of a `training.py`: its setup, and its own steps."""
@@ -37,3 +46,5 @@ class Teacher:
     learner: Learner[Weight]  # its arrays are in the layout of the graph's weights
     constrains: bool  # whether more than the gradients may decide the weights after a step
     lost: str = ""  # why the optimizer's saved state is
+    # Takes the losses on the outputs out of the learner's steps, where more is added to them.
+    drop_terms: Callable[[], None] | None = None

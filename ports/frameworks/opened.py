@@ -27,6 +27,7 @@ class Compiled:
     version: str = ""
     weight_names: dict[str, list[str]] = field(default_factory=dict)  # by layer, when it was saved
     lost: str = ""  # why there is no state, where the file may have some
+    custom_objects: dict[str, Any] = field(default_factory=dict)  # that a file's names may mean
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Opened:
     shared: bool = False  # the caller holds it too
     architecture: Path | None = None  # a file that has no weights
     is_converted: bool = False  # and not compared or exported as it is
+    is_trained_on: bool = False  # its port gets a training.py
     way_out: str = ""  # of a refusal, for a model without code to register ports for
     first_length: int | None = None  # of its inputs, where it is declared to take only one
 

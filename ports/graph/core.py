@@ -333,6 +333,7 @@ class Graph:
     output_keys: list[str] | None = None  # where the model gives a dict
     nodes: list[Node] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
+    added_losses: list[Value] = field(default_factory=list)  # the results of its `AddLoss` nodes
     # What each source layer gave, under a key that the source's runner knows it by.
     layer_outputs: dict[Any, tuple[Origin, list[Value]]] = field(default_factory=dict)
     # The module tree: each call of a module that has code of its own, as in `Origin.scopes`.
@@ -369,8 +370,8 @@ class Graph:
 
     @property
     def results(self) -> list[Value]:
-        """All that a call is made for: its outputs, and the state that it leaves."""
-        return [*self.outputs, *(state.stored for state in self.states)]
+        """All that a call is made for: its outputs, its losses and the state that it leaves."""
+        return [*self.outputs, *self.added_losses, *(state.stored for state in self.states)]
 
     def prune(self, also_needed: Sequence[Value] = ()) -> None:
         """Drop the nodes that no result depends on."""

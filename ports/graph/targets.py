@@ -86,6 +86,12 @@ def candidates(output: Shape, class_axis: int) -> Iterator[Target]:
     yield Target("one number for each sample", (0,))
 
 
+def probe_rows(array: np.ndarray) -> np.ndarray:
+    """With a number of rows that no other axis has, so that a wrong form cannot broadcast."""
+    rows = next(count for count in (5, 7, 11, 13, 17, 19) if count not in array.shape[1:])
+    return array.take(range(rows), axis=0, mode="wrap")
+
+
 def like_example(example: np.ndarray, output: Shape) -> Target:
     """Its axes are taken for the output's, where all of them or all but one fit."""
     description = f"like the example, of shape {example.shape}"

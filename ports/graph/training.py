@@ -78,6 +78,7 @@ class Reduction(StrEnum):
     SUM = "sum"
     BATCHMEAN = "batchmean"
     NONE = "none"
+    WEIGHTED_MEAN = "mean_with_sample_weight"  # which only Keras has
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,7 @@ class Setup:
     optimizers: dict[str, Optimizer] = field(default_factory=dict)  # by the source's names
     penalties: dict[Weight, Penalty] = field(default_factory=dict)
     constraints: dict[Weight, Constraint] = field(default_factory=dict)
+    masks: dict[int, Graph] = field(default_factory=dict)  # of outputs, from the model's inputs
     missing: dict[SetupPart, str] = field(default_factory=dict)  # with the reason for each
 
     @property

@@ -1,7 +1,12 @@
 """Keras's losses and class weights, where PyTorch's give other values or gradients."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 
 def categorical_crossentropy(
@@ -39,3 +44,60 @@ def sample_weights(targets: torch.Tensor, class_weight: list[float]) -> torch.Te
     labels, classes = targets.round().long(), len(class_weight)
     weights = torch.tensor([*class_weight, 1.0], device=targets.device)
     return weights[labels.where((labels >= 0) & (labels < classes), classes)]
+
+
+def weighted(losses: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    """Times the weight of each sample, or of each position in it."""
+    if weights is None:
+        return losses
+    if weights.dim() > losses.dim():
+        weights = weights.squeeze(-1)
+    return losses * weights[(..., *[None] * (losses.dim() - weights.dim()))]
+
+
+def weights_of_output(sample_weight: Any, key: int | str) -> torch.Tensor | None:
+    """One tensor holds for every output."""
+    return sample_weight[key] if isinstance(sample_weight, dict | list | tuple) else sample_weight
+
+
+def masked_mean(losses: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Over the positions that the mask keeps."""
+    return weighted(losses, mask).mean() * mask.numel() / mask.sum().clamp(min=1)
+
+
+def mean_with_sample_weight(
+    losses: torch.Tensor, weights: torch.Tensor | None, mask: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Divided by the sum of the weights, and not by their number."""
+    if mask is not None:
+        weights = weighted(mask.float(), weights)
+    if weights is None:
+        return losses.mean()
+    total = weights.sum()
+    return weighted(losses, weights).sum() * (total != 0) / total.where(total != 0, 1)
+
+
+class AddLoss(nn.Module):
+    """Keras's `add_loss`. What it is given counts inside `added_losses`, in training.py."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.added_losses: list[torch.Tensor] | None = None
+
+    def forward(self, loss: torch.Tensor) -> None:
+        if self.added_losses is not None:
+            self.added_losses.append(loss.sum())
+
+
+@contextmanager
+def added_losses(model: nn.Module) -> Iterator[list[torch.Tensor]]:
+    """The terms that the model's layers add to the loss meanwhile."""
+    found: list[torch.Tensor] = []
+    adders = [vars(module) for module in model.modules() if "added_losses" in vars(module)]
+    for attributes in adders:
+        attributes["added_losses"] = found
+    try:
+        yield found
+    finally:
+        for attributes in adders:
+            attributes["added_losses"] = None

@@ -97,6 +97,7 @@ class Maker:
         try:
             with unnoticed(), constructor.framework.building_quickly():
                 opened = sources.Opened(constructor.make(**values))
+                opened.is_trained_on = self.original.is_trained_on
                 source = sources.source_of(opened, given)
                 if isinstance(source, Generating):
                     source.decoding = getattr(self.original.source, "decoding", None)

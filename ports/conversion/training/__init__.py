@@ -26,11 +26,11 @@ from ports.sources import Opened
 FILES = ("training.py", "optimizer.safetensors", "optimizer.npz")
 # Notes of what the port does otherwise in training, so that no step could be exact.
 OBSTACLES = (
-    Cause.EXTRA_LOSS, Cause.ACTIVITY_REGULARIZER, Cause.TRAINING_BRANCH, Cause.CUSTOM_GRADIENT,
-    Cause.FROZEN_STATISTICS, Cause.MASKED_STATISTICS,
+    Cause.TRAINING_BRANCH, Cause.CUSTOM_GRADIENT, Cause.FROZEN_STATISTICS, Cause.MASKED_STATISTICS,
 )  # fmt: skip
+ADDED_LOSSES = (Cause.EXTRA_LOSS, Cause.ACTIVITY_REGULARIZER)  # unless the graph has them
 # Notes that are settled once these parts are carried.
-CARRIED_WITH_THE_LOSS = (Cause.REGULARIZER,)
+CARRIED_WITH_THE_LOSS = (Cause.REGULARIZER, *ADDED_LOSSES)
 CARRIED_WITH_THE_OPTIMIZER = (Cause.CONSTRAINT, Cause.MERGED_BIASES)
 IDLE_SIDE = (
     "the model has a branch. For weights that the side taken does not use, Keras's optimizers step "
@@ -64,7 +64,8 @@ def carry(
 
 
 def _refuse_obstacles(graph: Graph) -> None:
-    if note := next((note for note in graph.notes if note.cause in OBSTACLES), None):
+    obstacles = OBSTACLES if graph.added_losses else (*OBSTACLES, *ADDED_LOSSES)
+    if note := next((note for note in graph.notes if note.cause in obstacles), None):
         raise UnportableError(f"the port trains otherwise at {note.layer} ({note.cause})")
     if graph.states:
         raise UnportableError(f"the model keeps {graph.states[0].title} between calls")
@@ -82,6 +83,12 @@ def _write_verified(sides: Sides, batches: list[Case]) -> None:
             real = check.run()
             repeating = check.repeating_ids() if check.sparse else None
         if not setup.has_loss:
+            setup.terms = [None] * len(setup.terms)
+            _write(sides)
+    if SetupPart.LOSS in setup.missing and SetupPart.STEP not in setup.missing:
+        with setup.trying(SetupPart.STEP):
+            LossCheck(sides, batches).run_without_terms()
+        if SetupPart.STEP in setup.missing:
             _write(sides)
     if SetupPart.OPTIMIZER not in setup.missing:
         before = len(setup.missing)

@@ -21,7 +21,7 @@ def confident_weights(
     last = {
         weight: own[weight]
         for term, output in zip(terms, graph.outputs, strict=True)
-        if term and term.kind.classifies
+        if term and (term.kind.classifies or term.skips_head)
         for weight in _last_weights(graph, output, own)
     }
     if large := steps.made_up(last, SIZE, random):

@@ -7,7 +7,7 @@ import numpy as np
 from ports.checking.steps import Arrays
 from ports.checking.worker import Runner
 from ports.checking.written_port import WrittenPort
-from ports.frameworks.learner import Teacher
+from ports.frameworks.learner import Teacher, Weighing
 from ports.frameworks.writing import Port
 from ports.graph.core import Weight
 from ports.report.result import Finding, Training
@@ -38,6 +38,12 @@ class Sides:
         answer = self.runner.ask(WrittenPort.assign, self.port.as_ported(self.own | weights))
         self.source.assign(self.own | weights)
         answer.result()
+
+    def weigh(self, sample_weight: np.ndarray | None) -> None:
+        """For the batches that follow, from Keras."""
+        assert isinstance(self.source, Weighing)
+        self.source.weigh(sample_weight)
+        self.runner.ask(WrittenPort.weigh, sample_weight).result()
 
     def as_ported(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return [*map(np.transpose, inputs, self.port.input_orders)]

@@ -32,11 +32,20 @@ class LossCheck:
         real = self._usual_batches()
         self._unusual_targets()
         self._confident_predictions(real)
-        if self.sides.from_keras and self.source.penalty().gradients:
+        if self.sides.from_keras:
+            self._sample_weights()
             self._penalties()
         result = self.sides.result
         result.loss_error, result.gradient_error = self.loss_error, self.gradient_error
         return real
+
+    def run_without_terms(self) -> None:
+        """What is added to a loss that the user must supply."""
+        if self.sides.teacher.drop_terms:
+            self.sides.teacher.drop_terms()
+            if self.sides.port.plan.graph.added_losses:
+                self._usual_batches()
+            self._penalties()
 
     def repeating_ids(self) -> Arrays:
         """The gradients of a batch in which ids repeat, and most are absent."""
@@ -78,6 +87,20 @@ class LossCheck:
             for what, target in term.unusual_targets(usual[place], self.random) if term else ():
                 with suppress(ModelError):  # so the source never trains on such targets
                     self._batch(inputs, [*usual[:place], target, *usual[place + 1 :]], what)
+
+    def _sample_weights(self) -> None:
+        """For each sample, and for each position in one. Keras takes at least one of the two."""
+        case = self.cases[-1]
+        if any(term and term.class_weight for term in self.terms):  # Keras then takes neither
+            return
+        for axes in dict.fromkeys((1, max(case.outputs[0].ndim - 1, 1))):
+            shape = case.outputs[0].shape[:axes]
+            if axes == 1 and shape[0] in case.outputs[0].shape[1:-1]:
+                continue  # Keras would spread them along that other axis
+            self.sides.weigh(self.random.uniform(0.1, 3, shape).astype(np.float32))
+            with suppress(ModelError):
+                self._batch(case.arrays, self._targets(case), f"sample weights of {shape}")
+            self.sides.weigh(None)
 
     def _confident_predictions(self, real: Arrays) -> None:
         """Only there do a loss on logits, one that clips and one that clamps its log part."""
@@ -132,6 +155,8 @@ class LossCheck:
     def _penalties(self) -> None:
         """At made-up weights, since the model's own may be zero, where no penalty shows."""
         sides = self.sides
+        if not self.source.penalty().gradients:
+            return
         sides.assign(steps.made_up(sides.own, steps.SMALL_WEIGHTS, self.random))
         answer = sides.runner.ask(WrittenPort.penalty)
         expected, actual = self.source.penalty(), answer.result()

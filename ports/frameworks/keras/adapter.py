@@ -52,6 +52,7 @@ class KerasAdapter:
         if opened.is_converted and precision.unmix(opened.model):
             opened.not_compared.append(screening.IN_FLOAT32)
         source = run.Source(opened.model, inputs, closes_axes)
+        source.adds_losses = opened.is_trained_on
         source.build()
         if opened.pending_weights:
             if opened.shared:

@@ -19,13 +19,17 @@ def read_function(
     inputs: list[Value],
     title: str,
     written: Callable[..., Any] | None = None,
+    model: Any = None,
 ) -> Graph:
     """`function` takes a tensor for each of `inputs`, which may be scalars.
 
     Its variables get the names that they have in `written`, the user's function that it calls.
     `title` is its name in the `UnportableError` that this may raise, such as "the loss dice".
+    The layers of a `model` that it calls are read as they are in that model.
     """
     source = as_source(keras, function, inputs, written)
+    if model is not None:
+        source.model.model = model
     try:
         graph = autograph.read_every_path(source.model, lambda: read.read(source))
     except PortsError as error:

@@ -64,6 +64,8 @@ def load_file(path: Path, custom_objects: CustomObjects, trust: bool) -> Opened:
     own = path / "variables/variables" if saved.form == "folder" else None
     with explained(f"{path} is truncated or damaged"):
         compiled = of_file(saved)
+    if compiled:
+        compiled.custom_objects = custom
     opened = Opened(model, own, screened.not_compared, compiled=compiled)
     if saved.form == "json":
         opened.trained, opened.architecture = False, path

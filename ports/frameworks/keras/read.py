@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ports.errors import ModelError, PortsError, explained
-from ports.frameworks.keras import layers
+from ports.frameworks.keras import added_losses, layers
 from ports.frameworks.keras.assignments import assigned, influential
 from ports.frameworks.keras.modes import differing_layers, has_draws
 from ports.frameworks.keras.open_sizes import LIBRARIES, Watcher
@@ -61,11 +61,13 @@ def read(source: Source, shapes: Shapes | None = None) -> Graph:
         differing = [Origin(source.model.name, "model", 0)]
 
     weights = Weights(source)
+    has_plain_losses = added_losses.can_be_read(inference, training, tracer.operations)
 
     def read_trace(trace: Trace) -> Reader:
         reader = Reader(source, weights, trace)
         reader.trains = {call.key for call in training.calls if call.training}
         reader.always_trains = {call.key for call in inference.calls if call.training}
+        reader.adds_losses = source.adds_losses and has_plain_losses
         reader.read(functools.partial(raises, trace is not inference), shapes)
         return reader
 
@@ -87,8 +89,7 @@ def read(source: Source, shapes: Shapes | None = None) -> Graph:
         if is_norm and call.key in training.stepwise and call.training and call.layer.trainable:
             message = "In training Keras normalises each step by itself; the port pools the steps."
             graph.notes.append(Note(Cause.TRAINING_BRANCH, call.origin.name, message, fix))
-    for origin in training.adds_loss:
-        graph.notes.append(Note(Cause.EXTRA_LOSS, origin.name, "It adds a term to the loss.", fix))
+    graph.notes += added_losses.notes(training)
     note_shared_seeds(graph, training)
     used = set(graph.weights())
     for weight, name in weights.layer_names.items():

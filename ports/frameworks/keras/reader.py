@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from ports.errors import PortsError
-from ports.frameworks.keras import layers, precision
+from ports.frameworks.keras import added_losses, layers, precision
 from ports.frameworks.keras.branches import (
     is_assertion,
     is_in_loop,
@@ -56,6 +56,7 @@ class Reader:
         self.float_type = precision.float_type(source.model)
         self.trains: set[Key] = set()
         self.always_trains: set[Key] = set()
+        self.adds_losses = False
         # The custom layers' calls, by the origins that stand for them in `Origin.scopes`.
         self.custom_calls = {
             call.origin.scopes[-1] if call.origin.scopes else call.origin: call
@@ -121,6 +122,8 @@ class Reader:
                 last = getattr(results[0], "node", None) if results else None
                 if last and isinstance(last.op, Activation):
                     graph.layer_outputs[call.key[:2], "logits"] = call.origin, [*last.inputs]
+        if self.adds_losses:
+            added_losses.enter(graph, self.trace, self._value)
         graph.note_output_types()
         updates = acting(graph, list(self.updates.values()))
         self._refuse_state_of_our_making(updates)

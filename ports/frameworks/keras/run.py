@@ -49,6 +49,7 @@ class Source:
             self.input_naming = Naming.of(self.structure)
         self.output_naming = Naming()
         self.state: list[str] = []
+        self.adds_losses = False  # whether its graph is to have what its layers add to the loss
         self._locations: dict[int, Location] = {}  # by the variable's id
         self._variables: dict[Location, Any] = {}
         self.made_by_us: set[int] = set()  # the variables that our call in `build` made, by id

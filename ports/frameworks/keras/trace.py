@@ -55,12 +55,20 @@ class LayerCall:
 
 
 @dataclass
+class AddedLoss:
+    origin: Origin  # for an activity regulariser, the layer around the one that has it
+    layer: str
+    tensor: Any
+    is_distributed: bool  # inside TimeDistributed
+
+
+@dataclass
 class Trace:
     graph: tf.Graph
     inputs: list[tf.Tensor] = field(default_factory=list)
     outputs: Any = None
     calls: list[LayerCall] = field(default_factory=list)  # in the order in which they began
-    adds_loss: list[Origin] = field(default_factory=list)
+    added_losses: list[AddedLoss] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     # Layers that Keras calls once for each step, and we on all the steps at once.
     stepwise: set[Key] = field(default_factory=set)
@@ -150,7 +158,7 @@ class Tracer:
         patches.append((nn_ops, "_dropout", functools.partial(self._drop, nn_ops._dropout)))
         patches += whole_functions.patches(self._cut_out_function)
         for layer in filter(layers.is_layer, self.operations):
-            patches.append((layer, "add_loss", self._on_loss))
+            patches.append((layer, "add_loss", functools.partial(self._on_loss, layer)))
             if callable(function := vars(layer).get("activation")) and not layers.is_layer(
                 function
             ):
@@ -171,9 +179,12 @@ class Tracer:
         if self.open and (names := self.open[-1].names):
             names.look()
 
-    def _on_loss(self, *args: Any, **kwargs: Any) -> None:
-        if self.open and not self.inside_whole:
-            self.result.adds_loss.append(self.open[-1].origin)
+    def _on_loss(self, layer: Any, losses: Any = None, **kwargs: Any) -> None:
+        if not self.inside_whole:
+            origin = self.open[-1].origin if self.open else self._origin(self.model)
+            tensors = tf.nest.flatten(kwargs.get("loss", losses))
+            added = (AddedLoss(origin, layer.name, x, self.distributed) for x in tensors)
+            self.result.added_losses += added
 
     @our_code()
     def _begin(self, layer: Any) -> LayerCall:

@@ -65,12 +65,8 @@ class Weights:
             if getattr(layer, "_callable_losses", None) and layer.trainable_weights:
                 self._note(layer, Cause.REGULARIZER, PENALISED, ADD_TO_LOSS)
             if getattr(layer, "activity_regularizer", None):
-                self._note(
-                    layer,
-                    Cause.ACTIVITY_REGULARIZER,
-                    "It has an activity regulariser.",
-                    ADD_TO_LOSS,
-                )
+                message = "It has an activity regulariser."
+                self._note(layer, Cause.ACTIVITY_REGULARIZER, message, ADD_TO_LOSS)
 
     def of(self, layer: Any) -> list[Weight]:
         return [self.by_variable[id(variable)] for variable in layers.all_weights(layer)]

@@ -39,6 +39,7 @@ class Learner:
         self.optimizers = list(filter(state.is_optimizer, state.reachable(model)))
         self.steps_other_optimizer = False
         self.replays = False  # Dropout layers then drop, by masks that are entered in `draws`
+        self.sample_weight: np.ndarray | None = None
         # What the last batch left.
         self.batch: tuple[Any, Any] = None, None
         self.draws: Draws = []
@@ -54,6 +55,18 @@ class Learner:
             for key, v in self.trained.items()
         }
         return Gradients(loss, found, sparse=bool(self.rows))
+
+    def weigh(self, sample_weight: np.ndarray | None) -> None:
+        self.sample_weight = sample_weight
+
+    def drop_terms(self) -> None:
+        """From now on, the loss is only what the layers and their weights add to it."""
+        attributes = vars(self.model)
+        if "_compile_loss" in attributes:
+            attributes["_compile_loss"] = None
+        else:  # Keras 2
+            attributes["compiled_loss"] = type(attributes["compiled_loss"])(None)
+        attributes["train_function"], self.class_weight = None, None
 
     def penalty(self) -> Gradients:
         """The share of the loss that the weights alone decide, and the gradients that it has."""
@@ -131,7 +144,7 @@ class Learner:
                 stack.enter_context(layers.as_one_graph(self.model))
             with tf.device("CPU"), users_code():
                 logs = self.model.train_on_batch(
-                    *self.batch, class_weight=self.class_weight, return_dict=True
+                    *self.batch, self.sample_weight, self.class_weight, return_dict=True
                 )
         loss = logs.get("loss") if isinstance(logs, dict) else None
         return math.nan if loss is None else float(np.mean(loss))

@@ -11,13 +11,13 @@ import tensorflow as tf
 from ports.errors import users_code
 from ports.frameworks.keras import layers, state
 from ports.frameworks.keras.run import Source
-from ports.frameworks.keras.training import losses, optimizer_state, read_optimizer
+from ports.frameworks.keras.training import weight_rules, losses, optimizer_state, read_optimizer
 from ports.frameworks.keras.training import optimizer as optimizers
 from ports.frameworks.keras.training.learner import Learner
 from ports.frameworks.opened import Compiled
 from ports.frameworks.structures import flatten, mapped
 from ports.graph.core import Graph
-from ports.graph.training import LossKind, Setup, Term, UnportableError
+from ports.graph.training import Setup, Term, UnportableError
 from ports.ops.activation import Activation
 from ports.ops.augmentation import Augmentation
 from ports.ops.noise import Noise
@@ -51,7 +51,6 @@ class Training:
         in_parts: bool = False,
     ) -> None:
         """With `in_parts`, an optimizer or a schedule that has no port is entered as missing."""
-        self.in_parts = in_parts
         self.source, self.graph, self.compiled = source, graph, compiled
         self.class_weight, self.model = class_weight, source.model
         self.weights = list(dict.fromkeys(weight.root for weight in graph.weights()))
@@ -87,32 +86,33 @@ class Training:
         optimizer_state.start(self.optimizer, self.source, None)
 
     def terms(self) -> list[Term | None]:
-        return losses.terms(self.source, self.graph, self.compiled, self.class_weight)
+        return losses.TermReader(self.source, self.graph, self.compiled, self.class_weight).stock()
 
-    def applied_terms(self) -> list[Term | None]:
-        """With what each cross-entropy reads in `fit`: the logits, or the output itself."""
-        terms, stock = self.terms(), losses.stock_losses(self.source, self.graph, self.compiled)
+    def applied_terms(self, examples: list[np.ndarray]) -> list[Term | None]:
+        """With what each loss reads in `fit`: the logits, or the output itself.
 
-        def look(outputs: Any) -> None:
-            present = [y for y in flatten(outputs) if y is not None]
-            for place, (term, loss, y) in enumerate(zip(terms, stock, present, strict=True)):
-                if term and term.kind in (LossKind.CROSS_ENTROPY, LossKind.BINARY):
-                    terms[place] = losses.as_applied(term, loss, y, self.source)
-
+        `examples` are the user's, of each output's targets.
+        """
+        reading = losses.TermReader(self.source, self.graph, self.compiled, self.class_weight)
+        arrays = [np.asarray(y) for y in flatten(self.outputs) if y is not None]
         with warnings.catch_warnings(action="ignore"), tf.device("CPU"), users_code():
             if self._needs_graph():
-                unconverted = tf.autograph.experimental.do_not_convert(look)
-                traced = tf.function(lambda tensors: unconverted(self.source.call(tensors)))
+                look = tf.autograph.experimental.do_not_convert(reading.look_at)
+                traced = tf.function(lambda tensors: look(self.source.call(tensors)))
                 traced.get_concrete_function([tf.constant(x) for x in self.inputs])
             else:
-                look(self.outputs)
-        return terms
+                reading.look_at(self.outputs)
+        return reading.applied_terms(arrays, examples)
+
+    def describe_optimizers(self, setup: Setup) -> None:
+        read_optimizer.enter(setup, "optimizer", self.source, self.optimizer, self.variables)
+        setup.constraints = weight_rules.constraints(self.weights)
 
     def describe(self) -> Setup:
-        rules = losses.penalties(self.weights), losses.constraints(self.weights)
-        setup = Setup(self.terms(), {}, *rules)
-        read_optimizer.enter(setup, "optimizer", self.source, self.optimizer, self.variables)
-        if setup.missing and not self.in_parts:
+        """For the comparer, which knows the stock losses."""
+        setup = Setup(self.terms(), penalties=weight_rules.penalties(self.weights))
+        self.describe_optimizers(setup)
+        if setup.missing:
             raise UnportableError(next(iter(setup.missing.values())))
         return setup
 
@@ -143,9 +143,11 @@ class Training:
             yield Surprise(Cause.DROPOUT, clause)
 
     @contextmanager
-    def running(self, eagerly: bool = False, in_graph: bool = False) -> Iterator[Learner]:
+    def running(
+        self, eagerly: bool = False, in_graph: bool = False, with_loss: bool = True
+    ) -> Iterator[Learner]:
         """Meanwhile the model is compiled with our optimizer. It then ends as it began."""
-        arguments = losses.compile_arguments(self.source, self.compiled)
+        arguments = losses.compile_arguments(self.source, self.compiled) if with_loss else {}
         eagerly = eagerly or not (in_graph or self._needs_graph())
         attributes = _compiled(self.source, self.optimizer, run_eagerly=eagerly, **arguments)
         class_weight = dict(enumerate(self.class_weight)) if self.class_weight else None
@@ -174,7 +176,7 @@ class Training:
 def _outputs(source: Source, inputs: list[np.ndarray]) -> Any:
     """As the model nests them, with what Keras attaches to each."""
     tensors = [tf.constant(x) for x in inputs]
-    with tf.device("CPU"), users_code():
+    with layers.keeping(source.state_variables), tf.device("CPU"), users_code():
         return source.call(tensors)
 
 

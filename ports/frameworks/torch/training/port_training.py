@@ -1,8 +1,10 @@
 """Taking steps with a written PyTorch port's `training.py`."""
 
+import inspect
 import types
 from typing import Any
 
+import numpy as np
 import torch
 
 from ports.errors import users_code
@@ -18,7 +20,11 @@ class PortLearner(Learner):
             self.training = execute(port.folder / "training.py")
         self.optimizers = PortOptimizers(self.training, port.model, port.rates)
         self.output_keys = port.output_keys
+        self.sample_weight: torch.Tensor | None = None
         super().__init__(port.model, self._train_step, self.optimizers.step)
+
+    def weigh(self, sample_weight: np.ndarray | None) -> None:
+        self.sample_weight = None if sample_weight is None else torch.tensor(sample_weight)
 
     def _train_step(self, inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
         given: Any = targets if len(targets) > 1 else targets[0]
@@ -26,7 +32,14 @@ class PortLearner(Learner):
             given = dict(zip(self.output_keys, targets, strict=True))
         idle = types.SimpleNamespace(zero_grad=self.model.zero_grad, step=lambda: None)
         x = inputs if len(inputs) > 1 else inputs[0]
-        return self.training.train_step(self.model, idle, x, given)
+        options: dict[str, Any] = {}
+        if _requires(self.training.train_step, "loss"):
+            options["loss"] = lambda outputs, targets: torch.zeros((), requires_grad=True)
+        if self.sample_weight is None:
+            return self.training.train_step(self.model, idle, x, given, **options)
+        loss = self.training.compute_loss(self.model, x, given, self.sample_weight)
+        loss.backward()
+        return loss
 
     def apply_sparse(self, gradients: Arrays) -> Arrays:
         """PyTorch's optimizer gets an embedding's gradient whole, as any other."""
@@ -44,3 +57,9 @@ class PortLearner(Learner):
             return total
 
         return differentiated(self.model, backward)
+
+
+def _requires(function: Any, name: str) -> bool:
+    """Whether that is a part which the user must supply."""
+    parameter = inspect.signature(function).parameters.get(name)
+    return parameter is not None and parameter.default is parameter.empty

@@ -1,11 +1,12 @@
 """A Keras setup's losses and penalties, as functions of a PyTorch port's `training.py`."""
 
-import dataclasses
 import functools
 import operator
 from collections import defaultdict
 
+from ports.codegen.names import Namespace, identifier
 from ports.codegen.tree import (
+    NONE,
     Assign,
     Comprehension,
     Expression,
@@ -16,54 +17,68 @@ from ports.codegen.tree import (
     Return,
     Starred,
     Statement,
+    Tuple,
+    With,
     call,
     expression,
-    omit_if_default,
     one_or_tuple,
     operation,
 )
 from ports.frameworks import writing
+from ports.frameworks.torch.training import write_terms
 from ports.frameworks.torch.write import head_of
+from ports.frameworks.torch.write_function import write_function
 from ports.graph.core import Graph
 from ports.graph.orders import Order
-from ports.graph.training import LossKind, Reduction, Scores, Setup, Term, UnportableError
+from ports.graph.training import LossKind, Reduction, Setup, SetupPart, Term, UnportableError
 from ports.ops.activation import Activation
 
-EPSILON = 1e-7  # at which Keras clips probabilities
-ELEMENTWISE = {
-    LossKind.MSE: "F.mse_loss",
-    LossKind.MAE: "F.l1_loss",
-    LossKind.HUBER: "F.huber_loss",
-}
 MODEL, INPUTS, OUTPUTS, TARGETS = Name("model"), Name("inputs"), Name("outputs"), Name("targets")
+SAMPLE_WEIGHT, ADDED, ANY = Name("sample_weight"), Name("added"), Name("Any")
 MODEL_PARAMETER, TENSOR = Parameter("model", Name("nn.Module")), Name("torch.Tensor")
+BATCH_PARAMETERS = (
+    Parameter("inputs", ANY),
+    Parameter("targets", ANY),
+    Parameter("sample_weight", ANY, NONE),
+)
+# What training.py has at its top, and what its functions call their variables.
+TAKEN_NAMES = (
+    "added", "compute_loss", "evaluate", "fit", "inputs", "learning_rate", "load", "loss",
+    "loss_and_outputs", "losses", "make_optimizer", "mask", "model", "optimizer", "outputs",
+    "parts", "penalty", "sample_weight", "targets", "train_step",
+)  # fmt: skip
 
 
-def loss_functions(setup: Setup, port: writing.Port) -> list[Function]:
-    """`compute_loss`, after `penalty` if any weight has one."""
-    graph = port.plan.graph
-    forward = MODEL.attribute("logits") if any(map(head_of, graph.outputs)) else MODEL
-    inputs = Starred(INPUTS) if len(graph.inputs) > 1 else INPUTS
-    body: list[Statement] = [*inputs_in_order(graph), Assign(OUTPUTS, call(forward, inputs))]
-    summands = []
-    for place, term in enumerate(setup.terms):
-        if term:
-            summands.append(_summand(term, place, port, body))
-    functions = []
-    if penalties := _penalties(setup, port):
-        functions.append(
-            Function("penalty", (MODEL_PARAMETER,), (Return(_sum(penalties)),), TENSOR)
-        )
-        summands.append(call("penalty", MODEL))
-    if not summands:
-        raise UnportableError("it was compiled without a loss")
-    body.append(Return(_sum(summands)))
-    parameters = (
-        MODEL_PARAMETER,
-        Parameter("inputs", Name("Any")),
-        Parameter("targets", Name("Any")),
-    )
-    return [*functions, Function("compute_loss", parameters, tuple(body), TENSOR)]
+def supplied(setup: Setup) -> list[Parameter]:
+    """What the loss's functions take by keyword, since it could not be carried."""
+    is_missing = SetupPart.LOSS in setup.missing and SetupPart.STEP not in setup.missing
+    return [Parameter("loss", Name("Callable")[..., TENSOR])] if is_missing else []
+
+
+def loss_functions(setup: Setup, port: writing.Port, with_outputs: bool = False) -> list[Function]:
+    """`compute_loss`, after the functions that it calls.
+
+    `with_outputs` adds `loss_and_outputs`, which gives the loss and what `forward` would. Where
+    several outputs have a loss, it also gives each of those by the output's place, unweighted.
+    """
+    writer = LossWriter(setup, port)
+    total, parts = writer.total(keeps_parts=with_outputs)
+    required = [Parameter("*"), *supplied(setup)] if supplied(setup) else []
+    parameters = (MODEL_PARAMETER, *BATCH_PARAMETERS, *required)
+    if not with_outputs:
+        body = (*writer.body, Return(total))
+        about = writer.about
+        return [*writer.functions, Function("compute_loss", parameters, body, TENSOR, about)]
+    results = (total, writer.finished_outputs(), *([Name("parts")] if parts else []))
+    body = (*writer.body, Return(Tuple(results)))
+    returns = Name("tuple")[(TENSOR, *[ANY] * len(results[1:]))]
+    passed = {each.name: Name(each.name) for each in supplied(setup)}
+    both = call("loss_and_outputs", MODEL, INPUTS, TARGETS, SAMPLE_WEIGHT, **passed)
+    return [
+        *writer.functions,
+        Function("loss_and_outputs", parameters, body, returns, writer.about),
+        Function("compute_loss", parameters, (Return(both[0]),), TENSOR),
+    ]
 
 
 def inputs_in_order(graph: Graph) -> list[Statement]:
@@ -74,8 +89,168 @@ def inputs_in_order(graph: Graph) -> list[Statement]:
     return [If(call("isinstance", INPUTS, Name("dict")), (ordered,))]
 
 
+def mask_of(setup: Setup, graph: Graph, place: int) -> Expression | None:
+    """Keras's mask of that output, from `inputs` once they are in order."""
+    if place not in setup.masks:
+        return None
+    return call(_mask_name(graph, place), _passed(graph))
+
+
+def of_output(packed: Expression, place: int, graph: Graph) -> Expression:
+    """One output, or its targets, out of all of them."""
+    if graph.output_keys:
+        return packed[graph.output_keys[place]]
+    return packed[place] if len(graph.outputs) > 1 else packed
+
+
+def _passed(graph: Graph) -> Expression:
+    return Starred(INPUTS) if len(graph.inputs) > 1 else INPUTS
+
+
+def _mask_name(graph: Graph, place: int) -> str:
+    return f"output_mask_{place}" if len(graph.outputs) > 1 else "output_mask"
+
+
 def _sum(summands: list[Expression]) -> Expression:
     return functools.reduce(operator.add, summands)
+
+
+class LossWriter:
+    """Gathers the statements of `compute_loss`, and the functions that they call."""
+
+    def __init__(self, setup: Setup, port: writing.Port) -> None:
+        self.setup, self.port, self.graph = setup, port, port.plan.graph
+        self.body: list[Statement] = []
+        self.functions: list[Function] = []
+        self.taken = {*TAKEN_NAMES, *(_mask_name(self.graph, place) for place in setup.masks)}
+
+    @property
+    def about(self) -> str:
+        """What cannot be seen in the code."""
+        if supplied(self.setup):
+            return "`loss(outputs, targets)` gives a loss for each sample, or one for them all."
+        targets = (term.target for term in self.setup.terms if term and term.target)
+        forms = dict.fromkeys(target.description for target in targets)
+        return f"The targets are {', and '.join(forms)}." if forms else ""
+
+    def total(self, keeps_parts: bool = False) -> tuple[Expression, bool]:
+        """The whole loss, and whether each output's is in `parts`."""
+        graph, terms = self.graph, self.setup.terms
+        forward = MODEL.attribute("logits") if any(map(head_of, graph.outputs)) else MODEL
+        running: Statement = Assign(OUTPUTS, call(forward, _passed(graph)))
+        if graph.added_losses:
+            running = With(call("added_losses", MODEL), (running,), ADDED)
+        self.body += [*inputs_in_order(graph), running]
+        for place, mask in self.setup.masks.items():
+            name, about = _mask_name(graph, place), "The positions that are not padding."
+            written = write_function(mask, name, self.port.input_orders, docstring=about)
+            self.functions.append(written.code)
+
+        losses = {place: self._loss(term, place) for place, term in enumerate(terms) if term}
+        if has_parts := keeps_parts and len(losses) > 1:
+            self.body.append(Assign(Name("parts"), expression(losses)))
+            losses = {place: Name("parts")[place] for place in losses}
+        summands = [
+            losses[place] if term.weight == 1 else term.weight * losses[place]
+            for place, term in enumerate(terms)
+            if term
+        ]
+        summands += [*self._supplied_loss(), *self.models_own()]
+        if not summands:
+            raise UnportableError("it was compiled without a loss")
+        return _sum(summands), has_parts
+
+    def models_own(self) -> list[Expression]:
+        """What Keras has in `model.losses`."""
+        summands: list[Expression] = [call("sum", ADDED)] if self.graph.added_losses else []
+        if penalties := _penalties(self.setup, self.port):
+            body = (Return(_sum(penalties)),)
+            self.functions.append(Function("penalty", (MODEL_PARAMETER,), body, TENSOR))
+            summands.append(call("penalty", MODEL))
+        return summands
+
+    def finished_outputs(self) -> Expression:
+        """As `forward` gives them."""
+        graph, orders = self.graph, self.port.output_orders
+        heads = [*map(self._head, range(len(orders)))]
+        if not any(heads):
+            return OUTPUTS
+        scores = (of_output(OUTPUTS, place, graph) for place in range(len(orders)))
+        ends = zip(scores, heads, orders, strict=True)
+        results = [head.code(y, order) if head else y for y, head, order in ends]
+        return writing.packed(results, graph.output_keys)
+
+    def _head(self, place: int) -> Activation | None:
+        head = head_of(self.graph.outputs[place])
+        return head.op if head and isinstance(head.op, Activation) else None
+
+    def _supplied_loss(self) -> list[Expression]:
+        if not supplied(self.setup):
+            return []
+        losses = call("loss", self.finished_outputs(), TARGETS)
+        mask = mask_of(self.setup, self.graph, 0) if len(self.graph.outputs) == 1 else None
+        return [write_terms.reduced(Reduction.MEAN, losses, SAMPLE_WEIGHT, mask)]
+
+    def _loss(self, term: Term, place: int) -> Expression:
+        graph, order = self.graph, self.port.output_orders[place]
+        scores, target = of_output(OUTPUTS, place, graph), of_output(TARGETS, place, graph)
+        y = write_terms.as_taken(term, scores, self._head(place), order)
+        masks = [mask] if (mask := mask_of(self.setup, graph, place)) else []
+        if term.kind is LossKind.TRACED:
+            losses = self._traced(term, scores, y, target, order, masks)
+        else:
+            target = write_terms.fitted_target(term, target, scores, order)
+            losses = write_terms.for_each_position(term, y, target, order)
+            if term.ignored is not None:
+                masks.append(operation("!=", target, int(term.ignored)))
+        losses = write_terms.with_class_weights(term, losses, target, order)
+
+        is_one_for_each_sample = term.kind is not LossKind.TRACED and len(order) <= 2
+        is_plain = term.reduction is not Reduction.WEIGHTED_MEAN and not masks
+        if is_one_for_each_sample and is_plain and len(graph.outputs) == 1:
+            self.body += write_terms.weighing_each_sample(losses, SAMPLE_WEIGHT)
+            return write_terms.LOSSES.method(term.reduction.value)
+        weights: Expression = SAMPLE_WEIGHT
+        if len(graph.outputs) > 1:
+            key = graph.output_keys[place] if graph.output_keys else place
+            weights = call("weights_of_output", SAMPLE_WEIGHT, key)
+        elif losses != write_terms.LOSSES:
+            self.body.append(Assign(write_terms.LOSSES, losses))
+            losses = write_terms.LOSSES
+        mask = operation("&", *masks) if masks[1:] else next(iter(masks), None)
+        return write_terms.reduced(term.reduction, losses, weights, mask)
+
+    def _traced(
+        self,
+        term: Term,
+        scores: Expression,
+        y: Expression,
+        target: Expression,
+        order: Order,
+        masks: list[Expression],
+    ) -> Expression:
+        """The loss may give a mask of its own, which is added to `masks`."""
+        assert term.function and term.target
+        function, orders = term.function, (term.target_order(order), order)
+        written = write_function(function, function.name, orders, self.taken).code
+        self.functions.append(written)
+        self.taken.add(written.name)
+        y_true = function.inputs[0]
+        if y_true in function.consumers() or y_true in function.outputs:
+            target = target.method("float" if y_true.dtype == "float32" else "long")
+            if y_true.shape == function.inputs[1].shape:
+                target = target.method("view_as", scores)
+            elif None not in y_true.shape[1:]:
+                target = target.method("reshape", -1, *(y_true.shape[a] for a in orders[0][1:]))
+        losses: Expression = call(written.name, target, y)
+        if len(function.outputs) == 1:
+            return losses
+        names = Namespace(self.taken)
+        results = [Name(names.claim(identifier(name, name))) for name in ("values", "counted")]
+        self.taken.update(name.text for name in results)
+        self.body.append(Assign(Tuple(tuple(results)), losses))
+        masks.append(results[1])
+        return results[0]
 
 
 def _penalties(setup: Setup, port: writing.Port) -> list[Expression]:
@@ -91,101 +266,3 @@ def _penalties(setup: Setup, port: writing.Port) -> list[Expression]:
         sizes = Comprehension(w.method(method).method("sum"), w, tensors, is_list=False)
         summands.append(amount * call("sum", sizes))
     return summands
-
-
-def _of_output(packed: Expression, place: int, graph: Graph) -> Expression:
-    """One output, or its targets, out of all of them."""
-    if graph.output_keys:
-        return packed[graph.output_keys[place]]
-    return packed[place] if len(graph.outputs) > 1 else packed
-
-
-def _summand(term: Term, place: int, port: writing.Port, body: list[Statement]) -> Expression:
-    """One output's weighted loss. Statements that it needs are added to `body`."""
-    graph, order = port.plan.graph, port.output_orders[place]
-    y, target = _of_output(OUTPUTS, place, graph), _of_output(TARGETS, place, graph)
-    target = target.method("long" if term.sparse else "float")
-    if term.sparse and len(order) == 2:
-        target = target.method("reshape", -1)
-    elif term.kind is not LossKind.CROSS_ENTROPY:
-        target = target.method("view_as", y)
-
-    head = head_of(graph.outputs[place])
-    if head and term.skips_head:
-        term = dataclasses.replace(term, takes=Scores.LOGITS)
-    elif head:
-        assert isinstance(head.op, Activation)
-        y = head.op.code(y, order)
-    loss = _reduced(term, y, target, order, body)
-    return loss if term.weight == 1 else term.weight * loss
-
-
-def _reduced(
-    term: Term, y: Expression, target: Expression, order: Order, body: list[Statement]
-) -> Expression:
-    """Keras takes one loss for each position, over the last axis, and then reduces those."""
-    dim = order.index(term.axis % len(order))
-    if term.reduction is Reduction.MEAN and not term.class_weight and term.ignored is None:
-        if term.sparse:
-            return _cross_entropy(term, y, target, dim, Reduction.MEAN)
-        if not term.kind.takes_distributions:
-            return _elementwise(term, y, target, Reduction.MEAN)
-
-    losses = _for_each_position(term, y, target, dim)
-    if term.class_weight:
-        has_classes_last = term.sparse or dim == len(order) - 1
-        labels = target if has_classes_last else target.method("movedim", dim, -1)
-        weights = Name("weights")
-        body.append(Assign(weights, call("sample_weights", labels, list(term.class_weight))))
-        losses *= weights
-    if term.reduction is Reduction.MEAN and term.ignored is not None:
-        counted = operation("!=", target, int(term.ignored)).method("sum")
-        return losses.method("sum") / counted.method("clamp", min=1)
-    return losses.method(term.reduction.value)
-
-
-def _for_each_position(term: Term, y: Expression, target: Expression, dim: int) -> Expression:
-    if term.kind is LossKind.CROSS_ENTROPY:
-        return _cross_entropy(term, y, target, dim, Reduction.NONE)
-    if term.kind is LossKind.KL:
-        y, target = y.method("clamp", EPSILON, 1), target.method("clamp", EPSILON, 1)
-        return call("F.kl_div", y.method("log"), target, reduction="none").method("sum", dim)
-    return _elementwise(term, y, target, Reduction.NONE).method("mean", dim)
-
-
-def _cross_entropy(
-    term: Term, y: Expression, target: Expression, dim: int, reduction: Reduction
-) -> Expression:
-    """Only that on class numbers can be reduced here."""
-    if term.sparse and term.takes is not Scores.LOGITS:
-        y = y.method("clamp", EPSILON, 1 - expression(EPSILON)).method("log")
-    if dim != 1:
-        y = y.method("movedim", dim, 1)
-        if not term.sparse:
-            target = target.method("movedim", dim, 1)
-    smoothing = omit_if_default(float(term.smoothing), 0.0)
-    if not term.sparse:
-        name = "categorical_crossentropy" if term.takes is Scores.LOGITS else "clipped_crossentropy"
-        return call(name, y, target, label_smoothing=smoothing)
-    return call(
-        "F.cross_entropy",
-        y,
-        target,
-        label_smoothing=smoothing,
-        reduction=omit_if_default(reduction, Reduction.MEAN),
-        ignore_index=omit_if_default(None if term.ignored is None else int(term.ignored), None),
-    )
-
-
-def _elementwise(term: Term, y: Expression, target: Expression, reduction: Reduction) -> Expression:
-    reduced = omit_if_default(reduction, Reduction.MEAN)
-    if term.kind is not LossKind.BINARY:
-        delta = omit_if_default(float(term.delta), 1.0)
-        return call(ELEMENTWISE[term.kind], y, target, delta=delta, reduction=reduced)
-    if smoothing := float(term.smoothing):
-        target = target * (1 - smoothing) + smoothing / 2
-    if term.takes is Scores.LOGITS:
-        return call("F.binary_cross_entropy_with_logits", y, target, reduction=reduced)
-    offset = omit_if_default(term.log_offset, 0.0)
-    losses = call("clipped_binary_crossentropy", y, target, offset=offset)
-    return losses if reduction is Reduction.NONE else losses.method("mean")
