@@ -49,6 +49,12 @@ def sparse_cross_entropy(call: Call) -> list[Value]:
     return [loss, *_only_for_the_gradient(call, call.results[1:])]
 
 
+@reads("nn.sigmoid_cross_entropy_with_logits")
+def binary_cross_entropy(call: Call) -> Value:
+    labels, logits = call.inputs
+    return called(call, "F.binary_cross_entropy_with_logits", logits, labels, reduction="none")
+
+
 @reads("nn.ctc_loss_dense")
 def ctc_loss(call: Call, *, logits_time_major: bool, blank_index: int) -> Value:
     labels, logits, *lengths = call.inputs

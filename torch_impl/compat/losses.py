@@ -55,7 +55,7 @@ def weighted(losses: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor
     return losses * weights[(..., *[None] * (losses.dim() - weights.dim()))]
 
 
-def weights_of_output(sample_weight: Any, key: int | str) -> torch.Tensor | None:
+def weights_of_output(sample_weight: Any, key: Any) -> torch.Tensor | None:
     """One tensor holds for every output."""
     return sample_weight[key] if isinstance(sample_weight, dict | list | tuple) else sample_weight
 

@@ -19,7 +19,8 @@ from ports.frameworks.keras.layers import Patch
 # Takes the reader's name, its options, its tensors, and what gives a tensor like the result.
 CutOut = Callable[[str, dict[str, Any], dict[str, tf.Tensor], Callable[[], tf.Tensor]], tf.Tensor]
 SIGNAL_HOMES = {"frame": shape_ops, "overlap_and_add": reconstruction_ops}
-TENSOR_COUNTS = {"nn.ctc_loss_dense": 4}  # of its first arguments, where that is not one
+# Of its first arguments, where that is not one.
+TENSOR_COUNTS = {"nn.ctc_loss_dense": 4, "nn.sigmoid_cross_entropy_with_logits": 2}
 KERAS_HOMES = ("keras.src.backend.tensorflow.ops.nn", "keras.src.backend.tensorflow.nn")
 
 
@@ -28,6 +29,7 @@ def patches(cut_out: CutOut) -> list[Patch]:
     places = [("signal", name, home) for name, home in SIGNAL_HOMES.items()]
     places += (("signal", name, tf.signal) for name in SIGNAL_HOMES)
     places.append(("nn", "ctc_loss_dense", ctc_ops))
+    places += (("nn", "sigmoid_cross_entropy_with_logits", nn) for nn in (tf.nn, tf.compat.v2.nn))
     for home in filter(None, map(sys.modules.get, KERAS_HOMES)):
         places += (("nn", name, home) for name in ("fold", "unfold") if hasattr(home, name))
     return [

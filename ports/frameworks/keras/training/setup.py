@@ -11,7 +11,7 @@ import tensorflow as tf
 from ports.errors import users_code
 from ports.frameworks.keras import layers, state
 from ports.frameworks.keras.run import Source
-from ports.frameworks.keras.training import weight_rules, losses, optimizer_state, read_optimizer
+from ports.frameworks.keras.training import losses, optimizer_state, read_optimizer, weight_rules
 from ports.frameworks.keras.training import optimizer as optimizers
 from ports.frameworks.keras.training.learner import Learner
 from ports.frameworks.opened import Compiled

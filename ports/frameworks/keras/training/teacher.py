@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from ports.frameworks.keras.run import Source
-from ports.frameworks.keras.training import weight_rules, losses, traced_losses
+from ports.frameworks.keras.training import traced_losses, weight_rules
 from ports.frameworks.keras.training.setup import Training
 from ports.frameworks.learner import Teacher
 from ports.frameworks.opened import Opened
