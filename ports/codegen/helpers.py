@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import symtable
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
@@ -20,8 +21,15 @@ class Definition:
 
     @functools.cached_property
     def uses(self) -> list[str]:
-        nodes = ast.walk(ast.parse(self.source))
-        return list(dict.fromkeys(node.id for node in nodes if isinstance(node, ast.Name)))
+        """The global names, and so not a parameter that is called as another helper is."""
+        used = _globals(symtable.symtable(self.source, "helper", "exec"))
+        names = (node.id for node in ast.walk(ast.parse(self.source)) if isinstance(node, ast.Name))
+        return [name for name in dict.fromkeys(names) if name in used]
+
+
+def _globals(scope: symtable.SymbolTable) -> set[str]:
+    own = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()}
+    return own.union(*map(_globals, scope.get_children()))
 
 
 def _top_level(source: str) -> dict[str, Definition]:

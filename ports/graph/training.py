@@ -11,6 +11,7 @@ import numpy as np
 
 from ports.errors import MismatchError, ModelError, PortsError, explained
 from ports.graph.core import Graph, Unsupported, Weight
+from ports.graph.fit import Fit
 from ports.graph.optimizers import Optimizer
 from ports.graph.orders import Order, without
 from ports.graph.targets import Target, marked
@@ -184,6 +185,7 @@ class Setup:
     constraints: dict[Weight, Constraint] = field(default_factory=dict)
     masks: dict[int, Graph] = field(default_factory=dict)  # of outputs, from the model's inputs
     missing: dict[SetupPart, str] = field(default_factory=dict)  # with the reason for each
+    fit: Fit = field(default_factory=Fit)  # from Keras
 
     @property
     def optimizer(self) -> Optimizer:

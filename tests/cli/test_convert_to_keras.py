@@ -152,7 +152,7 @@ def test_a_run_goes_on_in_the_other_framework(
         batches = zip(
             torch.tensor(x).movedim(3, 1).split(64), torch.tensor(y).split(64), strict=True
         )
-        (loss,) = training["fit"](model, batches)
+        (loss,) = training["fit"](model, batches)["loss"]
     last = json.loads((finished_runs / source / "metrics.jsonl").read_text().splitlines()[-1])
     assert loss < last["train_loss"]
 

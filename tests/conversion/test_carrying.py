@@ -260,7 +260,7 @@ def test_several_outputs_with_every_kind_of_weight_both_ways():
     training = training_of(ported)
     batch = ported.inputs(inputs), {"class": torch.tensor(LABELS), "map": torch.zeros(6, 2, 4, 4)}
     torch.manual_seed(0)  # dropout makes an epoch's loss vary by more than a few steps gain
-    first, *_, last = training["fit"](ported.model, [batch] * 8, epochs=8)
+    first, *_, last = training["fit"](ported.model, [batch] * 8, epochs=8)["loss"]
     assert last < first
 
     def loss(outputs, targets):

@@ -37,7 +37,7 @@ def clipped_binary_crossentropy(
     return -(targets * (p + offset).log() + (1 - targets) * rest.log())
 
 
-def sample_weights(targets: torch.Tensor, class_weight: list[float]) -> torch.Tensor:
+def sample_weights(targets: torch.Tensor, class_weight: tuple[float, ...]) -> torch.Tensor:
     """As `fit` makes them from `class_weight`. A label that is no class weighs one."""
     if targets.dim() > 1:
         targets = targets.argmax(-1) if targets.shape[-1] > 1 else targets.squeeze(-1)

@@ -244,7 +244,8 @@ def test_a_feature_space_with_a_closed_vocabulary():
     inputs = {name: x if name == "type" else torch.tensor(x) for name, x in rows.items()}
     fit = runpy.run_path(ported.folder / "training.py")["fit"]
     expected = model.test_on_batch(rows, np.ones((5, 2), "float32"))
-    assert fit(ported.model, [(inputs, torch.ones(5, 2))]) == pytest.approx([expected], 1e-5)
+    history = fit(ported.model, [(inputs, torch.ones(5, 2))])
+    assert history["loss"] == pytest.approx([expected], 1e-5)
     with pytest.raises(ValueError, match="not in the vocabulary"):
         ported.model(**inputs | {"type": [["z"]] * 5})
 

@@ -55,6 +55,12 @@ def supplied(setup: Setup) -> list[Parameter]:
     return [Parameter("loss", Name("Callable")[..., TENSOR])] if is_missing else []
 
 
+def class_weights(setup: Setup) -> list[Parameter]:
+    """They are an argument, since `evaluate` goes without them."""
+    weights = {term.class_weight for term in setup.terms if term and term.class_weight}
+    return [Parameter("class_weight", default=expression(each)) for each in weights]
+
+
 def loss_functions(setup: Setup, port: writing.Port, with_outputs: bool = False) -> list[Function]:
     """`compute_loss`, after the functions that it calls.
 
@@ -64,7 +70,7 @@ def loss_functions(setup: Setup, port: writing.Port, with_outputs: bool = False)
     writer = LossWriter(setup, port)
     total, parts = writer.total(keeps_parts=with_outputs)
     required = [Parameter("*"), *supplied(setup)] if supplied(setup) else []
-    parameters = (MODEL_PARAMETER, *BATCH_PARAMETERS, *required)
+    parameters = (MODEL_PARAMETER, *BATCH_PARAMETERS, *class_weights(setup), *required)
     if not with_outputs:
         body = (*writer.body, Return(total))
         about = writer.about
@@ -72,7 +78,7 @@ def loss_functions(setup: Setup, port: writing.Port, with_outputs: bool = False)
     results = (total, writer.finished_outputs(), *([Name("parts")] if parts else []))
     body = (*writer.body, Return(Tuple(results)))
     returns = Name("tuple")[(TENSOR, *[ANY] * len(results[1:]))]
-    passed = {each.name: Name(each.name) for each in supplied(setup)}
+    passed = {each.name: Name(each.name) for each in (*class_weights(setup), *supplied(setup))}
     both = call("loss_and_outputs", MODEL, INPUTS, TARGETS, SAMPLE_WEIGHT, **passed)
     return [
         *writer.functions,

@@ -62,7 +62,7 @@ def with_class_weights(
     dim = order.index(term.axis % len(order))
     has_classes_last = term.target_order(order) != order or dim == len(order) - 1
     labels = target if has_classes_last else target.method("movedim", dim, -1)
-    return losses * call("sample_weights", labels, list(term.class_weight))
+    return losses * call("sample_weights", labels, Name("class_weight"))
 
 
 def reduced(
