@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ports.checking.coverage import Side, sides_taken
 from ports.checking.turns import turns_taken
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS, KERAS
-from ports.frameworks.learner import Learner, Weighing
+from ports.frameworks.learner import Learner, Optimizers, Weighing
 from ports.frameworks.loaded import Expected, LoadedPort, Rates, Result
 from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents, Pass, Step, Turn
 from ports.frameworks.replay import Tally, activated
@@ -134,3 +135,20 @@ class WrittenPort:
 
     def assign(self, weights: Tensors) -> None:
         self._learner.assign(weights)
+
+    # Of a PyTorch port's optimizers
+
+    @property
+    def _optimizers(self) -> Optimizers:
+        return cast(Any, self._learner).optimizers
+
+    def rates(self, function: str, steps: list[int]) -> list[float]:
+        return self._optimizers.rates(function, steps)
+
+    def skip_ahead(self, place: int, updates: int, calls: int) -> None:
+        self._optimizers.skip_ahead(place, updates, calls)
+
+    def use_averages(self) -> Tensors:
+        """The weights, once the moving averages have taken their place."""
+        self._optimizers.use_averages()
+        return self._learner.weights()

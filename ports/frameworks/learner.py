@@ -38,6 +38,16 @@ class Weighing(Protocol):
         """For the batches that follow."""
 
 
+class Optimizers(Protocol):
+    """Those of a PyTorch port, for what a check needs besides their steps."""
+
+    def rates(self, function: str, steps: list[int]) -> list[float]: ...
+
+    def skip_ahead(self, place: int, updates: int, calls: int) -> None: ...
+
+    def use_averages(self) -> None: ...
+
+
 @dataclass
 class Teacher:
     """The source's side of the check of a `training.py`: its setup, and its own steps."""

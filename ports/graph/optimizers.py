@@ -7,7 +7,7 @@ other's, its `compat/optimizers.py` needs a class that does, named `KerasKIND` o
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ports.graph.core import Graph, Weight
 
 Slots = dict[str, dict[Weight, np.ndarray]]  # by the slot's name in PyTorch
 Settings = dict[str, float]  # by their names in Keras
+AVERAGE, ACCUMULATED = "average", "accumulated"  # slots that any of Keras's optimizers may have
 
 
 class OptimizerKind(StrEnum):
@@ -27,6 +28,12 @@ class OptimizerKind(StrEnum):
     ADADELTA = "Adadelta"
     ADAMAX = "Adamax"
     NADAM = "Nadam"
+    # Only from Keras
+    LION = "Lion"
+    FTRL = "Ftrl"
+    LAMB = "Lamb"
+    ADAFACTOR = "Adafactor"
+    MUON = "Muon"
 
 
 class Dialect(Enum):
@@ -84,12 +91,31 @@ class Schedule:
     start: int = 0  # the optimizer's step at which it began
     other_name: str = ""  # of its class, where the kind is TRACED or OTHER
     function: Graph | None = None  # of the step, where the kind is TRACED
-    # The source's own rates at any steps, to check a port against.
-    rates: Callable[[np.ndarray], np.ndarray] | None = field(default=None, compare=False)
 
     @property
     def name(self) -> str:
         return self.other_name or self.kind
+
+    def as_missing(self) -> "Schedule":
+        return Schedule(ScheduleKind.OTHER, {}, other_name=self.name)
+
+
+class Averaging(NamedTuple):
+    """Keras's `use_ema`. The averages are the slot AVERAGE."""
+
+    momentum: float
+    overwrite_every: int | None  # updates, after which they take the weights' place
+    keeps_start: bool  # the weights before the first update count too, as in Keras 2
+
+
+class Running(Protocol):
+    """The source's optimizer, for what a check needs besides its steps."""
+
+    def rates(self, steps: np.ndarray) -> np.ndarray: ...
+
+    def skip_ahead(self, calls: int) -> None: ...
+
+    def use_averages(self) -> None: ...
 
 
 @dataclass
@@ -109,6 +135,21 @@ class Optimizer:
     slots: Slots = field(default_factory=dict)
     weights: list[Weight] = field(default_factory=list)  # that it trains; empty for all
     rate_may_change: bool = False  # a callback sets it
+    accumulation: int = 1  # the calls whose gradients make one update; `step` counts updates
+    pending: int = 0  # calls since the last update
+    averaging: Averaging | None = None
+    orthogonalised: list[Weight] = field(default_factory=list)  # by Muon
+    running: Running | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def calls(self) -> int:
+        """What Keras's schedules count."""
+        return self.step * self.accumulation + self.pending
+
+    @property
+    def period(self) -> int:
+        """The calls after which it has done all that its settings ask for."""
+        return self.accumulation * ((self.averaging and self.averaging.overwrite_every) or 1)
 
     @property
     def lacks_schedule(self) -> bool:
@@ -121,7 +162,7 @@ class Optimizer:
 
     @property
     def has_state(self) -> bool:
-        return bool(self.step or self.slots)
+        return bool(self.calls or self.slots)
 
     @property
     def has_momentum(self) -> bool:
@@ -154,7 +195,7 @@ class Slot:
 @dataclass(frozen=True)
 class OptimizerSpec:
     keras_classes: tuple[str, ...]
-    torch_classes: tuple[str, ...]  # ports use the first
+    torch_classes: tuple[str, ...]  # ports use the first; none where it goes only to PyTorch
     settings: tuple[Setting, ...]
     slots: tuple[Slot, ...]  # in the order in which Keras makes them
     # Whether the framework's stock class can take the steps of this optimizer from the other one.
@@ -162,6 +203,7 @@ class OptimizerSpec:
     keras_is_exact: Callable[[Optimizer], bool]
     keras_adds_epsilon: str = ""  # where, if PyTorch adds it elsewhere
     torch_can_decouple_decay: bool = False
+    is_layerwise: bool = False  # it takes each weight as a whole
 
     def from_torch(self, group: Mapping[str, Any]) -> Settings:
         """The settings in a PyTorch parameter group."""
@@ -216,6 +258,10 @@ def _follows_torch(optimizer: Optimizer) -> bool:
 def _is_legacy_without_momentum(optimizer: Optimizer) -> bool:
     """Only then does Keras's RMSprop add epsilon outside the root."""
     return optimizer.dialect is Dialect.LEGACY and not optimizer.has_momentum
+
+
+def _only_from_keras(kind: OptimizerKind, **known: Any) -> OptimizerSpec:
+    return OptimizerSpec((kind,), (), torch_is_exact=_never, keras_is_exact=_never, **known)
 
 
 BETAS = (
@@ -300,6 +346,56 @@ SPECS = {
         slots=MOMENTS,
         torch_is_exact=_always,
         keras_is_exact=_never,  # it has no momentum_decay
+    ),
+    OptimizerKind.LION: _only_from_keras(
+        OptimizerKind.LION,
+        settings=(BETAS[0], Setting("beta_2", "betas", default=0.99, torch_place=1)),
+        slots=MOMENTS[:1],
+    ),
+    OptimizerKind.FTRL: _only_from_keras(
+        OptimizerKind.FTRL,
+        settings=(
+            Setting("learning_rate_power", "lr_power", default=-0.5),
+            Setting("initial_accumulator_value", "initial_accumulator_value", default=0.1),
+            Setting("l1_regularization_strength", "l1", default=0.0),
+            Setting("l2_regularization_strength", "l2", default=0.0),
+            Setting("l2_shrinkage_regularization_strength", "l2_shrinkage", default=0.0),
+            Setting("beta", "beta", default=0.0),
+        ),
+        slots=(Slot("sum", "_accumulators", "accumulator"), Slot("linear", "_linears", "linear")),
+    ),
+    OptimizerKind.LAMB: _only_from_keras(
+        OptimizerKind.LAMB, settings=(*BETAS, EPSILON), slots=MOMENTS, is_layerwise=True
+    ),
+    OptimizerKind.ADAFACTOR: _only_from_keras(
+        OptimizerKind.ADAFACTOR,
+        settings=(
+            Setting("beta_2_decay", "beta2_decay", default=-0.8),
+            Setting("epsilon_1", "eps", default=1e-30, torch_place=0),
+            Setting("epsilon_2", "eps", default=1e-3, torch_place=1),
+            Setting("clip_threshold", "d", default=1.0),
+        ),
+        slots=(Slot("variance", "_v", ""),),  # whose means are its factors
+        is_layerwise=True,
+    ),
+    OptimizerKind.MUON: _only_from_keras(
+        OptimizerKind.MUON,
+        settings=(
+            Setting("momentum", "momentum", default=0.95),
+            Setting("nesterov", "nesterov", default=True),
+            Setting("ns_steps", "ns_steps", default=5),
+            Setting("muon_a", "ns_coefficients", default=3.4445, torch_place=0),
+            Setting("muon_b", "ns_coefficients", default=-4.775, torch_place=1),
+            Setting("muon_c", "ns_coefficients", default=2.0315, torch_place=2),
+            Setting("rms_rate", "rms_rate", default=0.2),
+            Setting("adam_beta_1", "betas", default=0.9, torch_place=0),
+            Setting("adam_beta_2", "betas", default=0.999, torch_place=1),
+            Setting("adam_lr_ratio", "adam_lr_ratio", default=1),
+            Setting("adam_weight_decay", "adam_weight_decay", default=0.004),
+            EPSILON,
+        ),
+        slots=(Slot("exp_avg", "momentums", ""), Slot("exp_avg_sq", "adam_velocities", "")),
+        is_layerwise=True,
     ),
 }
 BY_KERAS_CLASS = {name: kind for kind, spec in SPECS.items() for name in spec.keras_classes}

@@ -9,8 +9,10 @@ import torch
 from keras_ref.compat import optimizers as keras_compat
 from ports.graph.optimizers import SPECS
 
+IN_BOTH = [kind for kind, spec in SPECS.items() if spec.torch_classes]
 
-@pytest.mark.parametrize("kind", SPECS)
+
+@pytest.mark.parametrize("kind", IN_BOTH)
 def test_a_setting_that_ports_leave_out_has_that_default_in_every_class(kind):
     spec = SPECS[kind]
     in_torch = getattr(torch.optim, spec.torch_classes[0])([torch.zeros(1)]).defaults
@@ -24,7 +26,7 @@ def test_a_setting_that_ports_leave_out_has_that_default_in_every_class(kind):
             assert setting.name not in in_keras or in_keras[setting.name].default == setting.default
 
 
-@pytest.mark.parametrize("kind", SPECS)
+@pytest.mark.parametrize("kind", IN_BOTH)
 def test_the_slots_are_all_that_pytorch_keeps(kind):
     spec, weight = SPECS[kind], torch.ones(3, requires_grad=True)
     needed = {slot.needs.torch_name: True for slot in spec.slots if slot.needs}

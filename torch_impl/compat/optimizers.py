@@ -88,6 +88,41 @@ class KerasAdamax(torch.optim.Adamax):
                 parameter.data.addcdiv_(mean, largest + group["eps"], value=-rate)
 
 
+class KerasLion(torch.optim.Optimizer):
+    def __init__(self, parameters: Any, lr: float = 1e-3, betas: Any = (0.9, 0.99)) -> None:
+        super().__init__(parameters, {"lr": lr, "betas": betas})
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            beta_1, beta_2 = torch.tensor(group["betas"])  # rounded as Keras's, for equal signs
+            for p in (p for p in group["params"] if p.grad is not None):
+                (mean,) = moments(self, p, "exp_avg")
+                p.data.sub_((mean * beta_1 + p.grad * (1 - beta_1)).sign_(), alpha=group["lr"])
+                mean.mul_(beta_2).add_(p.grad * (1 - beta_2))
+
+
+class KerasFtrl(torch.optim.Optimizer):
+    """Follow the regularised leader: each step sets the weights anew from two sums."""
+
+    def __init__(self, parameters: Any, lr: float = 1e-3, **options: Any) -> None:
+        defaults = {"lr": lr, "lr_power": -0.5, "initial_accumulator_value": 0.1}
+        strengths = {"l1": 0.0, "l2": 0.0, "l2_shrinkage": 0.0, "beta": 0.0}
+        super().__init__(parameters, defaults | strengths | options)
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            lr, power = group["lr"], -group["lr_power"]
+            for p in (p for p in group["params"] if p.grad is not None):
+                if "sum" not in self.state[p]:
+                    self.state[p]["sum"] = torch.full_like(p, group["initial_accumulator_value"])
+                total, linear = moments(self, p, "sum", "linear")
+                before, after = total**power, total.add_(p.grad.square()) ** power
+                gradient = p.grad + 2 * group["l2_shrinkage"] * p.data
+                linear.add_(gradient - (after - before) / lr * p.data)
+                quadratic = (after + group["beta"]) / lr + 2 * group["l2"]
+                p.data.copy_((linear.clamp(-group["l1"], group["l1"]) - linear) / quadratic)
+
+
 def restore(optimizer: Any, model: nn.Module, path: Path, prefix: str = "") -> None:
     """Load the step and the moments of each parameter that has its trained value."""
     trained = load_file(path.with_name("weights.safetensors"))
@@ -132,8 +167,9 @@ def clip(optimizer: Any, kind: str, limit: float) -> None:
     def clip_gradients(*_: Any) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         gradients = [p.grad for p in parameters if p.grad is not None]
-        if kind == "clipvalue":
-            nn.utils.clip_grad_value_(parameters, limit)
+        if kind == "clipvalue" or not gradients:
+            for gradient in gradients:
+                gradient.clamp_(-limit, limit)
             return
         norms = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients])
         norms = norms if kind == "clipnorm" else norms.norm().expand_as(norms)

@@ -10,7 +10,7 @@ from ports.checking.cases import Case, Cases
 from ports.checking.worker import Runner
 from ports.conversion.training.sides import Sides
 from ports.conversion.training.verify_loss import LossCheck
-from ports.conversion.training.verify_schedules import supply_rates
+from ports.conversion.training.verify_schedules import schedules_hold, supply_rates
 from ports.conversion.training.verify_updates import UpdateCheck
 from ports.errors import MismatchError, ModelError
 from ports.framework import Framework
@@ -77,6 +77,8 @@ def _write_verified(sides: Sides, batches: list[Case]) -> None:
     """The file is written again without each part that fails its check."""
     setup, real, repeating = sides.setup, None, None
     _write(sides)
+    if not schedules_hold(sides):
+        _write(sides)
     if setup.has_loss:
         with setup.trying(SetupPart.LOSS):
             check = LossCheck(sides, batches)

@@ -7,6 +7,7 @@ from ports.checking import steps
 from ports.checking.steps import Arrays
 from ports.checking.written_port import WrittenPort
 from ports.conversion.training.sides import Sides
+from ports.graph.optimizers import Optimizer
 from ports.graph.training import UnportableError
 from ports.report.causes import Cause, Scope
 from ports.report.result import Finding
@@ -16,12 +17,14 @@ SPARSE_GRADIENTS = (
     "repeat or are absent, it takes another step than PyTorch's, which gets their sum.",
     "Expect the embedding to train otherwise. Under plain SGD the two agree.",
 )
+UPDATES_AROUND = 2  # that are taken before and after a moving average overwrites the weights
+LARGEST = max(filter(None, steps.GRADIENT_SIZES))
 
 
 class UpdateCheck:
     def __init__(self, sides: Sides) -> None:
         self.sides, self.source, self.random = sides, sides.source, sides.random
-        self.error = 0.0
+        self.error, self.calls = 0.0, 0
 
     def run(self, real: Arrays | None, repeating: Arrays | None) -> None:
         """The gradients of an ordinary batch and of one whose ids repeat, where there are any."""
@@ -41,6 +44,7 @@ class UpdateCheck:
     def _apply(self, given: Arrays, sparse: bool = False) -> tuple[Arrays, Arrays]:
         """The weights after a step on these gradients: the port's, and the source's."""
         runner, ported = self.sides.runner, self.sides.port.as_ported(given)
+        self.calls += 1
         if sparse:
             answer = runner.ask(WrittenPort.apply_sparse, ported)
             after = self.source.apply_sparse(given)
@@ -57,15 +61,51 @@ class UpdateCheck:
 
     def _updates(self, real: Arrays, before: Arrays) -> Arrays:
         """Gives the source's weights after them."""
-        for count, size in enumerate(steps.GRADIENT_SIZES, start=1):
-            actual, after = self._apply(steps.made_up(real, size, self.random) if size else real)
-            name, error = self._update_error(actual, after, before, count)
-            if error > tolerances.UPDATES:
-                raise UnportableError(
-                    f"from the same gradients, the updates of {name} differ by {error:.1e}"
-                )
-            self.error = max(self.error, error)
+        records = self.sides.setup.optimizers.values()
+        averages = any(record.averaging for record in records)
+        for place, size in enumerate(steps.GRADIENT_SIZES):
+            for turn in range(max(record.accumulation for record in records)):
+                given = steps.made_up(real, size, self.random) if size else real
+                scaled = {weight: x / np.float32(turn + 1) for weight, x in given.items()}
+                after = self._expect(*self._apply(scaled), before)
+            if averages and place == 0:  # before larger steps outweigh the saved averages
+                self._use_averages(before)
+        for place, record in enumerate(records):
+            if record.averaging and record.averaging.overwrite_every:
+                self._until_overwritten(place, record, real, before)
+        return self._use_averages(before) if averages else after
+
+    def _expect(
+        self, actual: Arrays, after: Arrays, before: Arrays, what: str = "updates"
+    ) -> Arrays:
+        name, error = self._update_error(actual, after, before, self.calls)
+        if error > tolerances.UPDATES:
+            raise UnportableError(
+                f"from the same gradients, the {what} of {name} differ by {error:.1e}"
+            )
+        self.error = max(self.error, error)
         return after
+
+    def _use_averages(self, before: Arrays) -> Arrays:
+        answer = self.sides.runner.ask(WrittenPort.use_averages)
+        for record in self.sides.setup.optimizers.values():
+            if record.averaging and record.running:
+                record.running.use_averages()
+        weights = self.source.weights()
+        return self._expect(answer.result(), {w: weights[w] for w in before}, before, "averages")
+
+    def _until_overwritten(
+        self, place: int, record: Optimizer, real: Arrays, before: Arrays
+    ) -> None:
+        """Both sides skip to just before the averages next take the weights' place, and go past."""
+        assert record.running
+        updates = (-(record.calls + self.calls) % record.period) // record.accumulation
+        skipped = max(updates - UPDATES_AROUND, 0)
+        calls = skipped * record.accumulation
+        self.sides.runner.ask(WrittenPort.skip_ahead, place, skipped, calls).result()
+        record.running.skip_ahead(calls)
+        for _ in range((updates - skipped + UPDATES_AROUND) * record.accumulation):
+            self._expect(*self._apply(steps.made_up(real, LARGEST, self.random)), before)
 
     def _sparse_update(self, real: Arrays, before: Arrays) -> None:
         self.sides.assign(before)

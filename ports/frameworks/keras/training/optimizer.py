@@ -1,7 +1,9 @@
 """A Keras optimizer of our own, and the learning rates that it will use."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -36,7 +38,7 @@ def copy_of(source: Source, compiled: Compiled, stand_in: bool = False) -> Any:
     """
     try:
         if isinstance(compiled.optimizer, dict):
-            return _from_file(source, compiled.optimizer, stand_in)
+            return _from_file(source, compiled, stand_in)
         return _from_live(source, compiled.optimizer)
     except (UnportableError, ModelError) as error:
         if not stand_in:
@@ -49,7 +51,10 @@ def copy_of(source: Source, compiled: Compiled, stand_in: bool = False) -> Any:
 def _from_live(source: Source, given: Any) -> Any:
     with users_code():
         given = source.keras.optimizers.get(given)
-        copied = _eager(type(given), config_of(given))
+        config = config_of(given)
+        if callable(rate := config["learning_rate"]) and not is_schedule(rate):
+            config["learning_rate"] = _of_the_step(source, rate, given)
+        copied = _eager(type(given), config)
     for name, value in vars(given).items():
         if _is_setting(name, value):
             vars(copied)[name] = value
@@ -57,6 +62,18 @@ def _from_live(source: Source, given: Any) -> Any:
         spared = [v for v in given._trainable_variables if not given._use_weight_decay(v)]
         copied.exclude_from_weight_decay(spared)
     return copied
+
+
+def _of_the_step(source: Source, rate: Callable[[], Any], optimizer: Any) -> Any:
+    """A function without arguments can follow the steps only by reading its optimizer's count."""
+
+    def at(step: Any) -> Any:
+        with layers.patched([(optimizer, "_iterations", step)]):
+            return tf.convert_to_tensor(rate())
+
+    schedule = _as_schedule(source, at)
+    schedule.__name__, schedule.written = getattr(rate, "__name__", "function"), rate
+    return schedule
 
 
 def _is_setting(name: str, value: object) -> bool:
@@ -68,8 +85,9 @@ def _is_setting(name: str, value: object) -> bool:
     return isinstance(value, int | float)
 
 
-def _from_file(source: Source, saved: dict[str, Any], stand_in: bool) -> Any:
+def _from_file(source: Source, compiled: Compiled, stand_in: bool) -> Any:
     """Only by known names, so that nothing in a file is imported or run."""
+    saved = compiled.optimizer
     name, config = saved["class_name"].rpartition(">")[2], dict(saved["config"])
     optimizers = source.keras.optimizers
     legacy = source.version == 2 and "jit_compile" not in config
@@ -77,23 +95,47 @@ def _from_file(source: Source, saved: dict[str, Any], stand_in: bool) -> Any:
     if name not in BY_KERAS_CLASS or kind is None or not is_stock(saved):
         raise UnportableError(f"the optimizer {name} has no port")
     if isinstance(rate := config.get("learning_rate"), dict):
-        config["learning_rate"] = _schedule_from_file(source, rate, stand_in)
+        try:
+            config["learning_rate"] = _saved_schedule(source, rate, compiled.custom_objects)
+        except (UnportableError, ModelError) as error:
+            if not stand_in:
+                raise
+            config["learning_rate"] = _as_schedule(source, lambda _: tf.constant(STAND_IN_RATE))
+            config["learning_rate"].unported = str(error)
     if name == "Adagrad":
         config.setdefault("initial_accumulator_value", 0.0)  # as before Keras 2.3
     with users_code():
         return _eager(kind, config)
 
 
-def _schedule_from_file(source: Source, saved: dict[str, Any], stand_in: bool) -> Any:
-    try:
-        schedule = read_schedule(saved)
-    except UnportableError:
-        if not stand_in:
-            raise
-        other = _as_schedule(source, lambda step: tf.constant(STAND_IN_RATE))
-        other.unported = f"the file does not hold the code of {saved['class_name']}"
-        return other
-    return getattr(source.keras.optimizers.schedules, schedule.kind)(**schedule.settings)
+def _saved_schedule(source: Source, saved: dict[str, Any], custom: dict[str, Any]) -> Any:
+    """One of Keras's, or of a class that the user has given or registered."""
+    schedules, name = source.keras.optimizers.schedules, str(saved.get("class_name"))
+    known = source.keras.utils.get_custom_objects() | custom
+    names = saved.get("registered_name"), name, name.rpartition(">")[2]
+    kind: Any = next((known[each] for each in names if each in known), None)
+    if schedules.LearningRateSchedule not in getattr(kind, "__mro__", ()):
+        if name not in SCHEDULES or not is_stock(saved):
+            raise UnportableError(
+                f"the file does not hold the code of {name}, which --custom-objects can give"
+            )
+        return getattr(schedules, name)(**read_schedule(saved).settings)
+
+    def built(item: Any) -> Any:
+        """Here, so that `from_config` is given no name that it could load."""
+        if isinstance(item, list):
+            return [*map(built, item)]
+        if not isinstance(item, dict):
+            return item
+        if item.get("class_name") in ("__tensor__", "__numpy__"):
+            return np.array(item["config"]["value"], item["config"]["dtype"])[()]
+        if "class_name" in item:
+            return _saved_schedule(source, item, custom)
+        return {key: built(value) for key, value in item.items()}
+
+    config = built(saved["config"])
+    with users_code():
+        return kind.from_config(config)
 
 
 def _as_schedule(source: Source, function: Callable[[Any], Any]) -> Any:
@@ -160,21 +202,45 @@ def decays(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_initial_decay", 0)) and not hasattr(optimizer, "_m_cache")
 
 
+def counter_of(optimizer: Any) -> Any:
+    """The variable that counts its calls. `iterations` counts only those that update."""
+    return optimizer.iterations if is_legacy(optimizer) else optimizer._iterations
+
+
+def rate_at(optimizer: Any, step: Any) -> Any:
+    schedule = schedule_of(optimizer)
+    if decays(optimizer):
+        with layers.patched([(optimizer, "_iterations", step)]):
+            return optimizer._decayed_lr(tf.float32)
+    if is_schedule(schedule):
+        return tf.cast(schedule(step), tf.float32)
+    return tf.cast(schedule() if schedule else optimizer.learning_rate, tf.float32)
+
+
 def rates(optimizer: Any, steps: np.ndarray) -> np.ndarray:
     """Its learning rate at each of these steps."""
-    schedule = schedule_of(optimizer)
-
-    def rate_at(step: Any) -> Any:
-        if decays(optimizer):
-            with layers.patched([(optimizer, "_iterations", step)]):
-                return optimizer._decayed_lr(tf.float32)
-        if is_schedule(schedule):
-            return tf.cast(schedule(step), tf.float32)
-        return tf.cast(schedule() if schedule else optimizer.learning_rate, tf.float32)
-
+    rate = functools.partial(rate_at, optimizer)
     try:
         with users_code():
-            return tf.vectorized_map(rate_at, tf.constant(steps), warn=False).numpy()
+            return tf.vectorized_map(rate, tf.constant(steps), warn=False).numpy()
     except ModelError:  # a schedule that leaves TensorFlow runs only eagerly
         with users_code():
-            return np.array([float(rate_at(tf.constant(step))) for step in steps])
+            return np.array([float(rate(tf.constant(step))) for step in steps])
+
+
+@dataclass
+class Running:
+    optimizer: Any
+    variables: list[Any]
+
+    def rates(self, steps: np.ndarray) -> np.ndarray:
+        return rates(self.optimizer, steps).reshape(steps.shape)
+
+    def skip_ahead(self, calls: int) -> None:
+        counter_of(self.optimizer).assign_add(calls)
+
+    def use_averages(self) -> None:
+        # Keras 3 pairs them with its averages by their order.
+        variables = getattr(self.optimizer, "_trainable_variables", None) or self.variables
+        with users_code():
+            self.optimizer.finalize_variable_values(variables)

@@ -16,9 +16,12 @@ NADAM_HORIZON = 10_000  # steps, after which the product of its momenta is nothi
 
 def of_live(optimizer: Any) -> Compiled:
     """Any live optimizer with its state, as `copy_of` and `start` take it."""
+    return Compiled(optimizer, None, None, [np.array(v.numpy()) for v in _variables(optimizer)])
+
+
+def _variables(optimizer: Any) -> list[Any]:
     variables = optimizer.variables
-    state = [np.array(v.numpy()) for v in (variables() if callable(variables) else variables)]
-    return Compiled(optimizer, None, None, state)
+    return list(variables() if callable(variables) else variables)
 
 
 def built_on(optimizer: Any, candidates: list[Any]) -> list[Any]:
@@ -48,10 +51,10 @@ def start(
         return ""
     if not compiled.state:
         return compiled.lost
-    if is_legacy(optimizer):
+    if is_legacy(optimizer) and type(optimizer).__name__ != "Ftrl":  # whose slots are by weight
         return _start_legacy(optimizer, source, compiled, variables)
 
-    own, state = list(optimizer.variables), compiled.state
+    own, state = _variables(optimizer), compiled.state
     if len(state) <= MAX_COUNTERS and not state[0]:  # it has taken no step
         return ""
     if _shapes(own) != _shapes(state):

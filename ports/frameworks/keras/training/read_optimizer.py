@@ -1,26 +1,33 @@
 """A Keras optimizer as a record."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import numpy as np
 
+from ports.frameworks.keras.function_graph import read_function
 from ports.frameworks.keras.layers import is_stock
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.training.optimizer import (
     SCHEDULES,
     STAND_IN_RATE,
+    Running,
     config_of,
+    counter_of,
     decays,
     is_legacy,
-    rates,
+    rate_at,
     read_schedule,
     schedule_of,
 )
-from ports.graph.core import Weight
+from ports.graph.core import Value, Weight
 from ports.graph.optimizers import (
+    ACCUMULATED,
+    AVERAGE,
     BY_KERAS_CLASS,
     SPECS,
+    Averaging,
     Clipping,
     ClippingKind,
     Dialect,
@@ -32,7 +39,7 @@ from ports.graph.optimizers import (
 )
 from ports.graph.training import Setup, SetupPart, UnportableError, rounded
 
-UNPORTED = ("use_ema", "gradient_accumulation_steps", "adaptive_epsilon", "loss_scale_factor")
+UNPORTED = ("adaptive_epsilon", "loss_scale_factor")
 
 
 def enter(
@@ -53,7 +60,9 @@ def describe(optimizer: Any, variables: dict[Weight, Any]) -> Optimizer:
     names = [setting.name for setting in SPECS[kind].settings]
     settings = {name: rounded(config[name]) for name in names if name in config}
     record = Optimizer(kind, dialect, _first_rate(config["learning_rate"]), settings)
-    record.step = int(optimizer.iterations.numpy())
+    record.accumulation = int(config.get("gradient_accumulation_steps") or 1)
+    record.step, record.pending = divmod(int(counter_of(optimizer).numpy()), record.accumulation)
+    record.averaging = _averaging(optimizer, config)
     record.schedule = _schedule(optimizer, config, record)
     record.clipping = _clipping(config)
     if kind is OptimizerKind.NADAM:
@@ -61,17 +70,37 @@ def describe(optimizer: Any, variables: dict[Weight, Any]) -> Optimizer:
 
     trained = {weight: variable for weight, variable in variables.items() if weight.trainable}
     record.weights = list(trained)
-    if config.get("weight_decay"):
-        record.weight_decay = rounded(config["weight_decay"])
+    record.running = Running(optimizer, list(trained.values()))
+    if kind is OptimizerKind.MUON:
+        record.orthogonalised = [
+            w for w, v in trained.items() if not optimizer._should_use_adamw(v)
+        ]
+    if config.get("weight_decay") or settings.get("adam_weight_decay"):
+        record.weight_decay = rounded(config["weight_decay"] or 0.0)
         record.undecayed = [w for w, v in trained.items() if not optimizer._use_weight_decay(v)]
-    if record.step or _has_state(optimizer):
-        for place, slot in enumerate(record.spec.slots):
-            if slot.needs is None or settings.get(slot.needs.name):
-                record.slots[slot.name] = {
-                    weight: _slot_array(optimizer, variable, slot, place)
-                    for weight, variable in trained.items()
-                }
+    if record.calls or _has_state(optimizer):
+        for place, slot in enumerate(_slots(record)):
+            held = {w: _slot_variable(optimizer, v, slot, place) for w, v in trained.items()}
+            record.slots[slot.name] = {
+                w: np.array(v.numpy()) for w, v in held.items() if v is not None
+            }
     return record
+
+
+def _averaging(optimizer: Any, config: dict[str, Any]) -> Averaging | None:
+    if not config.get("use_ema"):
+        return None
+    momentum, every = rounded([config["ema_momentum"], config["ema_overwrite_frequency"]])
+    return Averaging(momentum, every, keeps_start=hasattr(optimizer, "_index_dict"))
+
+
+def _slots(record: Optimizer) -> list[Slot]:
+    slots = [s for s in record.spec.slots if s.needs is None or record.settings.get(s.needs.name)]
+    if record.averaging:
+        slots.append(Slot(AVERAGE, "_model_variables_moving_average", ""))
+    if record.pending:
+        slots.append(Slot(ACCUMULATED, "_accumulated_gradients", ""))
+    return slots
 
 
 def _kind_and_dialect(optimizer: Any) -> tuple[OptimizerKind, Dialect]:
@@ -114,8 +143,7 @@ def _schedule(optimizer: Any, config: dict[str, Any], record: Optimizer) -> Sche
         if not decays(optimizer) and (stock := _stock(given)):
             return stock
         name = getattr(given, "__name__", type(given).__name__)
-        own_rates = functools.partial(rates, optimizer)
-        return Schedule(ScheduleKind.OTHER, {}, other_name=name, rates=own_rates)
+        return Schedule(ScheduleKind.OTHER, {}, other_name=name)
     if not decays(optimizer):
         return None
     settings = {
@@ -131,7 +159,11 @@ def _traced(named: Schedule, source: Source, optimizer: Any) -> Schedule:
     schedule = schedule_of(optimizer)
     if why := getattr(schedule, "unported", None):
         raise UnportableError(why)
-    raise UnportableError(f"the schedule {named.name} has no port")
+    title, step = f"the schedule {named.name}", Value((), "int64", "step")
+    function = functools.partial(rate_at, optimizer)
+    written = getattr(schedule, "written", schedule.__call__)
+    graph = read_function(source.keras, function, [step], title, written)
+    return dataclasses.replace(named, kind=ScheduleKind.TRACED, function=graph)
 
 
 def _clipping(config: dict[str, Any]) -> Clipping | None:
@@ -161,13 +193,15 @@ def _has_state(optimizer: Any) -> bool:
     return is_legacy(optimizer) and any(np.ptp(slot) for slot in optimizer.get_weights())
 
 
-def _slot_array(optimizer: Any, variable: Any, slot: Slot, place: int) -> np.ndarray:
+def _slot_variable(optimizer: Any, variable: Any, slot: Slot, place: int) -> Any:
+    """None where this weight has no such slot."""
     if is_legacy(optimizer):
-        return optimizer.get_slot(variable, slot.legacy_name).numpy()
+        return optimizer.get_slot(variable, slot.legacy_name)
     if hasattr(optimizer, "_index_dict"):  # Keras 2
         index = optimizer._index_dict[optimizer._var_key(variable)]
     else:
         index = optimizer._get_variable_index(variable)
-    if by_weight := getattr(optimizer, slot.keras_attribute, None):
-        return np.array(by_weight[index].numpy())
-    return np.array(optimizer.slots[index][place].numpy())  # as our `TorchAdam` holds them
+    for name in slot.keras_attribute, slot.keras_attribute.lstrip("_"):  # Keras 2's Lion has no _
+        if by_weight := getattr(optimizer, name, None):
+            return by_weight[index]
+    return optimizer.slots[index][place]  # as our `TorchAdam` holds them

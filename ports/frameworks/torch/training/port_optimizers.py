@@ -9,10 +9,13 @@ from torch import nn
 from ports.errors import users_code
 from ports.frameworks.loaded import Rates
 
+COUNTS_OF_CALLS = ("iterations", "accumulations", "averagings")  # that the hooks keep
+
 
 class PortOptimizers:
     def __init__(self, training: types.ModuleType, model: nn.Module, rates: Rates) -> None:
         """`rates` are the source's own, for each optimizer whose schedule the file lacks."""
+        self.training = training
         self.made: Any = None  # as `train_step` takes it: one, a dict of several, or none
         if make := getattr(training, "make_optimizer", None):
             lr: Any = {name: table.__getitem__ for name, table in rates.items()}
@@ -31,3 +34,21 @@ class PortOptimizers:
         """Each updates its own parameters, from the gradients that they have."""
         for optimizer in self.all:
             optimizer.step()
+
+    def rates(self, function: str, steps: list[int]) -> list[float]:
+        with users_code():
+            return [*map(getattr(self.training, function), steps)]
+
+    def skip_ahead(self, place: int, updates: int, calls: int) -> None:
+        """Advance each count of one of them."""
+        optimizer = self.all[place]
+        for state in optimizer.state.values():
+            if "step" in state:
+                state["step"] = state["step"] + updates
+        for group in optimizer.param_groups:
+            group |= {key: group[key] + calls for key in COUNTS_OF_CALLS if key in group}
+
+    def use_averages(self) -> None:
+        with users_code():
+            for optimizer in self.all:
+                self.training.use_averages(optimizer)

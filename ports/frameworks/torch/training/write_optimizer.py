@@ -17,6 +17,7 @@ from ports.codegen.tree import (
     Call,
     Comprehension,
     Conditional,
+    Dict,
     Evaluate,
     Expression,
     For,
@@ -35,6 +36,7 @@ from ports.codegen.tree import (
     operation,
 )
 from ports.frameworks import writing
+from ports.frameworks.torch.training.weight_layouts import unusual_layouts
 from ports.frameworks.torch.training.write_schedules import learning_rate
 from ports.graph.core import Weight
 from ports.graph.optimizers import Dialect, Optimizer, OptimizerKind
@@ -55,7 +57,7 @@ class Names(NamedTuple):
     prefix: str = ""
 
 
-def names_of(setup: Setup) -> dict[str, Names]:
+def _names(setup: Setup) -> dict[str, Names]:
     if len(setup.optimizers) == 1:
         return dict.fromkeys(setup.optimizers, Names())
     taken = Namespace({"optimizer"})
@@ -67,10 +69,13 @@ def write_optimizers(setup: Setup, port: writing.Port, folder: Path) -> list[Fun
     """Saves their state, and gives `make_optimizer` after the functions that it calls."""
     if SetupPart.OPTIMIZER in setup.missing:
         return []
-    functions, state, names = [], dict[str, np.ndarray](), names_of(setup)
+    functions, state, names = [], dict[str, np.ndarray](), _names(setup)
     for name, record in setup.optimizers.items():
         if record.schedule and not record.lacks_schedule:
-            functions.append(learning_rate(record.schedule, names[name].schedule))
+            schedule, record.schedule = record.schedule, record.schedule.as_missing()
+            with setup.trying(SetupPart.SCHEDULE):
+                functions.append(learning_rate(schedule, names[name].schedule))
+                record.schedule, port.schedules[name] = schedule, names[name].schedule
         if _has_saved_state(record):
             state |= {names[name].prefix + key: x for key, x in _state(record, port).items()}
         functions.append(_make_one(record, names[name], setup, port))
@@ -116,7 +121,7 @@ def _make_one(record: Optimizer, names: Names, setup: Setup, port: writing.Port)
 
 
 def _has_saved_state(record: Optimizer) -> bool:
-    return record.has_state and not record.is_plain_sgd
+    return bool(record.slots)
 
 
 def _resuming(record: Optimizer, names: Names, port: writing.Port) -> Iterator[Statement]:
@@ -124,14 +129,15 @@ def _resuming(record: Optimizer, names: Names, port: writing.Port) -> Iterator[S
     tensors = port.as_ported({weight: weight.array for weight in _trained(record, port)}).values()
     flat = [x for x in tensors if not np.ptp(x)]
     is_ambiguous = _has_saved_state(record) and any(x.size > 1 or x.item() in (0, 1) for x in flat)
-    if (is_ambiguous or (record.step and record.schedule)) and len(flat) < len(tensors):
+    counts = record.schedule or record.averaging or record.accumulation > 1
+    if (is_ambiguous or (record.calls and counts)) and len(flat) < len(tensors):
         yield Assign(RESUME, operation("and", RESUME, call("is_trained", MODEL, HERE)))
     if not _has_saved_state(record):
         return
     prefix = omit_if_default(names.prefix, "")
     restore = call("restore", OPTIMIZER, MODEL, HERE / STATE_FILE, prefix=prefix)
     body: list[Statement] = [Evaluate(restore)]
-    if record.kind is OptimizerKind.SGD and record.spec.torch_is_exact(record):
+    if record.kind is OptimizerKind.SGD and record.has_momentum and _is_stock(record):
         state, ratio = Name("state"), expression(record.rate) / operation("or", LR, record.rate)
         rescale = Assign(state["momentum_buffer"], ratio, "*")
         body.append(For(state, OPTIMIZER.attribute("state").method("values"), (rescale,)))
@@ -142,14 +148,25 @@ def _hooks(
     record: Optimizer, names: Names, setup: Setup, port: writing.Port
 ) -> Iterator[Statement]:
     """What Keras does around the update, in its order."""
-    step = Conditional(expression(record.step), RESUME, Literal(0)) if record.step else Literal(0)
+    calls = Conditional(expression(record.calls), RESUME, Literal(0)) if record.calls else 0
+    step = omit_if_default(calls, 0)
     if record.schedule:
         rate = LR if record.lacks_schedule else _unless_given(Name(names.schedule))
-        yield Evaluate(call("schedule", OPTIMIZER, rate, step=omit_if_default(step, 0)))
+        yield Evaluate(call("schedule", OPTIMIZER, rate, step=step))
+    if record.accumulation > 1:
+        yield Evaluate(call("accumulate_gradients", OPTIMIZER, record.accumulation, step=step))
     if record.clipping:
         yield Evaluate(call("clip", OPTIMIZER, *record.clipping))
     if record.weight_decay and not _decays_by_itself(record):
         yield Evaluate(call("decay", OPTIMIZER, record.weight_decay, _decayed(record, port)))
+    if averaging := record.averaging:
+        options = {
+            "overwrite_every": omit_if_default(averaging.overwrite_every, None),
+            "step": step,
+            "accumulation": omit_if_default(record.accumulation, 1),
+            "keeps_start": omit_if_default(averaging.keeps_start, False),
+        }
+        yield Evaluate(call("average_weights", OPTIMIZER, averaging.momentum, **options))
     trained = _trained(record, port)
     if constraints := {w: each for w, each in setup.constraints.items() if w in trained}:
         yield _constrain(constraints, port)
@@ -189,9 +206,15 @@ def _own_parameters(record: Optimizer, port: writing.Port) -> Expression:
             return expression(items)
 
 
+def _is_stock(record: Optimizer) -> bool:
+    return record.spec.torch_is_exact(record)
+
+
 def _decays_by_itself(record: Optimizer) -> bool:
     """Whether its class can shrink the weights as Keras does. Otherwise a hook does."""
-    return record.spec.torch_can_decouple_decay and not record.undecayed
+    return record.kind is OptimizerKind.MUON or (
+        record.spec.torch_can_decouple_decay and not record.undecayed
+    )
 
 
 def _decayed(record: Optimizer, port: writing.Port) -> Expression:
@@ -206,10 +229,17 @@ def _decayed(record: Optimizer, port: writing.Port) -> Expression:
 def _constructor(record: Optimizer, port: writing.Port) -> Call:
     spec = record.spec
     options = spec.torch_arguments(record.settings)
-    if record.weight_decay and _decays_by_itself(record):
+    if record.kind is OptimizerKind.MUON:
+        spared = [MODEL.attribute(name) for name in _tensor_names(record.undecayed, port)]
+        options["weight_decay"] = omit_if_default(record.weight_decay, 0.0)
+        options["undecayed"] = omit_if_default(spared, [])
+    elif record.weight_decay and _decays_by_itself(record):
         options |= {"weight_decay": record.weight_decay, "decoupled_weight_decay": True}
-    stock = f"torch.optim.{spec.torch_classes[0]}"
-    name = stock if spec.torch_is_exact(record) else f"Keras{record.kind}"
+    if spec.is_layerwise and (layouts := unusual_layouts(record, _trained(record, port), port)):
+        options["layouts"] = Dict(
+            tuple(map(MODEL.attribute, layouts)), tuple(map(expression, layouts.values()))
+        )
+    name = f"torch.optim.{spec.torch_classes[0]}" if _is_stock(record) else f"Keras{record.kind}"
     rate = {} if record.schedule else {"lr": _unless_given(record.rate)}
     return call(name, _own_parameters(record, port), **rate, **options)
 
@@ -226,7 +256,7 @@ def _as_torch_holds_it(record: Optimizer) -> Optimizer:
         settings["nesterov"] = False  # which Keras ignores here, and PyTorch refuses
     elif record.kind is OptimizerKind.SGD:
         # From past steps to past gradients. KerasSGD divides by the rate itself, at each step.
-        rescale("momentum_buffer", -1 / record.rate if record.spec.torch_is_exact(record) else -1)
+        rescale("momentum_buffer", -1 / record.rate if _is_stock(record) else -1)
     elif record.kind is OptimizerKind.ADAGRAD and record.dialect is Dialect.KERAS:
         # Keras's epsilon is inside the root, where it is part of the sum.
         rescale("sum", 1, offset=settings["epsilon"])

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from ports.codegen.names import identifier
 from ports.codegen.tree import (
     Assign,
     Body,
+    Code,
     Comprehension,
     Expression,
     Function,
@@ -17,15 +19,30 @@ from ports.codegen.tree import (
     call,
     expression,
     operation,
+    rewritten,
 )
+from ports.frameworks.torch.write_function import write_function
 from ports.graph.optimizers import Schedule, ScheduleKind
 
 STEP, STEPS, LEFT, PI = Name("step"), Name("steps"), Name("left"), Name("math.pi")
 
 
 def learning_rate(schedule: Schedule, name: str) -> Function:
-    body = BODIES[schedule.kind](**schedule.settings)
-    return Function(name, (Parameter("step", Name("int")),), body, Name("float"))
+    if schedule.function:
+        written = write_function(schedule.function, name).code
+        # It computes on a tensor, which divides by zero and rounds as Keras's does.
+        first = Assign(STEP, call("torch.as_tensor", STEP))
+        body: Body = (first, *(rewritten(line, _as_float) for line in written.body))
+        about, step_type = f"Keras's {identifier(schedule.name, 'schedule')}.", Name("Any")
+    else:
+        body, about, step_type = BODIES[schedule.kind](**schedule.settings), "", Name("int")
+    return Function(name, (Parameter("step", step_type),), body, Name("float"), about)
+
+
+def _as_float(code: Code) -> Code | None:
+    if isinstance(code, Function):  # a local one, whose results are not the rate
+        return code
+    return Return(call("float", code.value)) if isinstance(code, Return) else None
 
 
 def _periods(decay_steps: float, staircase: bool) -> Expression:
