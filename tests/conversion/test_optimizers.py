@@ -115,8 +115,8 @@ def test_an_optimizer_goes_on_from_its_state(name, tmp_path):
     made.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
     run.assert_follows(model, made, BATCHES[7:])
     if getattr(optimizer, "use_ema", False):
-        optimizer.finalize_variable_values(model.trainable_weights)
-        run.code["use_averages"](made)
+        model.fit(*BATCHES[0], shuffle=False, verbose=0)
+        run.code["fit"](run.model, [tuple(map(torch.tensor, BATCHES[0]))], optimizer=made)
         run.assert_same(model)
 
 

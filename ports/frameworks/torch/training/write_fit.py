@@ -36,6 +36,7 @@ from ports.frameworks.torch.training.write_metrics import (
     needs_outputs,
     passed,
 )
+from ports.frameworks.torch.training.write_optimizer import end_of_fit
 from ports.graph.core import Graph
 from ports.graph.training import Setup, SetupPart
 
@@ -110,6 +111,7 @@ class FitWriter:
         body += [
             Assign(HISTORY, expression({})),
             For(EPOCH, call("range", EPOCHS), (*self._train(), *self._validate(), *self._record())),
+            *end_of_fit(self.setup),
             Evaluate(MODEL.method("eval")),
             Return(HISTORY),
         ]

@@ -84,6 +84,15 @@ def write_optimizers(setup: Setup, port: writing.Port, folder: Path) -> list[Fun
     return [*functions, _make_all(setup, names)] if len(names) > 1 else functions
 
 
+def end_of_fit(setup: Setup) -> list[Statement]:
+    """Keras finalises only the optimizer that the model was compiled with."""
+    record = setup.optimizers.get("optimizer")
+    if SetupPart.OPTIMIZER in setup.missing or not (record and record.averaging):
+        return []
+    compiled = OPTIMIZER["optimizer"] if len(setup.optimizers) > 1 else OPTIMIZER
+    return [Evaluate(call("use_averages", compiled))]
+
+
 def _parameters(rate_type: Expression, needs_rate: bool) -> tuple[Parameter, ...]:
     first = Parameter("model", Name("nn.Module")), Parameter("resume", Name("bool"), Literal(True))
     if needs_rate:
