@@ -45,7 +45,7 @@ class Target:
 
     def made_up(self, output: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Values that most losses are defined on."""
-        open_size = min(MAX_LABELS, output.shape[1] // 2 or 1) if output.ndim > 1 else 1
+        open_size = min(MAX_LABELS, max(output.shape[1] // 2, 2)) if output.ndim > 1 else 1
         shape = tuple(size or open_size for size in self._shape(output.shape))
         if self.example is not None:
             fits = self.example.shape[1:] == shape[1:]
@@ -79,10 +79,10 @@ def candidates(output: Shape, class_axis: int) -> Iterator[Target]:
     others = tuple(axis for axis in axes if axis != class_axis % len(output))
     if classes := output[class_axis]:
         classes = max(classes, 2)
+        if len(output) == 3:  # first, since a loss that takes these takes one for each step too
+            yield Target("sequences of class numbers", (0, None), classes=classes)
         yield Target("class numbers", others, classes=classes)
         yield Target("class numbers, with a last axis of one", (*others, None), (1,), classes)
-    if classes and len(output) == 3:
-        yield Target("sequences of class numbers", (0, None), classes=classes)
     yield Target("one number for each sample", (0,))
 
 

@@ -93,10 +93,12 @@ def test_a_step_that_is_set_on_one_model_is_named():
 
 
 @both_versions
-def test_a_masked_loss_is_named_from_a_file(k, tmp_path):
+def test_a_masked_loss_is_carried_from_a_file(k, tmp_path):
     model = compiled(k, (5, 2), k.layers.Masking(-7.0), k.layers.Dense(1))
     model.save(tmp_path / "model.keras")
-    assert_not_ported(convert(tmp_path / "model.keras"), "masks")
+    x = noise(3, 5, 2)
+    x[0, 2:] = -7
+    assert_follows_keras(model, x, noise(3, 5, 1), source=tmp_path / "model.keras")
 
 
 def test_what_fit_does_otherwise_than_the_layers_say_is_named():
@@ -183,7 +185,7 @@ def test_a_keras_loss_that_finds_no_logits_clips(k, ending, head, loss, y):
 
 
 def test_a_loss_that_differs_only_on_confident_predictions_is_named(monkeypatch):
-    monkeypatch.setattr(Training, "applied_terms", Training.terms)  # so the port clips
+    monkeypatch.setattr(Training, "applied_terms", lambda self, _: self.terms())  # so it clips
     model = compiled(keras, (4,), layers.Dense(1, "sigmoid"), loss="bce")
     model.set_weights([weight / 100 for weight in model.get_weights()])
     assert_not_ported(convert(model), "confident predictions")

@@ -1,7 +1,5 @@
 """Keras's losses and class weights, where PyTorch's give other values or gradients."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -78,7 +76,7 @@ def mean_with_sample_weight(
 
 
 class AddLoss(nn.Module):
-    """Keras's `add_loss`. What it is given counts inside `added_losses`, in training.py."""
+    """Keras's `add_loss`. What it is given counts inside `AddedLosses`, of training.py."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -89,15 +87,18 @@ class AddLoss(nn.Module):
             self.added_losses.append(loss.sum())
 
 
-@contextmanager
-def added_losses(model: nn.Module) -> Iterator[list[torch.Tensor]]:
-    """The terms that the model's layers add to the loss meanwhile."""
-    found: list[torch.Tensor] = []
-    adders = [vars(module) for module in model.modules() if "added_losses" in vars(module)]
-    for attributes in adders:
-        attributes["added_losses"] = found
-    try:
-        yield found
-    finally:
-        for attributes in adders:
-            attributes["added_losses"] = None
+class AddedLosses:
+    """Gives a list of the terms that the model's layers add to the loss inside the block."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.adders = [vars(part) for part in model.modules() if "added_losses" in vars(part)]
+
+    def __enter__(self) -> list[torch.Tensor]:
+        found: list[torch.Tensor] = []
+        for adder in self.adders:
+            adder["added_losses"] = found
+        return found
+
+    def __exit__(self, *error: object) -> None:
+        for adder in self.adders:
+            adder["added_losses"] = None

@@ -64,8 +64,14 @@ def ctc_loss(
     blank: int = 0,
 ) -> torch.Tensor:
     """For each row, from logits that have the steps first."""
-    blank %= logits.shape[-1]
-    loss = F.ctc_loss(logits.log_softmax(-1), labels, logit_lengths, label_lengths, blank, "none")
+    classes = logits.shape[-1]
+    blank %= classes
+    # Labels may be padded with the blank. TensorFlow scores that as a label, and passes it no
+    # gradient. PyTorch's gradient is already that of the logits, so the normaliser passes none.
+    scores = logits - logits.logsumexp(-1, keepdim=True).detach()
+    scores = torch.cat([scores, scores[..., blank, None].detach()], -1)
+    labels = labels.where(labels != blank, classes)
+    loss = F.ctc_loss(scores, labels, logit_lengths, label_lengths, blank, "none")
     if loss.isinf().any():  # TensorFlow gives a large loss of its own choosing
         raise ValueError("A row has too few steps for its labels.")
     return loss

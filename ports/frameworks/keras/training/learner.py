@@ -70,9 +70,8 @@ class Learner:
 
     def penalty(self) -> Gradients:
         """The share of the loss that the weights alone decide, and the gradients that it has."""
-        self.model._clear_losses()
         with tf.GradientTape() as tape, users_code():
-            total = tf.add_n([0.0, *map(tf.reduce_sum, self.model.losses)])
+            total = tf.add_n([0.0, *map(tf.reduce_sum, penalties_of(self.model))])
         pairs = zip(self.trained, tape.gradient(total, [*self.trained.values()]), strict=True)
         found = {key: tf.convert_to_tensor(g).numpy() for key, g in pairs if g is not None}
         return Gradients(float(total), found)
@@ -163,6 +162,14 @@ class Learner:
                     if isinstance(gradient, tf.IndexedSlices):
                         tensors.append(gradient.indices)
                     tf.numpy_function(functools.partial(keep, key), tensors, [])  # in a graph too
+
+
+def penalties_of(model: Any) -> list[Any]:
+    """Those of `model.losses` that no call has left."""
+    if hasattr(model, "_get_regularization_losses"):
+        return model._get_regularization_losses()
+    functions = (f for layer in model._flatten_layers() for f in layer._callable_losses)  # Keras 2
+    return [term for term in (function() for function in functions) if term is not None]
 
 
 def _fed_as_by_fit(model: Any) -> layers.Patch:

@@ -145,7 +145,7 @@ class LossWriter:
         forward = MODEL.attribute("logits") if any(map(head_of, graph.outputs)) else MODEL
         running: Statement = Assign(OUTPUTS, call(forward, _passed(graph)))
         if graph.added_losses:
-            running = With(call("added_losses", MODEL), (running,), ADDED)
+            running = With(call("AddedLosses", MODEL), (running,), ADDED)
         self.body += [*inputs_in_order(graph), running]
         for place, mask in self.setup.masks.items():
             name, about = _mask_name(graph, place), "The positions that are not padding."
