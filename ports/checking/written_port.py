@@ -10,7 +10,8 @@ import numpy as np
 from ports.checking.coverage import Side, sides_taken
 from ports.checking.turns import turns_taken
 from ports.framework import Framework
-from ports.frameworks.adapter import ADAPTERS, KERAS
+from ports.frameworks.adapter import ADAPTERS, KERAS, TORCH
+from ports.frameworks.evaluator import Epoch, Evaluator, Logs, Scored
 from ports.frameworks.learner import Learner, Optimizers, Weighing
 from ports.frameworks.loaded import Expected, LoadedPort, Rates, Result
 from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents, Pass, Step, Turn
@@ -107,6 +108,21 @@ class WrittenPort:
 
     def steps(self, arrays: Arrays, training: bool) -> list[Step]:
         return self._adapter.port_rehearsal(self._port).steps(arrays, training)
+
+    # As an `Evaluator`, for a PyTorch port with a `training.py`
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return TORCH.port_evaluator(self._port)
+
+    def evaluate(self, batches: list[tuple[object, ...]]) -> Logs:
+        return self._evaluator.evaluate(batches)
+
+    def measure(self, name: str, batches: list[Scored]) -> Logs:
+        return self._evaluator.measure(name, batches)
+
+    def rehearse(self, place: int, rate: float, history: list[dict[str, float]]) -> list[Epoch]:
+        return self._evaluator.rehearse(place, rate, history)
 
     # As a `Learner`, once there is a `training.py`
 

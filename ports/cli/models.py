@@ -37,6 +37,9 @@ def convert(
     out: Annotated[Path, Option(help="The folder to write.")],
     opening: ModelFlags,
     setup: SetupFlags,
+    callbacks: Annotated[
+        str | None, Option(help="For Keras: file.py:name, a list of those given to fit.")
+    ] = None,
     keep_layout: Annotated[
         bool, Option("--keep-layout", help="Take and give images as the source does.")
     ] = False,
@@ -46,6 +49,7 @@ def convert(
     """Write a model as source of the other framework, and verify it."""
     use_onednn(False)
     options = opening.keywords() | asdict(setup)
+    options["callbacks"] = callbacks
     from ports import conversion
     from ports.report.conversion import show_conversion
 

@@ -38,7 +38,8 @@ def convert(
     """Write a model as source of the other framework, and prove that the two agree.
 
     `setup` is what a file does not hold of training: `optimizer`, `loss`, `optimizer_state`,
-    `scheduler`, `steps_per_epoch` and `clip` for PyTorch, and `class_weight` for Keras.
+    `scheduler`, `steps_per_epoch` and `clip` for PyTorch, and `class_weight` and `callbacks` for
+    Keras.
 
     Raises `PortsError` for what cannot be ported, and `MismatchError` if the check fails.
     """

@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
+from ports.frameworks.evaluator import Evaluator
 from ports.graph.core import Weight
 from ports.graph.training import Gradients, Setup
 
@@ -58,3 +59,4 @@ class Teacher:
     lost: str = ""  # why the optimizer's saved state is
     # Takes the losses on the outputs out of the learner's steps, where more is added to them.
     drop_terms: Callable[[], None] | None = None
+    evaluator: Evaluator | None = None  # of a Keras source

@@ -28,6 +28,9 @@ class Compiled:
     weight_names: dict[str, list[str]] = field(default_factory=dict)  # by layer, when it was saved
     lost: str = ""  # why there is no state, where the file may have some
     custom_objects: dict[str, Any] = field(default_factory=dict)  # that a file's names may mean
+    metrics: Any = None
+    weighted_metrics: Any = None
+    names_metrics: bool = False  # Keras 2 has already put the outputs' names before theirs
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """What Keras's `fit` does around its steps: the metrics that it logs, and its callbacks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class Stateful:
     names: list[str]  # where the result is a dict
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Metric:
     name: str  # in Keras's logs
     form: Stock | Mean | Stateful
@@ -43,16 +44,34 @@ class Metric:
     target: Target
     weighted: bool  # by the sample weights
     masked: bool  # by the output's mask
+    reads_logits: bool  # in Keras, where the port has only the probabilities
 
     @property
     def logged(self) -> list[str]:
         return (self.form.names if isinstance(self.form, Stateful) else []) or [self.name]
 
 
+@dataclass(frozen=True, eq=False)
+class Callback:
+    title: str  # in the report
+    stock: Stock
+    needs: list[str]  # the names that it looks up in the logs
+    schedule: Callable[..., Any] | None = None  # the user's function of the epoch and the rate
+
+
 @dataclass
 class Fit:
     metrics: list[Metric] = field(default_factory=list)
+    callbacks: list[Callback] = field(default_factory=list)
     output_losses: dict[int, str] = field(default_factory=dict)  # their names, where logged
-    weighs_output_losses: bool = True  # by the sizes of the batches
+    weighs_output_losses: bool = True  # by the size of every batch, and not only the usual size
     evaluates: bool = True  # false where the port's `evaluate` would not give Keras's loss
     left_out: dict[str, str] = field(default_factory=dict)  # as "the metric auc", with the reason
+
+    def leave_out(self, part: Metric | Callback, why: str) -> None:
+        if isinstance(part, Metric):
+            self.metrics.remove(part)
+            self.left_out |= {f"the metric {name}": why for name in part.logged}
+        else:
+            self.callbacks.remove(part)
+            self.left_out[part.title] = why

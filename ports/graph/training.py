@@ -241,6 +241,7 @@ class Parts:
     optimizer_state: Any = None
     steps_per_epoch: int = 1  # of the optimizer, for each of the scheduler
     class_weight: Any = None  # for a Keras model
+    callbacks: Any = None  # likewise, in a list
     targets: Any = None  # an example of them, for a loss or a step of the user's own
 
     @property

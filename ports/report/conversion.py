@@ -78,6 +78,9 @@ def _show_training(training: Training, out: Path) -> None:
     }
     measured = (f"{what} differ by {e:.1e}" for what, e in errors.items() if e is not None)
     say(f"  {', '.join(measured)}")
+    for what, names in ("metrics", training.metrics), ("callbacks", training.callbacks):
+        if names:
+            say(f"  with the {what} {', '.join(names)}")
     for line in training.not_in_the_file:
         say(f"  A saved model does not hold {line}.")
 

@@ -86,6 +86,8 @@ class Training:
     update_error: float | None = None
     not_in_the_file: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # the parts that the user must supply
+    metrics: list[str] = field(default_factory=list)  # those that were carried
+    callbacks: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

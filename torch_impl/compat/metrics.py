@@ -15,6 +15,12 @@ class Metrics(dict[str, Any]):
     def __init__(self, *metrics: Any) -> None:
         super().__init__(*metrics)
         self.sums: dict[str, tuple[Any, int]] = {}
+        self.first_size = 0
+
+    def traced_size(self, size: int) -> int:
+        """In an output's own loss, Keras 3 counts a batch of an odd size as one sample."""
+        self.first_size = self.first_size or size
+        return size if size == self.first_size else 1
 
     def average(self, logs: Any, weight: int = 1) -> None:
         """Enter a batch's loss, or a dict of such values."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from ports.checking.cases import Case, Cases
 from ports.checking.worker import Runner
 from ports.conversion.training.sides import Sides
+from ports.conversion.training.verify_fit import FitCheck
 from ports.conversion.training.verify_loss import LossCheck
 from ports.conversion.training.verify_schedules import schedules_hold, supply_rates
 from ports.conversion.training.verify_updates import UpdateCheck
@@ -51,7 +52,10 @@ def carry(
             with teacher.setup.trying(SetupPart.STEP):
                 _refuse_obstacles(graph)
             sides = Sides(teacher, port, runner, from_keras=opened.framework is Framework.KERAS)
+            fit = FitCheck(sides, teacher.evaluator, batches) if teacher.evaluator else None
             _write_verified(sides, batches)
+            if fit:
+                fit.run(lambda: _write(sides))
     except (UnportableError, MismatchError, ModelError) as error:
         _remove(runner.folder)
         why = f"the source cannot take a step: {error}" if isinstance(error, ModelError) else error

@@ -132,6 +132,8 @@ class KerasAdapter:
             )
         if parts.class_weight and not opened.compiled:
             raise PortsError("--class-weight needs a compiled model, and this one is not.")
+        if parts.callbacks and not opened.compiled:
+            raise PortsError("--callbacks needs a compiled model, and this one is not.")
 
     def has_setup(self, opened: Opened, parts: Parts) -> bool:
         from ports.frameworks.keras import precision, state
@@ -153,7 +155,8 @@ class KerasAdapter:
     def missing_parts(self, parts: Parts) -> Iterator[str]:
         if not parts.class_weight:
             yield "class weights (pass --class-weight)"
-        yield "callbacks, such as ReduceLROnPlateau, and sample weights (add them to your loop)"
+        if parts.callbacks is None:
+            yield "callbacks, such as ReduceLROnPlateau (pass --callbacks)"
 
     def draft_port(self, graphs: list[Graph], keep_layout: bool) -> Draft:
         from ports.frameworks.keras import write

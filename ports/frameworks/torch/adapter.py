@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from ports.frameworks.construction import Construction
     from ports.frameworks.constructor import Constructor, FindConstructor
+    from ports.frameworks.evaluator import Evaluator
     from ports.frameworks.learner import Learner, Teacher
     from ports.frameworks.loaded import LoadedPort, PortFunctions
     from ports.frameworks.onnx import Exporter, Names
@@ -139,6 +140,8 @@ class TorchAdapter:
         return export.exporters(source, graph, names, example, opset)
 
     def check_parts(self, opened: Opened, parts: Parts) -> None:
+        if parts.callbacks:
+            raise PortsError("--callbacks takes Keras's, for a Keras model.")
         is_half = parts.has_torch_parts and not (parts.optimizer and parts.loss)
         if is_half or parts.class_weight:
             raise PortsError(
@@ -195,3 +198,8 @@ class TorchAdapter:
         from ports.frameworks.torch.training import port_training
 
         return port_training.PortLearner(port)
+
+    def port_evaluator(self, port: LoadedPort) -> Evaluator:
+        from ports.frameworks.torch.training import port_evaluator
+
+        return port_evaluator.PortEvaluator(port)

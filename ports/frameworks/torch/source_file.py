@@ -6,6 +6,10 @@ from ports.codegen import helpers
 from ports.codegen.source_file import SourceFile
 
 IMPORTS = {
+    "copy": "import copy",
+    "csv": "import csv",
+    "os": "import os",
+    "warnings": "import warnings",
     "json": "import json",
     "re": "import re",
     "struct": "import struct",

@@ -21,7 +21,16 @@ def of_model(model: Any) -> Compiled | None:
     variables = model.optimizer.variables
     state = [np.array(v.numpy()) for v in (variables() if callable(variables) else variables)]
     loss_weights = getattr(loss, "_user_loss_weights", None)
-    return Compiled(model.optimizer, getattr(model, "loss", None) or None, loss_weights, state)
+    found = Compiled(model.optimizer, getattr(model, "loss", None) or None, loss_weights, state)
+    if metrics := getattr(model, "_compile_metrics", None):
+        found.metrics, found.weighted_metrics = (
+            metrics._user_metrics,
+            metrics._user_weighted_metrics,
+        )
+    elif metrics := vars(model).get("compiled_metrics"):  # Keras 2
+        found.metrics, found.weighted_metrics = metrics._metrics, metrics._weighted_metrics
+        found.names_metrics = metrics._built or metrics._from_serialized
+    return found
 
 
 def of_file(saved: SavedModel) -> Compiled | None:
@@ -46,9 +55,18 @@ def of_file(saved: SavedModel) -> Compiled | None:
 
 def _compiled(config: dict[str, Any], saved: SavedModel) -> Compiled:
     optimizer = config.get("optimizer_config") or config.get("optimizer")
-    return Compiled(
+    found = Compiled(
         optimizer, config.get("loss"), config.get("loss_weights"), version=saved.version
     )
+    found.metrics, found.weighted_metrics = config.get("metrics"), config.get("weighted_metrics")
+    lists = (each for each in (found.metrics, found.weighted_metrics) if isinstance(each, list))
+    entries = [
+        entry for listed in lists for each in listed if isinstance(each, list) for entry in each
+    ]
+    # These forms hold them as they were after a step, if there was one: objects, for each output.
+    was_built = bool(entries) and not any(isinstance(entry, str) for entry in entries)
+    found.names_metrics = saved.form != "keras" and was_built
+    return found
 
 
 def _names(group: Any) -> list[str]:

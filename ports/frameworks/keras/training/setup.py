@@ -153,7 +153,7 @@ class Training:
         class_weight = dict(enumerate(self.class_weight)) if self.class_weight else None
         patches = [(self.model, name, value) for name, value in attributes.items()]
         with state.restoring(self.model), layers.patched(patches):
-            yield Learner(self.model, self.variables, self._pack, class_weight)
+            yield Learner(self.model, self.variables, self.pack, class_weight)
 
     def _needs_graph(self) -> bool:
         """A loss finds the logits behind some softmaxes only in a graph, which `fit` builds."""
@@ -166,7 +166,7 @@ class Training:
                 return True
         return False
 
-    def _pack(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[Any, Any]:
+    def pack(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[Any, Any]:
         by_input = dict(zip(self.source.inputs, map(tf.constant, inputs), strict=True))
         remaining = map(tf.constant, targets)
         x = tf.nest.map_structure(lambda value: by_input[value], self.source.structure)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.training import traced_losses, weight_rules
+from ports.frameworks.keras.training.evaluator import evaluating
 from ports.frameworks.keras.training.setup import Training
 from ports.frameworks.learner import Teacher
 from ports.frameworks.opened import Opened
@@ -32,9 +33,15 @@ def teaching(
             setup.terms = training.applied_terms(examples_of(parts.targets))
     # The graph that `fit` builds adds the offset in another order, which shows near 1.
     in_graph = any(term and term.log_offset for term in setup.terms)
-    in_graph = in_graph and not opened.model.run_eagerly
-    with training.running(in_graph=in_graph, with_loss=setup.has_loss) as learner:
-        yield Teacher(setup, learner, bool(setup.constraints), training.lost, learner.drop_terms)
+    runs_eagerly = bool(opened.model.run_eagerly)
+    with (
+        training.running(
+            in_graph=in_graph and not runs_eagerly, with_loss=setup.has_loss
+        ) as learner,
+        evaluating(training, setup, parts.callbacks, runs_eagerly) as evaluator,
+    ):
+        constrains = bool(setup.constraints)
+        yield Teacher(setup, learner, constrains, training.lost, learner.drop_terms, evaluator)
 
 
 def _describe_step(training: Training, setup: Setup) -> None:

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from ports.codegen.tree import (
     NONE,
     Assign,
+    Break,
     Comprehension,
+    Conditional,
     DictComprehension,
     Evaluate,
     Expression,
@@ -43,6 +45,7 @@ from ports.graph.training import Setup, SetupPart
 MODEL, OPTIMIZER, BATCHES, BATCH = Name("model"), Name("optimizer"), Name("batches"), Name("batch")
 EPOCH, EPOCHS, VALIDATION = Name("epoch"), Name("epochs"), Name("validation")
 LOGS, HISTORY, STEPS, B = Name("logs"), Name("history"), Name("steps"), Name("b")
+CALLBACK, CALLBACKS = Name("callback"), Name("callbacks")
 NAME, VALUE = Name("name"), Name("x")
 
 
@@ -53,7 +56,8 @@ class FitWriter:
         self.evaluates = self.has_stock_step and setup.fit.evaluates
         self.loss = [Parameter(each.name) for each in supplied(setup)]
         takes_targets = bool(self.loss) or any(setup.terms)
-        self.is_plain = self.has_stock_step and takes_targets and not needs_outputs(setup)
+        logs_more = needs_outputs(setup) or bool(setup.fit.callbacks)
+        self.is_plain = self.has_stock_step and takes_targets and not logs_more
 
     def train_step(self) -> Function:
         total = Name("total" if self.loss else "loss")
@@ -107,11 +111,25 @@ class FitWriter:
             body.append(Assign(OPTIMIZER, operation("or", OPTIMIZER, made)))
         if self.evaluates:
             optional.append(Parameter("validation", default=NONE))
+        if self.setup.fit.callbacks:
+            optional.append(Parameter("callbacks", default=NONE))
+            unless_given = call("make_callbacks"), operation("is", CALLBACKS, NONE), CALLBACKS
+            body.append(Assign(CALLBACKS, Conditional(*unless_given)))
         optional.append(Parameter("verbose", default=Literal(True)))
+        epoch = (
+            *self._notify("on_epoch_begin", EPOCH),
+            *self._train(),
+            *self._validate(),
+            *self._notify("on_epoch_end", EPOCH, LOGS),
+            *self._record(),
+            *self._stop(),
+        )
         body += [
+            *self._notify("on_train_begin", MODEL, OPTIMIZER),
             Assign(HISTORY, expression({})),
-            For(EPOCH, call("range", EPOCHS), (*self._train(), *self._validate(), *self._record())),
+            For(EPOCH, call("range", EPOCHS), epoch),
             *end_of_fit(self.setup),
+            *self._notify("on_train_end"),
             Evaluate(MODEL.method("eval")),
             Return(HISTORY),
         ]
@@ -129,11 +147,12 @@ class FitWriter:
             yield Assign(LOGS, expression({"loss": _mean_loss()}))
             return
         if self.has_stock_step:
-            step = call("train_step", MODEL, OPTIMIZER, _parts(), metrics=METRICS, **options)
-            yield from self._logging(step)
+            step: Expression = call(
+                "train_step", MODEL, OPTIMIZER, _parts(), metrics=METRICS, **options
+            )
         else:
-            step = call("train_step", MODEL, OPTIMIZER, _parts())
-            yield from self._logging(METRICS.method("average", step))
+            step = METRICS.method("average", call("train_step", MODEL, OPTIMIZER, _parts()))
+        yield from self._logging(step, *self._notify("on_batch_end", METRICS), *self._stop())
         yield Assign(LOGS, METRICS.method("result"))
 
     def _validate(self) -> Iterator[Statement]:
@@ -162,10 +181,19 @@ class FitWriter:
         entry = Tuple((loss.method("item"), batch_size(B[0], self.graph)))
         return Assign(STEPS, Comprehension(entry, B, BATCHES))
 
-    def _logging(self, step: Expression) -> Iterator[Statement]:
+    def _logging(self, step: Expression, *after: Statement) -> Iterator[Statement]:
         has_metrics = self.has_stock_step and self.setup.fit.metrics
         yield Assign(METRICS, call("make_metrics" if has_metrics else "Metrics"))
-        yield For(BATCH, BATCHES, (Evaluate(step),))
+        yield For(BATCH, BATCHES, (Evaluate(step), *after))
+
+    def _notify(self, hook: str, *arguments: Expression) -> Iterator[Statement]:
+        if self.setup.fit.callbacks:
+            yield For(CALLBACK, CALLBACKS, (Evaluate(CALLBACK.method(hook, *arguments)),))
+
+    def _stop(self) -> Iterator[Statement]:
+        if self.setup.fit.callbacks:
+            stops = Comprehension(CALLBACK.attribute("stop"), CALLBACK, CALLBACKS, is_list=False)
+            yield If(call("any", stops), (Break(),))
 
 
 def _parts() -> Expression:

@@ -37,7 +37,7 @@ from ports.frameworks.torch.write_function import write_function
 from ports.graph.core import Graph
 from ports.graph.fit import Mean, Metric, Stateful, Stock
 from ports.graph.orders import Order, source_order
-from ports.graph.training import Setup
+from ports.graph.training import Setup, UnportableError
 
 MODEL, INPUTS, OUTPUTS, TARGETS = Name("model"), Name("inputs"), Name("outputs"), Name("targets")
 METRICS, SAMPLE_WEIGHT, PARTS = Name("metrics"), Name("sample_weight"), Name("parts")
@@ -47,7 +47,11 @@ BATCH_PARAMETERS = (
     Parameter("targets", default=NONE),
     Parameter("sample_weight", default=NONE),
 )
-OWN_NAMES = ("logged_loss", "make_callbacks", "make_metrics", "metrics", "epoch_rate")
+# The loop's functions and variables, which no function of the user's may be called.
+OWN_NAMES = (
+    "batch", "batches", "callback", "callbacks", "epoch", "epochs", "history", "logged_loss",
+    "logs", "make_callbacks", "make_metrics", "metrics", "total", "validation", "y_pred", "y_true",
+)  # fmt: skip
 
 
 def needs_outputs(setup: Setup) -> bool:
@@ -76,6 +80,16 @@ class MetricsWriter:
         self.setup, self.port, self.graph = setup, port, port.plan.graph
         self.taken = {*taken, *TAKEN_NAMES, *OWN_NAMES}
         self.written: list[Function] = []
+
+    def leave_out_unwritable(self) -> None:
+        fit = self.setup.fit
+        if not self.setup.has_loss:
+            fit.output_losses = {}
+        for metric in [*fit.metrics]:
+            try:
+                self._made(metric)
+            except UnportableError as error:
+                fit.leave_out(metric, str(error))
 
     def functions(self) -> list[Function]:
         made = {metric.name: self._made(metric) for metric in self.setup.fit.metrics}
@@ -135,8 +149,8 @@ class MetricsWriter:
         body: list[Statement] = [first, Evaluate(METRICS.method("average", total, size))]
         if fit.output_losses:
             parts = {name: PARTS[place] for place, name in fit.output_losses.items()}
-            weight = [size] if fit.weighs_output_losses else []
-            body.append(Evaluate(METRICS.method("average", parts, *weight)))
+            weight = size if fit.weighs_output_losses else METRICS.method("traced_size", size)
+            body.append(Evaluate(METRICS.method("average", parts, weight)))
         if fit.metrics:
             body.append(With(call("torch.no_grad"), tuple(self._updates())))
         parameters = Parameter("metrics"), Parameter("model"), *BATCH_PARAMETERS, *options

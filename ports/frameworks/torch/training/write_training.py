@@ -5,6 +5,7 @@ from pathlib import Path
 from ports.codegen.tree import Function
 from ports.frameworks import writing
 from ports.frameworks.torch.source_file import source_file
+from ports.frameworks.torch.training.write_callbacks import callback_functions
 from ports.frameworks.torch.training.write_fit import FitWriter
 from ports.frameworks.torch.training.write_losses import loss_functions
 from ports.frameworks.torch.training.write_metrics import MetricsWriter, needs_outputs
@@ -13,6 +14,7 @@ from ports.graph.training import Setup, SetupPart
 
 
 def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
+    MetricsWriter(setup, port, set()).leave_out_unwritable()
     fit = FitWriter(setup, port.plan.graph)
     functions: list[Function] = write_optimizers(setup, port, folder)
     if SetupPart.STEP not in setup.missing:
@@ -22,5 +24,6 @@ def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
         functions.append(fit.train_step())
         if fit.evaluates:
             functions.append(fit.evaluate())
+    functions += callback_functions(setup.fit.callbacks, functions)
     about = "How the model in model.py was trained in Keras."
     source_file().write(folder / "training.py", about, [*functions, fit.fit()])
