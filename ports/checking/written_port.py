@@ -168,3 +168,6 @@ class WrittenPort:
         """The weights, once the moving averages have taken their place."""
         self._optimizers.use_averages()
         return self._learner.weights()
+
+    def mixed_losses(self, inputs: Arrays, targets: Arrays) -> tuple[float, float]:
+        return cast(Any, self._learner).mixed_losses(inputs, targets)

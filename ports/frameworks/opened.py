@@ -27,6 +27,7 @@ class Compiled:
     version: str = ""
     weight_names: dict[str, list[str]] = field(default_factory=dict)  # by layer, when it was saved
     lost: str = ""  # why there is no state, where the file may have some
+    is_float16: bool = False  # a file's model has that mixed policy
     custom_objects: dict[str, Any] = field(default_factory=dict)  # that a file's names may mean
     metrics: Any = None
     weighted_metrics: Any = None
@@ -43,6 +44,7 @@ class Opened:
     live: bool = False
     compiled: Compiled | None = None
     trust: bool = False
+    mixed_dtype: str = ""  # that a Keras model computed in, before it was set to float32
     parts: Parts | None = None  # the setup of a PyTorch run
     maker: Any = None  # the class or function that made it, if one was named
     make_again: Callable[..., Any] | None = None  # calls that, with the keywords that it is given

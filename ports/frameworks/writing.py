@@ -50,6 +50,7 @@ class Port:
     hyperparameters: dict[str, list[int | float]] = field(default_factory=dict)
     variant: PortVariant | None = None
     classes: list[str] = field(default_factory=list)  # that were generated, as helpers are not
+    separates_lookups: bool = False  # its optimizer takes an embedding's gradient by rows
     schedules: dict[str, str] = field(default_factory=dict)  # functions, by their optimizers' names
 
     @property

@@ -108,6 +108,14 @@ class Averaging(NamedTuple):
     keeps_start: bool  # the weights before the first update count too, as in Keras 2
 
 
+@dataclass(frozen=True)
+class LossScale:
+    scale: float
+    growth_interval: int  # steps without an overflow, after which it doubles
+    good_steps: int  # since it last changed
+    first: float
+
+
 class Running(Protocol):
     """The source's optimizer, for what a check needs besides its steps."""
 
@@ -138,6 +146,8 @@ class Optimizer:
     accumulation: int = 1  # the calls whose gradients make one update; `step` counts updates
     pending: int = 0  # calls since the last update
     averaging: Averaging | None = None
+    loss_scale: LossScale | None = None
+    squares_lookups: bool = False  # Keras 3 squares the gradient of each id that is looked up
     orthogonalised: list[Weight] = field(default_factory=list)  # by Muon
     running: Running | None = field(default=None, compare=False, repr=False)
 

@@ -184,6 +184,7 @@ class Setup:
     penalties: dict[Weight, Penalty] = field(default_factory=dict)
     constraints: dict[Weight, Constraint] = field(default_factory=dict)
     masks: dict[int, Graph] = field(default_factory=dict)  # of outputs, from the model's inputs
+    mixed_dtype: str = ""  # float16 or bfloat16, where the model computes in mixed precision
     missing: dict[SetupPart, str] = field(default_factory=dict)  # with the reason for each
     fit: Fit = field(default_factory=Fit)  # from Keras
 

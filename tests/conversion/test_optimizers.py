@@ -196,3 +196,99 @@ def test_an_average_that_overwrites_late_is_checked_there(monkeypatch):
         lambda value, _: 301 if value == 300 else value,
     )
     assert convert(model).report.training.missing == ["optimizer"]
+
+
+IDS = [(np.random.default_rng(seed).integers(0, 7, (8, 4)), BATCHES[seed][1]) for seed in range(5)]
+BY_ROWS = {
+    "adam": lambda: optimizers.Adam(0.02, amsgrad=True, weight_decay=0.1, clipnorm=0.05),
+    "nadam": lambda: optimizers.Nadam(0.02),
+    "rmsprop": lambda: optimizers.RMSprop(0.01, momentum=0.5),
+    "global norm": lambda: optimizers.Adam(0.02, global_clipnorm=0.1),
+    "adagrad": lambda: optimizers.Adagrad(0.1, 1e-4, clipvalue=0.01),
+    "adadelta": lambda: optimizers.Adadelta(1.0, epsilon=1e-4),
+    "ftrl": lambda: optimizers.Ftrl(0.1, initial_accumulator_value=1e-3),
+    "adafactor": lambda: optimizers.Adafactor(0.05),
+    "scaled": lambda: optimizers.LossScaleOptimizer(optimizers.Muon(0.02)),
+    "keras 2": lambda: K2.Adam(0.02, global_clipnorm=0.1, jit_compile=False),
+}
+
+
+@pytest.mark.parametrize("name", BY_ROWS)
+def test_a_shared_embedding_is_updated_as_keras_does_where_ids_repeat(name):
+    k = tf_keras if name == "keras 2" else keras
+    x, table = k.Input((4,), dtype="int64"), k.layers.Embedding(9, 3)
+    y = table(x) * k.layers.Dense(3, "tanh")(table(x[:, :1]))
+    if name == "adam":  # whose weights are split or stacked in the port, and clipped by themselves
+        y = layers.GRU(3, return_sequences=True)(
+            layers.MultiHeadAttention(1, 3, use_bias=False)(y, y)
+        )
+    model = randomize(k.Model(x, k.layers.GlobalAveragePooling1D()(y)))
+    model.compile(BY_ROWS[name](), "mse", run_eagerly=True)
+    model.train_on_batch(*IDS[0])
+    run = Run(model)
+    assert run.report.findings == []
+    run.assert_follows(model, run.optimizer(), IDS[1:], IDS[0][0])
+
+
+def test_a_gradient_that_the_user_adds_to_an_embedding_makes_it_dense():
+    def make(penalty):
+        table = layers.Embedding(9, 3, embeddings_regularizer=penalty)
+        parts = keras.Input((4,), dtype="int64"), table, layers.GlobalAveragePooling1D()
+        model = randomize(keras.Sequential(list(parts)))
+        model.compile(optimizers.Adam(0.02), "mse", run_eagerly=True)
+        return model
+
+    run, penalised = Run(make(None)), make(keras.regularizers.L2(0.1))
+    made, (table,) = run.optimizer(), run.model.parameters()
+    for batch in IDS:
+        penalised.train_on_batch(*batch)
+        made.zero_grad()
+        loss = run.code["compute_loss"](run.model, *map(torch.tensor, batch))
+        (loss + 0.1 * table.square().sum()).backward()
+        made.step()
+    run.assert_same(penalised, IDS[0][0])
+    assert Run(penalised).report.findings == []
+
+
+@pytest.mark.parametrize(
+    ("k", "dtype", "suffix"),
+    [
+        (keras, "float16", ""),
+        (keras, "float16", "keras"),
+        (keras, "bfloat16", "h5"),
+        (tf_keras, "float16", ""),
+        (tf_keras, "float16", "h5"),
+    ],
+)
+def test_mixed_precision_is_autocast_with_the_optimizers_state(k, dtype, suffix, tmp_path):
+    k.mixed_precision.set_global_policy(f"mixed_{dtype}")
+    try:
+        source = model = mlp(k.optimizers.Adam(0.01), k, steps=6)
+        if suffix:
+            model.save(source := tmp_path / f"model.{suffix}")
+        run = Run(source)
+    finally:
+        k.mixed_precision.set_global_policy("float32")
+    assert run.report.findings == []
+    assert run.report.training.step == int(model.optimizer.iterations.numpy()) > 0
+    made, seen = run.optimizer(), []
+    run.model.head.register_forward_hook(lambda *call: seen.append(call[2].dtype))
+    before = model.get_weights()[0]
+    run.train(made, BATCHES[6:])
+    for batch in BATCHES[6:]:
+        model.train_on_batch(*batch)
+    expected, actual = model.get_weights()[0], run.model.backbone.weight.detach().numpy().T
+    assert set(seen) == {getattr(torch, dtype)}
+    assert np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected - before)
+
+
+def test_an_overflow_skips_the_step_and_halves_the_scale():
+    scaled = optimizers.LossScaleOptimizer(optimizers.Adam(0.01), dynamic_growth_steps=2)
+    model = mlp(scaled)
+    run = Run(model)
+    overflowing = BATCHES[0][0], np.float32(1e36) * BATCHES[0][1]
+    made = run.optimizer(resume=False)
+    made.load_state_dict(run.optimizer().state_dict())
+    for batch in BATCHES[3], overflowing, *BATCHES[4:7]:
+        run.assert_follows(model, made, [batch])
+        assert made.scaler.get_scale() == float(scaled.dynamic_scale)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_impl.compat.optimizers import moments
+from torch_impl.compat.optimizers import moments, squared
 
 
 class LayerwiseOptimizer(torch.optim.Optimizer):
@@ -47,7 +47,7 @@ class KerasLamb(LayerwiseOptimizer):
         mean, square = moments(self, p, "exp_avg", "exp_avg_sq")
         (beta_1, beta_2), step = group["betas"], float(self.state[p]["step"])
         mean.lerp_(p.grad, 1 - beta_1)
-        square.lerp_(p.grad.square(), 1 - beta_2)
+        square.lerp_(squared(p.grad), 1 - beta_2)
         size = (square / (1 - beta_2**step)).sqrt_() + group["eps"]
         update = (mean / (1 - beta_1**step) / size).reshape(self.layout(p)[0])
         own, length = self.norms(p, p.data), self.norms(p, update)
@@ -64,7 +64,7 @@ class KerasAdafactor(LayerwiseOptimizer):
     def change(self, p: Any, group: dict[str, Any]) -> torch.Tensor:
         (held,), (shape, dims) = moments(self, p, "variance"), self.layout(p)
         step = float(self.state[p]["step"])
-        held.lerp_(p.grad.square() + group["eps"][0], step ** group["beta2_decay"])
+        held.lerp_(squared(p.grad) + group["eps"][0], step ** group["beta2_decay"])
         variance = held.reshape(shape)
         if dims:
             rows, columns = (variance.mean(dim, keepdim=True) for dim in dims)
@@ -72,7 +72,8 @@ class KerasAdafactor(LayerwiseOptimizer):
             held.copy_(variance.reshape(p.shape))
         update = p.grad.reshape(shape) / variance.sqrt()
         root = (p.numel() / shape[0]) ** 0.5
-        update /= (self.norms(p, update) / root / group["d"]).clamp(min=1)
+        sizes = (squared(p.grad).reshape(shape) / variance).sqrt()
+        update /= (self.norms(p, sizes) / root / group["d"]).clamp(min=1)
         scale = (self.norms(p, p.data) / root).clamp(min=group["eps"][1])
         return min(group["lr"], step**-0.5) * scale * update
 
@@ -101,7 +102,7 @@ class KerasMuon(LayerwiseOptimizer):
         mean, square = moments(self, p, "exp_avg", "exp_avg_sq")
         (beta_1, beta_2), step = group["betas"], float(self.state[p]["step"])
         mean.lerp_(p.grad, 1 - beta_1)
-        square.lerp_(p.grad.square(), 1 - beta_2)
+        square.lerp_(squared(p.grad), 1 - beta_2)
         factor = group["adam_lr_ratio"] * (1 - beta_2**step) ** 0.5 / (1 - beta_1**step)
         return factor * mean / (square.sqrt() + group["eps"])
 

@@ -63,7 +63,7 @@ class KerasRMSprop(torch.optim.RMSprop):
             for parameter in (p for p in group["params"] if p.grad is not None):
                 square, *others = moments(self, parameter, *names)
                 gradient, alpha = parameter.grad, group["alpha"]
-                size = square.mul_(alpha).addcmul_(gradient, gradient, value=1 - alpha)
+                size = square.lerp_(getattr(gradient, "squares", gradient**2), 1 - alpha)
                 if group["centered"]:
                     size = size - others[0].lerp_(gradient, 1 - alpha).square()
                 size = (size + group["eps"]).sqrt_()
@@ -86,6 +86,11 @@ class KerasAdamax(torch.optim.Adamax):
                 largest.mul_(beta_2).clamp_(min=parameter.grad.abs())
                 rate = group["lr"] / (1 - beta_1 ** float(self.state[parameter]["step"]))
                 parameter.data.addcdiv_(mean, largest + group["eps"], value=-rate)
+
+
+def squared(gradient: Any) -> torch.Tensor:
+    """For an embedding, Keras 3 has the sum of each lookup's square."""
+    return gradient.squares if hasattr(gradient, "squares") else gradient.square()
 
 
 class KerasLion(torch.optim.Optimizer):
@@ -116,7 +121,7 @@ class KerasFtrl(torch.optim.Optimizer):
                 if "sum" not in self.state[p]:
                     self.state[p]["sum"] = torch.full_like(p, group["initial_accumulator_value"])
                 total, linear = moments(self, p, "sum", "linear")
-                before, after = total**power, total.add_(p.grad.square()) ** power
+                before, after = total**power, total.add_(squared(p.grad)) ** power
                 gradient = p.grad + 2 * group["l2_shrinkage"] * p.data
                 linear.add_(gradient - (after - before) / lr * p.data)
                 quadratic = (after + group["beta"]) / lr + 2 * group["l2"]
@@ -167,6 +172,7 @@ def clip(optimizer: Any, kind: str, limit: float) -> None:
     def clip_gradients(*_: Any) -> None:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         gradients = [p.grad for p in parameters if p.grad is not None]
+        gradients = [g._values() if g.is_sparse else g for g in gradients]
         if kind == "clipvalue" or not gradients:
             for gradient in gradients:
                 gradient.clamp_(-limit, limit)

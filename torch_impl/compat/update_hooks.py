@@ -70,3 +70,26 @@ def use_averages(optimizer: Any) -> None:
     if "average" in optimizer.state:
         for p, mean in extra_state(optimizer, "average", torch.clone):
             p.data.copy_(mean)
+
+
+def clip_each_weight(optimizer: Any, limit: float, stacked: Any = None, joined: Any = ()) -> None:
+    """Keras's `clipnorm`, where its weights are not the parameters one for one.
+
+    `stacked` has the number of weights in a parameter, and `joined` the parameters of one weight.
+    """
+
+    def clip_gradients(*_: Any) -> None:
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        left = {p: p.grad for p in parameters if p.grad is not None}
+        weights = [[left.pop(p) for p in parts if p in left] for parts in joined]
+        for p, gradient in left.items():
+            values = gradient._values() if gradient.is_sparse else gradient
+            weights += (
+                [part] for part in torch.atleast_1d(values).chunk((stacked or {}).get(p, 1))
+            )
+        for parts in filter(None, weights):
+            norm = torch.stack([torch.linalg.vector_norm(part) for part in parts]).norm()
+            for part in parts:
+                part.mul_(limit / norm.clamp(min=limit))
+
+    optimizer.register_step_pre_hook(clip_gradients)

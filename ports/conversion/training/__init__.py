@@ -11,6 +11,7 @@ from ports.checking.worker import Runner
 from ports.conversion.training.sides import Sides
 from ports.conversion.training.verify_fit import FitCheck
 from ports.conversion.training.verify_loss import LossCheck
+from ports.conversion.training.verify_precision import autocast_holds
 from ports.conversion.training.verify_schedules import schedules_hold, supply_rates
 from ports.conversion.training.verify_updates import UpdateCheck
 from ports.errors import MismatchError, ModelError
@@ -83,6 +84,8 @@ def _write_verified(sides: Sides, batches: list[Case]) -> None:
     _write(sides)
     if not schedules_hold(sides):
         _write(sides)
+    if not autocast_holds(sides, batches[0]):
+        _write(sides, reloads=True)
     if setup.has_loss:
         with setup.trying(SetupPart.LOSS):
             check = LossCheck(sides, batches)
@@ -105,7 +108,7 @@ def _write_verified(sides: Sides, batches: list[Case]) -> None:
             _write(sides)
 
 
-def _write(sides: Sides) -> None:
+def _write(sides: Sides, reloads: bool = False) -> None:
     """Both sides then have the weights that they began with."""
     setup, runner = sides.setup, sides.runner
     if not setup.has_loss and SetupPart.OPTIMIZER in setup.missing:
@@ -113,7 +116,7 @@ def _write(sides: Sides) -> None:
     _remove(runner.folder)
     target = Framework.TORCH if sides.from_keras else Framework.KERAS
     ADAPTERS[target].write_setup(setup, sides.port, runner.folder)
-    if setup.missing:
+    if setup.missing or reloads:
         runner.load(runner.folder)
         supply_rates(sides)
         sides.source.assign(sides.own)

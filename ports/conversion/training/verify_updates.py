@@ -37,6 +37,8 @@ class UpdateCheck:
         after = self._updates(real, own)
         if repeating:
             self._sparse_update(repeating, after)
+        elif sides.port.separates_lookups:
+            sides.not_compared.append("the update of an embedding where ids repeat")
         if constrains:
             self._at_made_up_weights(own, steps.LARGE_WEIGHTS)
         sides.result.update_error = self.error

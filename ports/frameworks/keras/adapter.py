@@ -49,7 +49,8 @@ class KerasAdapter:
     def source(self, opened: Opened, inputs: InputSpecs, closes_axes: bool) -> Source:
         from ports.frameworks.keras import load, precision, run, screening
 
-        if opened.is_converted and precision.unmix(opened.model):
+        if opened.is_converted and (dtype := precision.unmix(opened.model)):
+            opened.mixed_dtype = dtype
             opened.not_compared.append(screening.IN_FLOAT32)
         source = run.Source(opened.model, inputs, closes_axes)
         source.adds_losses = opened.is_trained_on

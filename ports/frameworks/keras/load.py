@@ -66,7 +66,9 @@ def load_file(path: Path, custom_objects: CustomObjects, trust: bool) -> Opened:
         compiled = of_file(saved)
     if compiled:
         compiled.custom_objects = custom
+        compiled.is_float16 = screened.mixed_dtype == "float16"
     opened = Opened(model, own, screened.not_compared, compiled=compiled)
+    opened.mixed_dtype = screened.mixed_dtype
     if saved.form == "json":
         opened.trained, opened.architecture = False, path
     return opened

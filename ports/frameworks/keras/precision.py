@@ -9,17 +9,19 @@ from ports.frameworks.keras import layers
 from ports.ops.registry import RefusedError
 
 
-def unmix(model: Any) -> bool:
+def unmix(model: Any) -> str:
     """Have its layers of mixed precision compute in float32, the type of their weights, until the
-    library call returns. True if there are any."""
+    library call returns. Gives the type that they computed in, if there are any."""
     patches: list[layers.Patch] = []
+    dtype = ""
     for layer in filter(layers.is_layer, layers.operations(model)):
         if layer.dtype_policy.name.startswith("mixed_"):
+            dtype = layer.dtype_policy.compute_dtype
             patches.append((layer, "_dtype_policy", type(layer.dtype_policy)("float32")))
             patches.append((layer, "_compute_dtype_object", tf.float32))  # Keras 2 keeps it too
     with borrowed() as call:
         call.enter_context(layers.patched(patches))
-    return bool(patches)
+    return dtype
 
 
 def float_type(model: Any) -> str:

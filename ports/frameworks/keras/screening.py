@@ -32,6 +32,7 @@ class Screened:
     # Layers to build from a function, by the class name that now stands for them in the config.
     functions: dict[str, Callable[..., Any] | tuple[int, ...]] = field(default_factory=dict)
     not_compared: list[str] = field(default_factory=list)
+    mixed_dtype: str = ""
 
 
 def entries(item: Any, depth: int = 0, in_layers: bool = False) -> Iterator[tuple[Entry, bool]]:
@@ -165,5 +166,6 @@ def _keep_meaning(entry: Entry, options: Entry, saved: SavedModel, result: Scree
             f"{saved.path} was saved on Theano, whose convolutions flip their kernels."
         )
     elif str(options.get("name")).startswith("mixed_") and "Policy" in kind:
+        result.mixed_dtype = "bfloat16" if options["name"] == "mixed_bfloat16" else "float16"
         options["name"], result.edited = "float32", True
         result.not_compared = [IN_FLOAT32]

@@ -36,7 +36,7 @@ def reachable(model: Any) -> list[Any]:
         if isinstance(item, dict):
             pending += item.values()
         elif isinstance(item, list | tuple):
-            pending += item
+            pending.extend(item)  # `+=` would defer to TensorFlow's wrapper of a tuple
         elif _may_hold_state(item.__class__):
             pending += getattr(item, "__dict__", {}).values()
         else:

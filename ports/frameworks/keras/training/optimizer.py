@@ -10,9 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from ports.errors import ModelError, users_code
-from ports.frameworks.keras import layers
+from ports.frameworks.keras import layers, state
 from ports.frameworks.keras.layers import is_stock
 from ports.frameworks.keras.run import Source
+from ports.frameworks.keras.training import loss_scaling
 from ports.frameworks.opened import Compiled
 from ports.graph.optimizers import BY_KERAS_CLASS, Schedule, ScheduleKind
 from ports.graph.training import UnportableError, rounded
@@ -34,18 +35,33 @@ def copy_of(source: Source, compiled: Compiled, stand_in: bool = False) -> Any:
     """It has no state yet.
 
     With `stand_in`, an optimizer or a schedule that cannot be made is replaced by one that has
-    the reason as `unported`, so that the rest of the setup can still be run.
+    the reason as `unported`, so that the rest of the setup can still be run. The copy then
+    scales no loss, and has the scale as `ported_loss_scale`.
     """
     try:
-        if isinstance(compiled.optimizer, dict):
-            return _from_file(source, compiled, stand_in)
-        return _from_live(source, compiled.optimizer)
+        return _without_loss_scale(source, compiled) if stand_in else _copy(source, compiled, False)
     except (UnportableError, ModelError) as error:
         if not stand_in:
             raise
         other = source.keras.optimizers.SGD(STAND_IN_RATE)
         other.unported = str(error)
         return other
+
+
+def _without_loss_scale(source: Source, compiled: Compiled) -> Any:
+    inner, scale = loss_scaling.unwrapped(source, compiled)
+    copied = _copy(source, inner, True)
+    scale = scale or loss_scaling.take_fixed_scale(copied)
+    if scale and "train_step" in state.own_methods(source.model):
+        raise UnportableError("it scales the loss, which a model's own train_step must do itself")
+    vars(copied)["ported_loss_scale"] = scale
+    return copied
+
+
+def _copy(source: Source, compiled: Compiled, stand_in: bool) -> Any:
+    if isinstance(compiled.optimizer, dict):
+        return _from_file(source, compiled, stand_in)
+    return _from_live(source, compiled.optimizer)
 
 
 def _from_live(source: Source, given: Any) -> Any:

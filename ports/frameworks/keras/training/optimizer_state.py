@@ -7,6 +7,7 @@ import numpy as np
 
 from ports.errors import users_code
 from ports.frameworks.keras.run import Source
+from ports.frameworks.keras.training import loss_scaling
 from ports.frameworks.keras.training.optimizer import is_legacy
 from ports.frameworks.opened import Compiled
 
@@ -49,6 +50,8 @@ def start(
         build(variables)
     if compiled is None or hasattr(optimizer, "unported"):
         return ""
+    if vars(optimizer).get("ported_loss_scale"):
+        compiled, _ = loss_scaling.unwrapped(source, compiled)
     if not compiled.state:
         return compiled.lost
     if is_legacy(optimizer) and type(optimizer).__name__ != "Ftrl":  # whose slots are by weight

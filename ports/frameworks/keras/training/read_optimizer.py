@@ -63,6 +63,9 @@ def describe(optimizer: Any, variables: dict[Weight, Any]) -> Optimizer:
     record.accumulation = int(config.get("gradient_accumulation_steps") or 1)
     record.step, record.pending = divmod(int(counter_of(optimizer).numpy()), record.accumulation)
     record.averaging = _averaging(optimizer, config)
+    record.loss_scale = vars(optimizer).get("ported_loss_scale")
+    is_keras_3 = dialect is Dialect.KERAS and not hasattr(optimizer, "_index_dict")
+    record.squares_lookups = is_keras_3 and not config.get("global_clipnorm")  # which sums them
     record.schedule = _schedule(optimizer, config, record)
     record.clipping = _clipping(config)
     if kind is OptimizerKind.NADAM:

@@ -189,7 +189,7 @@ def _compiled(source: Source, optimizer: Any, **arguments: Any) -> dict[str, Any
             names.append(name)
             super().__setattr__(name, value)
 
-    blank = Blank()
+    blank = Blank(dtype="float32")  # or under a global policy it would scale the loss
     blank.output_names = getattr(source.model, "output_names", None)
     names.clear()
     with users_code():

@@ -23,7 +23,7 @@ def teaching(
     assert opened.compiled
     class_weight = class_weights(parts.class_weight, graph.outputs[0].shape[-1] or 0)
     training = Training(source, graph, opened.compiled, class_weight, inputs, in_parts=True)
-    setup = Setup(terms=[None] * len(graph.outputs))
+    setup = Setup(terms=[None] * len(graph.outputs), mixed_dtype=opened.mixed_dtype)
     with setup.trying(SetupPart.OPTIMIZER):
         training.describe_optimizers(setup)
     with setup.trying(SetupPart.STEP):

@@ -4,6 +4,8 @@ import inspect
 import types
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from ports.errors import users_code
@@ -15,7 +17,8 @@ COUNTS_OF_CALLS = ("iterations", "accumulations", "averagings")  # that the hook
 class PortOptimizers:
     def __init__(self, training: types.ModuleType, model: nn.Module, rates: Rates) -> None:
         """`rates` are the source's own, for each optimizer whose schedule the file lacks."""
-        self.training = training
+        self.training, self.model = training, model
+        self.ids: dict[str, torch.Tensor] = {}  # that each embedding looked up in the last batch
         self.made: Any = None  # as `train_step` takes it: one, a dict of several, or none
         if make := getattr(training, "make_optimizer", None):
             lr: Any = {name: table.__getitem__ for name, table in rates.items()}
@@ -33,7 +36,32 @@ class PortOptimizers:
     def step(self) -> None:
         """Each updates its own parameters, from the gradients that they have."""
         for optimizer in self.all:
-            optimizer.step()
+            if hasattr(optimizer, "scaler"):
+                self._scaled_step(optimizer)
+            else:
+                optimizer.step()
+
+    def _scaled_step(self, optimizer: Any) -> None:
+        """On a loss that has those gradients."""
+        products = [(p * p.grad).sum() for p in self.model.parameters() if p.grad is not None]
+        loss = torch.stack(products).sum()
+        self.model.zero_grad()
+        self.training.scaled_step(optimizer, loss)
+
+    def note_lookups(self) -> bool:
+        """Whether the last batch left the gradients of any lookups. Only their ids are kept."""
+        self.ids = {}
+        for name, module in self.model.named_modules():
+            if hasattr(module, "lookup_gradients") and (found := module.lookup_gradients.found):
+                self.ids[name] = torch.cat([ids for ids, _ in found])
+                found.clear()
+        return bool(self.ids)
+
+    def share_out(self, gradients: dict[str, np.ndarray]) -> None:
+        """Look up those ids again, each for an equal share of its row's gradient."""
+        for name, ids in self.ids.items():
+            shares = torch.tensor(gradients[f"{name}.weight"])[ids] / ids.bincount()[ids, None]
+            self.model.get_submodule(name)(ids).backward(shares)
 
     def rates(self, function: str, steps: list[int]) -> list[float]:
         with users_code():

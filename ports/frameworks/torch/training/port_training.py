@@ -1,5 +1,6 @@
 """Taking steps with a written PyTorch port's `training.py`."""
 
+import contextlib
 import inspect
 import types
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from ports.errors import users_code
 from ports.frameworks.loaded import LoadedPort, execute
+from ports.frameworks.torch.steady import Draws
 from ports.frameworks.torch.training.learner import Arrays, Learner, differentiated
 from ports.frameworks.torch.training.port_optimizers import PortOptimizers
 from ports.graph.training import Gradients
@@ -18,6 +20,9 @@ class PortLearner(Learner):
     def __init__(self, port: LoadedPort) -> None:
         with users_code():
             self.training = execute(port.folder / "training.py")
+        # The source is run in float32, so the port is too.
+        self.autocast = getattr(self.training, "mixed_precision", contextlib.nullcontext)
+        vars(self.training)["mixed_precision"] = lambda *_: contextlib.nullcontext()
         self.optimizers = PortOptimizers(self.training, port.model, port.rates)
         self.output_keys = port.output_keys
         self.sample_weight: torch.Tensor | None = None
@@ -41,8 +46,28 @@ class PortLearner(Learner):
         loss.backward()
         return loss
 
+    def gradients(
+        self, inputs: list[np.ndarray], targets: list[np.ndarray], draws: Draws | None = None
+    ) -> Gradients:
+        found = super().gradients(inputs, targets, draws)
+        found.sparse = self.optimizers.note_lookups()
+        return found
+
+    def mixed_losses(
+        self, inputs: list[np.ndarray], targets: list[np.ndarray]
+    ) -> tuple[float, float]:
+        """In mixed precision, and in float32."""
+        plain = self.training.mixed_precision
+        try:
+            vars(self.training)["mixed_precision"] = self.autocast
+            mixed = self.gradients(inputs, targets).loss
+        finally:
+            vars(self.training)["mixed_precision"] = plain
+        return mixed, self.gradients(inputs, targets).loss
+
     def apply_sparse(self, gradients: Arrays) -> Arrays:
-        """PyTorch's optimizer gets an embedding's gradient whole, as any other."""
+        """The same, with each gradient shared out among the ids that the last batch looked up."""
+        self.optimizers.share_out(gradients)
         return self.apply(gradients)
 
     def penalty(self) -> Gradients:

@@ -39,6 +39,7 @@ from ports.frameworks.torch.training.write_metrics import (
     passed,
 )
 from ports.frameworks.torch.training.write_optimizer import end_of_fit
+from ports.frameworks.torch.training.write_precision import update
 from ports.graph.core import Graph
 from ports.graph.training import Setup, SetupPart
 
@@ -73,8 +74,7 @@ class FitWriter:
             If(operation("not", MODEL.attribute("training")), (Evaluate(MODEL.method("train")),)),
             Evaluate(OPTIMIZER.method("zero_grad")),
             forward,
-            Evaluate(total.method("backward")),
-            Evaluate(OPTIMIZER.method("step")),
+            *update(OPTIMIZER, total, self.setup),
             Return(total.method("detach")),
         )
         about = "One update. Gives the loss before it."

@@ -26,6 +26,7 @@ from ports.codegen.tree import (
 )
 from ports.frameworks import writing
 from ports.frameworks.torch.training import write_terms
+from ports.frameworks.torch.training.write_precision import in_policy
 from ports.frameworks.torch.write import head_of
 from ports.frameworks.torch.write_function import write_function
 from ports.graph.core import Graph
@@ -146,7 +147,7 @@ class LossWriter:
         running: Statement = Assign(OUTPUTS, call(forward, _passed(graph)))
         if graph.added_losses:
             running = With(call("AddedLosses", MODEL), (running,), ADDED)
-        self.body += [*inputs_in_order(graph), running]
+        self.body += [*inputs_in_order(graph), *in_policy(running, OUTPUTS, self.setup)]
         for place, mask in self.setup.masks.items():
             name, about = _mask_name(graph, place), "The positions that are not padding."
             written = write_function(mask, name, self.port.input_orders, docstring=about)

@@ -1,8 +1,7 @@
 """A Keras optimizer, as `make_optimizer` of a PyTorch port's `training.py`, and its state."""
 
 import dataclasses
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +26,6 @@ from ports.codegen.tree import (
     Name,
     Parameter,
     Return,
-    Starred,
     Statement,
     Tuple,
     call,
@@ -36,17 +34,36 @@ from ports.codegen.tree import (
     operation,
 )
 from ports.frameworks import writing
+from ports.frameworks.torch.training.parameters import (
+    own_parameters,
+    sparse_embeddings,
+    stacked_and_joined,
+    tensor_names,
+    trained_by,
+)
 from ports.frameworks.torch.training.weight_layouts import unusual_layouts
+from ports.frameworks.torch.training.write_constraints import constrain
 from ports.frameworks.torch.training.write_schedules import learning_rate
-from ports.graph.core import Weight
-from ports.graph.optimizers import Dialect, Optimizer, OptimizerKind
-from ports.graph.training import Constraint, NonNegative, Setup, SetupPart
+from ports.graph.optimizers import Clipping, ClippingKind, Dialect, Optimizer, OptimizerKind
+from ports.graph.training import Setup, SetupPart
 
 STATE_FILE = "optimizer.safetensors"
 MODEL, OPTIMIZER, RESUME, LR = Name("model"), Name("optimizer"), Name("resume"), Name("lr")
 NAME, P, ANY = Name("name"), Name("p"), Name("Any")
 OPTIMIZER_TYPE = Name("torch.optim.Optimizer")
 AFTER_MOVING = "Make it after `model.to(device)`."
+# The kinds that follow the squares of an embedding's lookups: by this function, or by themselves.
+SQUARING = {
+    OptimizerKind.ADAM: "sparse_adam",
+    OptimizerKind.NADAM: "sparse_nadam",
+    OptimizerKind.ADAGRAD: "sparse_adagrad",
+    OptimizerKind.ADADELTA: "sparse_adadelta",
+    OptimizerKind.RMSPROP: None,
+    OptimizerKind.FTRL: None,
+    OptimizerKind.LAMB: None,
+    OptimizerKind.ADAFACTOR: None,
+    OptimizerKind.MUON: None,
+}
 
 
 class Names(NamedTuple):
@@ -135,10 +152,10 @@ def _has_saved_state(record: Optimizer) -> bool:
 
 def _resuming(record: Optimizer, names: Names, port: writing.Port) -> Iterator[Statement]:
     """`restore` knows a trained parameter by its value, which a new one may share if it is flat."""
-    tensors = port.as_ported({weight: weight.array for weight in _trained(record, port)}).values()
+    tensors = port.as_ported({weight: weight.array for weight in trained_by(record, port)}).values()
     flat = [x for x in tensors if not np.ptp(x)]
     is_ambiguous = _has_saved_state(record) and any(x.size > 1 or x.item() in (0, 1) for x in flat)
-    counts = record.schedule or record.averaging or record.accumulation > 1
+    counts = record.schedule or record.averaging or record.loss_scale or record.accumulation > 1
     if (is_ambiguous or (record.calls and counts)) and len(flat) < len(tensors):
         yield Assign(RESUME, operation("and", RESUME, call("is_trained", MODEL, HERE)))
     if not _has_saved_state(record):
@@ -157,17 +174,27 @@ def _hooks(
     record: Optimizer, names: Names, setup: Setup, port: writing.Port
 ) -> Iterator[Statement]:
     """What Keras does around the update, in its order."""
-    calls = Conditional(expression(record.calls), RESUME, Literal(0)) if record.calls else 0
-    step = omit_if_default(calls, 0)
+    step = omit_if_default(_if_resumed(record.calls, 0), 0)
     if record.schedule:
         rate = LR if record.lacks_schedule else _unless_given(Name(names.schedule))
         yield Evaluate(call("schedule", OPTIMIZER, rate, step=step))
     if record.accumulation > 1:
         yield Evaluate(call("accumulate_gradients", OPTIMIZER, record.accumulation, step=step))
+    squares = record.squares_lookups and record.kind in SQUARING
+    embeddings = sparse_embeddings(record, setup, port) if squares or record.clipping else []
+    if embeddings:
+        port.separates_lookups = True
+        yield Evaluate(call("separate_lookups", OPTIMIZER, embeddings))
     if record.clipping:
-        yield Evaluate(call("clip", OPTIMIZER, *record.clipping))
+        yield Evaluate(_clip(record, record.clipping, port))
     if record.weight_decay and not _decays_by_itself(record):
         yield Evaluate(call("decay", OPTIMIZER, record.weight_decay, _decayed(record, port)))
+    if embeddings:
+        update = SQUARING[record.kind] if squares else None
+        updates = [Name(update)] if update else []
+        yield Evaluate(
+            call("sum_lookups", OPTIMIZER, *updates, squares=omit_if_default(squares, True))
+        )
     if averaging := record.averaging:
         options = {
             "overwrite_every": omit_if_default(averaging.overwrite_every, None),
@@ -176,43 +203,35 @@ def _hooks(
             "keeps_start": omit_if_default(averaging.keeps_start, False),
         }
         yield Evaluate(call("average_weights", OPTIMIZER, averaging.momentum, **options))
-    trained = _trained(record, port)
+    trained = trained_by(record, port)
     if constraints := {w: each for w, each in setup.constraints.items() if w in trained}:
-        yield _constrain(constraints, port)
+        yield constrain(constraints, port)
         yield Evaluate(OPTIMIZER.method("register_step_post_hook", Name("constrain")))
+    if scale := record.loss_scale:
+        now, good_steps = _if_resumed(scale.scale, scale.first), _if_resumed(scale.good_steps, 0)
+        yield Evaluate(
+            call(
+                "add_scaler", OPTIMIZER, now, scale.growth_interval, omit_if_default(good_steps, 0)
+            )
+        )
+
+
+def _clip(record: Optimizer, clipping: Clipping, port: writing.Port) -> Expression:
+    stacked, joined = stacked_and_joined(trained_by(record, port), port)
+    if clipping.kind is not ClippingKind.NORM or not (stacked or joined):
+        return call("clip", OPTIMIZER, *clipping)
+    options = {"stacked": omit_if_default(stacked, {}), "joined": omit_if_default(joined, [])}
+    return call("clip_each_weight", OPTIMIZER, clipping.limit, **options)
+
+
+def _if_resumed(saved: float, fresh: float) -> Expression:
+    if saved == fresh:
+        return expression(fresh)
+    return Conditional(expression(saved), RESUME, expression(fresh))
 
 
 def _unless_given(rate: object) -> Expression:
     return Conditional(expression(rate), operation("is", LR, NONE), LR)
-
-
-def _trained(record: Optimizer, port: writing.Port) -> list[Weight]:
-    return [w for w in record.weights or port.locations if w.trainable and w in port.locations]
-
-
-def _tensor_names(weights: Iterable[Weight], port: writing.Port) -> list[str]:
-    return list(dict.fromkeys(each.name for weight in weights for each in port.locations[weight]))
-
-
-def _own_parameters(record: Optimizer, port: writing.Port) -> Expression:
-    """By the largest modules in which nothing else trains."""
-    own = _tensor_names(_trained(record, port), port)
-    others = set(_tensor_names((w for w in port.locations if w.trainable), port)) - set(own)
-    if not others:
-        return MODEL.method("parameters")
-    parts: dict[str, Expression] = {}
-    for name in own:
-        modules = [name[:place] for place, letter in enumerate(name) if letter == "."]
-        whole = (m for m in modules if not any(other.startswith(f"{m}.") for other in others))
-        if module := next(whole, None):
-            parts[module] = Starred(MODEL.attribute(module).method("parameters"))
-        else:
-            parts[name] = MODEL.attribute(name)
-    match list(parts.values()):
-        case [Starred(parameters)]:
-            return parameters
-        case items:
-            return expression(items)
 
 
 def _is_stock(record: Optimizer) -> bool:
@@ -227,8 +246,8 @@ def _decays_by_itself(record: Optimizer) -> bool:
 
 
 def _decayed(record: Optimizer, port: writing.Port) -> Expression:
-    own = _own_parameters(record, port)
-    if not (spared := _tensor_names(record.undecayed, port)):
+    own = own_parameters(record, port)
+    if not (spared := tensor_names(record.undecayed, port)):
         return own
     decays = operation("not in", NAME, spared)
     items = MODEL.method("named_parameters")
@@ -239,18 +258,18 @@ def _constructor(record: Optimizer, port: writing.Port) -> Call:
     spec = record.spec
     options = spec.torch_arguments(record.settings)
     if record.kind is OptimizerKind.MUON:
-        spared = [MODEL.attribute(name) for name in _tensor_names(record.undecayed, port)]
+        spared = [MODEL.attribute(name) for name in tensor_names(record.undecayed, port)]
         options["weight_decay"] = omit_if_default(record.weight_decay, 0.0)
         options["undecayed"] = omit_if_default(spared, [])
     elif record.weight_decay and _decays_by_itself(record):
         options |= {"weight_decay": record.weight_decay, "decoupled_weight_decay": True}
-    if spec.is_layerwise and (layouts := unusual_layouts(record, _trained(record, port), port)):
+    if spec.is_layerwise and (layouts := unusual_layouts(record, trained_by(record, port), port)):
         options["layouts"] = Dict(
             tuple(map(MODEL.attribute, layouts)), tuple(map(expression, layouts.values()))
         )
     name = f"torch.optim.{spec.torch_classes[0]}" if _is_stock(record) else f"Keras{record.kind}"
     rate = {} if record.schedule else {"lr": _unless_given(record.rate)}
-    return call(name, _own_parameters(record, port), **rate, **options)
+    return call(name, own_parameters(record, port), **rate, **options)
 
 
 def _as_torch_holds_it(record: Optimizer) -> Optimizer:
@@ -280,40 +299,8 @@ def _state(record: Optimizer, port: writing.Port) -> dict[str, np.ndarray]:
     for slot, arrays in _as_torch_holds_it(record).slots.items():
         for name, array in port.as_ported(arrays).items():
             state[f"{name}:{slot}"] = array
-    for name in _tensor_names(_trained(record, port), port):
+    for name in tensor_names(trained_by(record, port), port):
         state[f"{name}:step"] = np.array(record.step, np.float32)
         if record.kind is OptimizerKind.NADAM:
             state[f"{name}:mu_product"] = np.array(record.momentum_product, np.float32)
     return state
-
-
-def _constrain(constraints: dict[Weight, Constraint], port: writing.Port) -> Function:
-    body = [
-        Evaluate(code)
-        for weight, constraint in constraints.items()
-        for code in _constraint(weight, constraint, port)
-    ]
-    return Function("constrain", (Parameter("*_", Name("Any")),), tuple(body), NONE)
-
-
-def _constraint(weight: Weight, constraint: Constraint, port: writing.Port) -> list[Expression]:
-    tensors = [MODEL.attribute(location.name) for location in port.locations[weight]]
-    if isinstance(constraint, NonNegative):
-        return [tensor.attribute("data").method("clamp_", min=0) for tensor in tensors]
-    dims, rate = _norm_dims(weight, constraint.axes, port), omit_if_default(constraint.rate, 1.0)
-    return [
-        call("constrain_norm", tensor, dims, constraint.low, constraint.high, rate=rate)
-        for tensor in tensors
-    ]
-
-
-def _norm_dims(weight: Weight, axes: tuple[int, ...], port: writing.Port) -> tuple[int, ...]:
-    """The dims of the port's tensor that hold what Keras's weight has along `axes`.
-
-    Each value is labelled with the norm that it counts towards, and the labels are ported.
-    """
-    shape = weight.array.shape
-    kept = [1 if place in axes else size for place, size in enumerate(shape)]
-    labels = np.broadcast_to(np.arange(math.prod(kept)).reshape(kept), shape)
-    ported = port.locations[weight][0].mapping.to_torch(labels)
-    return tuple(dim for dim in range(ported.ndim) if not np.ptp(ported, dim).any())
