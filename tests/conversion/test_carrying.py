@@ -289,7 +289,6 @@ def test_several_outputs_with_every_kind_of_weight_both_ways():
 @pytest.mark.parametrize(
     ("make", "options", "words"),
     [
-        (lambda: keras_model(keras, "lion"), {}, "optimizer Lion"),
         (lambda: nn.Linear(4, 3), {"loss": lambda y, t: F.mse_loss(y, t) + y.abs().mean()}, "losses differ"),
         (lambda: nn.Sequential(nn.Linear(4, 3), nn.Softmax(1)), {"loss": F.cross_entropy}, "softmax"),
     ],

@@ -170,6 +170,16 @@ def test_a_lost_schedule_is_an_argument_and_the_moments_are_kept(tmp_path):
     run.assert_follows(model, run.optimizer(lr=lambda step: float(WarmUp(20, 6)(step))))
 
 
+def test_an_optimizer_without_a_port_is_named_and_the_loss_is_kept(tmp_path):
+    mlp(optimizers.ScheduleFreeAdamW()).save(tmp_path / "model.keras")
+    recurrent = keras.Sequential([keras.Input((2, 4)), layers.GRU(3)])
+    recurrent.compile("lamb", "mse")
+    for source, words in (tmp_path / "model.keras", "ScheduleFreeAdamW"), (recurrent, "splits one"):
+        run = Run(source)
+        assert words in run.report.findings[-1].message
+        assert "compute_loss" in run.code and "make_optimizer" not in run.code
+
+
 def test_a_schedule_that_reads_a_variable_is_not_taken_for_a_constant():
     rate = keras.Variable(0.1, trainable=False)
     assert Run(mlp(optimizers.SGD(lambda: 2 * rate))).report.training.missing == ["schedule"]

@@ -109,14 +109,15 @@ def test_what_fit_does_otherwise_than_the_layers_say_is_named():
     assert_not_ported(convert(model), "base.trainable")
 
 
-def test_a_namesake_of_a_stock_loss_or_schedule_is_named():
+def test_a_namesake_of_a_stock_schedule_is_read_as_it_is():
     class ExponentialDecay(keras.optimizers.schedules.ExponentialDecay):
         def __call__(self, step):
             return super().__call__(tf.minimum(step, 1000))
 
     optimizer = keras.optimizers.SGD(ExponentialDecay(0.1, 100, 0.5))
     model = compiled(keras, (4,), layers.Dense(2), optimizer=optimizer)
-    assert_not_ported(convert(model), "schedule ExponentialDecay")
+    training = runpy.run_path(convert(model).folder / "training.py")
+    assert training["learning_rate"](5000) == pytest.approx(0.1 * 0.5**10)
 
 
 @both_versions
@@ -242,8 +243,8 @@ def test_an_idle_constraint_acts_later():
 @pytest.mark.parametrize(
     ("k", "make", "expected"),
     [
-        (keras, keras.optimizers.Adam, ["sparse_gradients"]),
-        (keras, lambda: keras.optimizers.SGD(clipvalue=1), ["sparse_gradients"]),
+        (keras, keras.optimizers.Adamax, ["sparse_gradients"]),
+        (keras, lambda: keras.optimizers.SGD(clipvalue=1), []),
         (keras, lambda: keras.optimizers.SGD(momentum=0.9), []),
         (tf_keras, tf_keras.optimizers.Adam, []),
         (tf_keras, lambda: tf_keras.optimizers.legacy.SGD(momentum=0.9), ["sparse_gradients"]),

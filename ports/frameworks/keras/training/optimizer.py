@@ -44,7 +44,8 @@ def copy_of(source: Source, compiled: Compiled, stand_in: bool = False) -> Any:
         if not stand_in:
             raise
         other = source.keras.optimizers.SGD(STAND_IN_RATE)
-        other.unported = str(error)
+        is_failure = isinstance(error, ModelError)
+        other.unported = f"it cannot be made from its config: {error}" if is_failure else str(error)
         return other
 
 

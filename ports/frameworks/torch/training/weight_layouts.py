@@ -9,6 +9,7 @@ import numpy as np
 from ports.frameworks import writing
 from ports.graph.core import Weight
 from ports.graph.optimizers import Optimizer, OptimizerKind
+from ports.graph.training import UnportableError
 
 
 class Layout(NamedTuple):
@@ -23,6 +24,10 @@ def unusual_layouts(
     found = {}
     for weight in weights:
         location = port.locations[weight][0]
+        if location.column is not None:
+            raise UnportableError(
+                f"{record.kind} takes each weight whole, and the port splits one at {location.name}"
+            )
         shape = port.shapes[location.name]
         count = max(math.prod(shape) // weight.array.size, 1)
         usual = Layout((1, *shape), (1, 2) if len(shape) > 1 else ())

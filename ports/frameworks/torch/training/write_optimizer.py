@@ -84,8 +84,13 @@ def _names(setup: Setup) -> dict[str, Names]:
 
 def write_optimizers(setup: Setup, port: writing.Port, folder: Path) -> list[Function]:
     """Saves their state, and gives `make_optimizer` after the functions that it calls."""
-    if SetupPart.OPTIMIZER in setup.missing:
-        return []
+    if SetupPart.OPTIMIZER not in setup.missing:
+        with setup.trying(SetupPart.OPTIMIZER):
+            return _write(setup, port, folder)
+    return []
+
+
+def _write(setup: Setup, port: writing.Port, folder: Path) -> list[Function]:
     functions, state, names = [], dict[str, np.ndarray](), _names(setup)
     for name, record in setup.optimizers.items():
         if record.schedule and not record.lacks_schedule:
