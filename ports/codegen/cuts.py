@@ -77,6 +77,8 @@ class Cutter:
             settings=module.settings,
             specs=self.plan.specs,
         )
+        if span.scope and len(span.scope.scopes) == 0 and len(block.outputs) == 1:
+            block.head = self.plan.heads.get(block.outputs[0])
         return Cut(span, block)
 
     def _is_class(self, first: Step) -> bool:

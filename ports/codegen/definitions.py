@@ -1,13 +1,14 @@
 """What the classes and functions of both frameworks have in common, as code."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 from ports.codegen import tree
 from ports.codegen.names import Namespace
-from ports.codegen.program import MEMBER, Member, Role, Stack, Step
+from ports.codegen.program import MEMBER, Block, Member, Role, Stack, Step
 from ports.codegen.progressions import INDEX
 from ports.codegen.statements import Body, Line, Loop
 from ports.codegen.table import Setting
@@ -89,7 +90,8 @@ class Definition:
     def body(self, result: Expression | None = None) -> list[tree.Statement]:
         """The statements of its call."""
         block = self.block
-        lines = [*map(self.line, self.template.steps)]
+        own = itertools.takewhile(lambda step: step.role is not Role.ENTRY, self.template.steps)
+        lines = [*map(self.line, own)]
         inputs = dict(zip(block.inputs, self.input_names, strict=True))
         has_locals = any(variable not in inputs for variable in block.names)
         follows_author = block.is_class and (block.is_module or has_locals)
@@ -105,6 +107,8 @@ class Definition:
         callee, loop = SELF.attribute(name), None
         if isinstance(member, Stack) and self.template.is_loop(member):
             callee, loop = self.looping(step, member, callee)
+        if isinstance(member, Block) and member.head:
+            callee = callee.attribute("logits")
         value = tree.substituted(value, {MEMBER: callee})
         if step.role is Role.STORE:
             return Line(tree.substituted(step.target, {MEMBER: callee}), value, stores=callee)

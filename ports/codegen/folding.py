@@ -23,10 +23,13 @@ Finder = Callable[[Cutter], Iterable[Span]]
 def fold(plan: Plan, looped: periods.Looped = frozenset()) -> Block:
     """The whole model, from the innermost modules outwards."""
     steps = plan.steps
+    has_training_step = any(step.role is Role.ENTRY for step in steps)
     for depth in range(max((len(step.origin.scopes) for step in steps), default=0), -1, -1):
         steps = regions.closed(steps, depth)
         if depth == 0 and plan.is_functional:
             steps = wrapping.wrapped(plan, steps)
+        if depth == 0 and has_training_step:  # which calls the model's members by their names
+            break
         steps = _fold_repeats(plan, steps, depth, lambda c: spans.parts(c.steps), MIN_CHAINS)
         steps = _fold_repeats(plan, steps, depth, lambda c: spans.prefixes(c.steps))
         steps = periods.fold_periods(plan, steps, depth, looped)
@@ -47,7 +50,7 @@ def fold(plan: Plan, looped: periods.Looped = frozenset()) -> Block:
         settings=plan.graph.model_call.settings,
         specs=plan.specs,
     )
-    return loops.stacked(plan, model)
+    return model if has_training_step else loops.stacked(plan, model)
 
 
 def _by_form(cuts: Iterable[Cut]) -> list[list[Cut]]:

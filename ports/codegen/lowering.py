@@ -40,7 +40,9 @@ def _without_conflict(
 
 
 def emit(plan: Plan, nodes: Iterable[Node], emitter: type[Emitter]) -> None:
-    entering = _entering_values(plan.graph)
+    nodes = list(nodes)
+    is_step = plan.graph.step is not None and nodes == plan.graph.step.nodes
+    entering = _entering_values(plan.graph.step if plan.graph.step and is_step else plan.graph)
     for node in nodes:
         if node in plan.fused:
             continue

@@ -57,6 +57,10 @@ class Plan:
     owners: dict[Weight, tuple[Member, str]] = field(default_factory=dict)
     fused: set[Node] = field(default_factory=set)  # written as part of an earlier node
     in_float32: set[Value] = field(default_factory=set)  # where the rest may be in half precision
+    # For a model's own training step: the orders of the model's inputs and outputs, and the
+    # softmax or sigmoid that follows each of these logits.
+    model_orders: tuple[list[Order], list[Order]] = field(default_factory=lambda: ([], []))
+    heads: dict[Expression, Expression] = field(default_factory=dict)
     is_functional: bool = False  # the port is a Keras model, whose own code runs only once
     uses_classes: bool = True  # false in a Keras port whose blocks are functions
     depth_varies: bool = False  # so a list is one loop, however its items' numbers run
@@ -64,6 +68,8 @@ class Plan:
 
     def __post_init__(self) -> None:
         self.consumers = self.graph.consumers()
+        if self.graph.step:
+            self.consumers |= self.graph.step.consumers()
 
     def place(self, value: Value, placement: Placement) -> None:
         self.placements[value] = placement

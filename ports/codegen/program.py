@@ -34,6 +34,8 @@ class Role(enum.Enum):
     PRELUDE = enum.auto()  # pads or flattens for the layer that follows
     BARE = enum.auto()  # only names a parameter, a buffer, or a layer that a region calls
     STORE = enum.auto()  # writes its member, a tensor of the state, and gives no result
+    EFFECT = enum.auto()  # gives no result, and no other step may move past it
+    ENTRY = enum.auto()  # ends the model's steps, and takes the batch for its training step
     HELPER = enum.auto()  # calls a function that reads its input's sizes
 
 
@@ -200,6 +202,7 @@ class Block(Member):
     names: dict[Variable, str] = field(default_factory=dict)  # as the source's author had them
     settings: dict[str, int | float] = field(default_factory=dict)  # its constructor's numbers
     specs: dict[Variable, Spec] = field(default_factory=dict)
+    head: Expression | None = None  # the softmax or sigmoid of MEMBER that its callers apply
     stated: list[Variable] = field(default_factory=list)  # whose shapes its class must spell out
 
     @functools.cached_property
@@ -217,6 +220,7 @@ class Block(Member):
         return digest(
             self.kind if self.is_module else "",
             self.is_class,
+            self.head,
             steps,
             [member.form for member in self.members],
             [numbers.get(variable) for variable in self.outputs],

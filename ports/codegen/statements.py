@@ -158,6 +158,8 @@ class Body:
                     line.members += inner.members
                     nested.add(inner)
             made[line.target] = line
+            if line.role is Role.EFFECT:
+                made = {v: read for v, read in made.items() if read.role is Role.BARE}
             if line.stores:  # what was read from that tensor must not move past this line
                 made = {v: read for v, read in made.items() if line.stores not in read.value.walk()}
         used = {

@@ -28,7 +28,7 @@ def _drawing_classes(graph: Graph) -> set[str]:
 
     What is registered was not read, and so may draw.
     """
-    nodes = graph.all_nodes()
+    nodes = [*graph.all_nodes(), *(graph.step.all_nodes() if graph.step else ())]
     origins = [node.origin for node in nodes if draws(node.op) or isinstance(node.op, Registered)]
     return {each.kind for origin in origins for each in (origin, *origin.scopes)}
 

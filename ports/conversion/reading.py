@@ -10,9 +10,11 @@ from ports.checking.state import add_starts
 from ports.conversion.generation import GenerationError, refuse_stale_caches
 from ports.conversion.refusal import refuse_unsupported, way_out
 from ports.errors import PortsError
+from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.source import Generating, Source
 from ports.graph.core import Graph
 from ports.graph.signature import FIX_THE_SIZE
+from ports.graph.training import Parts, UnportableError
 from ports.ops.idioms import recognise_idioms
 from ports.ops.registered import Registered
 from ports.sources.constructor import Constructor, add_initializers, add_settings, constructor_of
@@ -31,8 +33,13 @@ class Reading:
     is_trained_on: bool = False
 
 
-def read(opened: sources.Opened, given: Given, generates: bool = False) -> Reading:
-    """With `generates`, a language model is read with a cache, or raises `GenerationError`."""
+def read(
+    opened: sources.Opened, given: Given, generates: bool = False, parts: Parts | None = None
+) -> Reading:
+    """With `generates`, a language model is read with a cache, or raises `GenerationError`.
+
+    With `parts`, the model's own training step is read too.
+    """
     opened.is_converted, opened.is_trained_on = True, opened.compiled is not None
     source = sources.source_of(opened, given)
     if generates and isinstance(source, Generating):
@@ -45,10 +52,12 @@ def read(opened: sources.Opened, given: Given, generates: bool = False) -> Readi
                 return reading
         except PortsError as error:
             raise GenerationError(" ".join(error.args[:2])) from error
-    return _read(opened, source, given)
+    return _read(opened, source, given, parts)
 
 
-def _read(opened: sources.Opened, source: Source, given: Given) -> Reading:
+def _read(
+    opened: sources.Opened, source: Source, given: Given, parts: Parts | None = None
+) -> Reading:
     with (
         effects.stateless(source, given, carries=True),
         _offering_one_length(opened, source, given),
@@ -67,6 +76,11 @@ def _read(opened: sources.Opened, source: Source, given: Given) -> Reading:
         for node in graph.all_nodes()
         if isinstance(node.op, Registered)
     )
+    if parts and not graph.states:
+        try:
+            ADAPTERS[source.framework].add_own_step(opened, source, graph, parts)
+        except UnportableError as error:
+            opened.step_failure = str(error)
     constructor = constructor_of(opened)
     complete(graph, source, opened, constructor)
     return Reading(source, given, graph, constructor, opened.is_trained_on)

@@ -49,10 +49,17 @@ def write_verified(
         parts = opened.parts
     ADAPTERS[opened.framework].check_parts(opened, parts)
     not_compared = [*opened.not_compared]
+    reading = None
     try:
-        return _ported(read(opened, given, generates=True), opened, parts, target, runner)
+        reading = read(opened, given, generates=True, parts=parts)
+        return _ported(reading, opened, parts, target, runner)
     except generation.GenerationError as error:
         opened.not_compared = [*not_compared, f"generation, so the port has no `generate`: {error}"]
+    except PortsError as error:
+        if not (reading and reading.graph.step):
+            raise
+        opened.not_compared = not_compared
+        opened.step_failure = f"no port serves both the model and its own step: {error.args[-1]}"
     return _ported(read(opened, given), opened, parts, target, runner)
 
 

@@ -89,6 +89,9 @@ class Adapter(Protocol[OwnSource]):
     def check_parts(self, opened: Opened, parts: Parts) -> None:
         """Refuse parts that are for the other framework, or that make only half a setup."""
 
+    def add_own_step(self, opened: Opened, source: Any, graph: Graph, parts: Parts) -> None:
+        """Set `graph.step`, where the port's modules are to serve one. Raises `UnportableError`."""
+
     def has_setup(self, opened: Opened, parts: Parts) -> bool:
         """Raises `UnportableError` where the model trains by methods of its own."""
 

@@ -11,6 +11,8 @@ from ports.graph.core import Weight
 from ports.graph.training import Gradients, Setup
 
 Key = TypeVar("Key")  # what it knows a weight by
+# In a model's own step, each update is replaced by one of at most this size, against the gradient.
+TRIAL_MOVE = 0.05
 
 
 class Learner(Protocol[Key]):

@@ -53,6 +53,7 @@ class Opened:
     architecture: Path | None = None  # a file that has no weights
     is_converted: bool = False  # and not compared or exported as it is
     is_trained_on: bool = False  # its port gets a training.py
+    step_failure: str = ""  # why its own training step has no port
     way_out: str = ""  # of a refusal, for a model without code to register ports for
     first_length: int | None = None  # of its inputs, where it is declared to take only one
 

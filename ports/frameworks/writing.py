@@ -38,6 +38,14 @@ class PortVariant:
 
 
 @dataclass
+class StepCode:
+    """A model's own training step, for its `training.py`."""
+
+    names: list[str]  # of the inputs and the targets
+    body: list[Statement]
+
+
+@dataclass
 class Port:
     """What was written, for checking it."""
 
@@ -49,6 +57,7 @@ class Port:
     # The arguments of `build`, each with the source's value and then those of the variants.
     hyperparameters: dict[str, list[int | float]] = field(default_factory=dict)
     variant: PortVariant | None = None
+    step: StepCode | None = None
     classes: list[str] = field(default_factory=list)  # that were generated, as helpers are not
     separates_lookups: bool = False  # its optimizer takes an embedding's gradient by rows
     schedules: dict[str, str] = field(default_factory=dict)  # functions, by their optimizers' names
@@ -112,10 +121,12 @@ class Draft:
     constants: Constants
     file: SourceFile
     code: list[Statement]
+    step: StepCode | None = None
 
     def port(self, tensors_of: Callable[[Block], dict[str, Tensor]]) -> Port:
         """`tensors_of` gives a model's tensors, under the names that the port has for them."""
         root, port = self.templates.root, Port(self.plans[0])
+        port.step = self.step
         port.classes = [template.name for template in (root, *self.templates.inner)]
         for name, tensor in tensors_of(root.block).items():
             port.keep(name, tensor)
@@ -137,7 +148,7 @@ def folded(graphs: list[Graph], lower: Callable[[Plan], None]) -> tuple[list[Pla
     """The source, and its variants at other hyper-parameters, in blocks of the same forms."""
     if len(graphs) == 1:
         plan = planned(graphs[0], lower)
-        classes = open_the_classes(plan)
+        classes = {} if plan.model_orders[0] else open_the_classes(plan)
         return [plan], [dataclasses.replace(fold(plan), settings=classes)]
     has_stock_forms = any(node.op.even_split for node in graphs[0].nodes)
     for sizes_vary in (False, True) if has_stock_forms else (False,):

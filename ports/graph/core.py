@@ -334,6 +334,8 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
     added_losses: list[Value] = field(default_factory=list)  # the results of its `AddLoss` nodes
+    effects: list[Value] = field(default_factory=list)  # of nodes that must run, and in their order
+    step: "Graph | None" = None  # the model's own training step, as a `StepGraph`
     # What each source layer gave, under a key that the source's runner knows it by.
     layer_outputs: dict[Any, tuple[Origin, list[Value]]] = field(default_factory=dict)
     # The module tree: each call of a module that has code of its own, as in `Origin.scopes`.
@@ -371,7 +373,8 @@ class Graph:
     @property
     def results(self) -> list[Value]:
         """All that a call is made for: its outputs, its losses and the state that it leaves."""
-        return [*self.outputs, *self.added_losses, *(state.stored for state in self.states)]
+        stored = (state.stored for state in self.states)
+        return [*self.outputs, *self.added_losses, *self.effects, *stored]
 
     def prune(self, also_needed: Sequence[Value] = ()) -> None:
         """Drop the nodes that no result depends on."""
@@ -388,6 +391,8 @@ class Graph:
 
     def straighten(self) -> None:
         """Finish each branch before starting the next, where the source went level by level."""
+        if self.effects:
+            return
         depths: dict[Node | None, int] = {}
         for node in self.nodes:
             depths[node] = 1 + max((depths.get(value.node, 0) for value in node.uses), default=0)

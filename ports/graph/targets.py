@@ -3,7 +3,8 @@
 It is tried on the usual forms in turn, unless the user gives an example.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,8 +89,11 @@ def candidates(output: Shape, class_axis: int) -> Iterator[Target]:
 
 def probe_rows(array: np.ndarray) -> np.ndarray:
     """With a number of rows that no other axis has, so that a wrong form cannot broadcast."""
-    rows = next(count for count in (5, 7, 11, 13, 17, 19) if count not in array.shape[1:])
-    return array.take(range(rows), axis=0, mode="wrap")
+    return array.take(range(unlike(array.shape[1:])), axis=0, mode="wrap")
+
+
+def unlike(sizes: Collection[int | None]) -> int:
+    return next(count for count in itertools.count(5, 2) if count not in sizes)
 
 
 def like_example(example: np.ndarray, output: Shape) -> Target:

@@ -14,6 +14,7 @@ from ports.graph.core import Graph, Unsupported, Weight
 from ports.graph.fit import Fit
 from ports.graph.optimizers import Optimizer
 from ports.graph.orders import Order, without
+from ports.graph.step import StepGraph
 from ports.graph.targets import Target, marked
 
 
@@ -185,6 +186,7 @@ class Setup:
     constraints: dict[Weight, Constraint] = field(default_factory=dict)
     masks: dict[int, Graph] = field(default_factory=dict)  # of outputs, from the model's inputs
     mixed_dtype: str = ""  # float16 or bfloat16, where the model computes in mixed precision
+    step: StepGraph | None = None  # the model's own, in place of the terms' usual sum
     missing: dict[SetupPart, str] = field(default_factory=dict)  # with the reason for each
     fit: Fit = field(default_factory=Fit)  # from Keras
 
@@ -196,6 +198,11 @@ class Setup:
     @property
     def has_loss(self) -> bool:
         return self.missing.keys().isdisjoint({SetupPart.LOSS, SetupPart.STEP})
+
+    @property
+    def has_stock_step(self) -> bool:
+        """Whether a step is one loss, and one update from its gradients."""
+        return SetupPart.STEP not in self.missing and not (self.step and self.step.is_whole)
 
     @contextmanager
     def trying(self, part: SetupPart) -> Iterator[None]:
@@ -216,6 +223,7 @@ class Gradients:
 
     loss: float
     gradients: dict[Any, np.ndarray]
+    logs: dict[str, float] = field(default_factory=dict, kw_only=True)  # of a model's own step
     sparse: bool = False  # the optimizer gets some of them as rows, one for each id looked up
 
 

@@ -102,3 +102,14 @@ class AddedLosses:
     def __exit__(self, *error: object) -> None:
         for adder in self.adders:
             adder["added_losses"] = None
+
+
+def with_added_losses(model: nn.Module, forward: Any, *inputs: Any) -> tuple[Any, Any]:
+    """What `forward` gives, and the sum of the terms that the model's layers add meanwhile."""
+    with AddedLosses(model) as added:
+        return forward(*inputs), sum(added)
+
+
+def parameters_of(*optimizers: torch.optim.Optimizer) -> list[torch.Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return [p for group in groups for p in group["params"] if p.requires_grad]

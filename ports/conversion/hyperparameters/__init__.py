@@ -23,7 +23,8 @@ from ports.report.result import Hyperparameter, Report
 
 def draft_with_arguments(original: Reading, draft: Drafter) -> tuple[Draft, list[Variant]]:
     """The port's code, and the variants of the source that it holds for too."""
-    if not original.constructor:
+    step = original.graph.step  # which has layers that a variant, not being compiled, would lack
+    if not original.constructor or (step and step.weights()):
         return draft([original.graph]), []
     maker = Maker(original, original.constructor)
     if original.constructor.trials:

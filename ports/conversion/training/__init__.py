@@ -69,7 +69,7 @@ def carry(
 
 
 def _refuse_obstacles(graph: Graph) -> None:
-    obstacles = OBSTACLES if graph.added_losses else (*OBSTACLES, *ADDED_LOSSES)
+    obstacles = OBSTACLES if graph.added_losses or graph.step else (*OBSTACLES, *ADDED_LOSSES)
     if note := next((note for note in graph.notes if note.cause in obstacles), None):
         raise UnportableError(f"the port trains otherwise at {note.layer} ({note.cause})")
     if graph.states:
@@ -87,7 +87,7 @@ def _write_verified(sides: Sides, batches: list[Case]) -> None:
     if not autocast_holds(sides, batches[0]):
         _write(sides, reloads=True)
     if setup.has_loss:
-        with setup.trying(SetupPart.LOSS):
+        with setup.trying(SetupPart.STEP if setup.step else SetupPart.LOSS):
             check = LossCheck(sides, batches)
             real = check.run()
             repeating = check.repeating_ids() if check.sparse else None
@@ -113,6 +113,8 @@ def _write(sides: Sides, reloads: bool = False) -> None:
     setup, runner = sides.setup, sides.runner
     if not setup.has_loss and SetupPart.OPTIMIZER in setup.missing:
         raise UnportableError("; ".join(why.rstrip(".") for why in setup.missing.values()))
+    if SetupPart.STEP in setup.missing:
+        setup.step = None
     _remove(runner.folder)
     target = Framework.TORCH if sides.from_keras else Framework.KERAS
     ADAPTERS[target].write_setup(setup, sides.port, runner.folder)
@@ -146,6 +148,9 @@ def _caveats(sides: Sides) -> Iterator[Finding]:
     setup = sides.setup
     for caveat in dict.fromkeys(filter(None, (each.caveat for each in setup.optimizers.values()))):
         yield Finding(Scope.TRAINING, Cause.OPTIMIZER, None, None, caveat, "None is needed.")
+    if setup.step and setup.step.unlogged:
+        message = f"The port's `train_step` does not log {', '.join(setup.step.unlogged)}."
+        yield Finding(Scope.TRAINING, Cause.NOT_PORTED, None, None, message, "Add that by hand.")
     if lost := sides.teacher.lost:
         message = f"The optimizer starts afresh, since its saved state is lost: {lost}."
         fix = "Expect the loss to jump briefly."

@@ -8,20 +8,22 @@ import numpy as np
 from ports.checking import steps
 from ports.checking.steps import Arrays
 from ports.graph.core import Graph, Node, Value, Weight
-from ports.graph.training import Term
+from ports.graph.training import Setup
+from ports.ops.activation import Activation
 
 # So large that hardly a probability is within rounding of 1, where its last bit decides the loss.
 SIZE = 1e5
 
 
 def confident_weights(
-    graph: Graph, terms: list[Term | None], own: Arrays, random: np.random.Generator
+    graph: Graph, setup: Setup, own: Arrays, random: np.random.Generator
 ) -> Iterator[Arrays]:
     """Values for some of `own`. The second have the other sign, so that some answers are wrong."""
     last = {
         weight: own[weight]
-        for term, output in zip(terms, graph.outputs, strict=True)
-        if term and (term.kind.classifies or term.skips_head)
+        for term, output in zip(setup.terms, graph.outputs, strict=True)
+        if (term and (term.kind.classifies or term.skips_head))
+        or (setup.step and _has_head(output))
         for weight in _last_weights(graph, output, own)
     }
     if large := steps.made_up(last, SIZE, random):
@@ -36,6 +38,11 @@ def on_usual_scale(usual: Arrays, gradients: Arrays) -> Arrays:
     """
     size = max(float(np.abs(array).mean()) for array in usual.values())
     return {name: gradients[name] + size for name in usual}
+
+
+def _has_head(output: Value) -> bool:
+    op = output.node and output.node.op
+    return isinstance(op, Activation) and op.name in ("softmax", "sigmoid")
 
 
 def _last_weights(graph: Graph, output: Value, own: Arrays) -> list[Weight]:

@@ -10,6 +10,8 @@ from ports.checking.written_port import WrittenPort
 from ports.frameworks.learner import Teacher, Weighing
 from ports.frameworks.writing import Port
 from ports.graph.core import Weight
+from ports.graph.step import End
+from ports.graph.training import LossKind, Term
 from ports.report.result import Finding, Training
 
 
@@ -48,8 +50,21 @@ class Sides:
     def as_ported(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
         return [*map(np.transpose, inputs, self.port.input_orders)]
 
+    @property
+    def target_terms(self) -> list[Term | None]:
+        """For each of a batch's targets, what makes it up."""
+        if step := self.setup.step:
+            return [Term(LossKind.TRACED, target=target.form) for target in step.targets]
+        return self.setup.terms
+
+    def likes(self, inputs: list[End], outputs: list[End]) -> list[End]:
+        """For each of a batch's targets, the end of the model that it is formed after."""
+        step = self.setup.step
+        return [target.like(inputs, outputs) for target in step.targets] if step else outputs
+
     def as_ported_targets(self, targets: list[np.ndarray]) -> list[np.ndarray]:
-        orders = zip(self.setup.terms, self.port.output_orders, strict=True)
+        likes = self.likes(self.port.input_orders, self.port.output_orders)
+        orders = zip(self.target_terms, likes, strict=True)
         return [
             target.transpose(term.target_order(order) if term else order)
             for target, (term, order) in zip(targets, orders, strict=True)

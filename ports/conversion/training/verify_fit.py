@@ -34,7 +34,7 @@ class FitCheck:
 
     def run(self, write: Callable[[], None]) -> None:
         """`write` writes the file again, from the setup."""
-        if SetupPart.STEP in self.setup.missing:
+        if not self.setup.has_stock_step:
             self._leave_out_evaluate("it is computed in the training step")
         if self._metrics():
             write()
@@ -129,7 +129,7 @@ class FitCheck:
         """Without it, no metric could be checked."""
         self._leave_out_metrics(why)
         self.fit.evaluates = False
-        if SetupPart.STEP not in self.setup.missing:
+        if self.setup.has_stock_step:
             self.fit.left_out[EVALUATE] = why
         return True
 

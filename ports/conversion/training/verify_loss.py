@@ -21,7 +21,7 @@ from ports.graph.training import Gradients, UnportableError, made_up_targets
 
 class LossCheck:
     def __init__(self, sides: Sides, cases: list[Case]) -> None:
-        self.sides, self.source, self.terms = sides, sides.source, sides.setup.terms
+        self.sides, self.source, self.terms = sides, sides.source, sides.target_terms
         self.cases, self.random = cases, sides.random
         self.smallest = min(cases, key=lambda case: sum(x.size for x in case.arrays))
         self.sparse = False  # whether Keras's optimizer gets sparse gradients
@@ -32,8 +32,10 @@ class LossCheck:
         real = self._usual_batches()
         self._unusual_targets()
         self._confident_predictions(real)
-        if self.sides.from_keras:
+        setup = self.sides.setup
+        if self.sides.from_keras and not setup.step:
             self._sample_weights()
+        if self.sides.from_keras and (setup.penalties or not setup.step):
             self._penalties()
         result = self.sides.result
         result.loss_error, result.gradient_error = self.loss_error, self.gradient_error
@@ -56,7 +58,7 @@ class LossCheck:
         return found.gradients
 
     def _targets(self, case: Case) -> list[np.ndarray]:
-        return made_up_targets(self.terms, case.outputs, self.random)
+        return made_up_targets(self.terms, self.sides.likes(case.arrays, case.outputs), self.random)
 
     def _ask_gradients(
         self, inputs: list[np.ndarray], targets: list[np.ndarray]
@@ -105,9 +107,9 @@ class LossCheck:
     def _confident_predictions(self, real: Arrays) -> None:
         """Only there do a loss on logits, one that clips and one that clamps its log part."""
         sides, case, random = self.sides, self.smallest, np.random.default_rng(1)
-        targets = made_up_targets(self.terms, case.outputs, random)
+        targets = made_up_targets(self.terms, sides.likes(case.arrays, case.outputs), random)
         own = {weight: array for weight, array in sides.own.items() if weight in real}
-        for weights in confident_weights(sides.port.plan.graph, self.terms, own, random):
+        for weights in confident_weights(sides.port.plan.graph, sides.setup, own, random):
             usual = sides.port.as_ported({weight: real[weight] for weight in weights})
             judged = functools.partial(on_usual_scale, usual)
             sides.assign(weights)
@@ -138,6 +140,7 @@ class LossCheck:
             if not gap.ok:
                 raise UnportableError(f"with {what} the losses differ by {gap.error:.1e}")
             self.loss_error = max(self.loss_error, gap.error)
+        self._logs(actual.logs, expected.logs, rerun, what)
         gaps = gradients.judge(
             judged(actual.gradients),
             judged(as_ported(expected.gradients)),
@@ -151,6 +154,21 @@ class LossCheck:
             self.gradient_error = max(self.gradient_error, gap.error)
         self.sides.not_compared += steps.too_noisy(gaps)
         return expected
+
+    def _logs(
+        self, actual: dict[str, float], expected: dict[str, float], rerun: steps.Rerun, what: str
+    ) -> None:
+        """Those of a model's own step."""
+
+        def check(name: str) -> None:
+            gap = steps.loss_gap(actual[name], expected[name], lambda n: rerun(n).logs[name])
+            if not gap.ok:
+                raise UnportableError(f"with {what} its {name} differs by {gap.error:.1e}")
+            self.loss_error = max(self.loss_error, gap.error)
+
+        for name in actual:
+            if math.isfinite(expected.get(name, math.nan)):
+                check(name)
 
     def _penalties(self) -> None:
         """At made-up weights, since the model's own may be zero, where no penalty shows."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ports.errors import PortsError
 from ports.frameworks.opened import CustomObjects, Opened
 from ports.graph.signature import FIX_THE_SIZE, Shapes, Signature
+from ports.graph.targets import examples_of
 from ports.graph.training import Parts, Setup, UnportableError
 
 if TYPE_CHECKING:
@@ -47,12 +48,15 @@ class KerasAdapter:
         opened.compiled = opened.compiled or compiled.of_model(opened.model)
 
     def source(self, opened: Opened, inputs: InputSpecs, closes_axes: bool) -> Source:
-        from ports.frameworks.keras import load, precision, run, screening
+        from ports.frameworks.keras import load, precision, run, screening, without_call
 
         if opened.is_converted and (dtype := precision.unmix(opened.model)):
             opened.mixed_dtype = dtype
             opened.not_compared.append(screening.IN_FLOAT32)
         source = run.Source(opened.model, inputs, closes_axes)
+        if opened.is_converted and without_call.lacks_a_call(source):
+            part, opened.model = without_call.give_a_call(source), source.model
+            opened.not_compared.append(f"the model's `call`: it has none, so `forward` is {part}")
         source.adds_losses = opened.is_trained_on
         source.build()
         if opened.pending_weights:
@@ -136,12 +140,16 @@ class KerasAdapter:
         if parts.callbacks and not opened.compiled:
             raise PortsError("--callbacks needs a compiled model, and this one is not.")
 
-    def has_setup(self, opened: Opened, parts: Parts) -> bool:
-        from ports.frameworks.keras import precision, state
+    def add_own_step(self, opened: Opened, source: Source, graph: Graph, parts: Parts) -> None:
+        from ports.frameworks.keras import state
+        from ports.frameworks.keras.training import read_step
 
-        # Whatever such methods do in the steps that could be checked, they may do more later.
-        if names := state.own_methods(opened.model):
-            raise UnportableError(f"the model has its own {' and '.join(names)}")
+        if opened.compiled and state.own_methods(opened.model):
+            read_step.add_step(source, graph, opened.compiled, examples_of(parts.targets))
+
+    def has_setup(self, opened: Opened, parts: Parts) -> bool:
+        from ports.frameworks.keras import precision
+
         if opened.compiled and precision.float_type(opened.model) != "float32":
             raise UnportableError("it trains in float64, and only float32 is supported")
         return opened.compiled is not None

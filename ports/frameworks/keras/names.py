@@ -54,6 +54,10 @@ def watch_call(layer: Any, args: Any, kwargs: dict[str, Any]) -> CallNames:
     return names
 
 
+def watch_function(function: Any) -> CallNames:
+    return CallNames(function, (), {}, _identify)
+
+
 def _identify(item: Any) -> Any:
     is_symbolic = issubclass(type(item), SymbolicTensor)
     return item if is_symbolic or type(item) is OpenSize else None

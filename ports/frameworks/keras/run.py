@@ -113,9 +113,13 @@ class Source:
         flat = shape and all(size is None or isinstance(size, int) for size in shape)
         return Value((None, *shape[1:])) if shape and flat else None
 
-    def call(self, tensors: list[Any], training: bool = False) -> Any:
+    def packed(self, tensors: list[Any]) -> Any:
+        """Nested as the model takes them."""
         by_input = dict(zip(self.inputs, tensors, strict=True))
-        packed = tf.nest.map_structure(by_input.__getitem__, self.structure)
+        return tf.nest.map_structure(by_input.__getitem__, self.structure)
+
+    def call(self, tensors: list[Any], training: bool = False) -> Any:
+        packed = self.packed(tensors)
         parameters = inspect.signature(type(self.model).call).parameters.values()
         required = [
             p for p in parameters if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD
@@ -128,7 +132,7 @@ class Source:
         """Give a model that was never called its weights."""
         if self.model.built and all(map(_needs_no_building, self.model._flatten_layers())):
             return
-        blanks = [*map(_blank, self.inputs)]
+        blanks = [*map(blank, self.inputs)]
         before = self._frozen_variables()
         problem = f"{self.model.name} cannot be called on inputs of that shape"
         with layers.keeping(before), explained(problem):
@@ -193,7 +197,7 @@ def _needs_no_building(layer: Any) -> bool:
     return getattr(layer, "built", True) or hasattr(layer, "lookup_table")
 
 
-def _blank(value: Value) -> tf.Tensor:
+def blank(value: Value) -> tf.Tensor:
     """One row of zeros, or of text."""
     shape = [1, *(size or 32 for size in value.shape[1:])]
     return tf.fill(shape, PLAIN_TEXT) if value.dtype == TEXT else tf.zeros(shape, value.dtype)

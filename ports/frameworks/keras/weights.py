@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,9 @@ ADD_TO_LOSS = "Add the penalty to your loss: a module does not carry it."
 
 
 class Weights:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, known: Iterable[Weight] = ()) -> None:
+        """`known` are those of a graph that was read from it already, and are used again."""
+        by_location = {weight.locations: weight for weight in known}
         keras, model = source.keras, source.model
         self.by_variable: dict[int, Weight] = {}
         self.by_handle: dict[int, Weight] = {}
@@ -52,6 +55,7 @@ class Weights:
                     regularizer=_rule(regularizers.get(id(variable)), REGULARIZERS),
                     constraint=_rule(variable.constraint, CONSTRAINTS),
                 )
+                weight = by_location.get(weight.locations, weight)
                 self.by_variable[id(variable)] = self.by_handle[id(variable.handle)] = weight
                 self.layer_names[weight] = layer.name
                 if weight.trainable:

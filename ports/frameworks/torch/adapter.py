@@ -149,6 +149,9 @@ class TorchAdapter:
                 "the loss."
             )
 
+    def add_own_step(self, opened: Opened, source: Source, graph: Graph, parts: Parts) -> None:
+        """A module's step is read with its setup."""
+
     def has_setup(self, opened: Opened, parts: Parts) -> bool:
         return bool(parts.optimizer)
 

@@ -56,6 +56,10 @@ class ModuleClass(Definition):
 
     def code(self) -> tree.Class:
         methods = [self.method("forward", self.body()), *self.reset_methods()]
+        if self.block.head:
+            logits = SELF.method("logits", *map(Name, self.input_names))
+            result = tree.Return(tree.substituted(self.block.head, {MEMBER: logits}))
+            methods[:1] = self.method("logits", self.body()), self.method("forward", [result])
         if constructor := self.constructor():
             methods.insert(0, self.initializer(constructor))
         return tree.Class(self.template.name, MODULE, tuple(methods))

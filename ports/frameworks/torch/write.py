@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from ports.codegen import tree
 from ports.codegen.constants import recognised
-from ports.codegen.lowering import emit
+from ports.codegen.lowering import emit, planned
 from ports.codegen.plan import Placement, Plan
 from ports.codegen.program import BUFFER, MAX_WRITTEN_CONSTANT, Block, Member, Tensor, joined
 from ports.codegen.source_file import HERE
@@ -21,9 +21,12 @@ from ports.frameworks import writing
 from ports.frameworks.torch import classes, initializers
 from ports.frameworks.torch.model_class import ModelClass, head_of
 from ports.frameworks.torch.source_file import source_file
-from ports.frameworks.writing import Constants, Draft, Port
+from ports.frameworks.torch.step_code import lower_step, step_code
+from ports.frameworks.torch.write_function import FunctionBody
+from ports.frameworks.writing import Constants, Draft, Port, StepCode
 from ports.graph.core import Graph, Origin
 from ports.graph.orders import channels_first, source_order
+from ports.graph.step import StepGraph, step_of
 from ports.ops.registered import ports_in
 
 INFERRED_DTYPES = ("float32", "int32", "int64", "bool")
@@ -66,7 +69,18 @@ def drafted(graphs: list[Graph], keep_layout: bool) -> Draft:
     templates = Templates(models, classes.dialect(file.taken_names))
     model = ModelClass(templates, plans[0])
     inner = [classes.ModuleClass(templates, template).code() for template in templates.inner]
-    return Draft(plans, templates, constants, file, [*inner, model.code(), *model.functions()])
+    draft = Draft(plans, templates, constants, file, [*inner, model.code(), *model.functions()])
+    if step := step_of(graph):
+        draft.step = step_code(model, plans[0], step) if step.weights() else _alone(step, plans[0])
+    return draft
+
+
+def _alone(step: StepGraph, model: Plan) -> StepCode:
+    """A step that calls the model as a whole needs none of its members."""
+    inputs, outputs = ([end.order for end in ends] for ends in (model.inputs, model.outputs))
+    plan = planned(step, lambda plan: lower_step(plan, step, inputs, outputs))
+    beside = plan.placements[step.inputs[0]].code
+    return step_code(FunctionBody.of(plan, source_file().taken_names, beside), plan, step)
 
 
 def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
@@ -84,6 +98,11 @@ def _lower(constants: Constants, keep_layout: bool, plan: Plan) -> None:
         if keep_layout or value.rank < 4 or order != channels_first(value.rank):
             order = source_order(value.rank)
         plan.outputs.append(Placement(emitter.variable(emitter.get(value, order)), order))
+
+    if (step := step_of(graph)) and step.weights():
+        lower_step(
+            plan, step, *([end.order for end in ends] for ends in (plan.inputs, plan.outputs))
+        )
 
     for member in plan.members.values():
         if member.kind == BUFFER:

@@ -76,12 +76,15 @@ class FunctionBody(Definition):
     """A function has no members, so it makes each constant and each layer where it uses it."""
 
     @classmethod
-    def of(cls, plan: Plan, taken: set[str]) -> "FunctionBody":
+    def of(cls, plan: Plan, taken: set[str], beside: Expression | None = None) -> "FunctionBody":
+        """Constants are made on the device of `beside`, or of the first input."""
         inputs = [variable for end in plan.inputs for variable in tree.variables_in(end.code)]
-        given = zip(inputs, plan.graph.inputs, strict=True)
+        given = zip(inputs, plan.graph.inputs, strict=False)
         own = {variable: identifier(value.name, "x") for variable, value in given}
         names = plan.names_in(plan.graph.model_call)
-        steps = [_without_member(step, inputs[0]) for step in regions.closed(plan.steps, 0)]
+        steps = [
+            _without_member(step, beside or inputs[0]) for step in regions.closed(plan.steps, 0)
+        ]
         block = Block(
             "Function",
             steps=steps,

@@ -43,6 +43,7 @@ class Learner:
         # What the last batch left.
         self.batch: tuple[Any, Any] = None, None
         self.draws: Draws = []
+        self.logs: dict[str, float] = {}
         self.received: Arrays = {}
         self.rows: Arrays = {}  # the ids of each sparse gradient
 
@@ -133,7 +134,7 @@ class Learner:
     def _train_on_batch(self, receive: Receiver) -> float:
         """The loss that Keras reports. What an optimizer is given goes to `receive` instead."""
         self.draws = []
-        patches = [patch for item in self.optimizers for patch in _diverted(item, receive)]
+        patches = [patch for item in self.optimizers for patch in diverted(item, receive)]
         if "train_step" in self.own_methods:
             patches.append(_fed_as_by_fit(self.model))
         with ExitStack() as stack:
@@ -145,8 +146,9 @@ class Learner:
                 logs = self.model.train_on_batch(
                     *self.batch, self.sample_weight, self.class_weight, return_dict=True
                 )
-        loss = logs.get("loss") if isinstance(logs, dict) else None
-        return math.nan if loss is None else float(np.mean(loss))
+        logs = logs if isinstance(logs, dict) else {}
+        self.logs = {key: float(np.mean(x)) for key, x in logs.items() if not isinstance(x, dict)}
+        return self.logs.get("loss", math.nan)
 
     def _record(self, optimizer: Any, pairs: Pairs) -> None:
         def keep(key: Hashable, dense: np.ndarray, ids: np.ndarray | None = None) -> None:
@@ -183,7 +185,7 @@ def _entry_points(optimizer: Any) -> list[str]:
     return [name for name in ("apply_gradients", "apply") if hasattr(optimizer, name)]
 
 
-def _diverted(optimizer: Any, receive: Receiver) -> list[layers.Patch]:
+def diverted(optimizer: Any, receive: Receiver) -> list[layers.Patch]:
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> None:
         receive(optimizer, [(g, variable) for g, variable in grads_and_vars if g is not None])

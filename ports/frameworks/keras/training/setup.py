@@ -9,9 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 from ports.errors import users_code
-from ports.frameworks.keras import layers, state
+from ports.frameworks.keras import layers
 from ports.frameworks.keras.run import Source
-from ports.frameworks.keras.training import losses, optimizer_state, read_optimizer, weight_rules
+from ports.frameworks.keras.training import (
+    compiling,
+    losses,
+    optimizer_state,
+    read_optimizer,
+    read_step,
+    weight_rules,
+)
 from ports.frameworks.keras.training import optimizer as optimizers
 from ports.frameworks.keras.training.learner import Learner
 from ports.frameworks.opened import Compiled
@@ -53,7 +60,8 @@ class Training:
         """With `in_parts`, an optimizer or a schedule that has no port is entered as missing."""
         self.source, self.graph, self.compiled = source, graph, compiled
         self.class_weight, self.model = class_weight, source.model
-        self.weights = list(dict.fromkeys(weight.root for weight in graph.weights()))
+        weights = [*graph.weights(), *(graph.step.weights() if graph.step else ())]
+        self.weights = list(dict.fromkeys(weight.root for weight in weights))
         self.variables = {weight: source.variable_of(weight) for weight in self.weights}
         self.optimizer = optimizers.copy_of(source, compiled, stand_in=in_parts)
         # Why its saved state is lost, if it is.
@@ -144,16 +152,18 @@ class Training:
 
     @contextmanager
     def running(
-        self, eagerly: bool = False, in_graph: bool = False, with_loss: bool = True
+        self,
+        eagerly: bool = False,
+        in_graph: bool = False,
+        with_loss: bool = True,
+        kind: type[Learner] = Learner,
     ) -> Iterator[Learner]:
         """Meanwhile the model is compiled with our optimizer. It then ends as it began."""
-        arguments = losses.compile_arguments(self.source, self.compiled) if with_loss else {}
         eagerly = eagerly or not (in_graph or self._needs_graph())
-        attributes = _compiled(self.source, self.optimizer, run_eagerly=eagerly, **arguments)
         class_weight = dict(enumerate(self.class_weight)) if self.class_weight else None
-        patches = [(self.model, name, value) for name, value in attributes.items()]
-        with state.restoring(self.model), layers.patched(patches):
-            yield Learner(self.model, self.variables, self.pack, class_weight)
+        compiled = self.compiled if with_loss else None
+        with compiling.compiled_anew(self.source, compiled, self.optimizer, eagerly):
+            yield kind(self.model, self.variables, self.pack, class_weight)
 
     def _needs_graph(self) -> bool:
         """A loss finds the logits behind some softmaxes only in a graph, which `fit` builds."""
@@ -167,9 +177,9 @@ class Training:
         return False
 
     def pack(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[Any, Any]:
-        by_input = dict(zip(self.source.inputs, map(tf.constant, inputs), strict=True))
-        remaining = map(tf.constant, targets)
-        x = tf.nest.map_structure(lambda value: by_input[value], self.source.structure)
+        x, remaining = self.source.packed([*map(tf.constant, inputs)]), map(tf.constant, targets)
+        if self.graph.step:
+            return x, read_step.packed_targets(self.graph, [*remaining])
         return x, mapped(lambda _: next(remaining, None), self.outputs)
 
 
@@ -178,20 +188,3 @@ def _outputs(source: Source, inputs: list[np.ndarray]) -> Any:
     tensors = [tf.constant(x) for x in inputs]
     with layers.keeping(source.state_variables), tf.device("CPU"), users_code():
         return source.call(tensors)
-
-
-def _compiled(source: Source, optimizer: Any, **arguments: Any) -> dict[str, Any]:
-    """The attributes that `compile` would set on the source. A blank model takes them instead."""
-    names: list[str] = []
-
-    class Blank(source.keras.Model):  # type: ignore[name-defined]
-        def __setattr__(self, name: str, value: Any) -> None:
-            names.append(name)
-            super().__setattr__(name, value)
-
-    blank = Blank(dtype="float32")  # or under a global policy it would scale the loss
-    blank.output_names = getattr(source.model, "output_names", None)
-    names.clear()
-    with users_code():
-        blank.compile(optimizer, metrics=[], jit_compile=False, **arguments)
-    return {name: value for name, value in vars(blank).items() if name in names}

@@ -13,6 +13,7 @@ from ports.frameworks.loaded import LoadedPort, execute
 from ports.frameworks.torch.steady import Draws
 from ports.frameworks.torch.training.learner import Arrays, Learner, differentiated
 from ports.frameworks.torch.training.port_optimizers import PortOptimizers
+from ports.frameworks.torch.training.trial_step import trial_step
 from ports.graph.training import Gradients
 
 
@@ -26,17 +27,27 @@ class PortLearner(Learner):
         self.optimizers = PortOptimizers(self.training, port.model, port.rates)
         self.output_keys = port.output_keys
         self.sample_weight: torch.Tensor | None = None
+        self.logs: dict[str, float] = {}  # of the last batch, in a model's own step
         super().__init__(port.model, self._train_step, self.optimizers.step)
 
     def weigh(self, sample_weight: np.ndarray | None) -> None:
         self.sample_weight = None if sample_weight is None else torch.tensor(sample_weight)
 
+    @property
+    def has_own_step(self) -> bool:
+        return hasattr(self.training, "train_step") and not hasattr(self.training, "compute_loss")
+
     def _train_step(self, inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
-        given: Any = targets if len(targets) > 1 else targets[0]
-        if self.output_keys:
+        given: Any = targets if len(targets) > 1 else next(iter(targets), None)
+        if self.output_keys and len(self.output_keys) == len(targets):
             given = dict(zip(self.output_keys, targets, strict=True))
         idle = types.SimpleNamespace(zero_grad=self.model.zero_grad, step=lambda: None)
         x = inputs if len(inputs) > 1 else inputs[0]
+        if self.has_own_step:
+            self.logs = trial_step(
+                self.training.train_step, self.model, self.optimizers.made, x, given
+            )
+            return torch.zeros(())
         options: dict[str, Any] = {}
         if _requires(self.training.train_step, "loss"):
             options["loss"] = lambda outputs, targets: torch.zeros((), requires_grad=True)

@@ -53,7 +53,7 @@ NAME, VALUE = Name("name"), Name("x")
 class FitWriter:
     def __init__(self, setup: Setup, graph: Graph) -> None:
         self.setup, self.graph = setup, graph
-        self.has_stock_step = SetupPart.STEP not in setup.missing
+        self.has_stock_step = setup.has_stock_step
         self.evaluates = self.has_stock_step and setup.fit.evaluates
         self.loss = [Parameter(each.name) for each in supplied(setup)]
         takes_targets = bool(self.loss) or any(setup.terms)
@@ -99,7 +99,7 @@ class FitWriter:
     def fit(self) -> Function:
         missing = self.setup.missing
         optional = [Parameter("epochs", default=Literal(1))]
-        required = [*self.loss] if self.has_stock_step else [Parameter("train_step")]
+        required = [Parameter("train_step")] if SetupPart.STEP in missing else [*self.loss]
         body: list[Statement] = []
         if SetupPart.OPTIMIZER in missing:
             required.append(Parameter("optimizer"))
@@ -134,7 +134,7 @@ class FitWriter:
             Return(HISTORY),
         ]
         about = "Train on the batches. Gives each epoch's logs, in a list for each name."
-        if not self.has_stock_step:
+        if SetupPart.STEP in missing:
             about += "\n\n`train_step(model, optimizer, *batch)` gives a loss or a dict of logs."
         parameters = Parameter("model"), Parameter("batches"), *optional, *by_keyword(required)
         return Function("fit", parameters, tuple(body), None, about)

@@ -11,7 +11,6 @@ from ports.codegen.tree import (
     Comprehension,
     Expression,
     Function,
-    If,
     Name,
     Parameter,
     Return,
@@ -21,12 +20,12 @@ from ports.codegen.tree import (
     With,
     call,
     expression,
-    one_or_tuple,
     operation,
 )
 from ports.frameworks import writing
-from ports.frameworks.torch.training import write_terms
 from ports.frameworks.torch.training.write_precision import in_policy
+from ports.frameworks.torch.training import write_step, write_terms
+from ports.frameworks.torch.training.write_terms import inputs_in_order
 from ports.frameworks.torch.write import head_of
 from ports.frameworks.torch.write_function import write_function
 from ports.graph.core import Graph
@@ -88,14 +87,6 @@ def loss_functions(setup: Setup, port: writing.Port, with_outputs: bool = False)
     ]
 
 
-def inputs_in_order(graph: Graph) -> list[Statement]:
-    """For a source that takes a dict: its batches then suit the port too."""
-    if not graph.input_keys:
-        return []
-    ordered = Assign(INPUTS, one_or_tuple([INPUTS[key] for key in graph.input_keys]))
-    return [If(call("isinstance", INPUTS, Name("dict")), (ordered,))]
-
-
 def mask_of(setup: Setup, graph: Graph, place: int) -> Expression | None:
     """Keras's mask of that output, from `inputs` once they are in order."""
     if place not in setup.masks:
@@ -129,6 +120,7 @@ class LossWriter:
         self.setup, self.port, self.graph = setup, port, port.plan.graph
         self.body: list[Statement] = []
         self.functions: list[Function] = []
+        self.outputs: Expression | None = None  # where a model's own loss has computed them
         self.taken = {*TAKEN_NAMES, *(_mask_name(self.graph, place) for place in setup.masks)}
 
     @property
@@ -143,6 +135,10 @@ class LossWriter:
     def total(self, keeps_parts: bool = False) -> tuple[Expression, bool]:
         """The whole loss, and whether each output's is in `parts`."""
         graph, terms = self.graph, self.setup.terms
+        if step := self.setup.step:
+            self.body, loss, self.outputs = write_step.own_loss(step, self.port)
+            self.functions += penalty_function(self.setup, self.port)
+            return loss, False
         forward = MODEL.attribute("logits") if any(map(head_of, graph.outputs)) else MODEL
         running: Statement = Assign(OUTPUTS, call(forward, _passed(graph)))
         if graph.added_losses:
@@ -170,14 +166,15 @@ class LossWriter:
     def models_own(self) -> list[Expression]:
         """What Keras has in `model.losses`."""
         summands: list[Expression] = [call("sum", ADDED)] if self.graph.added_losses else []
-        if penalties := _penalties(self.setup, self.port):
-            body = (Return(_sum(penalties)),)
-            self.functions.append(Function("penalty", (MODEL_PARAMETER,), body, TENSOR))
+        if functions := penalty_function(self.setup, self.port):
+            self.functions += functions
             summands.append(call("penalty", MODEL))
         return summands
 
     def finished_outputs(self) -> Expression:
         """As `forward` gives them."""
+        if self.outputs:
+            return self.outputs
         graph, orders = self.graph, self.port.output_orders
         heads = [*map(self._head, range(len(orders)))]
         if not any(heads):
@@ -244,11 +241,10 @@ class LossWriter:
         self.taken.add(written.name)
         y_true = function.inputs[0]
         if y_true in function.consumers() or y_true in function.outputs:
-            target = target.method("float" if y_true.dtype == "float32" else "long")
-            if y_true.shape == function.inputs[1].shape:
-                target = target.method("view_as", scores)
-            elif None not in y_true.shape[1:]:
-                target = target.method("reshape", -1, *(y_true.shape[a] for a in orders[0][1:]))
+            if y_true.shape == function.inputs[1].shape and y_true.dtype == "float32":
+                target = target.method("float").method("view_as", scores)
+            else:
+                target = write_terms.as_read(target, y_true, orders[0])
         losses: Expression = call(written.name, target, y)
         if len(function.outputs) == 1:
             return losses
@@ -258,6 +254,13 @@ class LossWriter:
         self.body.append(Assign(Tuple(tuple(results)), losses))
         masks.append(results[1])
         return results[0]
+
+
+def penalty_function(setup: Setup, port: writing.Port) -> list[Function]:
+    """If any weight has a regulariser."""
+    if penalties := _penalties(setup, port):
+        return [Function("penalty", (MODEL_PARAMETER,), (Return(_sum(penalties)),), TENSOR)]
+    return []
 
 
 def _penalties(setup: Setup, port: writing.Port) -> list[Expression]:

@@ -12,8 +12,10 @@ from ports.codegen.tree import (
     call,
     expression,
     omit_if_default,
+    one_or_tuple,
     operation,
 )
+from ports.graph.core import Graph, Value
 from ports.graph.orders import Order
 from ports.graph.training import LossKind, Reduction, Scores, Term
 from ports.ops.activation import Activation
@@ -24,7 +26,25 @@ ELEMENTWISE = {
     LossKind.MAE: "F.l1_loss",
     LossKind.HUBER: "F.huber_loss",
 }
-LOSSES = Name("losses")
+INPUTS, LOSSES = Name("inputs"), Name("losses")
+
+
+def inputs_in_order(graph: Graph) -> list[Statement]:
+    """For a source that takes a dict: its batches then suit the port too."""
+    if not graph.input_keys:
+        return []
+    ordered = Assign(INPUTS, one_or_tuple([INPUTS[key] for key in graph.input_keys]))
+    return [If(call("isinstance", INPUTS, Name("dict")), (ordered,))]
+
+
+def as_read(target: Expression, value: Value, order: Order) -> Expression:
+    """With the type that a traced function was read for. A last axis of one may come or go."""
+    target = target.method("float" if value.dtype.startswith("float") else "long")
+    sizes = [value.shape[axis] for axis in order[1:]]
+    is_ambiguous = value.rank <= 2 or value.shape[-1] == 1
+    if None in sizes or not is_ambiguous:
+        return target
+    return target.method("reshape", -1, *sizes)
 
 
 def as_taken(term: Term, y: Expression, head: Activation | None, order: Order) -> Expression:
