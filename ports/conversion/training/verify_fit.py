@@ -18,7 +18,7 @@ from ports.conversion.training.verify_metrics import check_metric, term_of
 from ports.errors import MismatchError, ModelError
 from ports.frameworks.evaluator import Batch, Evaluator, Logs
 from ports.graph.text import is_text
-from ports.graph.training import SetupPart, UnportableError, made_up_targets
+from ports.graph.training import UnportableError, made_up_targets
 from ports.report.causes import Cause, Scope
 from ports.report.result import Finding
 

@@ -15,7 +15,7 @@ from ports.frameworks.keras.training import callbacks, metrics, read_metrics
 from ports.frameworks.keras.training.setup import Training
 from ports.frameworks.structures import flatten
 from ports.graph.targets import Target, candidates, probe_rows
-from ports.graph.training import Setup, SetupPart, UnportableError
+from ports.graph.training import Setup, UnportableError
 
 
 @contextmanager
@@ -73,7 +73,7 @@ class Evaluator:
 
     def _read_metric(self, logged: metrics.Logged) -> None:
         setup, place = self.setup, logged.output
-        if SetupPart.STEP in setup.missing:
+        if not setup.has_stock_step:
             raise UnportableError("it is computed in the training step")
         shape, form = self.training.graph.outputs[place].shape, self.forms[place]
         y_pred = probe_rows(self.outputs[place])

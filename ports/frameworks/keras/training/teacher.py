@@ -8,8 +8,8 @@ import numpy as np
 from ports.frameworks.keras import state
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.training import own_step, traced_losses, weight_rules
-from ports.frameworks.keras.training.learner import Learner
 from ports.frameworks.keras.training.evaluator import evaluating
+from ports.frameworks.keras.training.learner import Learner
 from ports.frameworks.keras.training.setup import Training
 from ports.frameworks.learner import Teacher
 from ports.frameworks.opened import Opened
@@ -60,7 +60,9 @@ def teaching(
     runs_eagerly = bool(opened.model.run_eagerly)
     kind = own_step.StepLearner if "train_step" in own else Learner
     with (
-        training.running(bool(step), in_graph and not runs_eagerly, setup.has_loss, kind) as learner,
+        training.running(
+            bool(step), in_graph and not runs_eagerly, setup.has_loss, kind
+        ) as learner,
         evaluating(training, setup, parts.callbacks, runs_eagerly) as evaluator,
     ):
         if isinstance(learner, own_step.StepLearner):

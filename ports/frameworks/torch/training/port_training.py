@@ -62,6 +62,7 @@ class PortLearner(Learner):
     ) -> Gradients:
         found = super().gradients(inputs, targets, draws)
         found.sparse = self.optimizers.note_lookups()
+        found.logs = self.logs
         return found
 
     def mixed_losses(

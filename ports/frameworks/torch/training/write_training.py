@@ -5,8 +5,8 @@ from pathlib import Path
 from ports.codegen.tree import Function
 from ports.frameworks import writing
 from ports.frameworks.torch.source_file import source_file
-from ports.frameworks.torch.training.write_callbacks import callback_functions
 from ports.frameworks.torch.training import write_step
+from ports.frameworks.torch.training.write_callbacks import callback_functions
 from ports.frameworks.torch.training.write_fit import FitWriter
 from ports.frameworks.torch.training.write_losses import loss_functions, penalty_function
 from ports.frameworks.torch.training.write_metrics import MetricsWriter, needs_outputs
