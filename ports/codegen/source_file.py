@@ -31,11 +31,14 @@ class SourceFile:
         return {*self.definitions, *dir(builtins), *CONFUSING_NAMES, "build", "load"}
 
     def write(self, path: Path, docstring: str, body: Sequence[tree.Statement]) -> None:
-        mentioned = sorted(tree.global_names(*body), key=lambda name: name != HERE.text)
+        own = [helpers.Definition(printed(s), is_class=isinstance(s, tree.Class)) for s in body]
+        used = {name for part in own for name in part.uses}  # which leaves out local variables
+        mentioned = [name for name in tree.global_names(*body) if name in used]
+        mentioned.sort(key=lambda name: name != HERE.text)
         parts = helpers.needed([*mentioned, *self.offered], self.definitions)
         imports = [part.source for part in parts if part.is_import]
         parts = [part for part in parts if not part.is_import]
-        parts += (helpers.Definition(printed(s), is_class=isinstance(s, tree.Class)) for s in body)
+        parts += own
         texts = [printed_docstring(docstring), "\n".join(imports)]
         decorator = self.decorator and self.decorator([p.source for p in parts if p.is_class])
         for part in parts:

@@ -97,7 +97,7 @@ def test_other_options_are_checked_and_other_callbacks_named(k, tmp_path):
     callbacks = [
         c.EarlyStopping("val_accuracy", 0.02, 30, baseline=0.5, start_from_epoch=3),
         c.ReduceLROnPlateau("loss", patience=3, min_delta=0),
-        c.ModelCheckpoint(path, save_freq=4),
+        c.ModelCheckpoint(path, "accuracy", save_freq=4),
         c.ModelCheckpoint(
             "a.keras", "val_accuracy", save_best_only=True, initial_value_threshold=1
         ),

@@ -36,7 +36,8 @@ IDS = np.array([[1, 1, 2], [2, 3, 1]])
 def assert_not_ported(ported, words):
     assert ported.report.findings[-1].cause == "not_ported"
     assert words in ported.report.findings[-1].message
-    assert not (ported.folder / "training.py").exists()
+    training = ported.report.training
+    assert training.missing if training else not (ported.folder / "training.py").exists()
 
 
 def assert_follows_keras(model, x, y, steps=2, source=None, **options):

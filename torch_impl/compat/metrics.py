@@ -26,7 +26,8 @@ class Metrics(dict[str, Any]):
         """Enter a batch's loss, or a dict of such values."""
         for name, value in (logs if isinstance(logs, dict) else {"loss": logs}).items():
             total, count = self.sums.get(name, (0.0, 0))
-            self.sums[name] = total + weight * torch.as_tensor(value).detach(), count + weight
+            value = torch.as_tensor(value).detach().float()
+            self.sums[name] = total + weight * value, count + weight
 
     def result(self) -> dict[str, Any]:
         if not self.sums:

@@ -89,8 +89,6 @@ class FitCheck:
         return bool(failed)
 
     def _is_left_out(self, name: str) -> bool:
-        if name.startswith("val_") and not self.fit.evaluates:
-            return True
         return f"the metric {name.removeprefix('val_')}" in self.fit.left_out
 
     def _evaluate(self) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import operator
 import re
 import string
 import sys
@@ -177,6 +178,8 @@ def rehearse(original: Any, rate: float, history: list[dict[str, float]]) -> lis
     )
     # A path without a folder, or Keras would make that.
     vars(callback).update(verbose=0, filepath="{epoch}.h5", _batches_seen_since_last_saving=0)
+    if getattr(callback, "monitor_op", True) is None:  # so it goes unused, but Keras 3 wants one
+        callback.monitor_op = operator.lt
     if schedule := getattr(original, "schedule", None):  # Keras 3 would refuse a tensor
         callback.schedule = lambda *arguments: float(schedule(*arguments))
 

@@ -109,8 +109,7 @@ class FitWriter:
             required += rate
             made = call("make_optimizer", MODEL, **passed(rate))
             body.append(Assign(OPTIMIZER, operation("or", OPTIMIZER, made)))
-        if self.evaluates:
-            optional.append(Parameter("validation", default=NONE))
+        optional.append(Parameter("validation" if self.evaluates else "validate", default=NONE))
         if self.setup.fit.callbacks:
             optional.append(Parameter("callbacks", default=NONE))
             unless_given = call("make_callbacks"), operation("is", CALLBACKS, NONE), CALLBACKS
@@ -136,6 +135,8 @@ class FitWriter:
         about = "Train on the batches. Gives each epoch's logs, in a list for each name."
         if SetupPart.STEP in missing:
             about += "\n\n`train_step(model, optimizer, *batch)` gives a loss or a dict of logs."
+        if not self.evaluates:
+            about += "\n\n`validate(model)` gives a dict of logs, such as the loss."
         parameters = Parameter("model"), Parameter("batches"), *optional, *by_keyword(required)
         return Function("fit", parameters, tuple(body), None, about)
 
@@ -156,15 +157,15 @@ class FitWriter:
         yield Assign(LOGS, METRICS.method("result"))
 
     def _validate(self) -> Iterator[Statement]:
-        if not self.evaluates:
-            return
-        found = call("evaluate", MODEL, VALIDATION, **passed(self.loss))
+        given, found = Name("validate"), call("validate", MODEL)
+        if self.evaluates:
+            given, found = VALIDATION, call("evaluate", MODEL, VALIDATION, **passed(self.loss))
         entered = Assign(LOGS["val_loss"], found["loss"])
         if not self.is_plain:
             name = FormattedString((Literal("val_"), NAME))
             logs = DictComprehension(name, VALUE, Tuple((NAME, VALUE)), found.method("items"))
             entered = Assign(LOGS, logs, "|")
-        yield If(operation("is not", VALIDATION, NONE), (entered,))
+        yield If(operation("is not", given, NONE), (entered,))
 
     def _record(self) -> Iterator[Statement]:
         longer = expression([Starred(HISTORY.method("get", NAME, [])), VALUE])

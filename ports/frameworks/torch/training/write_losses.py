@@ -23,8 +23,8 @@ from ports.codegen.tree import (
     operation,
 )
 from ports.frameworks import writing
-from ports.frameworks.torch.training.write_precision import in_policy
 from ports.frameworks.torch.training import write_step, write_terms
+from ports.frameworks.torch.training.write_precision import in_policy
 from ports.frameworks.torch.training.write_terms import inputs_in_order
 from ports.frameworks.torch.write import head_of
 from ports.frameworks.torch.write_function import write_function

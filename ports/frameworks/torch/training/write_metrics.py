@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ports.codegen.names import identifier
+from ports.codegen.names import Namespace, identifier
 from ports.codegen.tree import (
     NONE,
     Assign,
@@ -25,6 +25,7 @@ from ports.codegen.tree import (
     omit_if_default,
 )
 from ports.frameworks import writing
+from ports.frameworks.torch.source_file import source_file
 from ports.frameworks.torch.training.write_losses import (
     TAKEN_NAMES,
     class_weights,
@@ -47,11 +48,7 @@ BATCH_PARAMETERS = (
     Parameter("targets", default=NONE),
     Parameter("sample_weight", default=NONE),
 )
-# The loop's functions and variables, which no function of the user's may be called.
-OWN_NAMES = (
-    "batch", "batches", "callback", "callbacks", "epoch", "epochs", "history", "logged_loss",
-    "logs", "make_callbacks", "make_metrics", "metrics", "total", "validation", "y_pred", "y_true",
-)  # fmt: skip
+OWN_NAMES = ("logged_loss", "make_callbacks", "make_metrics")
 
 
 def needs_outputs(setup: Setup) -> bool:
@@ -78,7 +75,7 @@ class MetricsWriter:
     def __init__(self, setup: Setup, port: writing.Port, taken: set[str]) -> None:
         """`taken` are the names of the file's other functions."""
         self.setup, self.port, self.graph = setup, port, port.plan.graph
-        self.taken = {*taken, *TAKEN_NAMES, *OWN_NAMES}
+        self.names = Namespace({*taken, *TAKEN_NAMES, *OWN_NAMES, *source_file().taken_names})
         self.written: list[Function] = []
 
     def leave_out_unwritable(self) -> None:
@@ -125,12 +122,11 @@ class MetricsWriter:
 
     def _function(self, graph: Graph, name: str, metric: Metric, place: int | None = None) -> Name:
         """The targets are its parameter at `place`, and the outputs the next."""
-        code = write_function(graph, identifier(name, "metric"), taken=self.taken).code
+        code = write_function(graph, self.names.claim(identifier(name, "metric"))).code
         if place is not None:
             y_true, y_pred = (Name(each.name) for each in code.parameters[place : place + 2])
             fitted = Assign(y_true, _as_read(y_true, y_pred, metric, graph.inputs[place + 1].rank))
             code = dataclasses.replace(code, body=(fitted, *code.body))
-        self.taken.add(code.name)
         self.written.append(code)
         return Name(code.name)
 
