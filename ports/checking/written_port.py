@@ -16,6 +16,7 @@ from ports.frameworks.learner import Learner, Optimizers, Weighing
 from ports.frameworks.loaded import Expected, LoadedPort, Rates, Result
 from ports.frameworks.rehearsal import Adjustment, Arrays, Cotangents, Pass, Step, Turn
 from ports.frameworks.replay import Tally, activated
+from ports.graph.groups import Course, Trial
 from ports.graph.training import Gradients
 
 Tensors = dict[str, np.ndarray]  # by the port's names for them
@@ -128,6 +129,10 @@ class WrittenPort:
 
     def supply_rates(self, rates: Rates) -> None:
         self._port.rates = rates
+
+    def courses(self, trials: dict[int, Trial]) -> dict[int, Course]:
+        """Of a Keras port's parameter groups, by their places."""
+        return KERAS.courses(self._port, trials)
 
     @cached_property
     def _learner(self) -> Learner[str]:

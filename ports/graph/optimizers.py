@@ -71,14 +71,7 @@ class ScheduleKind(StrEnum):
     COSINE_DECAY = "CosineDecay"
     COSINE_DECAY_RESTARTS = "CosineDecayRestarts"
     TRACED = "traced"  # any other of Keras's, which was read as a graph
-    # PyTorch's
-    STEP_LR = "StepLR"
-    MULTI_STEP_LR = "MultiStepLR"
-    EXPONENTIAL_LR = "ExponentialLR"
-    COSINE_ANNEALING_LR = "CosineAnnealingLR"
-    COSINE_ANNEALING_WARM_RESTARTS = "CosineAnnealingWarmRestarts"
-    LINEAR_LR = "LinearLR"
-    POLYNOMIAL_LR = "PolynomialLR"
+    FORMULA = "formula"  # any of PyTorch's, which was read as a formula of the step
     # It has no port, and can only be compared.
     OTHER = "other"
 
@@ -86,10 +79,10 @@ class ScheduleKind(StrEnum):
 @dataclass(frozen=True)
 class Schedule:
     kind: ScheduleKind
-    settings: dict[str, Any]  # its arguments; PyTorch's have the first `rate` too
+    settings: dict[str, Any]  # its arguments
     every: int = 1  # the optimizer's steps for each of its own
     start: int = 0  # the optimizer's step at which it began
-    other_name: str = ""  # of its class, where the kind is TRACED or OTHER
+    other_name: str = ""  # of its class, where the kind does not say it
     function: Graph | None = None  # of the step, where the kind is TRACED
 
     @property

@@ -249,6 +249,7 @@ class Parts:
     clip: Any = None  # a function of the model, called between backward and step
     optimizer_state: Any = None
     steps_per_epoch: int = 1  # of the optimizer, for each of the scheduler
+    monitor: str | None = None  # what a ReduceLROnPlateau watches, by its key in Keras's logs
     class_weight: Any = None  # for a Keras model
     callbacks: Any = None  # likewise, in a list
     targets: Any = None  # an example of them, for a loss or a step of the user's own

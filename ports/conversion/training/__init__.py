@@ -10,6 +10,7 @@ from ports.checking.cases import Case, Cases
 from ports.checking.worker import Runner
 from ports.conversion.training.sides import Sides
 from ports.conversion.training.verify_fit import FitCheck
+from ports.conversion.training.verify_groups import group_schedules_hold
 from ports.conversion.training.verify_loss import LossCheck
 from ports.conversion.training.verify_precision import autocast_holds
 from ports.conversion.training.verify_schedules import schedules_hold, supply_rates
@@ -82,7 +83,7 @@ def _write_verified(sides: Sides, batches: list[Case]) -> None:
     """The file is written again without each part that fails its check."""
     setup, real, repeating = sides.setup, None, None
     _write(sides)
-    if not schedules_hold(sides):
+    if not (schedules_hold if sides.from_keras else group_schedules_hold)(sides):
         _write(sides)
     if not autocast_holds(sides, batches[0]):
         _write(sides, reloads=True)

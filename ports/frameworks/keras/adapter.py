@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ports.errors import PortsError
 from ports.frameworks.opened import CustomObjects, Opened
+from ports.graph.groups import Course, Trial
 from ports.graph.signature import FIX_THE_SIZE, Shapes, Signature
 from ports.graph.targets import examples_of
 from ports.graph.training import Parts, Setup, UnportableError
@@ -198,6 +199,11 @@ class KerasAdapter:
         from ports.frameworks.keras.port import generated
 
         return generated(port, inputs, count)
+
+    def courses(self, port: LoadedPort, trials: dict[int, Trial]) -> dict[int, Course]:
+        from ports.frameworks.keras.training.port_training import courses
+
+        return courses(port, trials)
 
     def port_rehearsal(self, port: LoadedPort) -> Rehearsal:
         from ports.frameworks.keras import rehearsal

@@ -9,6 +9,7 @@ from ports.codegen.tree import Expression, call
 
 IMPORTS = {
     "math": "import math",
+    "zlib": "import zlib",
     "Callable": "from collections.abc import Callable",
     "ContextVar": "from contextvars import ContextVar",
     "functools": "import functools",

@@ -142,18 +142,16 @@ class TorchAdapter:
     def check_parts(self, opened: Opened, parts: Parts) -> None:
         if parts.callbacks:
             raise PortsError("--callbacks takes Keras's, for a Keras model.")
-        is_half = parts.has_torch_parts and not (parts.optimizer and parts.loss)
-        if is_half or parts.class_weight:
-            raise PortsError(
-                "A PyTorch setup needs both --optimizer and --loss, and has its class weights in "
-                "the loss."
-            )
+        if (parts.scheduler or parts.clip or parts.optimizer_state) and not parts.optimizer:
+            raise PortsError("--scheduler, --clip and --optimizer-state need --optimizer.")
+        if parts.class_weight:
+            raise PortsError("A PyTorch setup has its class weights in the loss.")
 
     def add_own_step(self, opened: Opened, source: Source, graph: Graph, parts: Parts) -> None:
         """A module's step is read with its setup."""
 
     def has_setup(self, opened: Opened, parts: Parts) -> bool:
-        return bool(parts.optimizer)
+        return bool(parts.optimizer or parts.loss)
 
     def read_setup(
         self, opened: Opened, source: Source, graph: Graph, inputs: list[np.ndarray], parts: Parts

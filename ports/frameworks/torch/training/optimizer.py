@@ -1,74 +1,43 @@
-"""A PyTorch optimizer and its scheduler, as records."""
+"""A PyTorch optimizer's parameter groups, as records."""
 
-import math
-import warnings
+import dataclasses
 from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
+from ports.frameworks.torch.training import schedulers as scheduling
 from ports.frameworks.torch.training.learner import as_array
+from ports.frameworks.torch.training.schedulers.stepping import is_plateau
 from ports.graph import mapping
 from ports.graph.core import Weight
+from ports.graph.groups import Group
 from ports.graph.optimizers import (
     BY_TORCH_CLASS,
     SPECS,
     Dialect,
-    Optimizer,
     OptimizerKind,
     Schedule,
     ScheduleKind,
 )
 from ports.graph.training import UnportableError
 
-# The arguments of each, which it keeps as attributes.
-SCHEDULES = {
-    ScheduleKind.STEP_LR: ("step_size", "gamma"),
-    ScheduleKind.MULTI_STEP_LR: ("milestones", "gamma"),
-    ScheduleKind.EXPONENTIAL_LR: ("gamma",),
-    ScheduleKind.COSINE_ANNEALING_LR: ("T_max", "eta_min"),
-    ScheduleKind.COSINE_ANNEALING_WARM_RESTARTS: ("T_0", "T_mult", "eta_min"),
-    ScheduleKind.LINEAR_LR: ("start_factor", "end_factor", "total_iters"),
-    ScheduleKind.POLYNOMIAL_LR: ("total_iters", "power"),
-}
-# These multiply the optimizer's rate, whatever it is. The cosines return to their own.
-MULTIPLYING = (
-    ScheduleKind.STEP_LR,
-    ScheduleKind.MULTI_STEP_LR,
-    ScheduleKind.EXPONENTIAL_LR,
-    ScheduleKind.LINEAR_LR,
-    ScheduleKind.POLYNOMIAL_LR,
-)
 
-
-def describe(
+def read_groups(
     optimizer: torch.optim.Optimizer, names: dict[int, str], weights: list[Weight], lenient: bool
-) -> Optimizer:
-    """Its settings and moments. `names` has each parameter's, by its id.
+) -> list[Group]:
+    """The settings and moments of each. `names` has each parameter's, by its id.
 
     With `lenient`, a subclass is taken for its stock base.
     """
-    kind, groups = _kind(optimizer, lenient), optimizer.param_groups
-    shared = _shared_settings(groups)
-    settings = {name: _plain(value) for name, value in SPECS[kind].from_torch(shared).items()}
-    record = Optimizer(kind, Dialect.TORCH, float(shared["lr"]), settings)
-    record.weight_decay = _plain(max(group["weight_decay"] for group in groups))
-    record.coupled = not shared.get("decoupled_weight_decay")
-
-    decays = {names[id(p)]: group["weight_decay"] for group in groups for p in group["params"]}
-    trained = [weight for weight in weights if weight.trainable]
-    for weight in trained:
-        name = weight.locations[0].name
-        if name not in decays:
-            raise UnportableError(f"the optimizer leaves out {name}; freeze it with requires_grad_")
-        if record.weight_decay and not decays[name]:
-            record.undecayed.append(weight)
-    parameters = {names[id(p)]: p for group in groups for p in group["params"]}
-    for slot in record.spec.slots:
-        if arrays := _slot(optimizer, parameters, slot.name):
-            record.slots[slot.name] = {w: mapping.gather_one(w.locations, arrays) for w in trained}
-    return record
+    kind = _kind(optimizer, lenient)
+    records = [_group(kind, each, optimizer, names, weights) for each in optimizer.param_groups]
+    first = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
+    largest = max((rate for rate, r in zip(first, records, strict=True) if r.weights), default=0)
+    for place, (record, rate) in enumerate(zip(records, first, strict=True)):
+        record.places = [place]
+        record.share = float(f"{rate / largest:.12g}") if largest else 1.0
+    return records
 
 
 def is_stock(class_or_function: Any) -> bool:
@@ -88,59 +57,109 @@ def _plain(setting: Any) -> Any:
     return setting.item() if isinstance(setting, torch.Tensor) else setting
 
 
-def _shared_settings(groups: list[dict[str, Any]]) -> dict[str, Any]:
-    """Groups may differ only in whether they decay."""
-    first, varying = groups[0], ("params", "param_names", "weight_decay")
-    unlike = [key for g in groups for key in g.keys() - varying if g[key] != first.get(key)]
-    if len({group["weight_decay"] for group in groups} - {0}) > 1:
-        unlike.append("weight_decay")
-    if unlike:
-        raise UnportableError(f"its parameter groups differ in {unlike[0]}, and Keras has one")
+def _group(
+    kind: OptimizerKind,
+    group: dict[str, Any],
+    optimizer: torch.optim.Optimizer,
+    names: dict[int, str],
+    weights: list[Weight],
+) -> Group:
     for key in ("maximize", "dampening"):
-        if first.get(key):
+        if group.get(key):
             raise UnportableError(f"the optimizer's {key} has no port")
-    return first
+    settings = {name: _plain(value) for name, value in SPECS[kind].from_torch(group).items()}
+    record = Group(kind, Dialect.TORCH, float(group["lr"]), settings)
+    record.weight_decay = _plain(group["weight_decay"])
+    record.coupled = not group.get("decoupled_weight_decay")
+
+    parameters = {names[id(p)]: p for p in group["params"]}
+    states = {name: optimizer.state.get(p, {}) for name, p in parameters.items()}
+    for weight in weights:
+        held = [location.name for location in weight.locations if location.name in parameters]
+        if not (weight.trainable and held):
+            continue
+        if len(held) < len(weight.locations):
+            raise UnportableError(
+                f"the port holds {held[0]} in one weight with a parameter of another group"
+            )
+        record.weights.append(weight)
+        record.counts[weight] = int(states[held[0]].get("step", 0))
+    for slot in record.spec.slots:
+        if slot.needs and not settings[slot.needs.name]:
+            continue
+        if any(state.get(slot.name) is not None for state in states.values()):
+            arrays = {name: _slot(p, states[name].get(slot.name)) for name, p in parameters.items()}
+            record.slots[slot.name] = {
+                weight: mapping.gather_one(weight.locations, arrays) for weight in record.weights
+            }
+    return record
 
 
-def _slot(
-    optimizer: torch.optim.Optimizer, parameters: dict[str, torch.Tensor], slot: str
-) -> dict[str, np.ndarray]:
-    """For every parameter, or for none if none has it."""
-    states = {name: optimizer.state.get(p, {}).get(slot) for name, p in parameters.items()}
-    if all(state is None for state in states.values()):
-        return {}
-    return {
-        name: np.zeros(parameters[name].shape, np.float32) if state is None else as_array(state)
-        for name, state in states.items()
-    }
+def _slot(parameter: torch.Tensor, state: torch.Tensor | None) -> np.ndarray:
+    return np.zeros(parameter.shape, np.float32) if state is None else as_array(state)
 
 
-def schedule(scheduler: LRScheduler, step: int, every: int, lenient: bool) -> Schedule:
-    """Of a scheduler that moves on after `every` steps, when the optimizer is at `step`."""
-    name = type(scheduler).__name__
-    if name not in SCHEDULES or not is_stock(type(scheduler)):
-        if lenient:
-            return Schedule(ScheduleKind.OTHER, {}, other_name=name)
-        raise UnportableError(f"the scheduler {name} has no port")
-    kind = ScheduleKind(name)
-    settings = {key: _plain(getattr(scheduler, key)) for key in SCHEDULES[kind]}
-    # The scheduler may have started later than the optimizer.
-    start = (step // every - scheduler.last_epoch) * every
-    settings["rate"] = float(scheduler.base_lrs[0]) if lenient else _base_rate(scheduler)
-    return Schedule(kind, settings, every, start)
+def name_schedulers(records: list[Group], schedulers: list[Any], every: int) -> None:
+    """Each group gets a schedule that has only a name and a position."""
+    name, counts_steps = scheduling.name_of(schedulers), not is_plateau(schedulers[0])
+    for record in records:
+        start = scheduling.start_of(schedulers, record.step, every) if counts_steps else 0
+        record.schedule = Schedule(ScheduleKind.OTHER, {}, start=start, other_name=name)
 
 
-def _base_rate(scheduler: LRScheduler) -> float:
-    """The one from which the schedule leads to the present rate, which may be set by hand."""
-    name, base = type(scheduler).__name__, float(scheduler.base_lrs[0])
-    present = float(scheduler.optimizer.param_groups[0]["lr"])
-    with warnings.catch_warnings(action="ignore"):
-        scheduled = float(getattr(scheduler, "_get_closed_form_lr", scheduler.get_lr)()[0])
-    if math.isclose(present, scheduled, rel_tol=1e-6, abs_tol=1e-12 * base):
-        return base
-    if name in MULTIPLYING and scheduled:
-        return base * present / scheduled
-    raise UnportableError(
-        f"the learning rate is {present:.6g} where its {name} gives {scheduled:.6g}, so it was "
-        "set outside the scheduler"
+def add_schedulers(
+    records: list[Group],
+    optimizer: torch.optim.Optimizer,
+    schedulers: list[Any],
+    every: int,
+    monitor: str | None,
+) -> None:
+    """If they have no port, the records stay as they are."""
+    if any(map(is_plateau, schedulers)):
+        plateaus = scheduling.read_plateau(optimizer, schedulers, monitor)
+        largest = max((record.rate for record in records if record.weights), default=0)
+        for record, plateau in zip(records, plateaus, strict=True):
+            record.schedule, record.plateau, record.rate_may_change = None, plateau, True
+            record.share = float(f"{record.rate / largest:.12g}") if largest else 1.0
+        return
+    read = scheduling.read_schedulers(optimizer, schedulers, records[0].step, every)
+    for record, each in zip(records, read, strict=True):
+        # Its update keeps a product of past momenta; SGD's leaves its buffer alone at zero.
+        is_inexact = record.kind is OptimizerKind.NADAM or not np.all(each.course.momenta)
+        if each.momentum is not None and is_inexact:
+            raise UnportableError(
+                f"the scheduler {each.name} has no port: it moves the momentum of NAdam, or to zero"
+            )
+    for record, each in zip(records, read, strict=True):
+        record.schedule = each
+
+
+def merged(records: list[Group]) -> list[Group]:
+    """Groups that take the same steps become one, even if some of them do not decay."""
+    found: list[Group] = []
+    for record in filter(lambda record: record.weights, records):
+        if (kept := next((each for each in found if _are_alike(each, record)), None)) is None:
+            found.append(record)
+            continue
+        for each in (kept, record):
+            if (kept.weight_decay or record.weight_decay) and not each.weight_decay:
+                kept.undecayed += each.weights
+        if record.weight_decay:
+            kept.weight_decay, kept.coupled = record.weight_decay, record.coupled
+        kept.weights, kept.counts = kept.weights + record.weights, kept.counts | record.counts
+        kept.places += record.places
+        kept.slots = {
+            name: {w: np.zeros_like(w.array) for w in kept.weights}
+            | kept.slots.get(name, {})
+            | record.slots.get(name, {})
+            for name in kept.slots | record.slots
+        }
+    return found
+
+
+def _are_alike(a: Group, b: Group) -> bool:
+    decays = {(each.weight_decay, each.coupled) for each in (a, b) if each.weight_decay}
+    apart: dict[str, Any] = dict.fromkeys(
+        ("places", "weights", "counts", "slots", "undecayed", "weight_decay", "coupled")
     )
+    return len(decays) < 2 and dataclasses.replace(a, **apart) == dataclasses.replace(b, **apart)

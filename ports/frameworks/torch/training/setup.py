@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,41 +14,29 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
 
 from ports.errors import ModelError, PortsError, explained, users_code
-from ports.frameworks import user_code
 from ports.frameworks.structures import mapped
-from ports.frameworks.torch import load, state
-from ports.frameworks.torch.training import losses
+from ports.frameworks.torch import state
+from ports.frameworks.torch.training import given, losses
 from ports.frameworks.torch.training import optimizer as optimizers
-from ports.frameworks.torch.training.learner import Learner, as_array
+from ports.frameworks.torch.training.clipping import clipping_of
+from ports.frameworks.torch.training.learner import Learner
+from ports.frameworks.torch.training.schedulers import stepping
 from ports.graph.core import Weight
-from ports.graph.optimizers import Clipping, ClippingKind, Optimizer
-from ports.graph.training import Parts, UnportableError, rounded
+from ports.graph.groups import HELD_RATE, Group
+from ports.graph.optimizers import Optimizer
+from ports.graph.training import Parts, Setup, SetupPart, UnportableError
 
 MAX_HOOKED_STEPS = 300_000
+STALE_GRADIENTS = (
+    "Clipping counts the gradients of parameters that no optimizer holds. In the port those begin "
+    "at zero in each step, as after `model.zero_grad()`; `optimizer.zero_grad()` lets them pile up."
+)
 
 
-def _found(given: Any) -> Any:
-    """The object itself, where it is given as FILE.py:name."""
-    return user_code.look_up(given)[1] if isinstance(given, str) else given
-
-
-def _made(given: Any, expected: type, argument: object, what: str) -> Any:
-    """An object of the expected class, given as it is or as a function of `argument`."""
-    with explained(f"The {what} cannot be made"):
-        found = _found(given)
-        if found is None or isinstance(found, expected):
-            return found
-        made = found(argument)
-    if not isinstance(made, expected):
-        raise PortsError(f"Expected a PyTorch {what}, and got a {type(made).__name__}.")
-    return made
-
-
-def _loss(given: Any) -> losses.Loss:
-    loss = _found(given)
+def _loss(part: Any) -> losses.Loss:
+    loss = given.found(part)
     with explained("The loss cannot be made"):
         is_factory = inspect.isfunction(loss) and not inspect.signature(loss).parameters
         return loss() if is_factory or inspect.isclass(loss) else loss
@@ -84,15 +73,24 @@ class WithoutPaddingRows(torch.overrides.TorchFunctionMode):
 def training(
     model: nn.Module, call: Callable[..., Any], parts: Parts, trust: bool
 ) -> Iterator["Training"]:
-    """The model, and a live optimizer and scheduler, end as they began."""
-    optimizer = _made(parts.optimizer, torch.optim.Optimizer, model, "optimizer")
+    """The model, and live optimizers and schedulers, end as they began."""
+    made, as_given = given.make_optimizers(parts.optimizer, model)
     if kinds := {p.dtype for p in model.parameters() if p.is_floating_point()} - {torch.float32}:
         raise UnportableError(f"it trains in {kinds.pop()}, and only float32 is supported")
-    with state.restoring_model(model), state.restoring_optimizer(optimizer):
+    with state.restoring_model(model), _restoring(state.restoring_optimizer, made.values()):
         # Making a scheduler changes the optimizer's rates.
-        scheduler = _made(parts.scheduler, LRScheduler, optimizer, "scheduler")
-        with state.restoring_scheduler(scheduler):
-            yield Training(model, call, optimizer, scheduler, parts, trust)
+        schedulers = given.make_schedulers(parts.scheduler, made, as_given)
+        with _restoring(state.restoring_scheduler, itertools.chain(*schedulers.values())):
+            yield Training(model, call, made, schedulers, parts, trust)
+
+
+def _restoring(
+    restoring: Callable[[Any], AbstractContextManager[None]], items: Iterable[Any]
+) -> ExitStack:
+    stack = ExitStack()
+    for item in items:
+        stack.enter_context(restoring(item))
+    return stack
 
 
 class Training:
@@ -100,50 +98,69 @@ class Training:
         self,
         model: nn.Module,
         call: Callable[..., Any],
-        optimizer: torch.optim.Optimizer,
-        scheduler: LRScheduler | None,
+        made: given.Optimizers,
+        schedulers: given.Schedulers,
         parts: Parts,
         trust: bool,
     ) -> None:
-        self.model, self.call, self.optimizer, self.scheduler = model, call, optimizer, scheduler
+        self.model, self.call, self.optimizers, self.schedulers = model, call, made, schedulers
         self.every = parts.steps_per_epoch  # of the optimizer, for each of the scheduler
-        self.trains_padding_rows = False
+        self.monitor, self.trains_padding_rows = parts.monitor, False
         self.names = {id(parameter): name for name, parameter in model.named_parameters()}
-        self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self.parameters = [p for group in self.param_groups for p in group["params"]]
         if not all(id(parameter) in self.names for parameter in self.parameters):
             raise PortsError("The optimizer has parameters that are not this model's.")
         if parts.optimizer_state:
-            self._load(Path(parts.optimizer_state), trust)
-        self.loss, self.clip = _loss(parts.loss), _found(parts.clip)
+            given.load_state(Path(parts.optimizer_state), trust, made, schedulers, self.every)
+        self.loss, self.clip = _loss(parts.loss), given.found(parts.clip)
         self.taken = self.step  # our own count, since SGD keeps none
+        self.records: list[Group] = []  # once they are entered in a setup
         self.learner = Learner(model, self._backward, self._update)
 
     @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.optimizers.values() for group in each.param_groups]
+
+    @property
+    def stepped(self) -> list[Any]:
+        """The schedulers that step with the optimizers. A ReduceLROnPlateau waits for a metric."""
+        every = itertools.chain(*self.schedulers.values())
+        return [scheduler for scheduler in every if not stepping.is_plateau(scheduler)]
+
+    @property
+    def scheduler(self) -> Any:
+        """The first of those, or None."""
+        return next(iter(self.stepped), None)
+
+    @property
     def step(self) -> int:
-        counts = [int(slots["step"]) for slots in self.optimizer.state.values() if "step" in slots]
-        if counts:
-            return max(counts)
-        return self.scheduler.last_epoch * self.every if self.scheduler else 0
+        if (count := given.steps_taken(self.optimizers)) is not None:
+            return count
+        return stepping.position_of(self.scheduler) * self.every if self.scheduler else 0
 
     @property
     def hooked(self) -> bool:
         """Whether code of the user's runs around each update, and may set rates or decay."""
-        return bool(state.step_hooks(self.optimizer))
+        return any(map(state.step_hooks, self.optimizers.values()))
 
     @property
     def is_stock(self) -> bool:
-        return optimizers.is_stock(type(self.optimizer)) and not self.hooked
+        kinds = map(type, self.optimizers.values())
+        return all(map(optimizers.is_stock, kinds)) and not self.hooked
 
     @property
     def may_average(self) -> bool:
         """Whether code of the user's sees the weights after an update, as an average must."""
-        is_stock_step = optimizers.is_stock(type(self.optimizer).step)
-        return bool(self.optimizer._optimizer_step_post_hooks) or not is_stock_step
+        return any(
+            each._optimizer_step_post_hooks or not optimizers.is_stock(type(each).step)
+            for each in self.optimizers.values()
+        )
 
     @property
     def has_momentum(self) -> bool:
         """SGD counts no steps, but this shows that it has taken some."""
-        return any("momentum_buffer" in slots for slots in self.optimizer.state.values())
+        states = (slots for each in self.optimizers.values() for slots in each.state.values())
+        return any("momentum_buffer" in slots for slots in states)
 
     def _backward(
         self, inputs: list[torch.Tensor], targets: list[torch.Tensor], detach: bool = False
@@ -159,10 +176,26 @@ class Training:
     def _update(self) -> None:
         if self.clip:
             self.clip(self.model)
-        self.optimizer.step()
+        # Where the schedule is left to the user, the rest is checked at a steady rate.
+        held = [record for record in self.records if record.lacks_schedule]
+        for record in held:
+            for place in record.places:
+                group = self.optimizers[record.owner].param_groups[place]
+                group["lr"] = HELD_RATE * record.share
+        self._step_optimizers()
         self.taken += 1
-        if self.scheduler and self.taken % self.every == 0:
-            self.scheduler.step()
+        if self.taken % self.every == 0:
+            self._step_schedulers(but={record.owner for record in held})
+
+    def _step_optimizers(self) -> None:
+        for optimizer in self.optimizers.values():
+            optimizer.step()
+
+    def _step_schedulers(self, but: Collection[str] = ()) -> None:
+        for name, schedulers in self.schedulers.items():
+            for scheduler in () if name in but else schedulers:
+                if not stepping.is_plateau(scheduler):
+                    scheduler.step()
 
     def penalty(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> dict[str, np.ndarray]:
         """The gradients that reach weights from the loss, other than through the outputs."""
@@ -174,7 +207,7 @@ class Training:
         """For each parameter, the share of it that the optimizer adds to its gradient."""
         return {
             self.names[id(parameter)]: group["weight_decay"]
-            for group in self.optimizer.param_groups
+            for group in self.param_groups
             if group.get("weight_decay") and not group.get("decoupled_weight_decay")
             for parameter in group["params"]
         }
@@ -183,20 +216,20 @@ class Training:
         """The names of the parameters that train, in each group."""
         return [
             {self.names[id(p)] for p in group["params"] if p.requires_grad}
-            for group in self.optimizer.param_groups
+            for group in self.param_groups
         ]
 
     def restoring(self) -> AbstractContextManager[object]:
         stack = ExitStack()
         stack.callback(setattr, self, "taken", self.taken)
         stack.enter_context(state.restoring_model(self.model))
-        stack.enter_context(state.restoring_optimizer(self.optimizer))
-        stack.enter_context(state.restoring_scheduler(self.scheduler))
+        stack.enter_context(_restoring(state.restoring_optimizer, self.optimizers.values()))
+        stack.enter_context(_restoring(state.restoring_scheduler, self.stepped))
         return stack
 
     def plan(self, steps: int) -> Plan:
         """For this many steps, or until the scheduler ends."""
-        groups, begun = self.optimizer.param_groups, self.taken % self.every
+        groups, begun = self.param_groups, self.taken % self.every
         epochs = [[float(group["lr"]) for group in groups]]
         if not self.scheduler:
             rates = self._rates_in_steps(steps) if self.hooked else np.repeat(epochs, steps, axis=0)
@@ -210,7 +243,7 @@ class Training:
             users_code(),
         ):
             while len(epochs) * self.every < begun + steps:
-                self.scheduler.step()
+                self._step_schedulers()
                 epochs.append([float(group["lr"]) for group in groups])
                 settings.append(_other_settings(groups))
         wanted = slice(begun, begun + steps)
@@ -222,19 +255,20 @@ class Training:
         """A hook may set them, so the steps are taken, on the smallest parameter alone."""
         found: list[list[float]] = []
 
-        def note_rates(optimizer: torch.optim.Optimizer, *_: object) -> None:
-            found.append([float(group["lr"]) for group in optimizer.param_groups])
+        def note_rates(*_: object) -> None:
+            found.append([float(group["lr"]) for group in self.param_groups])
 
-        with self.restoring(), self.optimizer.register_step_pre_hook(note_rates):
+        *_, last = self.optimizers.values()
+        with self.restoring(), last.register_step_pre_hook(note_rates):
             self.model.zero_grad()
             smallest = min(self.parameters, key=torch.numel)
             smallest.grad = torch.zeros_like(smallest)
             rates = []
             with suppress(ModelError), users_code():  # a hook may need every gradient
                 for _ in range(min(steps, MAX_HOOKED_STEPS)):
-                    self.optimizer.step()
+                    self._step_optimizers()
                     rates.append(found[-1])  # a subclass's step calls the hooks again
-        return np.reshape(rates, (len(rates), len(self.optimizer.param_groups)))
+        return np.reshape(rates, (len(rates), len(self.param_groups)))
 
     def move_on(self, steps: int) -> None:
         """Advance the schedule alone. For a hook's, that takes steps with no gradients."""
@@ -244,53 +278,60 @@ class Training:
         with warnings.catch_warnings(action="ignore"), users_code():
             if self.scheduler:
                 for _ in range(epochs):
-                    self.scheduler.step()
+                    self._step_schedulers()
             else:
                 for _ in range(steps):
-                    self.optimizer.step()
+                    self._step_optimizers()
 
     def reset(self) -> None:
-        self.optimizer.state.clear()
+        for optimizer in self.optimizers.values():
+            optimizer.state.clear()
         self.taken = 0
 
-    def _load(self, path: Path, trust: bool) -> None:
-        content = load.read(path, trust)
-        items = [content, *content.values()] if isinstance(content, dict) else []
-        states = [item for item in items if isinstance(item, dict)]
-        saved = [item for item in states if "param_groups" in item]
-        if len(saved) != 1:
-            raise PortsError(f"{path} does not hold exactly one optimizer's state dict.")
-        with explained(f"The state in {path} does not fit the optimizer"):
-            self.optimizer.load_state_dict(saved[0])
-        if self.scheduler:
-            position = next((s["last_epoch"] for s in states if "last_epoch" in s), None)
-            self.scheduler.last_epoch = self.step // self.every if position is None else position
-            if hasattr(self.scheduler, "T_cur"):
-                with warnings.catch_warnings(action="ignore"):
-                    self.scheduler.step(self.scheduler.last_epoch)
-
-    def clipping(self) -> Clipping | None:
-        """How `clip` or a hook clips gradients, seen in what a step does to huge ones."""
-        random, huge = np.random.default_rng(0), {}
-        for place, parameter in enumerate(self.parameters):
-            signs = random.choice(np.array([-1, 0.5, 1], np.float32), parameter.shape)
-            huge[self.names[id(parameter)]] = 1e6 * (2 + place) * signs
+    def _read_groups(self, weights: list[Weight], lenient: bool) -> dict[str, list[Group]]:
+        """For each optimizer. A schedule has only its name so far."""
+        if len({*map(id, self.parameters)}) < len(self.parameters):
+            raise UnportableError("several of its optimizers update one parameter")
+        found = {}
+        for name, optimizer in self.optimizers.items():
+            found[name] = optimizers.read_groups(optimizer, self.names, weights, lenient)
         with self.restoring():
-            self.learner.apply(huge)
-            after = [np.abs(as_array(p.grad)) for p in self.parameters if p.grad is not None]
-        norms = [float(np.linalg.norm(gradient)) for gradient in after]
-        if min(norms, default=np.inf) > 1e5:
-            return None
-        if all((gradient == after[0].max()).all() for gradient in after):
-            return Clipping(ClippingKind.VALUE, rounded(float(after[0].max())))
-        if len(norms) > 1 and np.allclose(norms, norms[0], 1e-4):
-            return Clipping(ClippingKind.NORM, float(f"{norms[0]:.5g}"))
-        return Clipping(ClippingKind.GLOBAL_NORM, float(f"{np.linalg.norm(norms):.5g}"))
+            clipping, clips_all = clipping_of(self.learner, self.parameters)
+        for name, records in found.items():
+            for record in records:
+                record.owner, record.step = name, self.step
+                record.clipping, record.clips_all = clipping, clips_all
+                record.caveat = STALE_GRADIENTS if clips_all else ""
+            if self.schedulers[name]:
+                optimizers.name_schedulers(records, self.schedulers[name], self.every)
+        return found
 
-    def describe(self, weights: list[Weight], lenient: bool = False) -> Optimizer:
-        """A `lenient` record is enough to name a cause, and not to write a port."""
-        record = optimizers.describe(self.optimizer, self.names, weights, lenient)
-        record.step, record.clipping = self.step, self.clipping()
-        if self.scheduler:
-            record.schedule = optimizers.schedule(self.scheduler, self.step, self.every, lenient)
-        return record
+    def describe(self, weights: list[Weight], lenient: bool = True) -> Optimizer:
+        """One record for the whole model, which is enough to name a cause of a difference."""
+        groups = self._read_groups(weights, lenient).values()
+        records = optimizers.merged([record for each in groups for record in each])
+        if len(records) != 1:
+            raise UnportableError("its parameter groups differ, and Keras has one")
+        if left := next((w for w in weights if w.trainable and w not in records[0].weights), None):
+            raise UnportableError(f"the optimizer leaves out {left.locations[0].name}")
+        return records[0]
+
+    def enter_optimizers(self, setup: Setup, weights: list[Weight]) -> None:
+        """A record for each group that differs from the others, or why there is none."""
+        with setup.trying(SetupPart.OPTIMIZER):
+            if not self.optimizers:
+                raise UnportableError("none was given")
+            if self.hooked:
+                raise UnportableError("its optimizer has a hook, which may act in any later step")
+            for name, records in self._read_groups(weights, lenient=False).items():
+                if schedulers := self.schedulers[name]:
+                    with setup.trying(SetupPart.SCHEDULE):
+                        own = self.optimizers[name], schedulers, self.every, self.monitor
+                        optimizers.add_schedulers(records, *own)
+                for place, record in enumerate(optimizers.merged(records)):
+                    setup.optimizers[f"{name}/{place}" if place else name] = record
+                    self.records.append(record)
+            if not self.records:
+                raise UnportableError("the optimizer holds no parameter that trains")
+        if SetupPart.OPTIMIZER in setup.missing and any(self.schedulers.values()):
+            setup.missing[SetupPart.OPTIMIZER] += ", so its scheduler is left out too"

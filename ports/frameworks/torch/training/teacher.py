@@ -13,7 +13,7 @@ from ports.frameworks.torch.training import losses, setup
 from ports.frameworks.torch.training.learner import Learner
 from ports.graph import mapping
 from ports.graph.core import Graph, Weight
-from ports.graph.training import Gradients, Parts, Setup, UnportableError
+from ports.graph.training import Gradients, Parts, Setup, SetupPart, UnportableError
 from ports.report.causes import Cause
 
 Arrays = dict[Weight, np.ndarray]
@@ -25,13 +25,15 @@ def teaching(
 ) -> Iterator[Teacher]:
     weights = graph.weights()
     with setup.training(opened.model, source.call, parts, opened.trust) as training:
-        if training.hooked:
-            raise UnportableError("its optimizer has a hook, which may act in any later step")
-        terms = losses.exact_terms(training.loss, source.outputs(inputs), graph.outputs)
+        record = Setup([None] * len(graph.outputs))
+        with record.trying(SetupPart.LOSS):
+            if training.loss is None:
+                raise UnportableError("none was given")
+            record.terms = losses.exact_terms(training.loss, source.outputs(inputs), graph.outputs)
         # A finding says that the port trains these rows. All else is still to be checked.
         training.trains_padding_rows = any(note.cause == Cause.PADDING_ROW for note in graph.notes)
         learner = ByWeight(training.learner, [weight for weight in weights if weight.trainable])
-        record = Setup(terms, {"optimizer": training.describe(weights)})
+        training.enter_optimizers(record, weights)
         yield Teacher(record, learner, bool(training.clip))
 
 
