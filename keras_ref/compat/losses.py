@@ -90,3 +90,54 @@ class TorchSum(keras.losses.Loss):
 
     def get_config(self) -> dict[str, Any]:
         return {"loss": keras.losses.serialize(self.loss), "batchmean": self.batchmean}
+
+
+def cross_entropy(
+    logits: Any,
+    labels: Any,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    axis: int = -1,
+) -> Any:
+    """PyTorch's, on class numbers. Its mean is over the weights of the labels that count."""
+    scores = -ops.log_softmax(ops.moveaxis(logits, axis, -1))
+    kept = ops.not_equal(labels, ignore_index)
+    labels = ops.where(kept, labels, 0)
+    counts = ops.cast(kept, scores.dtype)
+    if weight is not None:
+        scores, counts = scores * weight, counts * ops.take(weight, labels)
+    losses = ops.take_along_axis(scores, labels[..., None], -1)[..., 0]
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses + label_smoothing * ops.mean(scores, -1)
+    losses = ops.where(kept, losses, 0.0)
+    if reduction == "none":
+        return losses
+    return ops.sum(losses) / ops.sum(counts) if reduction == "mean" else ops.sum(losses)
+
+
+def checked(x: Any, shape: Any, dtype: str = "float32", any_unit_axes: bool = False) -> Any:
+    """A tensor for a loss that holds for one shape only, and might misread another."""
+    x = ops.cast(x, dtype)
+    given = tuple(x.shape)
+    if any_unit_axes and len(given) == len(shape) + 1 and 1 in (given[1], given[-1]):
+        x = ops.squeeze(x, -1 if given[-1] == 1 else 1)
+    elif any_unit_axes and len(given) == len(shape) - 1 and 1 in shape:
+        x = ops.expand_dims(x, shape.index(1))
+    sizes = zip(x.shape, shape, strict=False)
+    if len(x.shape) != len(shape) or any(isinstance(a, int) and b and a != b for a, b in sizes):
+        raise ValueError(
+            f"The loss was ported for a tensor of {shape}, and got one of {given}. For other "
+            "targets, convert again with an example of them as `targets=`."
+        )
+    return x
+
+
+class TorchLoss(keras.losses.Loss):
+    """Its `call` gives one number for the whole batch, as a PyTorch loss does."""
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if sample_weight is not None:
+            raise ValueError("This loss has no value for each sample, and so takes no weights.")
+        return super().__call__(y_true, y_pred)

@@ -12,7 +12,7 @@ from ports.codegen.lowering import planned
 from ports.codegen.names import Namespace, identifier
 from ports.codegen.periods import Looped, turns_that_vary
 from ports.codegen.plan import Placement, Plan
-from ports.codegen.program import Block, Tensor
+from ports.codegen.program import Block, Member, Tensor
 from ports.codegen.source_file import SourceFile
 from ports.codegen.table import UnlikeError
 from ports.codegen.templates import Templates
@@ -60,6 +60,10 @@ class Port:
     step: StepCode | None = None
     classes: list[str] = field(default_factory=list)  # that were generated, as helpers are not
     separates_lookups: bool = False  # its optimizer takes an embedding's gradient by rows
+    # In Keras: the path of each layer with weights, and the code that finds each tensor which the
+    # Functional `model` gives to such a layer or gets from it.
+    paths: dict[Member, str] = field(default_factory=dict)
+    borders: dict[Expression, Expression] = field(default_factory=dict)
     schedules: dict[str, str] = field(default_factory=dict)  # functions, by their optimizers' names
 
     @property

@@ -93,6 +93,7 @@ class Value:
     examples: tuple[tuple[int, ...], ...] = ()  # its shape at each size that it was traced at
     rows_of: int = 0  # of an input: the earliest input whose first axis is the same as its own
     length_of: int | None = None  # of an input: the earliest one whose second axis is the same
+    axes: tuple[Axis | None, ...] = ()  # of an input: in place of those two, each open axis's name
 
     @property
     def rank(self) -> int:
@@ -422,5 +423,6 @@ def signature_taking(inputs: Sequence[Value]) -> Signature:
         if value.length_of is not None:
             sizes[0] = Axis(value.length_of, 1)
         first = value.shape[0] if value.rows_of and value.shape[0] else Axis(value.rows_of, 0)
-        types.append(TensorType(value.name, value.dtype, (first, *sizes)))
+        named = tuple(axis or size for axis, size in zip(value.axes, value.shape, strict=False))
+        types.append(TensorType(value.name, value.dtype, named or (first, *sizes)))
     return Signature(types, batch=inputs[0].shape[0] if inputs and inputs[0].rank else None)

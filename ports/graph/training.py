@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ports.errors import MismatchError, ModelError, PortsError, explained
-from ports.graph.core import Graph, Unsupported, Weight
+from ports.graph.core import Graph, Note, Unsupported, Weight
 from ports.graph.fit import Fit
+from ports.graph.objective import Objective
 from ports.graph.optimizers import Optimizer
 from ports.graph.orders import Order, without
-from ports.graph.step import StepGraph
+from ports.graph.step import StepGraph, StepTarget
 from ports.graph.targets import Target, marked
 
 
@@ -187,6 +188,7 @@ class Setup:
     masks: dict[int, Graph] = field(default_factory=dict)  # of outputs, from the model's inputs
     mixed_dtype: str = ""  # float16 or bfloat16, where the model computes in mixed precision
     step: StepGraph | None = None  # the model's own, in place of the terms' usual sum
+    objective: Objective | None = None  # from PyTorch, in place of any terms
     missing: dict[SetupPart, str] = field(default_factory=dict)  # with the reason for each
     fit: Fit = field(default_factory=Fit)  # from Keras
 
@@ -203,6 +205,18 @@ class Setup:
     def has_stock_step(self) -> bool:
         """Whether a step is one loss, and one update from its gradients."""
         return SetupPart.STEP not in self.missing and not (self.step and self.step.is_whole)
+
+    @property
+    def own_targets(self) -> list[StepTarget] | None:
+        """Those of a step or an objective, which need not be one for each output."""
+        if self.objective:
+            return [StepTarget(target, target.output) for target in self.objective.targets]
+        return self.step.targets if self.step else None
+
+    @property
+    def settled(self) -> list[Note]:
+        """The notes on the model that its loss makes up for."""
+        return self.objective.settled if self.objective and self.has_loss else []
 
     @contextmanager
     def trying(self, part: SetupPart) -> Iterator[None]:

@@ -15,6 +15,7 @@ from ports.ops import (
     conv_tensorflow,
     conv_torch,
     counterparts,
+    cross_entropy,
     custom,
     decoding,
     dense,
@@ -76,5 +77,5 @@ FAMILIES = {
     "Complex values": (complex_keras, complex_torch),
     "Text and tables": (text, tables, encoding),
     "Control flow": (branch, loop_arrays, loop_python),
-    "Other": (networks, custom, registered, decoding),
+    "Other": (networks, cross_entropy, custom, registered, decoding),
 }

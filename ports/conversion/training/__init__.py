@@ -19,14 +19,14 @@ from ports.errors import MismatchError, ModelError
 from ports.framework import Framework
 from ports.frameworks.adapter import ADAPTERS
 from ports.frameworks.writing import Port
-from ports.graph.core import Graph, weights_of
+from ports.graph.core import Graph, Note, weights_of
 from ports.graph.training import Parts, SetupPart, UnportableError
 from ports.ops.branch import Branch
 from ports.report.causes import Cause, Scope
 from ports.report.result import Finding, Report
 from ports.sources import Opened
 
-FILES = ("training.py", "optimizer.safetensors", "optimizer.npz")
+FILES = ("training.py", "optimizer.safetensors", "optimizer.npz", "training_weights.npz")
 # Notes of what the port does otherwise in training, so that no step could be exact.
 OBSTACLES = (
     Cause.TRAINING_BRANCH, Cause.CUSTOM_GRADIENT, Cause.FROZEN_STATISTICS, Cause.MASKED_STATISTICS,
@@ -52,7 +52,7 @@ def carry(
         batches = cases.for_training()
         with adapter.read_setup(opened, cases.source, graph, batches[0].arrays, parts) as teacher:
             with teacher.setup.trying(SetupPart.STEP):
-                _refuse_obstacles(graph)
+                _refuse_obstacles(graph, teacher.setup.settled)
             sides = Sides(teacher, port, runner, from_keras=opened.framework is Framework.KERAS)
             fit = FitCheck(sides, teacher.evaluator, batches) if teacher.evaluator else None
             _write_verified(sides, batches)
@@ -69,9 +69,9 @@ def carry(
     sides.result.not_in_the_file = list(adapter.missing_parts(parts))
 
 
-def _refuse_obstacles(graph: Graph) -> None:
+def _refuse_obstacles(graph: Graph, settled: list[Note]) -> None:
     obstacles = OBSTACLES if graph.added_losses or graph.step else (*OBSTACLES, *ADDED_LOSSES)
-    if note := next((note for note in graph.notes if note.cause in obstacles), None):
+    if note := next((n for n in graph.notes if n.cause in obstacles and n not in settled), None):
         raise UnportableError(f"the port trains otherwise at {note.layer} ({note.cause})")
     if graph.states:
         raise UnportableError(f"the model keeps {graph.states[0].title} between calls")
@@ -123,6 +123,8 @@ def _write(sides: Sides, reloads: bool = False) -> None:
         runner.load(runner.folder)
         supply_rates(sides)
         sides.source.assign(sides.own)
+        # Those of layers that only the loss uses are gone with it.
+        sides.own = {weight: x for weight, x in sides.own.items() if weight in sides.port.locations}
 
 
 def _remove(folder: Path) -> None:
@@ -139,6 +141,8 @@ def _enter(sides: Sides, report: Report) -> None:
         result.optimizer, result.step = " and ".join(kinds), setup.optimizer.step
     result.missing = [part.value for part in setup.missing]
     report.findings = [finding for finding in report.findings if finding.cause not in carried]
+    settled = {(note.cause, note.layer) for note in setup.settled}
+    report.findings = [each for each in report.findings if (each.cause, each.torch) not in settled]
     report.findings += [*sides.findings, *_caveats(sides)]
     report.not_compared += dict.fromkeys(sides.not_compared)
     report.training = result

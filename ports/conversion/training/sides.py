@@ -53,14 +53,14 @@ class Sides:
     @property
     def target_terms(self) -> list[Term | None]:
         """For each of a batch's targets, what makes it up."""
-        if step := self.setup.step:
-            return [Term(LossKind.TRACED, target=target.form) for target in step.targets]
-        return self.setup.terms
+        if (targets := self.setup.own_targets) is None:
+            return self.setup.terms
+        return [Term(LossKind.TRACED, target=target.form) for target in targets]
 
     def likes(self, inputs: list[End], outputs: list[End]) -> list[End]:
         """For each of a batch's targets, the end of the model that it is formed after."""
-        step = self.setup.step
-        return [target.like(inputs, outputs) for target in step.targets] if step else outputs
+        targets = self.setup.own_targets
+        return outputs if targets is None else [each.like(inputs, outputs) for each in targets]
 
     def as_ported_targets(self, targets: list[np.ndarray]) -> list[np.ndarray]:
         likes = self.likes(self.port.input_orders, self.port.output_orders)

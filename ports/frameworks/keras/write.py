@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from ports.codegen.program import (
     Block,
     Member,
     Role,
+    Step,
     Tensor,
 )
 from ports.codegen.source_file import HERE, SourceFile
@@ -61,6 +62,7 @@ PLAIN_OPS = (
     Dense, Flatten, Join, Index,
 )  # fmt: skip
 MERGES = Elementwise("AddV2"), Elementwise("Mul")
+Borders = dict[Expression, Expression]
 
 
 def write(draft: Draft, folder: Path) -> Port:
@@ -72,11 +74,38 @@ def write(draft: Draft, folder: Path) -> Port:
     if draft.constants.stored:
         np.savez(folder / "constants.npz", allow_pickle=False, **draft.constants.stored)
     port = draft.port(functools.partial(_tensors, templates))
+    steps = defaultdict(list)
+    for step in port.plan.steps:
+        steps[step.member].append(step)
     for name, layer in _layers(templates, model):
         for path, member in templates.walk(layer, name):
             if member.tensors:
                 port.layer_names.setdefault(member.source, path)
+                port.paths[member] = path
+        port.borders |= _borders(layer, name, steps)
     return port
+
+
+def _borders(layer: Member, name: str, steps: dict[Member | None, list[Step]]) -> Borders:
+    """The input and the outputs of a layer that is called once."""
+    calls = [steps[member] for member in layer.walk() if member.tensors]
+    if layer.is_bare or any(len(each) != 1 or each[0].region_call for each in calls):
+        return {}
+    found = Name("model").method("get_layer", name)
+    ends: Block | Step = layer if isinstance(layer, Block) else calls[0][0]
+    if isinstance(ends, Step) and not (
+        isinstance(ends.value, tree.Call) and ends.value.function == MEMBER
+    ):
+        return {}
+    borders: Borders = {}
+    is_plain = isinstance(ends, Block) or ends.value == call(MEMBER, *ends.inputs)
+    if len(ends.inputs) == 1 and is_plain:
+        borders[ends.inputs[0]] = found.attribute("input")
+    if isinstance(ends, Block) and ends.outputs[1:]:
+        return borders | {y: found.attribute("output")[i] for i, y in enumerate(ends.outputs)}
+    if isinstance(ends, Block) or isinstance(ends.target, tree.Variable):
+        borders[ends.outputs[0]] = found.attribute("output")
+    return borders
 
 
 def _tensors(templates: Templates, model: Block) -> dict[str, Tensor]:

@@ -151,7 +151,9 @@ class TorchAdapter:
         """A module's step is read with its setup."""
 
     def has_setup(self, opened: Opened, parts: Parts) -> bool:
-        return bool(parts.optimizer or parts.loss)
+        from ports.frameworks.torch.training import lightning
+
+        return bool(parts.optimizer or parts.loss) or lightning.brings_setup(opened.model)
 
     def read_setup(
         self, opened: Opened, source: Source, graph: Graph, inputs: list[np.ndarray], parts: Parts

@@ -14,10 +14,11 @@ from ports.frameworks.keras.port_inputs import packed
 from ports.frameworks.keras.training.learner import Learner
 from ports.frameworks.loaded import LoadedPort, execute
 from ports.frameworks.structures import mapped
+from ports.graph import objective
 from ports.graph.groups import HELD_RATE, Course, Trial
 
 
-def _compile(port: LoadedPort) -> None:
+def _compiled(port: LoadedPort) -> Any:
     """With a stand-in for each part that the user must supply."""
     with users_code():
         compile_model = execute(port.folder / "training.py").compile_model
@@ -30,15 +31,16 @@ def _compile(port: LoadedPort) -> None:
     }
     required = {name: stand_ins[name] for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
     with users_code():
-        compile_model(port.model, run_eagerly=True, **required)
+        return compile_model(port.model, run_eagerly=True, **required)
 
 
 def learner_of(port: LoadedPort) -> Learner:
-    model = port.model
-    _compile(port)
+    model = _compiled(port)
 
     def pack(inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[Any, Any]:
         x, remaining = [*map(keras.ops.array, inputs)], map(keras.ops.array, targets)
+        if model is not port.model:  # a trainer around it
+            return packed(port.model, x), objective.packed([*model.target_keys], [*remaining])
         return packed(model, x), mapped(lambda _: next(remaining), model.output)
 
     return Learner(model, layers.port_variables(model), pack)
@@ -49,12 +51,12 @@ def courses(port: LoadedPort, trials: dict[int, Trial]) -> dict[int, Course]:
     found: dict[int, Course] = {}
     for place, trial in trials.items():
         if not found or trial.metrics:  # which moves the rates
-            _compile(port)
-        optimizer = port.model.optimizer
+            model = _compiled(port)
+        optimizer = model.optimizer
         group = getattr(optimizer, "groups", [optimizer])[place]
         with users_code():
             if trial.metrics:
-                found[place] = _after_epochs(port.model, group, trial.metrics)
+                found[place] = _after_epochs(model, group, trial.metrics)
             else:
                 found[place] = _at_steps(group._learning_rate, trial.steps)
     return found

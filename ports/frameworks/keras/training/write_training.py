@@ -12,7 +12,6 @@ from ports.codegen.tree import (
     Name,
     Parameter,
     Return,
-    Starred,
     Statement,
     call,
     operation,
@@ -20,7 +19,7 @@ from ports.codegen.tree import (
 from ports.frameworks import writing
 from ports.frameworks.keras.source_file import source_file
 from ports.frameworks.keras.training import write_schedules
-from ports.frameworks.keras.training.write_losses import compile_call, targets_taken
+from ports.frameworks.keras.training.write_losses import write_loss
 from ports.frameworks.keras.training.write_optimizer import (
     LR,
     MODEL,
@@ -36,8 +35,9 @@ ANY = Name("Any")
 
 def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
     groups = [] if SetupPart.OPTIMIZER in setup.missing else groups_of(setup)
+    loss = write_loss(setup, port, folder)
     code: list[Statement] = []
-    body: list[Statement] = []
+    body = [*loss.preparing]
     if groups:
         writer = OptimizerWriter(groups, port)
         if writer.has_state:
@@ -47,7 +47,8 @@ def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
     else:
         set_rate = Assign(OPTIMIZER.attribute("learning_rate"), LR)
         body.append(If(operation("is not", LR, NONE), (set_rate,)))
-    body += _compiling(setup, port)
+    code += loss.definitions
+    body += loss.compiling
     if any(group.plateau for group in groups):
         code.append(plateaus := write_schedules.plateau_function(groups))
         body.append(Evaluate(call(plateaus.name, MODEL, RESUME, write_schedules.MONITOR)))
@@ -56,13 +57,6 @@ def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
     code.append(Function("compile_model", parameters, tuple(body), Name("keras.Model"), about))
     title = "The loss and the optimizer that the model in model.py had in PyTorch."
     source_file("Training").write(folder / "training.py", title, code)
-
-
-def _compiling(setup: Setup, port: writing.Port) -> list[Statement]:
-    if setup.has_loss:
-        return [*targets_taken(setup.terms), Evaluate(compile_call(setup.terms, port))]
-    options = Starred(Name("options"))
-    return [Evaluate(MODEL.method("compile", OPTIMIZER, Name("loss"), options=options))]
 
 
 def _parameters(setup: Setup, groups: list[Group]) -> tuple[Parameter, ...]:

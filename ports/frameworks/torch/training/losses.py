@@ -14,7 +14,10 @@ import torch.nn.functional as F
 
 from ports.errors import ModelError, our_code, users_code
 from ports.frameworks.structures import flatten, mapped
+from ports.frameworks.torch.calls import tensors_in
+from ports.frameworks.torch.training.steps import refilled
 from ports.graph.core import Value
+from ports.graph.targets import like_example
 from ports.graph.training import (
     LossKind,
     Reduction,
@@ -77,16 +80,20 @@ class Watcher(torch.overrides.TorchFunctionMode):
         self.name = getattr(loss, "__name__", type(loss).__name__)
         self.calls: list[StockCall] = []
         self.extras: list[str] = []  # the functions that do more than prepare and add
+        self.pending: dict[int, str] = {}  # one of those, behind a tensor that may only be logged
         self.markers: set[float] = set()  # the numbers that it compares values with
-        outputs = mapped(detached, outputs)
-        self.outputs = [y for y in flatten(outputs) if y is not None]
-        tensors = [torch.tensor(target) for target in targets]
+        self.outputs = [
+            y.detach().requires_grad_(y.is_floating_point()) for y in tensors_in(outputs)
+        ]
+        outputs = refilled(outputs, self.outputs)
+        self.targets = tensors = [torch.tensor(target) for target in targets]
         # By id, and held so that no id comes twice.
         self.data = {id(tensor): tensor for tensor in (*self.outputs, *tensors)}
         self.losses: dict[int, torch.Tensor] = {}
         given = shaped_as(outputs, tensors)
         with self, warnings.catch_warnings(action="ignore"), users_code():
             self.total = loss(outputs, given)
+        self.extras += filter(None, [self.pending.get(id(self.total))])
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
@@ -99,11 +106,13 @@ class Watcher(torch.overrides.TorchFunctionMode):
                 self.calls.append(StockCall(func, given.arguments, result))
                 result = result.clone()  # which the loss may change in place
                 self.losses[id(result)] = result
+                self._pass_on("", flatten([args, kwargs]), result)
             else:
-                self._follow(func.__name__.strip("_"), flatten([args, kwargs]), result)
+                self._follow(func.__name__, flatten([args, kwargs]), result)
         return result
 
-    def _follow(self, name: str, arguments: list[object], result: Any) -> None:
+    def _follow(self, function: str, arguments: list[object], result: Any) -> None:
+        name = function.strip("_")
         tensors = [item for item in arguments if isinstance(item, torch.Tensor)]
         if name in COMPARISONS:
             self.markers |= {item for item in arguments if isinstance(item, int | float)}
@@ -115,8 +124,17 @@ class Watcher(torch.overrides.TorchFunctionMode):
             allowed = name in ADDING
         else:  # constants, unless they are the model's weights
             allowed = not any(tensor.requires_grad for tensor in tensors)
-        if not (allowed or name in QUERIES):
-            self.extras.append(name)
+        extra = "" if allowed or name in QUERIES else name
+        self._pass_on(extra, arguments, result)
+
+    def _pass_on(self, extra: str, arguments: list[object], result: Any) -> None:
+        """A step counts once it reaches the total, Python, or a tensor that it changes in place."""
+        extra = next((self.pending[id(x)] for x in arguments if id(x) in self.pending), extra)
+        results = tensors_in(result)
+        if extra and (not results or any(result is item for item in arguments)):
+            self.extras.append(extra)
+        for tensor in results if extra else ():
+            self.data[id(tensor)], self.pending[id(tensor)] = tensor, extra
 
     def terms(self) -> list[Term | None]:
         """One for each output. They add up to the loss only if it has no `extras`."""
@@ -134,6 +152,36 @@ class Watcher(torch.overrides.TorchFunctionMode):
             output = self.outputs[places[0]]
             terms[places[0]] = _term(call, rounded(float(weight)), output)
         return terms
+
+    def takes_them_as_they_are(self, terms: list[Term | None]) -> bool:
+        """Whether each stock call gives the same for its output and its targets themselves."""
+        for call in self.calls:
+            gradients = _gradients(call.result, self.outputs)
+            place = next(place for place, found in enumerate(gradients) if found is not None)
+            term, output, target = terms[place], self.outputs[place], self.targets[place]
+            assert term
+            x, given = call.arguments["input"], call.arguments["target"]
+            if term.kind is LossKind.CROSS_ENTROPY:
+                scores = output.movedim(term.axis, -1).log_softmax(-1)
+                output = scores.reshape(-1, scores.shape[-1])
+                shares = () if term.sparse else (scores.shape[-1],)
+                target = target if term.sparse else target.movedim(term.axis, -1)
+                shapes = output.shape, (len(output), *shares)
+            else:
+                shapes = x.shape, given.shape
+            try:
+                with users_code(), warnings.catch_warnings(action="ignore"):
+                    plain = {
+                        "input": output.reshape(shapes[0]),
+                        "target": target.reshape(shapes[1]),
+                    }
+                    plain["target"] = plain["target"].long() if term.sparse else plain["target"]
+                    again = call.function(**call.arguments | plain)
+            except ModelError:
+                return False
+            if not torch.allclose(again, call.result, 1e-5, 0):
+                return False
+        return True
 
 
 def detached(output: torch.Tensor | None) -> torch.Tensor | None:
@@ -199,19 +247,30 @@ def _term(call: StockCall, weight: float, output: torch.Tensor) -> Term:
     )
 
 
-def exact_terms(loss: Loss, outputs: object, declared: list[Value]) -> list[Term | None]:
-    """The terms whose sum is the loss, at any size and on any targets."""
-    before = _numbers_held(loss)
-    terms = first_terms(loss, outputs, _only_terms)
+def exact_terms(
+    loss: Loss, outputs: object, declared: list[Value], examples: list[np.ndarray]
+) -> list[Term | None]:
+    """The terms whose sum is the loss, at any size and on any targets like the `examples`."""
     arrays, random = _arrays(outputs), np.random.default_rng(0)
+    if examples:
+        if len(examples) != len(arrays):
+            raise UnportableError("its targets are not one for each output")
+        pairs = zip(examples, arrays, strict=True)
+        targets = [like_example(x, y.shape).made_up(y, random) for x, y in pairs]
+        terms = _only_terms(Watcher(loss, outputs, targets))
+    else:
+        terms = first_terms(loss, outputs, _only_terms)
+    watcher = Watcher(loss, outputs, made_up_targets(terms, arrays, random))
+    if not all(map(_got_fitting_targets, filter(None, terms))):
+        raise UnportableError("its targets are not shaped as its outputs")
+    if not watcher.takes_them_as_they_are(terms):
+        raise UnportableError("its loss changes the outputs or the targets first")
     for resized in _resized(arrays, declared):
-        given = shaped_as(outputs, [torch.tensor(y) for y in resized])
+        given = refilled(outputs, [torch.tensor(y) for y in resized])
         try:
             there = _only_terms(Watcher(loss, given, made_up_targets(terms, resized, random)))
         except ModelError:  # so the source never trains at this size
             continue
-        if _numbers_held(loss) != before:
-            raise UnportableError("its loss changes from one call to the next")
         if [term and dataclasses.replace(term, broadcasts=False) for term in there] != terms:
             raise UnportableError(
                 f"its loss depends on the size of the batch, as outputs of {resized[0].shape} show"
@@ -271,14 +330,3 @@ def _resized(arrays: list[np.ndarray], declared: list[Value]) -> Iterator[list[n
         ]
         if sum(map(math.prod, shapes)) <= MAX_VALUES:
             yield [np.resize(y, shape) for y, shape in zip(arrays, shapes, strict=True)]
-
-
-def _numbers_held(loss: object) -> list[float]:
-    """Those in its attributes or its closure, where a count of its calls would be."""
-    owner = getattr(loss, "__self__", loss)
-    held = list(getattr(owner, "__dict__", {}).values())
-    if inspect.isfunction(loss):
-        named = inspect.getclosurevars(loss)
-        held += [*named.nonlocals.values(), *named.globals.values()]
-    values = (x.item() if torch.is_tensor(x) and x.numel() == 1 else x for x in flatten(held))
-    return [value for value in values if isinstance(value, int | float) and math.isfinite(value)]

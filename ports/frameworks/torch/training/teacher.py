@@ -1,16 +1,22 @@
 """A PyTorch source's setup and its own steps, for the check of a `training.py`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import nn
 
 from ports.frameworks.learner import Teacher
 from ports.frameworks.opened import Opened
 from ports.frameworks.torch.run import Source
-from ports.frameworks.torch.training import losses, setup
+from ports.frameworks.torch.state import restoring_model
+from ports.frameworks.torch.training import lightning, setup
 from ports.frameworks.torch.training.learner import Learner
+from ports.frameworks.torch.training.lightning_step import steps_of
+from ports.frameworks.torch.training.read_loss import LossReader
+from ports.frameworks.torch.training.steps import LossStep
 from ports.graph import mapping
 from ports.graph.core import Graph, Weight
 from ports.graph.training import Gradients, Parts, Setup, SetupPart, UnportableError
@@ -23,18 +29,43 @@ Arrays = dict[Weight, np.ndarray]
 def teaching(
     opened: Opened, source: Source, graph: Graph, inputs: list[np.ndarray], parts: Parts
 ) -> Iterator[Teacher]:
-    weights = graph.weights()
+    own = lightning.configuration(opened.model, parts)
+    parts = own.parts
     with setup.training(opened.model, source.call, parts, opened.trust) as training:
-        record = Setup([None] * len(graph.outputs))
-        with record.trying(SetupPart.LOSS):
-            if training.loss is None:
-                raise UnportableError("none was given")
-            record.terms = losses.exact_terms(training.loss, source.outputs(inputs), graph.outputs)
+        record = Setup([None] * len(graph.outputs), missing=own.missing)
+        if record.has_loss:
+            with record.trying(SetupPart.LOSS), _restoring(training.loss):
+                _enter_loss(record, training, LossReader(source, graph, inputs, parts.targets))
+        weights = [*graph.weights(), *(record.objective.own_weights if record.objective else ())]
         # A finding says that the port trains these rows. All else is still to be checked.
         training.trains_padding_rows = any(note.cause == Cause.PADDING_ROW for note in graph.notes)
         learner = ByWeight(training.learner, [weight for weight in weights if weight.trainable])
         training.enter_optimizers(record, weights)
         yield Teacher(record, learner, bool(training.clip))
+
+
+def _restoring(loss: object) -> AbstractContextManager[None]:
+    return restoring_model(loss) if isinstance(loss, nn.Module) else nullcontext()
+
+
+def _enter_loss(record: Setup, training: setup.Training, reader: LossReader) -> None:
+    """The learner then takes the user's real step, on targets as the port has them."""
+    model = training.model
+    if training.loss:
+        loss = reader.of_function(LossStep(training.loss, model, training.call))
+    elif lightning.brings_setup(model):
+        loss = reader.traced([*steps_of(reader.source, reader.inputs())])
+    else:
+        raise UnportableError("none was given")
+    record.terms, record.objective = loss.terms, loss.objective
+
+    def backward(inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
+        with setup.WithoutPaddingRows() if training.trains_padding_rows else nullcontext():
+            total = loss.on_model(model, inputs, targets, reader.structure)
+        total.backward()
+        return total
+
+    training.learner.backward = backward
 
 
 @dataclass

@@ -1,0 +1,177 @@
+"""What a LightningModule says of its own training. Lightning itself is never imported."""
+
+import dataclasses
+import dis
+import inspect
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from torch import nn
+
+from ports.errors import ModelError, users_code
+from ports.frameworks.torch.copies import copy_sharing_parameters
+from ports.frameworks.torch.training.quiet import is_metric
+from ports.graph.training import Parts, SetupPart
+
+PACKAGES = ("lightning.", "pytorch_lightning.")
+# Those that run in `fit`, and may change a batch, a gradient, a weight or a rate.
+HOOKS = """
+    backward configure_callbacks configure_gradient_clipping configure_model lr_scheduler_step
+    on_after_backward on_after_batch_transfer on_before_backward on_before_batch_transfer
+    on_before_optimizer_step on_before_zero_grad on_fit_start on_train_batch_end
+    on_train_batch_start on_train_epoch_end on_train_epoch_start on_train_start optimizer_step
+    optimizer_zero_grad transfer_batch_to_device
+"""
+# These stand for Lightning's own code, so even one that only logs changes the update.
+REPLACING = ("backward", "configure_gradient", "lr_scheduler", "optimizer_", "transfer", "batch_tr")
+# All that a hook names which only logs, besides the module's metrics and lists.
+LOGGING = """
+    add_scalar append cat clear compute cpu current_epoch detach experiment float global_step
+    grad_norm item len log log_dict logger mean np print reset round stack sum time torch
+"""
+
+
+def _is_lightnings(item: Any) -> bool:
+    return (getattr(item, "__module__", None) or "").startswith(PACKAGES)
+
+
+def _overrides(model: nn.Module, name: str) -> bool:
+    return hasattr(model, name) and not _is_lightnings(getattr(model, name))
+
+
+def brings_setup(model: nn.Module) -> bool:
+    return any(map(_is_lightnings, type(model).__mro__)) and _overrides(model, "training_step")
+
+
+@dataclass
+class Configuration:
+    """The user's parts, with the module's own in place of those that were not given."""
+
+    parts: Parts
+    missing: dict[SetupPart, str] = field(default_factory=dict)
+    by_epochs: bool = False  # its schedulers step after each epoch, whose length is not known
+
+
+def configuration(model: Any, given: Parts) -> Configuration:
+    """Any other model has only the user's parts."""
+    found = Configuration(given)
+    if not brings_setup(model):
+        return found
+    if not given.loss and (why := _why_steps_differ(model)):
+        found.missing[SetupPart.STEP] = why
+    trainer = model._trainer
+    if trainer and trainer.accumulate_grad_batches != 1:
+        found.missing[SetupPart.OPTIMIZER] = "its trainer accumulates gradients over batches"
+    if trainer and trainer.gradient_clip_val and not given.clip:
+        found.parts = dataclasses.replace(given, clip=_clipping(trainer))
+    if not given.optimizer:
+        try:
+            _add_optimizers(found, *_optimizers(model))
+        except ModelError as error:
+            found.missing[SetupPart.OPTIMIZER] = (
+                f"its configure_optimizers fails ({str(error).rstrip('.')}); pass `optimizer=`"
+            )
+    return found
+
+
+def _clipping(trainer: Any) -> Any:
+    by_value = trainer.gradient_clip_algorithm == "value"
+    clip = nn.utils.clip_grad_value_ if by_value else nn.utils.clip_grad_norm_
+
+    def clipping(model: nn.Module) -> None:
+        groups = (group for each in trainer.optimizers for group in each.param_groups)
+        clip([p for group in groups for p in group["params"]], trainer.gradient_clip_val)
+
+    return clipping
+
+
+def _optimizers(model: Any) -> tuple[list[Any], list[dict[str, Any]]]:
+    """With the settings of each scheduler. After `fit`, they are the trainer's, with their state."""
+    if (trainer := model._trainer) and trainer.optimizers:
+        return trainer.optimizers, [vars(each) for each in trainer.lr_scheduler_configs]
+    with warnings.catch_warnings(action="ignore"), users_code():
+        made = model.configure_optimizers()
+    items = [*made] if isinstance(made, list | tuple) else [made] if made else []
+    if len(items) == 2 and isinstance(items[0], list):
+        schedulers = items[1] if isinstance(items[1], list) else [items[1]]
+        return items[0], [*map(_settings, schedulers)]
+    dicts = [item if isinstance(item, dict) else {"optimizer": item} for item in items]
+    schedulers = [
+        {"monitor": each.get("monitor")} | _settings(each["lr_scheduler"])
+        for each in dicts
+        if each.get("lr_scheduler")
+    ]
+    return [each["optimizer"] for each in dicts], schedulers
+
+
+def _settings(scheduler: Any) -> dict[str, Any]:
+    return scheduler if isinstance(scheduler, dict) else {"scheduler": scheduler}
+
+
+def _add_optimizers(found: Configuration, optimizers: list[Any], settings: list[Any]) -> None:
+    parts = found.parts
+    if not optimizers:
+        found.missing[SetupPart.OPTIMIZER] = "its configure_optimizers gives none"
+        return
+    if len(optimizers) > 1:
+        found.missing[SetupPart.OPTIMIZER] = "its training_step steps several optimizers in turn"
+        return
+    changes: dict[str, Any] = {"optimizer": optimizers[0]}
+    if settings and not parts.scheduler:
+        times = {(each.get("interval", "epoch"), each.get("frequency", 1)) for each in settings}
+        (interval, frequency), *others = times
+        plateaus = [each for each in settings if hasattr(each["scheduler"], "num_bad_epochs")]
+        changes["scheduler"] = [each["scheduler"] for each in settings][0]
+        if others or (frequency != 1 and (plateaus or interval == "step")):
+            found.missing[SetupPart.OPTIMIZER] = "its schedulers have intervals that have no port"
+        elif plateaus and interval == "step":
+            found.missing[SetupPart.OPTIMIZER] = "its ReduceLROnPlateau steps after each batch"
+        changes["steps_per_epoch"] = 1
+        if interval == "epoch":
+            length = parts.steps_per_epoch
+            changes["steps_per_epoch"] = length * frequency
+            found.by_epochs = length == 1 and len(plateaus) < len(settings)
+    found.parts = dataclasses.replace(parts, **changes)
+
+
+def _why_steps_differ(model: Any) -> str:
+    """From one call of `training_step`, a backward pass and an update."""
+    if not model.automatic_optimization:
+        return "it optimizes manually"
+    for name in HOOKS.split():
+        if _overrides(model, name) and not _only_logs(model, name):
+            return f"its {name} may change the update"
+    trained = copy_sharing_parameters(model).train()
+    for (name, ours), theirs in zip(model.named_modules(), trained.modules(), strict=True):
+        has_modes = isinstance(ours, nn.modules.batchnorm._NormBase | nn.modules.dropout._DropoutNd)
+        if model.training and has_modes and theirs.training and not ours.training:
+            return f"{name} is in eval mode, where Lightning leaves it and Keras would train it"
+    return ""
+
+
+def _only_logs(model: nn.Module, hook: str) -> bool:
+    method = getattr(model, hook)
+    if any(part in hook for part in REPLACING) or not inspect.ismethod(method):
+        return False
+    held = {**vars(model), **model._modules}
+    allowed = {name for name, item in held.items() if is_metric(item) or type(item) is list}
+    allowed.update(LOGGING.split())
+    return all(_is_harmless(step, allowed) for step in _instructions(method.__code__))
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _is_harmless(step: dis.Instruction, allowed: set[str]) -> bool:
+    if step.opcode in dis.hasname:
+        return step.argval in allowed
+    is_in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+    skips_the_epoch = step.argval == -1 and "CONST" in step.opname
+    return not (is_in_place or skips_the_epoch or step.opname in ("STORE_SUBSCR", "STORE_SLICE"))
