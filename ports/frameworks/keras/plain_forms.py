@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.losses import loss
 from keras.src.ops import image
 
 from ports.frameworks.keras.layers import Patch
@@ -18,6 +19,7 @@ def patches() -> list[Patch]:
     found: list[Patch] = [
         (tf, "switch_case", switch_case),
         (keras.ops, "associative_scan", associative_scan),
+        (loss, "reduce_values", functools.partial(reduce_values, loss.reduce_values)),
     ]
     if keras.__version__.startswith("3.15."):
         plain = functools.partial(resize, image.resize)
@@ -29,6 +31,24 @@ def resize(original: Callable[..., Any], images: Any, size: Any, *args: Any, **k
     """Keras 3.15 asks in Python whether each size is positive, which an open one cannot say."""
     is_open = tf.is_symbolic_tensor(size) or any(map(tf.is_symbolic_tensor, size))
     return (image._resize if is_open else original)(images, size, *args, **kwargs)
+
+
+def reduce_values(
+    original: Callable[..., Any],
+    values: Any,
+    sample_weight: Any = None,
+    reduction: str | None = "sum_over_batch_size",
+) -> Any:
+    """Keras spells a loss's mean as a sum and a guarded division. Only a selection can be empty."""
+    is_mean = reduction in ("sum_over_batch_size", "mean")
+    if is_mean and values.shape.rank and not _follows_a_selection(values):
+        return tf.reduce_mean(values)
+    return original(values, sample_weight, reduction)
+
+
+def _follows_a_selection(values: tf.Tensor) -> bool:
+    is_traced = tf.is_symbolic_tensor(values)
+    return not is_traced or any(op.type == "Where" for op in values.graph.get_operations())
 
 
 def switch_case(

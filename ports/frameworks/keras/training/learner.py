@@ -177,7 +177,12 @@ def penalties_of(model: Any) -> list[Any]:
 def _fed_as_by_fit(model: Any) -> layers.Patch:
     """`train_on_batch` adds None for the sample weights, which a step need not expect."""
     train_step = model.train_step
-    return model, "train_step", lambda data: train_step(tuple(x for x in data if x is not None))
+
+    def fed(data: tuple[Any, ...]) -> Any:
+        x, *rest = (item for item in data if item is not None)
+        return train_step((x, *rest) if rest else x)
+
+    return model, "train_step", fed
 
 
 def _entry_points(optimizer: Any) -> list[str]:

@@ -60,6 +60,8 @@ def add_step(source: Source, graph: Graph, compiled: Compiled, examples: list[np
     if not any(isinstance(node.op, CallModel) and node.op.adds_loss for node in step.nodes):
         graph.added_losses = []
         graph.prune()
+    noted = {(note.cause, note.layer) for note in graph.notes}
+    graph.notes += (note for note in step.notes if (note.cause, note.layer) not in noted)
     used = {reading.weights.layer_names.get(weight.root) for weight in step.weights()}
     graph.notes = [n for n in graph.notes if n.cause != Cause.UNUSED_WEIGHTS or n.layer not in used]
 
@@ -237,8 +239,6 @@ class StepReading:
                 raise UnportableError(f"{self.title} calls a layer in inference mode")
         if condition := next((c for c in step.signature.conditions if c.place), None):
             raise UnportableError(f"{self.title} branches on a size, at {condition.place}")
-        if note := next(iter(step.notes), None):
-            raise UnportableError(f"the port trains otherwise at {note.layer} ({note.cause})")
 
 
 class StepReader(Reader):

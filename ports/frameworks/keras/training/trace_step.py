@@ -88,6 +88,7 @@ class StepTracer(Tracer):
 
     def _on_call(self, layer: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.is_at_the_top and layers.is_layer(layer):
+            _refuse_spare_inputs(layer, args)
             self.modes.append(modes := Modes())
             inside = {*map(id, layers.operations(layer))}
             self.added = [item for item in self.added if id(item[0]) not in inside]  # as Keras does
@@ -166,6 +167,13 @@ class StepTracer(Tracer):
         elif self.modes and not self.inside_whole:
             self.modes[-1].training.add(id(self.open[-1].layer))
         return super()._drop(original, x, rate, **options)
+
+
+def _refuse_spare_inputs(layer: Any, args: Any) -> None:
+    """A Sequential model drops them with a warning, so a batch of the wrong form would pass."""
+    expected = getattr(getattr(layer, "_functional", None), "inputs", None)
+    if expected and args and isinstance(args[0], tuple) and len(args[0]) > len(expected):
+        raise ValueError(f"{layer.name} is given {len(args[0])} inputs")
 
 
 def _head(output: Value) -> Activation | None:
