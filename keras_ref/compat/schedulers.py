@@ -20,6 +20,33 @@ def running_sum(term: Callable[[Any], Any], t: Any) -> Any:
     return ops.while_loop(lambda done, _: done < ops.max(t), add_block, start)[1]
 
 
+def parameter_groups(model: keras.Model) -> list[Any]:
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    return getattr(optimizer, "groups", [optimizer])
+
+
+class EpochScheduler(keras.callbacks.Callback):
+    """Sets each group's rate, by its place, for each epoch. A second `fit` goes on counting."""
+
+    def __init__(self, model: keras.Model, schedules: dict[int, Any], epoch: int = 0) -> None:
+        super().__init__()
+        self.schedules, self.epoch = schedules, epoch
+        self.set_model(model)
+        self.set_rates()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.epoch += 1
+        self.set_rates()
+
+    def set_rates(self) -> None:
+        groups = parameter_groups(self.model)
+        for place, schedule in self.schedules.items():
+            groups[place].learning_rate = float(schedule(ops.convert_to_tensor(self.epoch)))
+
+    def get_config(self) -> dict[str, Any]:
+        return {"epoch": self.epoch}
+
+
 class TorchPlateau(keras.callbacks.Callback):
     """PyTorch's ReduceLROnPlateau. Keras's waits one epoch less, and has no relative threshold.
 
@@ -66,8 +93,7 @@ class TorchPlateau(keras.callbacks.Callback):
         return current < bar if self.mode == "min" else current > bar
 
     def reduce(self) -> None:
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
-        groups = getattr(optimizer, "groups", [optimizer])
+        groups = parameter_groups(self.model)
         for place, lowest in self.min_lrs.items():
             old = float(groups[place].learning_rate)
             if old - (new := max(old * self.factor, lowest)) > self.eps:

@@ -60,6 +60,7 @@ class Group(Optimizer):
     share: float = 1.0  # of the largest rate in that, before any schedule
     counts: dict[Weight, int] = field(default_factory=dict)  # the steps that each weight has taken
     plateau: Plateau | None = None
+    by_epochs: Scheduler | None = None  # in place of a schedule, where epochs have no known length
     clips_all: bool = False  # the gradients of weights in no group count in the clipping
 
     @property
@@ -67,11 +68,20 @@ class Group(Optimizer):
         """The optimizer's steps since its schedule began."""
         return self.step - self.schedule.start if self.schedule else self.step
 
+    @property
+    def epoch(self) -> int:
+        """How far `by_epochs` has come."""
+        return self.step - self.by_epochs.start if self.by_epochs else 0
+
+    @property
+    def scheduler(self) -> Scheduler | None:
+        return self.schedule if isinstance(self.schedule, Scheduler) else self.by_epochs
+
     def drop_schedule(self, name: str) -> None:
         """It is left to the user, who continues from the same position."""
         start = self.step - self.position
         self.schedule = Schedule(ScheduleKind.OTHER, {}, start=start, other_name=name)
-        self.plateau = None
+        self.plateau = self.by_epochs = None
 
 
 def groups_of(setup: Setup) -> list[Group]:

@@ -39,7 +39,7 @@ class LossTarget(Target):
         yield from super().unusual(usual, random)
         for marker in self.markers:
             if usual.dtype.kind == "f" or (usual.dtype.kind == "i" and marker % 1 == 0):
-                yield f"targets of {marker}", marked(usual, np.array(marker).astype(usual.dtype))
+                yield f"targets of {marker}", marked(usual, marker)
 
 
 def packed(keys: list[Key], items: list[Any]) -> Any:

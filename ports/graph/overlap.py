@@ -11,7 +11,7 @@ from ports.graph.core import Graph, Node, Value, Weight
 
 
 def twins(graph: Graph, model: Graph, known: dict[Value, Value]) -> dict[Value, list[Value]]:
-    """For each value of `graph`, those of `model` that are computed alike from the `known` pairs."""
+    """For each value of `graph`, those of `model` that follow alike from the `known` pairs."""
     table: dict[Hashable, int] = defaultdict(itertools.count().__next__)
     theirs = _numbered(model, {value: table[value] for value in model.inputs}, table)
     given = {value: table[value] for value in graph.inputs}

@@ -263,6 +263,7 @@ class Parts:
     clip: Any = None  # a function of the model, called between backward and step
     optimizer_state: Any = None
     steps_per_epoch: int = 1  # of the optimizer, for each of the scheduler
+    by_epochs: bool = False  # the scheduler steps after each epoch, whose length is not known
     monitor: str | None = None  # what a ReduceLROnPlateau watches, by its key in Keras's logs
     class_weight: Any = None  # for a Keras model
     callbacks: Any = None  # likewise, in a list

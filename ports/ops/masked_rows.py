@@ -69,8 +69,9 @@ class Rewriter:
             self.places |= dict.fromkeys(node.outputs, node)
             return []
         if isinstance(op, Branch) and node.inputs[0] not in self.masks:
-            sides = {"then": self.region(op.then), "otherwise": self.region(op.otherwise)}
-            return [dataclasses.replace(node, op=dataclasses.replace(op, **sides))]
+            then, otherwise = self.region(op.then), self.region(op.otherwise)
+            branch = dataclasses.replace(op, then=then, otherwise=otherwise)
+            return [dataclasses.replace(node, op=branch)]
         if self.counts.intersection(node.uses):
             if not isinstance(op, Arithmetic | Elementwise | Cast):
                 raise MixedRowsError

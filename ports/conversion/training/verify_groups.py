@@ -27,20 +27,25 @@ def group_schedules_hold(sides: Sides) -> bool:
     except MismatchError as error:
         faults = {groups[place].owner: str(error) for place in trials}
     for group in groups:
-        name = group.schedule.name if group.schedule else "ReduceLROnPlateau"
+        name = group.scheduler.name if group.scheduler else "ReduceLROnPlateau"
         if group.owner in faults:
             why = f"the scheduler {name} has no port: {faults[group.owner]}"
             setup.missing.setdefault(SetupPart.SCHEDULE, why)
             group.drop_schedule(name)
-        elif isinstance(group.schedule, Scheduler):
-            sides.not_compared.append(_not_compared(group.schedule))
+        elif group.scheduler:
+            sides.not_compared.append(_not_compared(group.scheduler))
+        elif group.plateau:
+            sides.not_compared.append(
+                f"whether ReduceLROnPlateau watches {group.plateau.monitor}; `compile_model` takes "
+                "another `monitor`"
+            )
     return not faults
 
 
 def _trial(group: Group) -> Trial | None:
     if group.plateau:
         return Trial(np.arange(0), group.plateau.metrics)
-    if not isinstance(schedule := group.schedule, Scheduler):
+    if not (schedule := group.scheduler):
         return None
     # The first of the optimizer's steps at each position, and then the last.
     first = schedule.positions * schedule.every
@@ -51,8 +56,8 @@ def _fault(group: Group, actual: Course) -> str:
     if group.plateau:
         wrong = ~np.isclose(actual.rates, group.plateau.course.rates, tolerances.UPDATES, 0)
         return f"its rate differs after {wrong.argmax() + 1} epochs" if wrong.any() else ""
-    schedule = group.schedule
-    assert isinstance(schedule, Scheduler) and schedule.course.momenta is not None
+    schedule = group.scheduler
+    assert schedule and schedule.course.momenta is not None
     steady = group.settings.get("beta_1", group.settings.get("momentum", 0.0))
     momenta = np.full_like(actual.rates, steady) if actual.momenta is None else actual.momenta
     counted = (schedule.positions + 1) * schedule.every <= LAST_STEP

@@ -57,8 +57,11 @@ def courses(port: LoadedPort, trials: dict[int, Trial]) -> dict[int, Course]:
         with users_code():
             if trial.metrics:
                 found[place] = _after_epochs(model, group, trial.metrics)
-            else:
+            elif callable(group._learning_rate):
                 found[place] = _at_steps(group._learning_rate, trial.steps)
+            else:
+                _, [callback] = model.fit.args
+                found[place] = _at_steps(callback.schedules[place], trial.steps)
     return found
 
 

@@ -120,9 +120,9 @@ class StepEmitter(FunctionEmitter):
             self.plan.consumers.get(self.outputs[0]),
         )
         offered = users and getattr(users[0].op, "as_argument", lambda order: None)(order)
-        if offered and tree.expression(offered) == _activation(wanted):
-            if super().fuse_activation(order).value:
-                self.shared.activated.add(self.node)
+        fits = offered and tree.expression(offered) == _activation(wanted)
+        if fits and super().fuse_activation(order).value:
+            self.shared.activated.add(self.node)
         return omit_if_default(None, None)
 
 

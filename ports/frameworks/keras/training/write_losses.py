@@ -73,6 +73,8 @@ def write_loss(setup: Setup, port: writing.Port, folder: Path) -> WrittenLoss:
                 return _written(setup, port, folder)
             except PortsError as error:
                 raise UnportableError(f"it cannot be written: {error.args[0]}") from error
+    for weight in setup.objective.own_weights if setup.objective else ():
+        port.locations.pop(weight, None)  # its layer goes with the loss
     return WrittenLoss([], [], [_compile(loss=Name("loss"))])
 
 

@@ -49,7 +49,7 @@ class OptimizerWriter:
         held = {weight for group in self.groups for weight in group.weights}
         self.untrained = [weight for weight in self.trainable if weight not in held]
         self.is_split = len(self.groups) > 1 or bool(self.untrained)
-        self.has_progress = any(group.plateau and group.plateau.progress for group in self.groups)
+        self.has_progress = any(g.epoch or (g.plateau and g.plateau.progress) for g in self.groups)
         self.has_state = self.has_progress or any(g.slots or g.position for g in self.groups)
 
     def statements(self) -> list[Statement]:

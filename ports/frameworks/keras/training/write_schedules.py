@@ -14,6 +14,7 @@ from ports.codegen.tree import (
     Assign,
     Call,
     Class,
+    Conditional,
     Expression,
     Function,
     If,
@@ -25,6 +26,7 @@ from ports.codegen.tree import (
     Tuple,
     call,
     expression,
+    omit_if_default,
     operation,
 )
 from ports.graph.groups import Group, Plateau, Scheduler
@@ -41,15 +43,15 @@ class ScheduleClasses:
 
     classes: dict[object, Class] = field(default_factory=dict)
 
-    def instance(self, scheduler: Scheduler) -> Call:
+    def instance(self, scheduler: Scheduler, unit: str = "step") -> Call:
         key = scheduler.rate, scheduler.momentum, scheduler.name
         if key not in self.classes:
             name = f"Schedule{len(self.classes) + 1}" if self.classes else "Schedule"
-            self.classes[key] = _class(scheduler, name)
+            self.classes[key] = _class(scheduler, name, unit)
         return call(self.classes[key].name, **scheduler.settings)
 
 
-def _class(scheduler: Scheduler, name: str) -> Class:
+def _class(scheduler: Scheduler, name: str, unit: str) -> Class:
     self, methods = Parameter("self"), list[Function]()
     own = {argument: SELF.attribute(argument) for argument in scheduler.settings}
     if own:
@@ -62,7 +64,7 @@ def _class(scheduler: Scheduler, name: str) -> Class:
             methods.append(Function(method, (self, Parameter("step", ANY)), body, ANY))
     config = Name("dict")[Name("str"), ANY]
     methods.append(Function("get_config", (self,), (Return(expression(own)),), config))
-    period = f"{scheduler.every} steps" if scheduler.every > 1 else "step"
+    period = f"{scheduler.every} steps" if scheduler.every > 1 else unit
     about = f"PyTorch's {scheduler.name}, which moves on after every {period}."
     base = Name("keras.optimizers.schedules.LearningRateSchedule")
     return Class(name, base, tuple(methods), about)
@@ -137,6 +139,26 @@ def _whole(x: Number) -> Expression:
     return WHOLE_STEP if x == STEP else operation(x.op, *map(_whole, x.operands))
 
 
+def following_epochs(groups: list[Group], classes: ScheduleClasses) -> list[Statement]:
+    """Unless the user gives another rate."""
+    schedules = {
+        place: classes.instance(group.by_epochs, "epoch")
+        for place, group in enumerate(groups)
+        if group.by_epochs
+    }
+    if not schedules:
+        return []
+    epoch = groups[0].epoch and Conditional(Literal(groups[0].epoch), RESUME, Literal(0))
+    callback = call("EpochScheduler", MODEL, schedules, epoch=omit_if_default(epoch, 0))
+    made = Conditional(expression([callback]), operation("is", Name("lr"), NONE), expression([]))
+    return [Assign(Name("callbacks"), made), _fit_with(Name("callbacks"))]
+
+
+def _fit_with(callbacks: object) -> Statement:
+    fit = call("functools.partial", Name("fit_with"), MODEL, callbacks)
+    return Assign(MODEL.attribute("fit"), fit)
+
+
 def monitor_parameter(groups: list[Group]) -> Parameter:
     monitor = next(group.plateau.monitor for group in groups if group.plateau)
     return Parameter(MONITOR.text, Name("str"), Literal(monitor))
@@ -157,13 +179,10 @@ def plateau_function(groups: list[Group]) -> Function:
         if first.progress:
             counters = Tuple(tuple(map(callback.attribute, ("best", "bad_epochs", "cooling"))))
             body.append(If(RESUME, (Assign(counters, expression(first.progress)),)))
-    fit = call("functools.partial", Name("fit_with"), MODEL, callbacks)
     parameters = (
         Parameter("model", Name("keras.Model")),
         Parameter("resume", Name("bool"), Literal(False)),
         monitor_parameter(groups),
     )
     about = "Give `model.fit` PyTorch's ReduceLROnPlateau. A model that is reloaded needs it again."
-    return Function(
-        PLATEAU_FUNCTION, parameters, (*body, Assign(MODEL.attribute("fit"), fit)), NONE, about
-    )
+    return Function(PLATEAU_FUNCTION, parameters, (*body, _fit_with(callbacks)), NONE, about)

@@ -37,18 +37,19 @@ def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
     groups = [] if SetupPart.OPTIMIZER in setup.missing else groups_of(setup)
     loss = write_loss(setup, port, folder)
     code: list[Statement] = []
-    body = [*loss.preparing]
+    body, after_compiling = [*loss.preparing], []
     if groups:
         writer = OptimizerWriter(groups, port)
         if writer.has_state:
             writer.save_state(folder)
         body += writer.statements()
+        after_compiling = write_schedules.following_epochs(groups, writer.schedules)
         code += writer.schedules.classes.values()
     else:
         set_rate = Assign(OPTIMIZER.attribute("learning_rate"), LR)
         body.append(If(operation("is not", LR, NONE), (set_rate,)))
     code += loss.definitions
-    body += loss.compiling
+    body += *loss.compiling, *after_compiling
     if any(group.plateau for group in groups):
         code.append(plateaus := write_schedules.plateau_function(groups))
         body.append(Evaluate(call(plateaus.name, MODEL, RESUME, write_schedules.MONITOR)))

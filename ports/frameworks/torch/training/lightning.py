@@ -14,6 +14,7 @@ from torch import nn
 from ports.errors import ModelError, users_code
 from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.training.quiet import is_metric
+from ports.frameworks.torch.training.schedulers.stepping import is_plateau
 from ports.graph.training import Parts, SetupPart
 
 PACKAGES = ("lightning.", "pytorch_lightning.")
@@ -52,7 +53,6 @@ class Configuration:
 
     parts: Parts
     missing: dict[SetupPart, str] = field(default_factory=dict)
-    by_epochs: bool = False  # its schedulers step after each epoch, whose length is not known
 
 
 def configuration(model: Any, given: Parts) -> Configuration:
@@ -89,7 +89,7 @@ def _clipping(trainer: Any) -> Any:
 
 
 def _optimizers(model: Any) -> tuple[list[Any], list[dict[str, Any]]]:
-    """With the settings of each scheduler. After `fit`, they are the trainer's, with their state."""
+    """With each scheduler's settings. After `fit`, they are the trainer's, with their state."""
     if (trainer := model._trainer) and trainer.optimizers:
         return trainer.optimizers, [vars(each) for each in trainer.lr_scheduler_configs]
     with warnings.catch_warnings(action="ignore"), users_code():
@@ -119,22 +119,28 @@ def _add_optimizers(found: Configuration, optimizers: list[Any], settings: list[
     if len(optimizers) > 1:
         found.missing[SetupPart.OPTIMIZER] = "its training_step steps several optimizers in turn"
         return
-    changes: dict[str, Any] = {"optimizer": optimizers[0]}
+    found.parts = dataclasses.replace(parts, optimizer=optimizers[0])
     if settings and not parts.scheduler:
-        times = {(each.get("interval", "epoch"), each.get("frequency", 1)) for each in settings}
-        (interval, frequency), *others = times
-        plateaus = [each for each in settings if hasattr(each["scheduler"], "num_bad_epochs")]
-        changes["scheduler"] = [each["scheduler"] for each in settings][0]
-        if others or (frequency != 1 and (plateaus or interval == "step")):
-            found.missing[SetupPart.OPTIMIZER] = "its schedulers have intervals that have no port"
-        elif plateaus and interval == "step":
-            found.missing[SetupPart.OPTIMIZER] = "its ReduceLROnPlateau steps after each batch"
-        changes["steps_per_epoch"] = 1
-        if interval == "epoch":
-            length = parts.steps_per_epoch
-            changes["steps_per_epoch"] = length * frequency
-            found.by_epochs = length == 1 and len(plateaus) < len(settings)
-    found.parts = dataclasses.replace(parts, **changes)
+        _add_schedulers(found, settings)
+
+
+def _add_schedulers(found: Configuration, settings: list[dict[str, Any]]) -> None:
+    schedulers, length = [each["scheduler"] for each in settings], found.parts.steps_per_epoch
+    times = {(each.get("interval", "epoch"), each.get("frequency", 1)) for each in settings}
+    (interval, frequency), *others = times
+    has_plateau = any(map(is_plateau, schedulers))
+    counts_steps = interval == "epoch" and length > 1 and not has_plateau
+    if others or (frequency != 1 and not counts_steps):
+        found.missing[SetupPart.OPTIMIZER] = "its schedulers have intervals that have no port"
+    elif has_plateau and interval == "step":
+        found.missing[SetupPart.OPTIMIZER] = "its ReduceLROnPlateau steps after each batch"
+    found.parts = dataclasses.replace(
+        found.parts,
+        scheduler=schedulers,
+        steps_per_epoch=length * frequency if counts_steps else 1,
+        by_epochs=interval == "epoch" and not counts_steps,
+        monitor=settings[0].get("monitor"),
+    )
 
 
 def _why_steps_differ(model: Any) -> str:

@@ -43,7 +43,7 @@ class KeyedBatch(dict[str, Any]):
         self.inputs = [x for x in self.inputs if x is not item]
         return item
 
-    def pop(self, key: str, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: str, *default: Any) -> Any:
         if not default:
             self[key]
         return super().pop(key, *default)

@@ -20,7 +20,7 @@ from ports.graph.optimizers import (
     Schedule,
     ScheduleKind,
 )
-from ports.graph.training import UnportableError
+from ports.graph.training import Parts, UnportableError
 
 
 def read_groups(
@@ -111,18 +111,22 @@ def add_schedulers(
     records: list[Group],
     optimizer: torch.optim.Optimizer,
     schedulers: list[Any],
-    every: int,
-    monitor: str | None,
+    parts: Parts,
 ) -> None:
     """If they have no port, the records stay as they are."""
     if any(map(is_plateau, schedulers)):
-        plateaus = scheduling.read_plateau(optimizer, schedulers, monitor)
+        plateaus = scheduling.read_plateau(optimizer, schedulers, parts.monitor)
         largest = max((record.rate for record in records if record.weights), default=0)
         for record, plateau in zip(records, plateaus, strict=True):
             record.schedule, record.plateau, record.rate_may_change = None, plateau, True
             record.share = float(f"{record.rate / largest:.12g}") if largest else 1.0
         return
-    read = scheduling.read_schedulers(optimizer, schedulers, records[0].step, every)
+    read = scheduling.read_schedulers(optimizer, schedulers, records[0].step, parts.steps_per_epoch)
+    if parts.by_epochs and any(each.momentum is not None for each in read):
+        raise UnportableError(
+            f"the scheduler {read[0].name} moves the momentum after each epoch; pass "
+            "`steps_per_epoch=`"
+        )
     for record, each in zip(records, read, strict=True):
         # Its update keeps a product of past momenta; SGD's leaves its buffer alone at zero.
         is_inexact = record.kind is OptimizerKind.NADAM or not np.all(each.course.momenta)
@@ -131,7 +135,10 @@ def add_schedulers(
                 f"the scheduler {each.name} has no port: it moves the momentum of NAdam, or to zero"
             )
     for record, each in zip(records, read, strict=True):
-        record.schedule = each
+        if parts.by_epochs:
+            record.schedule, record.by_epochs, record.rate_may_change = None, each, True
+        else:
+            record.schedule = each
 
 
 def merged(records: list[Group]) -> list[Group]:

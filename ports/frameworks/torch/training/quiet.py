@@ -112,8 +112,9 @@ def quiet(module: nn.Module, questions: Questions) -> Iterator[None]:
     replaced |= {name: Unknown(f"self.{name}", questions) for name in OF_THE_TRAINER}
     with ExitStack() as stack:
         lists = {name: own[name] for name in records}
-        stack.callback(object.__setattr__, module, "__class__", type(module))
-        object.__setattr__(module, "__class__", _without_properties(type(module)))
+        kind: type = type(module)
+        stack.callback(object.__setattr__, module, "__class__", kind)
+        object.__setattr__(module, "__class__", _without_properties(kind))
         stack.enter_context(_with_attributes(module, replaced))
         for name, metric in module.named_modules():
             if is_metric(metric):

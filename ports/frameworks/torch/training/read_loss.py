@@ -71,10 +71,11 @@ class LossReader:
     def of_function(self, step: Step) -> Loss:
         """Of the outputs and the targets. Most are stock, and need no trace."""
         before = numbers_held(step.written)
-        loss = self._stock(step, []) or self.traced([step])
-        if numbers_held(step.written) != before:
-            raise UnportableError("its loss changes from one call to the next")
-        return loss
+        try:
+            return self._stock(step, []) or self.traced([step])
+        finally:  # this is the better reason, also where the trace fails
+            if numbers_held(step.written) != before:
+                raise UnportableError("its loss changes from one call to the next")
 
     def _stock(self, step: Step, inputs: list[Any]) -> Loss | None:
         """Where Keras's own classes, or those like them, compute the same."""
@@ -116,7 +117,9 @@ class LossReader:
 
     def _read(self, step: Step, is_whole: bool) -> Loss:
         outputs = self._real(self.source.call)
-        outputs = refilled(outputs, [*map(losses.detached, tensors_in(outputs))])
+        outputs = refilled(
+            outputs, [y.detach().requires_grad_(y.is_floating_point()) for y in tensors_in(outputs)]
+        )
         stand_in = copy_sharing_parameters(self.model)
 
         def loss(targets: Any) -> Any:
@@ -155,7 +158,7 @@ class LossReader:
         graph, keys = self.graph, [target.key for target in targets]
         ends = [*graph.inputs, *(() if is_whole else graph.outputs)]
         values = [*map(_as_input, ends, _names(graph))]
-        values += (_target_value(target, graph, x) for target, x in zip(targets, arrays))
+        values += (_target_value(*pair, graph) for pair in zip(targets, arrays, strict=True))
         count = len(graph.inputs)
 
         def on_outputs(*tensors: Any) -> Any:
@@ -260,7 +263,7 @@ def _as_input(value: Value, name: str) -> Value:
     return Value(value.shape, value.dtype, name, examples=value.examples)
 
 
-def _target_value(target: LossTarget, graph: Graph, array: np.ndarray) -> Value:
+def _target_value(target: LossTarget, array: np.ndarray, graph: Graph) -> Value:
     """An open axis of its own gets lengths that no other has."""
     output = graph.outputs[target.output]
     value = target.value(output.shape, target.key if isinstance(target.key, str) else "targets")

@@ -105,7 +105,7 @@ class Training:
     ) -> None:
         self.model, self.call, self.optimizers, self.schedulers = model, call, made, schedulers
         self.every = parts.steps_per_epoch  # of the optimizer, for each of the scheduler
-        self.monitor, self.trains_padding_rows = parts.monitor, False
+        self.parts, self.trains_padding_rows = parts, False
         self.names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.parameters = [p for group in self.param_groups for p in group["params"]]
         if not all(id(parameter) in self.names for parameter in self.parameters):
@@ -184,7 +184,7 @@ class Training:
                 group["lr"] = HELD_RATE * record.share
         self._step_optimizers()
         self.taken += 1
-        if self.taken % self.every == 0:
+        if self.taken % self.every == 0 and not self.parts.by_epochs:
             self._step_schedulers(but={record.owner for record in held})
 
     def _step_optimizers(self) -> None:
@@ -326,8 +326,8 @@ class Training:
             for name, records in self._read_groups(weights, lenient=False).items():
                 if schedulers := self.schedulers[name]:
                     with setup.trying(SetupPart.SCHEDULE):
-                        own = self.optimizers[name], schedulers, self.every, self.monitor
-                        optimizers.add_schedulers(records, *own)
+                        optimizer = self.optimizers[name]
+                        optimizers.add_schedulers(records, optimizer, schedulers, self.parts)
                 for place, record in enumerate(optimizers.merged(records)):
                     setup.optimizers[f"{name}/{place}" if place else name] = record
                     self.records.append(record)

@@ -160,12 +160,13 @@ class Search:
         is_bare = isinstance(self.structure, torch.Tensor)
         if examples := examples_of(given):
             keys: list[Key] = [*_keys_of(given)]
-            ways = [keys, [None], own, [*range(len(examples))]]
+            ways: list[list[Key]] = [keys, [None], own, [*range(len(examples))]]
             for way in (way for way in ways if len(way) == len(examples)):
                 yield [[*map(self._like, [x], [key])] for key, x in zip(way, examples, strict=True)]
             return
         if not is_bare:
-            yield [self._forms(y, key, place) for place, (key, y) in enumerate(zip(own, tensors))]
+            pairs = enumerate(zip(own, tensors, strict=False))
+            yield [self._forms(y, key, place) for place, (key, y) in pairs]
         forms = [form for place, y in enumerate(tensors) for form in self._forms(y, None, place)]
         as_input = Target("shaped as the input", (0, *[None] * (self.inputs[0].ndim - 1)))
         as_input = dataclasses.replace(as_input, sizes=self.inputs[0].shape[1:])

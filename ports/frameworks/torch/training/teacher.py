@@ -51,7 +51,7 @@ def _restoring(loss: object) -> AbstractContextManager[None]:
 def _enter_loss(record: Setup, training: setup.Training, reader: LossReader) -> None:
     """The learner then takes the user's real step, on targets as the port has them."""
     model = training.model
-    if training.loss:
+    if training.loss is not None:
         loss = reader.of_function(LossStep(training.loss, model, training.call))
     elif lightning.brings_setup(model):
         loss = reader.traced([*steps_of(reader.source, reader.inputs())])
