@@ -32,6 +32,8 @@ CHAOTIC_OUTPUTS = 1e-2
 # Gradients sum over the batch and every position as well. An update is the difference of two
 # weights far larger than itself, so it keeps fewer digits.
 GRADIENTS = UPDATES = 1e-4
+# Of a step's number, in the few float32 operations that lead from it to a learning rate.
+STEP_ROUNDING = 4e-7
 # In a large model some ReLU is always within rounding of zero, and tips its gradient either way.
 UNSTEADY_GRADIENTS = 3e-2
 # Whole epochs run freely, and rounding compounds from step to step.

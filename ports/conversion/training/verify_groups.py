@@ -9,7 +9,6 @@ from ports.errors import MismatchError
 from ports.graph.groups import Course, Group, Scheduler, Trial, groups_of
 from ports.graph.training import SetupPart
 
-STEP_ROUNDING = 4e-7  # of a step's number, in the few float32 operations that lead to a rate
 LARGEST_RATE = 1e3  # past which a rate that keeps growing is of no use
 LAST_STEP = 2**31 - 1  # that Keras counts
 
@@ -82,7 +81,7 @@ def _differs(actual: np.ndarray, expected: np.ndarray, positions: np.ndarray) ->
     limits = (
         tolerances.UPDATES * np.abs(expected)
         + tolerances.LAST_DIGIT * np.abs(expected).max()
-        + STEP_ROUNDING * positions * np.maximum(moves[:-1], moves[1:])
+        + tolerances.STEP_ROUNDING * positions * np.maximum(moves[:-1], moves[1:])
     )
     return judged & ~(np.abs(actual - expected) <= limits)
 

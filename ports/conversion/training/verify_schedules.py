@@ -50,13 +50,23 @@ def _compare(sides: Sides, record: Optimizer, function: str, steps: np.ndarray) 
     answer = sides.runner.ask(WrittenPort.rates, function, steps.tolist())
     expected, actual = record.running.rates(steps), np.array(answer.result())
     largest = np.maximum.accumulate(np.abs(np.nan_to_num(expected, posinf=0, neginf=0)))
-    close = np.isclose(actual, expected, tolerances.UPDATES, ROUNDING * largest, equal_nan=True)
+    drift = tolerances.STEP_ROUNDING * steps * _slopes(record, steps)
+    close = np.isclose(actual, expected, tolerances.UPDATES, ROUNDING * largest + drift, True)
     if not close.all():
         place = close.argmin()
         raise MismatchError(
             f"at step {steps[place]:,} its port gives a rate of {actual[place]:.6g}, "
             f"and Keras {expected[place]:.6g}"
         )
+
+
+def _slopes(record: Optimizer, steps: np.ndarray) -> np.ndarray:
+    """How far the source's rate moves in a step near each of these. One jump does not count."""
+    assert record.running
+    stride = 1 + (tolerances.STEP_ROUNDING * steps).astype(np.int64)  # which float32 can tell
+    near = (steps[:, None] + stride[:, None] * np.arange(-2, 3)).clip(0)
+    moves = np.abs(np.diff(record.running.rates(near.ravel()).reshape(near.shape)))
+    return np.sort(np.nan_to_num(moves, posinf=0))[:, -2] / stride
 
 
 def _steps(function: Graph, now: int) -> np.ndarray:
