@@ -4,6 +4,7 @@ A port computes it in float32. So wherever a formula jumps, `apply` restates the
 numbers if it can: `step / 30 < 0.1` becomes `step < 3`, and `int(step / 10)` is `step // 10`.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -75,11 +76,16 @@ def is_whole(x: Number) -> bool:
     return isinstance(x, int) and abs(x) < 2**30
 
 
+@functools.lru_cache(4096)  # each path through a function asks the same questions
 def threshold(difference: Number) -> tuple[int, bool] | None:
     """The step at which `difference < 0` changes, and whether it holds before that step."""
     match difference:
         case StepFormula("-", (StepFormula("//", (x, int(n))), int(limit) | float(limit))) if n > 0:
             return threshold(apply("-", x, math.ceil(limit) * n))
+        case StepFormula("-", (int(limit) | float(limit), StepFormula("//", (x, int(n))))) if n > 0:
+            return (
+                threshold(apply("-", (math.floor(limit) + 1) * n - 1, x)) if is_whole(x) else None
+            )
     if not (line := _line(difference)) or not line[0]:
         return None
     root = -line[1] / line[0]

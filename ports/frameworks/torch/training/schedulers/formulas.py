@@ -60,6 +60,7 @@ class Reader:
     groups: list[dict[str, Any]]
     rates: list[float]
     arguments: dict[tuple[float, ...], str] = field(default_factory=dict)  # by the groups' values
+    lambdas: dict[int, Number] = field(default_factory=dict)  # by id, so that each is read once
 
     def values(self, schedulers: list[Any], step: Symbol) -> list[Any]:
         """Each group's rate and momentum in turn."""
@@ -110,14 +111,14 @@ class Reader:
         elif own_step is not lr_scheduler.LRScheduler.step:
             raise UnportableError("it has its own `step`")
         if own_get_lr is lr_scheduler.MultiplicativeLR.get_lr:
-            factors = (_product(function, step) for function in scheduler.lr_lambdas)
+            factors = (_product(self._formula(each), step) for each in scheduler.lr_lambdas)
             return [rate * factor for rate, factor in zip(rates, factors, strict=True)]
         if own_get_lr in CLOSED_FORMS:
             stock = next(base for base in kind.__mro__ if "get_lr" in vars(base))
             view = Rebound(scheduler, **replaced, base_lrs=rates)
             return rebound(vars(stock)["_get_closed_form_lr"])(view)
         for function in getattr(scheduler, "lr_lambdas", ()):
-            _refuse_other_clock(function)
+            self._refuse_other_clock(function)
         for name in LISTS:
             if hasattr(scheduler, name):
                 replaced[name] = self._each(name[:-1], getattr(scheduler, name), step.path)
@@ -125,6 +126,17 @@ class Reader:
             param_groups=groups, defaults=scheduler.optimizer.defaults
         )
         return list(Rebound(scheduler, **replaced, optimizer=optimizer).get_lr())
+
+    def _formula(self, function: Any) -> Number:
+        if id(function) not in self.lambdas:
+            [self.lambdas[id(function)]] = traced(lambda step: [rebound(function)(step)])
+        return self.lambdas[id(function)]
+
+    def _refuse_other_clock(self, function: Any) -> None:
+        code = getattr(function, "__code__", None)
+        reads_more = code is None or code.co_names or code.co_freevars
+        if reads_more and not isinstance(self._formula(function), StepFormula):
+            raise UnportableError("its function ignores the step, and reads values that may change")
 
 
 def _period(step: Any, first: int, growth: int) -> dict[str, Any]:
@@ -137,20 +149,9 @@ def _period(step: Any, first: int, growth: int) -> dict[str, Any]:
     return {"T_i": length, "T_cur": step - (length - first) / (growth - 1)}
 
 
-def _formula(function: Any) -> Number:
-    return traced(lambda step: [rebound(function)(step)])[0]
-
-
-def _refuse_other_clock(function: Any) -> None:
-    code = getattr(function, "__code__", None)
-    reads_more = code is None or code.co_names or code.co_freevars
-    if reads_more and not isinstance(_formula(function), StepFormula):
-        raise UnportableError("its function ignores the step, and reads values that may change")
-
-
-def _product(function: Any, step: Symbol) -> Any:
-    """function(1) * ... * function(step)"""
-    if not isinstance(factor := _formula(function), StepFormula):
+def _product(factor: Number, step: Symbol) -> Any:
+    """factor(1) * ... * factor(step)"""
+    if not isinstance(factor, StepFormula):
         return factor**step
     total = StepFormula("sum", (step.formula,), term=_log(factor))
     return computed("exp", Symbol(total, step.path))

@@ -38,6 +38,11 @@ class Path:
         return self.asked[condition]
 
     def is_less(self, a: Number, b: Number) -> bool:
+        match a:
+            case StepFormula("minimum", (x, y)):
+                return self.is_less(x, b) or self.is_less(y, b)
+            case StepFormula("maximum", (x, y)):
+                return self.is_less(x, b) and self.is_less(y, b)
         if not (change := threshold(apply("-", a, b)) or threshold(StepFormula("-", (a, b)))):
             return self.decide(apply("<", a, b))
         step, holds_before = change
