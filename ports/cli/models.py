@@ -117,12 +117,18 @@ def compare(
     *,
     opening: PairFlags,
     data: Annotated[
-        Path | None, Option(help="Run both on an .npz of x, and score them on y.")
+        Path | None, Option(help="Run both on an .npz of x, and score or train them on y.")
     ] = None,
     training: Annotated[
         bool, Option("--training", help="Fail on what differs only in training, too.")
     ] = False,
-    setup: SetupFlags,
+    parts: SetupFlags,
+    step: Annotated[
+        str | None, Option(help="For PyTorch: file.py:name, a whole step, in place of --loss.")
+    ] = None,
+    setup: Annotated[
+        bool, Option("--setup", help="Compare the training setup that a LightningModule brings.")
+    ] = False,
     carry: Annotated[
         bool | None,
         Option(help="Compare only the code, with the first model's weights lent to it."),
@@ -134,7 +140,8 @@ def compare(
 ) -> None:
     """Say where and why a hand-written port differs."""
     use_onednn(False)
-    options = opening.keywords() | asdict(setup)
+    options = opening.keywords() | asdict(parts)
+    options |= {"step": step, "setup": setup}
     from ports import comparison
 
     def run() -> "Report":

@@ -16,11 +16,12 @@ mismatch    A difference between nodes of the two graphs. In the report it becom
 """
 
 import dataclasses
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from ports import sources
-from ports.comparison.models.labelled import read_data
-from ports.comparison.options import LayerMap, Options, read_layer_map
+from ports.comparison.models.labelled import Labelled, read_data
+from ports.comparison.options import LayerMap, Options, SetupOptions, read_layer_map
 from ports.comparison.verdict import conclude
 from ports.comparison.whole import compare_outputs, compare_text_models
 from ports.errors import PortsError
@@ -43,7 +44,7 @@ def compare(
     logits: bool = False,
     carry: bool | None = None,
     data: Any = None,
-    batches: Any = None,
+    setup: bool = False,
     **options: Any,
 ) -> Report:
     """Compare a model with its port, which is the second. The report's `ok` is the verdict.
@@ -51,17 +52,17 @@ def compare(
     `options` are `keras_weights`, `torch_weights`, `keras_args`, `torch_args`, `custom_objects`
     and `trust`, and those of `compare_training`. With `carry`, the port is lent the first model's
     weights, and only its code is compared. By default that is so for a `file.py:name` without any.
+    With `setup`, or any part of one, the training setups are compared too.
     """
     given = Given(input_shape, example)
-    parts = _take_training_parts(options)
+    setups = _take_setup_options(options, setup, data)
     asked = Options(
-        data=None if data is None else read_data(data),
+        data=_labelled(data, may_be_batches=bool(setups)),
         layer_map=read_layer_map(mapping),
         accept_logits=logits,
-        training=training or bool(parts.optimizer),
+        training=training or bool(setups),
         carry=carry,
-        parts=parts,
-        batches=batches,
+        setup=setups,
     )
     with borrowed():
         first, second = sources.open_two(a, b, options)
@@ -76,20 +77,21 @@ def compare_training(
     keras_model: Any,
     torch_model: Any,
     *,
-    optimizer: Any,
-    loss: Any,
+    optimizer: Any = None,
+    loss: Any = None,
+    step: Any = None,
     batches: Any = None,
     **options: Any,
 ) -> Report:
     """Compare a compiled Keras model with a PyTorch model and its setup, step by step.
 
-    `optimizer` is live, or a function of the model; `loss` takes outputs and targets; `batches` are
-    pairs of inputs and targets as Keras takes them. `scheduler`, `clip` and `class_weight` may
-    follow. Both models and the optimizer end as they began.
+    `optimizer` is live, or a function of the model. `loss` takes outputs and targets; in its place,
+    `step(model, optimizer, inputs, targets)` takes a whole step. A LightningModule needs none of
+    them. `batches` are as Keras takes them. `scheduler`, `clip`, `class_weight` and `targets` may
+    follow. Both models and their optimizers end as they began.
     """
-    return compare(
-        keras_model, torch_model, optimizer=optimizer, loss=loss, batches=batches, **options
-    )
+    options |= {"optimizer": optimizer, "loss": loss, "step": step, "batches": batches}
+    return compare(keras_model, torch_model, setup=True, **options)
 
 
 def assert_parity(a: Any, b: Any, *, carry: bool = False, **options: Any) -> None:
@@ -103,13 +105,23 @@ def assert_parity(a: Any, b: Any, *, carry: bool = False, **options: Any) -> Non
         raise AssertionError("\n".join(comparison_lines(report)))
 
 
-def _take_training_parts(options: dict[str, Any]) -> Parts:
-    """Remove the options that describe PyTorch's training setup, and give them as a record."""
+def _take_setup_options(options: dict[str, Any], wanted: bool, data: Any) -> SetupOptions | None:
+    """Remove the options that describe the training setups, and give them as a record."""
     names = [field.name for field in dataclasses.fields(Parts)]
     parts = Parts(**{name: options.pop(name) for name in names if name in options})
-    if parts != Parts() and not (parts.optimizer and parts.loss):
-        raise PortsError("To compare training, give PyTorch's --optimizer and --loss.")
-    return parts
+    step, batches = options.pop("step", None), options.pop("batches", None)
+    if parts.callbacks:
+        raise PortsError("Callbacks are not compared. Leave them out.")
+    if wanted or step or parts.targets is not None or parts != Parts():
+        return SetupOptions(parts, step, batches, data)
+    return None
+
+
+def _labelled(data: Any, may_be_batches: bool) -> Labelled | None:
+    """Batches come in more forms than labelled data does, and have a reader of their own."""
+    with suppress(PortsError) if may_be_batches else nullcontext():
+        return None if data is None else read_data(data)
+    return None
 
 
 def _compare_opened(
@@ -118,8 +130,11 @@ def _compare_opened(
     if {first.framework, second.framework} == set(KERAS_AND_TORCH):
         from ports.comparison.layers import compare_layers  # which imports both frameworks
         from ports.comparison.models.both import OnlyOutputsError
+        from ports.comparison.with_step import compare_with_step
 
         try:
+            if options.setup and options.setup.step:
+                return compare_with_step(first, second, given, options)
             return compare_layers(first, second, given, options)
         except OnlyOutputsError:
             return compare_text_models(first, second, given, options)

@@ -20,7 +20,7 @@ from ports.comparison.models.walk import Walk
 from ports.comparison.options import Options
 from ports.comparison.training.initial_scales import compare_initial_scales
 from ports.comparison.training.mode import TrainingMode
-from ports.comparison.training.setups import compare_setups
+from ports.comparison.training.opening import compare_setups
 from ports.errors import ModelError, PortsError
 from ports.framework import Framework
 from ports.graph.core import Graph, Op, Unsupported
@@ -45,7 +45,7 @@ def compare_layers(
         for_keras = models.follower.adapters[0].undo_layout(options.data.x)
         options = replace(options, data=replace(options.data, x=for_keras))
     matching = models.match(models.sample.arrays)
-    if options.parts.optimizer:
+    if options.setup:
         return _compare_training(models, matching, options)
     if matching.weights_differ:
         return _compare_with_unlike_weights(models, matching, options)
@@ -114,7 +114,8 @@ def _compare_training(models: BothModels, matching: Matching, options: Options) 
     with models.lending(matching.copy_weights(Framework.TORCH), Framework.TORCH):
         report = diagnose(models, matching, replace(options, accept_logits=True))
         report.findings += initial_findings
-        compare_setups(models, matching, options, report)
+        assert options.setup
+        compare_setups(models, matching, options.setup, report)
     if weights_differ:
         report.carried = _describe_loan(Framework.TORCH)
     return report
@@ -150,7 +151,7 @@ def diagnose(models: BothModels, matching: Matching, options: Options) -> Report
     if options.training and all(finding.worked_around for finding in report.findings):
         training_mode = TrainingMode(models, matching, outputs.adapters, report)
         # With an optimizer, the gradients are compared later, step by step.
-        training_mode.compare(with_gradients=not options.parts.optimizer)
+        training_mode.compare(with_gradients=not options.setup)
     return report
 
 

@@ -14,14 +14,21 @@ LayerMap = dict[str, str] | str | os.PathLike[str] | None  # or a JSON file that
 
 
 @dataclass(frozen=True)
+class SetupOptions:
+    parts: Parts
+    step: Any = None  # PyTorch's whole step, in place of a loss
+    batches: Any = None
+    data: Any = None  # to cut them from
+
+
+@dataclass(frozen=True)
 class Options:
     layer_map: dict[str, str] = field(default_factory=dict)  # PyTorch's layer for a Keras layer
     accept_logits: bool = False  # one model may lack the other's last softmax or sigmoid
     training: bool = False
     carry: bool | None = None  # by default, only to a `file.py:name` that has no weights
     data: Labelled | None = None
-    parts: Parts = field(default_factory=Parts)
-    batches: Any = None
+    setup: SetupOptions | None = None  # to compare the training setups too
 
 
 def read_layer_map(given: LayerMap) -> dict[str, str]:

@@ -11,8 +11,20 @@ from ports.graph.core import Weight
 from ports.graph.training import Gradients, Setup
 
 Key = TypeVar("Key")  # what it knows a weight by
-# In a model's own step, each update is replaced by one of at most this size, against the gradient.
-TRIAL_MOVE = 0.05
+TRIAL_MOVE = 0.05  # the most that a trial update moves a weight
+
+
+def against_gradient(weight: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    return weight - TRIAL_MOVE * gradient.clip(-1, 1)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How a whole step is taken alike in both frameworks, with their optimizers left idle."""
+
+    # It stands for each update, so that later gradients show where in the step that comes.
+    move: Callable[[np.ndarray, np.ndarray], np.ndarray] = against_gradient
+    gain: float = 1.0  # on the weights' gradients, before any clipping
 
 
 class Learner(Protocol[Key]):

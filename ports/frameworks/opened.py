@@ -55,6 +55,7 @@ class Opened:
     is_trained_on: bool = False  # its port gets a training.py
     step_failure: str = ""  # why its own training step has no port
     way_out: str = ""  # of a refusal, for a model without code to register ports for
+    whole: Any = None  # the user's model, where `model` only holds its parts side by side
     first_length: int | None = None  # of its inputs, where it is declared to take only one
 
     @property

@@ -89,3 +89,8 @@ def in_order(given: Any, inputs: list[Value]) -> list[Any]:
     if len(given) != len(inputs):
         raise PortsError(f"The model has {len(inputs)} input(s), and got {len(given)}.")
     return given
+
+
+def as_one(items: list[Any]) -> Any:
+    """As a training step takes them: the only one, a tuple of several, or None."""
+    return tuple(items) if len(items) > 1 else next(iter(items), None)

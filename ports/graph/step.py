@@ -1,12 +1,14 @@
 """A training step, or a loss, that a model's author wrote."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
+
 from ports.graph.core import Graph, Op, Value, Weight
 from ports.graph.orders import Order
-from ports.graph.targets import Target
+from ports.graph.targets import Target, candidates, like_example
 
 End = TypeVar("End")  # what stands for an input or an output: its value, its array or its order
 
@@ -42,3 +44,23 @@ class StepGraph(Graph):
 
 def step_of(graph: Graph) -> StepGraph | None:
     return graph.step if isinstance(graph.step, StepGraph) else None
+
+
+def target_forms(graph: Graph, examples: list[np.ndarray]) -> Iterator[list[StepTarget]]:
+    """What a batch may hold after the inputs, the most usual first."""
+    shapes = [value.shape for value in graph.outputs]
+    if examples:
+        places = [min(place, len(shapes) - 1) for place in range(len(examples))]
+        forms = map(like_example, examples, [shapes[place] for place in places])
+        yield [*map(StepTarget, forms, places)]
+        return
+    usual = [
+        [StepTarget(form, place) for form in candidates(shape, -1)]
+        for place, shape in enumerate(shapes)
+    ]
+    if len(usual) > 1:
+        yield [forms[0] for forms in usual]
+    yield from ([target] for forms in usual for target in forms)
+    axes = tuple(range(graph.inputs[0].rank))
+    yield [StepTarget(Target("shaped as the input", axes), None)]
+    yield []

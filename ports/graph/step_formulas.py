@@ -83,9 +83,8 @@ def threshold(difference: Number) -> tuple[int, bool] | None:
         case StepFormula("-", (StepFormula("//", (x, int(n))), int(limit) | float(limit))) if n > 0:
             return threshold(apply("-", x, math.ceil(limit) * n))
         case StepFormula("-", (int(limit) | float(limit), StepFormula("//", (x, int(n))))) if n > 0:
-            return (
-                threshold(apply("-", (math.floor(limit) + 1) * n - 1, x)) if is_whole(x) else None
-            )
+            last = (math.floor(limit) + 1) * n - 1  # at which the quotient is within the limit
+            return threshold(apply("-", last, x)) if is_whole(x) else None
     if not (line := _line(difference)) or not line[0]:
         return None
     root = -line[1] / line[0]

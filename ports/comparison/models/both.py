@@ -22,6 +22,7 @@ from ports.framework import Framework
 from ports.frameworks.adapter import TORCH
 from ports.frameworks.keras.read import read_layers
 from ports.frameworks.keras.run import Source as KerasSource
+from ports.frameworks.replay import activated
 from ports.frameworks.structures import flatten
 from ports.frameworks.torch.read import read_one_path
 from ports.frameworks.torch.run import Source as TorchSource
@@ -129,6 +130,7 @@ class BothModels:
         assert isinstance(source, KerasSource)
         return source
 
+    @activated(None)  # a replay would hide the draws from the reader
     def _read_keras(self, given: Given) -> Graph:
         with stateless(self.keras, given):
             try:
@@ -139,6 +141,7 @@ class BothModels:
         refuse_rare_updates(graph.signature)
         return graph
 
+    @activated(None)
     def _read_torch(self, arrays: list[np.ndarray]) -> Graph:
         torch_arrays = self.follower.adapt_inputs(arrays)
         self.follower.describe_inputs([(None, *array.shape[1:]) for array in arrays])

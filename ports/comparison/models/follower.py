@@ -10,6 +10,7 @@ from ports.checking.cases import Cases
 from ports.checking.effects import refuse_rare_updates, stateless
 from ports.errors import ModelError, PortsError
 from ports.framework import Framework
+from ports.frameworks.replay import activated
 from ports.frameworks.source import Source
 from ports.graph.core import Shape, Value
 from ports.graph.orders import Order, channels_first, channels_last, source_order
@@ -141,7 +142,7 @@ class Follower:
         if self.source.framework is Framework.TORCH:
             self.describe_inputs([value.shape for value in cases.graph.inputs])
         given = Given(None, self.adapt_inputs(cases[1].arrays))
-        with stateless(self.source, given):
+        with activated(None), stateless(self.source, given):  # a replay would hide its draws
             signature = signature_of(self.source, given)
         refuse_rare_updates(signature)
         cases.thresholds.lengths |= signature.thresholds

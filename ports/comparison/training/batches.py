@@ -1,20 +1,15 @@
-"""The batches on which two training setups are compared: the user's, made-up ones, and variants."""
+"""A batch on which two training setups are compared, and its revealing variants."""
 
-import itertools
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ports.checking.cases import Case
-from ports.checking.steps import GRADIENT_SIZES
-from ports.errors import PortsError
-from ports.frameworks.structures import flatten
 from ports.graph.core import Value
-from ports.graph.training import LossKind, Term, made_up_targets, marked
+from ports.graph.training import LossKind, Term, marked
 
-MAX_STEPS = 20
 MANY_ROWS, MANY_VALUES = 1031, 1 << 16  # the bounds of the one large batch
 MAX_CLASS_BATCHES = 8
 ODD_TARGETS = {"NaN": np.nan, "negative": -1, "zero": 0, "soft": 0.7}
@@ -28,6 +23,7 @@ class Batch:
     targets: list[np.ndarray]
     about: str = ""  # what it holds, if it is made up
     may_be_rejected: bool = False  # it is so odd that a right setup may fail on it
+    sample_weight: np.ndarray | None = None
 
     @property
     def rows(self) -> int:
@@ -36,51 +32,19 @@ class Batch:
     def with_input(self, index: int, array: np.ndarray, about: str) -> "Batch":
         inputs = list(self.inputs)
         inputs[index] = array
-        return Batch(inputs, self.targets, about, may_be_rejected=True)
+        return replace(self, inputs=inputs, about=about, may_be_rejected=True)
 
     def with_target(self, index: int, array: np.ndarray, about: str) -> "Batch":
         targets = list(self.targets)
         targets[index] = array
-        return Batch(self.inputs, targets, about, may_be_rejected=True)
+        return replace(self, targets=targets, about=about, may_be_rejected=True)
 
     def with_rows(self, rows: Sequence[int], about: str) -> "Batch":
         """Row numbers past its end start again from its first row."""
-        inputs = [array.take(rows, axis=0, mode="wrap") for array in self.inputs]
-        targets = [array.take(rows, axis=0, mode="wrap") for array in self.targets]
-        return Batch(inputs, targets, about)
-
-
-def from_user(
-    given: Iterable[object], input_keys: list[str], output_keys: list[str]
-) -> list[Batch]:
-    """Dicts are read by the keys of Keras's inputs and outputs."""
-    batches = []
-    for pair in itertools.islice(given, MAX_STEPS):
-        if not (isinstance(pair, list | tuple) and len(pair) == 2):
-            raise PortsError("Each of the batches must be a pair of inputs and targets.")
-        inputs, targets = pair
-        batches.append(Batch(_arrays(inputs, input_keys), _arrays(targets, output_keys)))
-    if not batches:
-        raise PortsError("There are no batches to compare on.")
-    return batches
-
-
-def _arrays(structure: object, keys: list[str]) -> list[np.ndarray]:
-    if isinstance(structure, dict) and set(structure) == set(keys):
-        structure = [structure[key] for key in keys]
-    arrays = map(np.asarray, flatten(structure))
-    return [array.astype(np.float32) if array.dtype.kind == "f" else array for array in arrays]
-
-
-def made_up(cases: list[Case], terms: list[Term | None]) -> list[Batch]:
-    """One for each case, and at least one for each size of gradient."""
-    random = np.random.default_rng(0)
-    count = max(len(cases), len(GRADIENT_SIZES))
-    batches = []
-    for case in itertools.islice(itertools.cycle(cases), count):
-        targets = made_up_targets(terms, case.outputs, random)
-        batches.append(Batch(case.arrays, targets, f"inputs of {case.arrays[0].shape}"))
-    return batches
+        take = functools.partial(np.take, indices=rows, axis=0, mode="wrap")
+        weight = None if self.sample_weight is None else take(self.sample_weight)
+        inputs, targets = [*map(take, self.inputs)], [*map(take, self.targets)]
+        return Batch(inputs, targets, about, sample_weight=weight)
 
 
 def resized(batch: Batch) -> Batch:

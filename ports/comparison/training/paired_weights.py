@@ -1,6 +1,6 @@
 """Bringing both models' weights, or their gradients, under the same keys and into one layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -58,14 +58,18 @@ class PairedWeights:
     def doubled_biases(self) -> set[str]:
         """The names of the biases that PyTorch holds in two parts, which both train."""
         doubled = [weight for weight in self.torch.values() if weight.twice]
-        return _torch_names(doubled)
+        return torch_names(doubled)
+
+    def in_torch(self, keras: Collection[Weight]) -> list[Weight]:
+        """The partners of these."""
+        return [self.torch[pair] for pair, weight in self.keras.items() if weight.root in keras]
 
     def unpaired_learners(
         self, keras: KerasArrays, torch: TorchArrays, threshold: float
     ) -> list[str]:
         """The weights without a partner whose gradients, of those given, exceed the threshold."""
         paired_in_keras = {weight.root for weight in self.keras.values()}
-        paired_in_torch = _torch_names(list(self.torch.values()))
+        paired_in_torch = torch_names(list(self.torch.values()))
         unpaired = [
             (f"Keras's {weight.name}", gradient)
             for weight, gradient in keras.items()
@@ -94,5 +98,5 @@ class PairedWeights:
         return into
 
 
-def _torch_names(weights: list[Weight]) -> set[str]:
+def torch_names(weights: list[Weight]) -> set[str]:
     return {location.name for weight in weights for location in weight.root.locations}

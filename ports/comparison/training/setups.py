@@ -3,9 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,52 +12,27 @@ from ports import tolerances
 from ports.checking.steps import GRADIENT_SIZES
 from ports.comparison.models.both import BothModels
 from ports.comparison.models.matching import Matching
-from ports.comparison.options import Options
-from ports.comparison.training import batches, causes, probes
+from ports.comparison.training import causes, probes
 from ports.comparison.training.batches import Batch
 from ports.comparison.training.causes import Facts
 from ports.comparison.training.explanation import Explanation
 from ports.comparison.training.paired_weights import PairedWeights
 from ports.comparison.training.schedules import RateComparison, compare_rates
 from ports.comparison.training.steps import Steps
-from ports.errors import ModelError, PortsError
+from ports.errors import ModelError, PortsError, users_code
 from ports.framework import Framework
 from ports.frameworks.keras.training import setup as keras_setup
+from ports.frameworks.structures import as_one
+from ports.frameworks.torch.copies import copy_sharing_parameters
 from ports.frameworks.torch.training import losses
 from ports.frameworks.torch.training import setup as torch_setup
-from ports.graph.training import Term, UnportableError, class_weights
+from ports.frameworks.torch.training.learner import as_tensors
+from ports.frameworks.torch.training.lightning_step import LightningStep, steps_of
+from ports.graph.training import UnportableError
 from ports.report.causes import Cause, Stage
 from ports.report.result import Finding, Report
 
 USUAL_MARKERS = (-1, 0, math.nan)  # of targets that a hand-written loss leaves out
-
-
-def compare_setups(
-    models: BothModels, matching: Matching, options: Options, report: Report
-) -> None:
-    """Add to the report how the two train. Both must hold Keras's weights."""
-    # A model that is about to train may well be in training mode.
-    report.findings = [finding for finding in report.findings if not finding.worked_around]
-    compiled, opened = models.opened.keras.compiled, models.opened.torch
-    if not compiled:
-        raise PortsError("To compare training, the Keras model must be compiled.")
-    graph, parts = models.keras_graph, options.parts
-    class_weight = class_weights(parts.class_weight, graph.outputs[0].shape[-1] or 0)
-    try:
-        arrays = models.sample.arrays
-        keras = keras_setup.Training(models.keras, graph, compiled, class_weight, arrays)
-        with torch_setup.training(opened.model, models.torch.call, parts, opened.trust) as torch:
-            # Each keeps its own state only where both have come equally far.
-            if keras.step != torch.step or (torch.has_momentum and not keras.step):
-                keras.reset()
-                torch.reset()
-                report.not_compared.append(
-                    "the optimizers' saved states: they have taken unlike numbers of steps, so "
-                    "both started afresh"
-                )
-            SetupComparison(models, matching, keras, torch, report).run(options.batches)
-    except (UnportableError, ModelError) as error:
-        raise PortsError(f"The setups cannot take a step: {str(error).rstrip('.')}.") from None
 
 
 class SetupComparison:
@@ -79,33 +53,57 @@ class SetupComparison:
             matching, keras_masks_loss=any(keras.masked()), torch_has_hooks=torch.hooked
         )
 
-    def run(self, user_batches: Any) -> None:
+    def run(self, all_batches: list[Batch]) -> None:
+        self._start_alike()
         self._read_settings()
-        if user_batches is None:
-            all_batches = self._make_up_batches()
-        else:
-            all_batches = batches.from_user(user_batches, *self.keras.keys())
         first, facts = all_batches[0], self.facts
         rates = compare_rates(self.keras, self.torch, self.weights.doubled_biases())
         facts.rates_agree = rates.finding is None
 
-        with self.keras.running(eagerly=True) as learner:
-            learner.replays = True
-            steps = Steps(learner, self.torch, self.models.follower, self.weights)
-            steps.prepare(first)
+        with self._stepping(first) as steps:
             facts.penalties_apart = steps.penalties_apart
-            self._read_torch_loss(*steps.torch_batch(first))
+            if self.torch.loss and first.targets and first.sample_weight is None:
+                self._read_torch_loss(*steps.torch_batch(first))
 
             probes.probe_updates(steps, first, facts, self.keras, rates)
             # Made-up batches hold padding already.
-            padding = set() if user_batches is None else self.models.cases.thresholds.markers
+            padding = set() if first.about else self.models.cases.thresholds.markers
             probes.probe_gradients(steps, first, facts, padding)
             probes.probe_classes(steps, first, facts)
             probes.probe_unknown_losses(steps, first, facts)
             self._take_steps(steps, all_batches)
-        facts.keras_own_methods = learner.own_methods
+        facts.keras_own_methods = steps.keras.own_methods
         self._report_findings(steps, rates)
         self._report_limits(steps, rates)
+
+    def _start_alike(self) -> None:
+        """Each optimizer keeps its own state only where both have come equally far."""
+        keras, torch = self.keras, self.torch
+        if keras.step != torch.step or (torch.has_momentum and not keras.step):
+            keras.reset()
+            torch.reset()
+            self.report.not_compared.append(
+                "the optimizers' saved states: they have taken unlike numbers of steps, so both "
+                "started afresh"
+            )
+
+    @contextmanager
+    def _stepping(self, batch: Batch) -> Iterator[Steps]:
+        follower, own_steps = self.models.follower, list[LightningStep]()
+        inputs = as_tensors(follower.adapt_inputs(batch.inputs))
+        if self.torch.loss is None:
+            if batch.sample_weight is not None:
+                raise PortsError("Sample weights need a `loss` that takes them.")
+            own_steps = steps_of(self.models.torch, inputs)
+        with self.keras.running(eagerly=True) as learner:
+            learner.replays = True
+            steps = Steps(learner, self.torch, follower, self.weights)
+            steps.prepare(batch, own_steps)
+            if step := self.torch.own_step:
+                targets = as_one(as_tensors(steps.torch_batch(batch)[1]))
+                with users_code():
+                    step.check(copy_sharing_parameters(self.torch.model).train(), inputs, targets)
+            yield steps
 
     def _read_settings(self) -> None:
         """A setup whose settings cannot be read is still run, but no causes can be named."""
@@ -120,25 +118,6 @@ class SetupComparison:
             self.facts.torch_optimizer = self.torch.describe(weights, lenient=True)
         except UnportableError as error:
             self.report.not_compared.append(f"PyTorch's optimizer settings, since {error}")
-
-    def _make_up_batches(self) -> list[Batch]:
-        cases = self.models.cases.for_training()
-        try:
-            if self.keras.compiled.loss:
-                terms = self.keras.terms()
-            else:  # a step of the model's own holds its loss
-                terms = self._terms_from_torch(cases[0].arrays)
-        except UnportableError as error:
-            raise PortsError(f"Targets cannot be made up, since {error}. Pass `batches`.") from None
-        return batches.made_up(cases, terms)
-
-    def _terms_from_torch(self, inputs: list[np.ndarray]) -> list[Term | None]:
-        """PyTorch's losses, in the order and the layout of Keras's outputs."""
-        follower = self.models.follower
-        outputs = self.models.torch.outputs(follower.adapt_inputs(inputs))
-        terms = losses.first_terms(self.torch.loss, outputs, losses.Watcher.terms)
-        in_order = (terms[index] for index in follower.output_indices)
-        return [replace(term, axis=-1) if term else None for term in in_order]
 
     def _read_torch_loss(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> None:
         """Learn what PyTorch's loss is made of, by watching one call of it."""
@@ -197,6 +176,8 @@ class SetupComparison:
             lines.append(f"what Keras's own {' and '.join(own_methods)} may do in other steps")
         if self.keras.averages and self.torch.may_average:
             lines.append("the average of the weights that Keras's `fit` ends with (use_ema)")
+        if len(self.torch.stepped) < sum(map(len, self.torch.schedulers.values())):
+            lines.append("ReduceLROnPlateau, which Keras has as a callback")
         if steps.variance_excess > tolerances.OUTPUTS:
             lines.append(
                 "BatchNorm's running variance, which PyTorch's unbiased rule makes up to "
@@ -217,7 +198,7 @@ class SetupComparison:
             yield Explanation(Cause.OPTIMIZER, message, fix).at(Stage.UPDATE)
         if steps.keras.steps_other_optimizer:
             message = "Keras's train_step uses another optimizer than the one that was compiled."
-            fix = "Compare each part that has an optimizer as a model of its own."
+            fix = "Give PyTorch's whole step, as `step=` or --step."
             yield Explanation(Cause.OWN_STEP, message, fix).at(Stage.UPDATE)
         added = self.facts.keras_added_losses
         if added and self.facts.torch_loss_is_stock and "train_step" not in steps.keras.own_methods:

@@ -7,7 +7,7 @@ weights, and both optimizers then get Keras's gradients.
 import enum
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -25,6 +25,7 @@ from ports.comparison.training.targets import TargetAdapter, target_adapters
 from ports.errors import ModelError, PortsError
 from ports.frameworks.keras.training.learner import Learner
 from ports.frameworks.torch.training.setup import Training
+from ports.frameworks.torch.training.steps import Step
 from ports.graph.training import Gradients
 
 MAX_ATTEMPTS = 64  # at finding the form of the targets that PyTorch's loss accepts
@@ -87,31 +88,49 @@ class Steps:
         self.observed = Observations()
         self.variance_excess = 0.0  # by which share PyTorch's running variance is larger
 
-    def prepare(self, batch: Batch) -> None:
-        """Find out how PyTorch's loss takes its targets, and whether it holds the penalties."""
-        self._assign_to_both(self.keras.weights())
-        self._choose_target_adapters(batch)
-        # A step of the Keras model's own may leave the penalties out too.
-        keras_may_use_them = self.torch.coupled_decays() or not self.keras.own_methods
-        if keras_may_use_them and self.keras.penalty().gradients:
-            self.penalties_apart = not self.torch.penalty(*self.torch_batch(batch))
+    def prepare(self, batch: Batch, own_steps: Sequence[Step] = ()) -> None:
+        """Find out how PyTorch's loss takes its targets, and whether it holds the penalties.
 
-    def _choose_target_adapters(self, batch: Batch) -> None:
-        candidates = map(target_adapters, batch.targets, self.follower(batch.inputs))
+        `own_steps` are the ways in which a LightningModule's step may take a batch.
+        """
+        self._assign_to_both(self.keras.weights())
+        self._choose_form(batch, own_steps)
+        # A step of the Keras model's own may leave the penalties out too.
+        decays = bool(self.torch.coupled_decays())
+        if (decays or not self.keras.own_methods) and self.keras.penalty().gradients:
+            in_loss = self._torch_penalty(batch)
+            self.penalties_apart = decays if in_loss is None else not in_loss
+
+    def _choose_form(self, batch: Batch, own_steps: Sequence[Step]) -> None:
+        candidates = map(target_adapters, batch.targets, self._likes(batch))
+        forms = [*itertools.islice(itertools.product(*candidates), MAX_ATTEMPTS)]
+        ways: Sequence[Step | None] = own_steps or (None,)
         failures = []
-        for adapters in itertools.islice(itertools.product(*candidates), MAX_ATTEMPTS):
-            self.target_adapters = adapters
+        for step, adapters in itertools.product(ways, forms):
+            self.torch.own_step, self.target_adapters = step, adapters
             try:
                 self.torch.learner.gradients(*self.torch_batch(batch))
                 return
             except ModelError as error:
                 failures.append(str(error))
-        raise PortsError(
-            f"The PyTorch loss cannot be called as loss(outputs, targets): {failures[0]}"
-        )
+        raise PortsError(f"{self._describe_call(batch)}: {failures[0]}")
+
+    def _likes(self, batch: Batch) -> list[np.ndarray]:
+        """For each target, an array in the layout that PyTorch may want it in."""
+        return self.follower(batch.inputs)
+
+    def _describe_call(self, batch: Batch) -> str:
+        if self.torch.own_step:
+            return "The module's training_step takes none of the usual forms of a batch"
+        weight = "" if batch.sample_weight is None else ", sample_weight"
+        return f"The PyTorch loss cannot be called as loss(outputs, targets{weight})"
+
+    def _torch_penalty(self, batch: Batch) -> dict[str, np.ndarray] | None:
+        return self.torch.penalty(*self.torch_batch(batch))
 
     def torch_batch(self, batch: Batch) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """The inputs and the targets, as PyTorch takes them."""
+        """The inputs and the targets, as PyTorch takes them. Its loss gets the sample weights."""
+        self.torch.sample_weight = batch.sample_weight
         rows = zip(self.follower.output_indices, self.target_adapters, batch.targets, strict=False)
         by_index = {index: adapt(target) for index, adapt, target in rows}
         targets = [by_index[index] for index in sorted(by_index)]
@@ -150,6 +169,7 @@ class Steps:
         weights = self.keras.weights()
         self._assign_to_both(weights)
         penalties = self._penalties_apart()
+        self.keras.weigh(batch.sample_weight)
         try:
             keras = self.keras.gradients(batch.inputs, batch.targets)
             torch = self._torch_gradients(batch)
@@ -239,8 +259,11 @@ class Steps:
             if self.penalties_apart:
                 weights, decays = self.torch.learner.weights(), self.torch.coupled_decays()
                 in_torch = {name: decay * weights[name] for name, decay in decays.items()}
+            elif (in_loss := self._torch_penalty(batch)) is not None:
+                in_torch = in_loss
             else:
-                in_torch = self.torch.penalty(*self.torch_batch(batch))
+                self.observed.not_compared.append("penalties too small to show in a gradient")
+                return
         errors = steps.own_scale_errors(self.weights.from_torch_gradients(in_torch), expected)
         self._note(Check.PENALTY, self._worst(errors), tolerances.GRADIENTS)
 

@@ -106,7 +106,7 @@ class Learner:
                 variable.assign_add(steps)
         self.optimizer.iterations.assign_add(steps)
 
-    def restoring(self) -> AbstractContextManager[None]:
+    def restoring(self) -> AbstractContextManager[object]:
         return state.restoring(self.model)
 
     def _update(self, given: dict[Any, Any]) -> Arrays:

@@ -12,7 +12,7 @@ from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.training import optimizer_state, read_optimizer
 from ports.frameworks.keras.training.learner import Arrays, Learner, Pairs
 from ports.frameworks.keras.training.optimizer import copy_of
-from ports.frameworks.learner import TRIAL_MOVE
+from ports.frameworks.learner import Trial
 from ports.frameworks.opened import Compiled
 from ports.graph.core import Weight
 from ports.graph.step import StepGraph
@@ -63,24 +63,29 @@ def updaters(
 
 
 class StepLearner(Learner):
-    """Each update moves the weights a little, so that later gradients show its place."""
+    """Its gradients come from a trial of the model's whole step."""
 
     updaters: list[Updater]
+    trial = Trial()
+    after: Arrays  # the weights that the last trial ended with
 
     def gradients(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Gradients:
-        before = {key: np.array(variable.numpy()) for key, variable in self.trained.items()}
+        before = self.weights()
         try:
             found = super().gradients(inputs, targets)
+            self.after = self.weights()
         finally:
             self.assign(before)
         return dataclasses.replace(found, loss=0.0, logs=self.logs)
 
     def _record(self, optimizer: Any, pairs: Pairs) -> None:
         super()._record(optimizer, pairs)
-        dense = [(tf.convert_to_tensor(gradient), variable) for gradient, variable in pairs]
-        largest = max(float(tf.reduce_max(tf.abs(gradient))) for gradient, _ in dense)
-        for gradient, variable in dense:
-            variable.assign_sub(gradient * (TRIAL_MOVE / max(largest, 1)))
+        self._move(pairs)
+
+    def _move(self, pairs: Pairs) -> None:
+        for gradient, variable in pairs:
+            arrays = variable.numpy(), tf.convert_to_tensor(gradient).numpy()
+            variable.assign(self.trial.move(*map(np.asarray, arrays)))
 
     def _update(self, given: dict[Any, Any]) -> Arrays:
         reached = self.received or given  # all, before any batch

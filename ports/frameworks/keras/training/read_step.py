@@ -22,11 +22,11 @@ from ports.frameworks.keras.training.step_stand_ins import StandIns, Unlogged
 from ports.frameworks.keras.training.trace_step import StepTracer, is_event
 from ports.frameworks.keras.weights import Weights
 from ports.frameworks.opened import Compiled
-from ports.frameworks.structures import flatten
+from ports.frameworks.structures import as_one, flatten
 from ports.graph import targets
 from ports.graph.core import Graph, Region, Unsupported, Value, walk
 from ports.graph.signature import Shapes
-from ports.graph.step import StepGraph, StepTarget
+from ports.graph.step import StepGraph, StepTarget, target_forms
 from ports.graph.training import UnportableError
 from ports.ops.idioms import recognise_idioms
 from ports.ops.registry import Call
@@ -48,7 +48,7 @@ def add_step(source: Source, graph: Graph, compiled: Compiled, examples: list[np
         )
     with compiling.compiled_anew(source, compiled, getattr(model, "optimizer", None) or "sgd"):
         reading = StepReading(source, graph, is_whole="train_step" in own)
-        forms = _forms(graph, examples)
+        forms = target_forms(graph, examples)
         if not reading.is_whole:  # Keras's own step takes targets for each output
             places = [*range(len(graph.outputs))]
             forms = (form for form in forms if [target.place for target in form] == places)
@@ -69,27 +69,7 @@ def add_step(source: Source, graph: Graph, compiled: Compiled, examples: list[np
 def packed_targets(graph: Graph, tensors: list[Any]) -> Any:
     if graph.output_keys and len(graph.output_keys) == len(tensors):
         return dict(zip(graph.output_keys, tensors, strict=True))
-    return tuple(tensors) if len(tensors) > 1 else next(iter(tensors), None)
-
-
-def _forms(graph: Graph, examples: list[np.ndarray]) -> Iterator[list[StepTarget]]:
-    """What a batch may hold after the inputs, the most usual first."""
-    shapes = [value.shape for value in graph.outputs]
-    if examples:
-        places = [min(place, len(shapes) - 1) for place in range(len(examples))]
-        forms = map(targets.like_example, examples, [shapes[place] for place in places])
-        yield [*map(StepTarget, forms, places)]
-        return
-    usual = [
-        [StepTarget(form, place) for form in targets.candidates(shape, -1)]
-        for place, shape in enumerate(shapes)
-    ]
-    if len(usual) > 1:
-        yield [forms[0] for forms in usual]
-    yield from ([target] for forms in usual for target in forms)
-    axes = tuple(range(graph.inputs[0].rank))
-    yield [StepTarget(targets.Target("shaped as the input", axes), None)]
-    yield []
+    return as_one(tensors)
 
 
 class StepReading:

@@ -1,5 +1,6 @@
 """A Keras model's training setup: compiled anew so that it can be run, and as a record."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ports.errors import users_code
-from ports.frameworks.keras import layers
+from ports.frameworks.keras import layers, state
 from ports.frameworks.keras.run import Source
 from ports.frameworks.keras.training import (
     compiling,
@@ -22,7 +23,7 @@ from ports.frameworks.keras.training import (
 from ports.frameworks.keras.training import optimizer as optimizers
 from ports.frameworks.keras.training.learner import Learner
 from ports.frameworks.opened import Compiled
-from ports.frameworks.structures import flatten, mapped
+from ports.frameworks.structures import as_one, flatten, mapped
 from ports.graph.core import Graph
 from ports.graph.training import Setup, Term, UnportableError
 from ports.ops.activation import Activation
@@ -67,6 +68,12 @@ class Training:
         # Why its saved state is lost, if it is.
         self.lost = optimizer_state.start(self.optimizer, source, compiled)
         self.inputs, self.outputs = inputs, _outputs(source, inputs)
+        self.holds_parts = False
+
+    def train_whole(self, model: Any) -> None:
+        """Take the steps of this model, whose parts the source holds side by side."""
+        self.source, self.holds_parts = copy.copy(self.source), True
+        self.source.model = self.model = model
 
     @property
     def step(self) -> int:
@@ -146,7 +153,8 @@ class Training:
         is_random = any(
             isinstance(node.op, Noise | Augmentation) for node in self.graph.all_nodes()
         )
-        if is_random and not getattr(model, "_call_has_training_arg", True):
+        fit_calls_it = "train_step" not in state.own_methods(model)
+        if is_random and fit_calls_it and not getattr(model, "_call_has_training_arg", True):
             clause = "`fit` leaves dropout off, as the model's `call` takes no `training`"
             yield Surprise(Cause.DROPOUT, clause)
 
@@ -177,8 +185,10 @@ class Training:
         return False
 
     def pack(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> tuple[Any, Any]:
+        if self.holds_parts:
+            return as_one([*map(tf.constant, inputs)]), as_one([*map(tf.constant, targets)])
         x, remaining = self.source.packed([*map(tf.constant, inputs)]), map(tf.constant, targets)
-        if self.graph.step:
+        if self.graph.step or not targets:
             return x, read_step.packed_targets(self.graph, [*remaining])
         return x, mapped(lambda _: next(remaining, None), self.outputs)
 

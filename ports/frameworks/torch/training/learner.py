@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,10 +30,7 @@ class Learner:
     ) -> Gradients:
         """In training mode, with nothing random but the dropout that `draws` gives masks to."""
         device = next(self.model.parameters()).device
-        tensors = (
-            [x if is_text(x) else torch.tensor(x, device=device).contiguous() for x in xs]
-            for xs in (inputs, targets)
-        )
+        tensors = as_tensors(inputs, device), as_tensors(targets, device)
         with steady(self.model, draws):
             found = differentiated(self.model, self.backward, *tensors)
         zeros = {
@@ -75,6 +73,11 @@ def differentiated(
         loss = backward(*arguments).item()
     parameters = model.named_parameters()
     return Gradients(loss, {name: as_array(p.grad) for name, p in parameters if p.grad is not None})
+
+
+def as_tensors(arrays: list[np.ndarray], device: torch.device | None = None) -> list[Any]:
+    """Text stays as it is."""
+    return [x if is_text(x) else torch.tensor(x, device=device).contiguous() for x in arrays]
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:

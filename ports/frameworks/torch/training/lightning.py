@@ -43,7 +43,7 @@ def _overrides(model: nn.Module, name: str) -> bool:
     return hasattr(model, name) and not _is_lightnings(getattr(model, name))
 
 
-def brings_setup(model: nn.Module) -> bool:
+def brings_setup(model: Any) -> bool:
     return any(map(_is_lightnings, type(model).__mro__)) and _overrides(model, "training_step")
 
 

@@ -1,6 +1,7 @@
 """Taking steps with a written PyTorch port's `training.py`."""
 
 import contextlib
+import functools
 import inspect
 import types
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from ports.errors import users_code
+from ports.frameworks.learner import Trial
 from ports.frameworks.loaded import LoadedPort, execute
 from ports.frameworks.torch.steady import Draws
 from ports.frameworks.torch.training.learner import Arrays, Learner, differentiated
@@ -44,9 +46,12 @@ class PortLearner(Learner):
         idle = types.SimpleNamespace(zero_grad=self.model.zero_grad, step=lambda: None)
         x = inputs if len(inputs) > 1 else inputs[0]
         if self.has_own_step:
-            self.logs = trial_step(
-                self.training.train_step, self.model, self.optimizers.made, x, given
-            )
+            made = self.optimizers.made
+            optimizers = made.values() if isinstance(made, dict) else [made]
+            step = functools.partial(self.training.train_step, self.model, made, x, given)
+            outcome = trial_step(step, self.model, optimizers, Trial())
+            outcome.leave_gradients(self.model, optimizers)
+            self.logs = {name: float(value) for name, value in outcome.result.items()}
             return torch.zeros(())
         options: dict[str, Any] = {}
         if _requires(self.training.train_step, "loss"):

@@ -1,6 +1,6 @@
 """A PyTorch training setup as the user gives it, ready to take steps."""
 
-import functools
+import copy
 import inspect
 import itertools
 import warnings
@@ -12,17 +12,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from ports.errors import ModelError, PortsError, explained, users_code
-from ports.frameworks.structures import mapped
+from ports.frameworks.structures import as_one, mapped
 from ports.frameworks.torch import state
+from ports.frameworks.torch.calls import tensors_in
 from ports.frameworks.torch.training import given, losses
 from ports.frameworks.torch.training import optimizer as optimizers
 from ports.frameworks.torch.training.clipping import clipping_of
 from ports.frameworks.torch.training.learner import Learner
 from ports.frameworks.torch.training.schedulers import stepping
+from ports.frameworks.torch.training.steps import Step, Tensors
 from ports.graph.core import Weight
 from ports.graph.groups import HELD_RATE, Group
 from ports.graph.optimizers import Optimizer
@@ -35,7 +36,7 @@ STALE_GRADIENTS = (
 )
 
 
-def _loss(part: Any) -> losses.Loss:
+def _loss(part: Any) -> Any:
     loss = given.found(part)
     with explained("The loss cannot be made"):
         is_factory = inspect.isfunction(loss) and not inspect.signature(loss).parameters
@@ -57,18 +58,6 @@ def _other_settings(groups: list[dict[str, Any]]) -> float:
     )
 
 
-class WithoutPaddingRows(torch.overrides.TorchFunctionMode):
-    """The row of an embedding's `padding_idx` gets a gradient, as it does in Keras."""
-
-    def __torch_function__(
-        self, func: Any, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = dict(kwargs or {})
-        if func is F.embedding:
-            kwargs["padding_idx"] = None
-        return func(*args, **kwargs)
-
-
 @contextmanager
 def training(
     model: nn.Module, call: Callable[..., Any], parts: Parts, trust: bool
@@ -81,7 +70,7 @@ def training(
         # Making a scheduler changes the optimizer's rates.
         schedulers = given.make_schedulers(parts.scheduler, made, as_given)
         with _restoring(state.restoring_scheduler, itertools.chain(*schedulers.values())):
-            yield Training(model, call, made, schedulers, parts, trust)
+            yield Training(model, call, made, as_given, schedulers, parts, trust)
 
 
 def _restoring(
@@ -99,13 +88,14 @@ class Training:
         model: nn.Module,
         call: Callable[..., Any],
         made: given.Optimizers,
+        as_given: Any,
         schedulers: given.Schedulers,
         parts: Parts,
         trust: bool,
     ) -> None:
         self.model, self.call, self.optimizers, self.schedulers = model, call, made, schedulers
         self.every = parts.steps_per_epoch  # of the optimizer, for each of the scheduler
-        self.parts, self.trains_padding_rows = parts, False
+        self.parts, self.as_given = parts, as_given  # the latter is one optimizer, a list or a dict
         self.names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.parameters = [p for group in self.param_groups for p in group["params"]]
         if not all(id(parameter) in self.names for parameter in self.parameters):
@@ -113,9 +103,20 @@ class Training:
         if parts.optimizer_state:
             given.load_state(Path(parts.optimizer_state), trust, made, schedulers, self.every)
         self.loss, self.clip = _loss(parts.loss), given.found(parts.clip)
+        self.own_step: Step | None = None  # a LightningModule's, in place of the loss
+        self.sample_weight: np.ndarray | None = None  # of the batch, for the loss
         self.taken = self.step  # our own count, since SGD keeps none
         self.records: list[Group] = []  # once they are entered in a setup
         self.learner = Learner(model, self._backward, self._update)
+
+    def narrowed(self, optimizers: Collection[str], names: set[str]) -> "Training":
+        """The setup of these optimizers, as far as it concerns the parameters of these names."""
+        own = copy.copy(self)
+        own.optimizers = {name: self.optimizers[name] for name in optimizers}
+        own.schedulers = {name: self.schedulers[name] for name in optimizers}
+        own.parameters = [p for p in self.parameters if self.names[id(p)] in names]
+        own.taken, own.learner = own.step, Learner(self.model, self.learner.backward, own._update)
+        return own
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -162,16 +163,21 @@ class Training:
         states = (slots for each in self.optimizers.values() for slots in each.state.values())
         return any("momentum_buffer" in slots for slots in states)
 
-    def _backward(
-        self, inputs: list[torch.Tensor], targets: list[torch.Tensor], detach: bool = False
-    ) -> torch.Tensor:
-        with WithoutPaddingRows() if self.trains_padding_rows else nullcontext():
-            outputs = self.call(self.model, inputs)
-        if detach:
-            outputs = mapped(losses.detached, outputs)
-        total = self.loss(outputs, losses.shaped_as(outputs, targets))
+    def _backward(self, inputs: Tensors, targets: Tensors) -> torch.Tensor:
+        if self.own_step:
+            total = self.own_step.on_model(self.model, inputs, as_one(targets))
+        else:
+            total = self._loss_of(self.call(self.model, inputs), inputs, targets)
         total.backward()
         return total
+
+    def _loss_of(self, outputs: Any, inputs: Tensors, targets: Tensors) -> torch.Tensor:
+        """A batch without targets has its inputs in their place."""
+        if self.own_step:
+            return self.own_step.on_outputs(self.model, inputs, outputs, as_one(targets))
+        weights = [] if self.sample_weight is None else [torch.tensor(self.sample_weight)]
+        given = losses.shaped_as(outputs, targets) if targets else as_one(inputs)
+        return self.loss(outputs, given, *weights)
 
     def _update(self) -> None:
         if self.clip:
@@ -197,25 +203,42 @@ class Training:
                 if not stepping.is_plateau(scheduler):
                     scheduler.step()
 
-    def penalty(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> dict[str, np.ndarray]:
-        """The gradients that reach weights from the loss, other than through the outputs."""
-        learner = Learner(self.model, functools.partial(self._backward, detach=True), self._update)
-        found = learner.gradients(inputs, targets).gradients
-        return {name: array for name, array in found.items() if name not in learner.unreached}
+    def penalty(
+        self, inputs: list[np.ndarray], targets: list[np.ndarray]
+    ) -> dict[str, np.ndarray] | None:
+        """The gradients that reach weights from the loss, other than through the outputs.
+
+        None where a step of the user's own does not go through the outputs, once.
+        """
+
+        def backward(inputs: Tensors, targets: Tensors) -> torch.Tensor:
+            outputs = mapped(losses.detached, self.call(self.model, inputs))
+            total = self._loss_of(outputs, inputs, targets)
+            total.backward()
+            if self.own_step and all(y.grad is None for y in tensors_in(outputs)):
+                raise ModelError("it does not call the model")
+            return total
+
+        learner = Learner(self.model, backward, self._update)
+        with suppress(ModelError) if self.own_step else nullcontext():
+            found = learner.gradients(inputs, targets).gradients
+            return {name: array for name, array in found.items() if name not in learner.unreached}
+        return None
 
     def coupled_decays(self) -> dict[str, float]:
         """For each parameter, the share of it that the optimizer adds to its gradient."""
         return {
-            self.names[id(parameter)]: group["weight_decay"]
-            for group in self.param_groups
+            name: group["weight_decay"]
+            for group, names in zip(self.param_groups, self.groups(), strict=True)
             if group.get("weight_decay") and not group.get("decoupled_weight_decay")
-            for parameter in group["params"]
+            for name in names
         }
 
     def groups(self) -> list[set[str]]:
         """The names of the parameters that train, in each group."""
+        trained = {id(p) for p in self.parameters if p.requires_grad}
         return [
-            {self.names[id(p)] for p in group["params"] if p.requires_grad}
+            {self.names[id(p)] for p in group["params"] if id(p) in trained}
             for group in self.param_groups
         ]
 

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from ports.frameworks.learner import Teacher
@@ -37,11 +39,21 @@ def teaching(
             with record.trying(SetupPart.LOSS), _restoring(training.loss):
                 _enter_loss(record, training, LossReader(source, graph, inputs, parts.targets))
         weights = [*graph.weights(), *(record.objective.own_weights if record.objective else ())]
-        # A finding says that the port trains these rows. All else is still to be checked.
-        training.trains_padding_rows = any(note.cause == Cause.PADDING_ROW for note in graph.notes)
         learner = ByWeight(training.learner, [weight for weight in weights if weight.trainable])
         training.enter_optimizers(record, weights)
         yield Teacher(record, learner, bool(training.clip))
+
+
+class WithoutPaddingRows(torch.overrides.TorchFunctionMode):
+    """The row of an embedding's `padding_idx` gets a gradient, as it does in Keras."""
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is F.embedding:
+            kwargs["padding_idx"] = None
+        return func(*args, **kwargs)
 
 
 def _restoring(loss: object) -> AbstractContextManager[None]:
@@ -58,9 +70,11 @@ def _enter_loss(record: Setup, training: setup.Training, reader: LossReader) -> 
     else:
         raise UnportableError("none was given")
     record.terms, record.objective = loss.terms, loss.objective
+    # A finding says that the port trains these rows. All else is still to be checked.
+    trains_padding_rows = any(note.cause == Cause.PADDING_ROW for note in reader.graph.notes)
 
     def backward(inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
-        with setup.WithoutPaddingRows() if training.trains_padding_rows else nullcontext():
+        with WithoutPaddingRows() if trains_padding_rows else nullcontext():
             total = loss.on_model(model, inputs, targets, reader.structure)
         total.backward()
         return total

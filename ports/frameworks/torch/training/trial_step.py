@@ -1,42 +1,67 @@
-"""A port's own `train_step`, with each update replaced as it is in `keras/training/own_step.py`."""
+"""Taking a whole PyTorch step as a `Trial`, after which the model is as it began."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
-from ports.frameworks.learner import TRIAL_MOVE
+from ports.frameworks.learner import Trial
+from ports.frameworks.torch.training.learner import as_array
+
+Received = dict[torch.Tensor, torch.Tensor]  # for each parameter, its gradients in all updates
 
 
-class TrialOptimizer:
-    def __init__(self, optimizer: Any, received: dict[torch.Tensor, torch.Tensor]) -> None:
-        self.param_groups, self.zero_grad = optimizer.param_groups, optimizer.zero_grad
-        self.received = received
+@dataclass
+class Outcome:
+    result: Any = None  # what the step returned
+    received: dict[Any, Received] = field(default_factory=dict)  # by the optimizer
+    after: dict[str, torch.Tensor] = field(default_factory=dict)  # the state that it ended with
 
-    @torch.no_grad()
-    def step(self) -> None:
-        reached = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
-        largest = max(float(p.grad.abs().max()) for p in reached)
-        for p in reached:
-            self.received[p] = self.received.get(p, 0) + p.grad.to_dense()
-            p -= p.grad * (TRIAL_MOVE / max(largest, 1))
+    def leave_gradients(self, model: nn.Module, optimizers: Iterable[Any]) -> None:
+        """Each parameter gets the sum of those that these optimizers were given."""
+        model.zero_grad()
+        for optimizer in optimizers:
+            for p, gradient in self.received.get(optimizer, {}).items():
+                p.grad = gradient if p.grad is None else p.grad + gradient
 
 
 def trial_step(
-    train_step: Callable[..., Any], model: nn.Module, optimizer: Any, *batch: Any
-) -> dict[str, float]:
-    """Gives its logs. The weights end as they began, with the sum of their updates' gradients."""
-    before = {p: p.detach().clone() for p in model.parameters()}
-    received: dict[torch.Tensor, torch.Tensor] = {}
-    trial: Any
-    if isinstance(optimizer, dict):
-        trial = {name: TrialOptimizer(each, received) for name, each in optimizer.items()}
-    else:
-        trial = TrialOptimizer(optimizer, received)
-    try:
-        return {name: float(x) for name, x in train_step(model, trial, *batch).items()}
-    finally:
-        for p, values in before.items():
-            p.data.copy_(values)
-            p.grad = received.get(p)
+    step: Callable[[], Any], model: nn.Module, optimizers: Iterable[Any], trial: Trial
+) -> Outcome:
+    outcome = Outcome()
+
+    def update(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        received = outcome.received.setdefault(optimizer, {})
+        for p in (p for group in optimizer.param_groups for p in group["params"]):
+            if p.grad is not None:
+                received[p] = received.get(p, 0) + p.grad.to_dense()
+                p.data.copy_(torch.tensor(trial.move(as_array(p), as_array(p.grad))))
+        return loss
+
+    before = _state(model)
+    with ExitStack() as stack:
+        for each in optimizers:
+            stack.enter_context(mock.patch.object(each, "step", functools.partial(update, each)))
+        for p in model.parameters():
+            if p.requires_grad and trial.gain != 1:
+                stack.enter_context(p.register_hook(lambda gradient: trial.gain * gradient))
+        try:
+            outcome.result, outcome.after = step(), _state(model)
+        finally:
+            for name, tensor in _tensors(model).items():
+                tensor.copy_(before[name])
+    return outcome
+
+
+def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: item for name, item in model.state_dict().items() if torch.is_tensor(item)}
+
+
+def _state(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: tensor.clone() for name, tensor in _tensors(model).items()}
