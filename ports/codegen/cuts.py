@@ -112,8 +112,11 @@ class Cutter:
 def identity(cut: Cut) -> object:
     """Equal for cuts that one instance can serve: its code has the numbers of only one call."""
     block = cut.block
-    if not (block.members and block.is_class):
+    if not block.is_class:
         return cut.span
+    if not block.members:  # so only the source tells whether two calls are of one module
+        scope = cut.span.scope
+        return (block.form, cut.numbers, scope.layer) if scope and scope.layer else cut.span
     return block.form, cut.numbers, *block.members
 
 

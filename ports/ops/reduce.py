@@ -42,6 +42,9 @@ class Reduce(Op):
 
     def to_torch(self, emitter: Emitter) -> None:
         code, order = emitter.as_held(emitter.x)
+        if self.method in ("sum", "mean") and len(self.axes) == len(order) and not self.keep:
+            emitter.give(code.method(self.method), ())
+            return
         dims = self.places(order)
         options = {"correction": 0} if self.method == "var" else {}
         keepdim = omit_if_default(self.keep, False)

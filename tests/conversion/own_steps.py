@@ -149,8 +149,8 @@ def spelled_out(k):
                 loss = self.compute_loss(x=x, y=y, y_pred=y_pred)
             gradients, _ = tf.clip_by_global_norm(tape.gradient(loss, self.trainable_weights), 0.3)
             self.optimizer.apply_gradients(zip(gradients, self.trainable_weights, strict=True))
-            for metric in self.metrics:
-                metric.update_state(*([loss] if metric.name == "loss" else [y, y_pred]))
+            if k is keras:  # Keras 2's `compute_loss` tracks the loss itself
+                self.metrics[0].update_state(loss)
             return {metric.name: metric.result() for metric in self.metrics}
 
     x = k.Input((4,))

@@ -24,6 +24,9 @@ def give_a_call(source: Source) -> str:
     members = {"call": call, "__module__": kind.__module__}
     source.model = object.__new__(type(kind.__name__, (kind,), members))
     vars(source.model).update(vars(model), built=True)
+    # Keras notes which arguments `call` takes when a model is made.
+    made = type("Blank", (source.keras.Model,), {"call": call})()
+    vars(source.model).update({k: x for k, x in vars(made).items() if k.startswith("_call_")})
     return name
 
 

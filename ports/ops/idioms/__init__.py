@@ -20,6 +20,7 @@ from ports.ops.idioms import (
     norms,
     patches,
     statistics,
+    totals,
 )
 from ports.ops.idioms.rewriting import apply_idiom
 
@@ -35,6 +36,7 @@ IDIOMS = (
     patches.patches,
     masks.boolean_triangle,
     axes.regrouped_axes,
+    totals.total,
 )
 
 

@@ -17,6 +17,9 @@ def compiled_anew(
 ) -> Iterator[None]:
     """With the losses in `compiled`, if that is given."""
     arguments = losses.compile_arguments(source, compiled) if compiled else {}
+    # An own step finds as much in `self.metrics` as it does in `fit`, though none is computed.
+    has_metrics = compiled and (compiled.metrics or compiled.weighted_metrics)
+    arguments["metrics"] = [] if has_metrics else None
     attributes = attributes_of_compile(source, optimizer, run_eagerly=eagerly, **arguments)
     patches = [(source.model, name, value) for name, value in attributes.items()]
     with state.restoring(source.model), layers.patched(patches):
@@ -36,5 +39,5 @@ def attributes_of_compile(source: Source, optimizer: Any, **arguments: Any) -> d
     blank.output_names = getattr(source.model, "output_names", None)
     names.clear()
     with users_code():
-        blank.compile(optimizer, metrics=[], jit_compile=False, **arguments)
+        blank.compile(optimizer, jit_compile=False, **arguments)
     return {name: value for name, value in vars(blank).items() if name in names}
