@@ -27,6 +27,15 @@ class Trial:
     gain: float = 1.0  # on the weights' gradients, before any clipping
 
 
+def shares_of(ids: np.ndarray) -> np.ndarray:
+    """Of its row's gradient, for each lookup. Where an id repeats they have both signs."""
+    counts, order = np.bincount(ids)[ids], np.argsort(ids, kind="stable")
+    turns = np.empty_like(order)
+    turns[order] = np.arange(len(ids)) - np.searchsorted(ids[order], ids[order])
+    uneven = np.select([counts == 1, turns == 0, turns == 1], [0, 1, -1])
+    return (1 / counts + uneven).astype(np.float32)
+
+
 class Learner(Protocol[Key]):
     def gradients(self, inputs: list[np.ndarray], targets: list[np.ndarray]) -> Gradients:
         """In training mode, with nothing random. The weights stay as they are."""

@@ -65,6 +65,7 @@ class Fit:
     callbacks: list[Callback] = field(default_factory=list)
     output_losses: dict[int, str] = field(default_factory=dict)  # their names, where logged
     weighs_output_losses: bool = True  # by the size of every batch, and not only the usual size
+    weighs_batches: bool = True  # by their sizes, which Keras 2 learns from a compiled loss
     evaluates: bool = True  # false where the port's `evaluate` would not give Keras's loss
     left_out: dict[str, str] = field(default_factory=dict)  # as "the metric auc", with the reason
 

@@ -77,5 +77,6 @@ FAMILIES = {
     "Complex values": (complex_keras, complex_torch),
     "Text and tables": (text, tables, encoding),
     "Control flow": (branch, loop_arrays, loop_python),
-    "Other": (networks, cross_entropy, custom, registered, decoding),
+    "Losses": (cross_entropy,),
+    "Other": (networks, custom, registered, decoding),
 }

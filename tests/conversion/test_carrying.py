@@ -284,19 +284,3 @@ def test_several_outputs_with_every_kind_of_weight_both_ways():
     assert history["loss"][-1] < history["loss"][0]
     port.save(ported.folder / "trained.keras")
     assert int(keras.saving.load_model(ported.folder / "trained.keras").optimizer.iterations) == 5
-
-
-@pytest.mark.parametrize(
-    ("make", "options", "words"),
-    [
-        (lambda: nn.Linear(4, 3), {"loss": lambda y, t: F.mse_loss(y, t) + y.abs().mean()}, "losses differ"),
-        (lambda: nn.Sequential(nn.Linear(4, 3), nn.Softmax(1)), {"loss": F.cross_entropy}, "softmax"),
-    ],
-)  # fmt: skip
-def test_what_cannot_be_carried_is_named_and_the_model_still_converts(make, options, words):
-    if options:
-        options |= {"input_shape": "4", "optimizer": lambda model: optim.SGD(model.parameters())}
-    ported = convert(make(), **options)
-    assert ported.report.findings[-1].cause == "not_ported"
-    assert words in ported.report.findings[-1].message
-    assert not list(ported.folder.glob("[to]*"))  # neither training.py nor the optimizer's state

@@ -57,14 +57,14 @@ def test_tensorflows_limits_keep_their_slopes_at_zero():
     assert ported.model(torch.full((1, 4), torch.nan)).isnan().all()
 
 
-def test_weights_that_put_every_row_on_a_kink_are_named_and_get_no_training_file():
+def test_weights_that_put_every_row_on_a_kink_are_named_and_get_no_training_step():
     model = starting_at_zero(lambda x: torch.maximum(x, 0.2 * x))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     ported = convert(model, input_shape="4", optimizer=optimizer, loss=nn.MSELoss())
     (finding,) = (f for f in ported.report.findings if f.cause == "custom_gradient")
     assert finding.torch == "fc" and "kink" in finding.message
     assert not [line for line in ported.report.not_compared if "rounding" in line]
-    assert not (ported.folder / "training.py").exists()
+    assert ported.report.training.missing == ["training step"]
 
 
 def test_a_kink_that_a_row_of_zeros_meets_is_named_only_while_the_bias_is_zero():

@@ -76,15 +76,23 @@ def assert_follows_torch(module, loss, x, y, shape="4", **options):
 @pytest.mark.parametrize(
     ("k", "kind", "loss", "words"),
     [
-        (keras, OwnLoss, "mse", "own compute_loss"),
         (keras, OwnLoss, None, "own compute_loss"),
         (keras, LateLoss, "mse", "own compute_loss"),
-        (keras, with_own_step(keras), "mse", "own train_step"),
         (tf_keras, with_own_step(tf_keras), None, "own train_step"),
     ],
 )
 def test_a_models_own_method_is_named(k, kind, loss, words):
     assert_not_ported(convert(compiled(k, (4,), k.layers.Dense(2), loss=loss, kind=kind)), words)
+
+
+@pytest.mark.parametrize("kind", [OwnLoss, with_own_step(keras)])
+def test_an_own_method_that_calls_kerass_is_carried(kind):
+    model, y = compiled(keras, (4,), layers.Dense(2), kind=kind), noise(6, 2, seed=1)
+    ported, before = convert(model), model(X)
+    training = runpy.run_path(ported.folder / "training.py")
+    training["fit"](ported.model, [(torch.tensor(X), torch.tensor(y))], verbose=False)
+    model.fit(X, y, verbose=0)
+    assert_close(ported(X)[0] - before, model(X) - before, 10 * tolerances.UPDATES)
 
 
 def test_a_step_that_is_set_on_one_model_is_named():
@@ -351,17 +359,34 @@ class Warming(nn.Module):
 @pytest.mark.parametrize(
     ("loss", "words"),
     [
-        (lambda y, t: F.mse_loss(y, t, reduction="sum") / len(y), "size of the batch"),
-        (lambda y, t: F.mse_loss(y, t) * min(1, 4096 / len(y)), "size of the batch"),
-        (lambda y, t: F.mse_loss(y[~t.isnan()], t[~t.isnan()]), "`isnan`"),
-        (lambda y, t: F.mse_loss(y, t.nan_to_num()), "`nan_to_num`"),
-        (lambda y, t: F.mse_loss(y[:50_000], t[:50_000]), "`getitem`"),
-        (lambda y, t: F.mse_loss(y, t).clamp(max=1e12), "`clamp`"),
+        (lambda y, t: F.mse_loss(y, t) * min(1, 4096 / len(y)), "open axis"),
+        (lambda y, t: F.mse_loss(y[~t.isnan()], t[~t.isnan()]), "open axis"),
         (Warming(), "from one call to the next"),
     ],
 )
 def test_a_pytorch_loss_that_does_more_is_named(loss, words):
     assert_not_ported(from_torch(nn.Linear(4, 3), loss)[0], words)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y, t: F.mse_loss(y, t, reduction="sum") / len(y),
+        lambda y, t: F.mse_loss(y, t.nan_to_num(2.0)),
+        lambda y, t: F.mse_loss(y[:4], t[:4]) + y.abs().mean(),
+        lambda y, t: F.mse_loss(y, t).clamp(max=40) + F.l1_loss(y, t),
+    ],
+)
+def test_a_pytorch_loss_that_does_more_is_carried(loss):
+    targets = 30 * noise(6, 3, seed=1)
+    if loss(torch.zeros(1), torch.tensor([np.nan])).isfinite():
+        targets[0, 0] = np.nan
+    assert_follows_torch(nn.Linear(4, 3), loss, X, targets)
+
+
+def test_a_softmax_before_a_cross_entropy_is_applied_twice_in_the_port_too():
+    module = nn.Sequential(nn.Linear(4, 3), nn.Softmax(1))
+    assert_follows_torch(module, F.cross_entropy, X, np.arange(6) % 3)
 
 
 def test_what_runs_around_pytorchs_step_is_named():

@@ -133,7 +133,8 @@ def test_a_stateful_recurrent_layer_goes_to_torch(k, kind, tmp_path):
     model.compile("sgd", "mse")
     run(model, noise(3, 2, 4))
     ported = convert(model)
-    assert "between calls" in ported.report.findings[-1].message and not ported.report.training
+    assert "between calls" in ported.report.findings[-1].message
+    assert ported.report.training.missing == ["training step"]
     with pytest.raises(ports.PortsError, match="depend on earlier calls"):
         ports.export_onnx(model, tmp_path / "model.onnx")
     with pytest.raises(ports.PortsError, match="depend on earlier calls"):

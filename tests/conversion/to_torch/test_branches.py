@@ -127,7 +127,7 @@ def test_a_hyperparameter_reaches_both_sides():
     wide = runpy.run_path(ported.folder / "model.py")["build"](width=11)
     assert wide(torch.ones(2, 3)).shape == wide(-torch.ones(2, 3)).shape == (2, 11)
     assert "has a branch" in ported.report.findings[0].message
-    assert not (ported.folder / "training.py").exists()
+    assert ported.report.training.missing == ["training step"]
 
 
 def with_a_fault(change):

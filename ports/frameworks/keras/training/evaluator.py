@@ -37,6 +37,7 @@ class Evaluator:
     def __init__(self, training: Training, setup: Setup) -> None:
         self.training, self.source, self.model = training, training.source, training.model
         self.setup, self.fit = setup, setup.fit
+        self.fit.weighs_batches = self.source.version == 3 or bool(training.compiled.loss)
         self.container: list[layers.Patch] = []  # of the compiled metrics, for the model
         self.logged: dict[str, metrics.Logged] = {}
         self.callbacks: dict[str, Any] = {}  # Keras's own, by their titles

@@ -12,6 +12,7 @@ import tensorflow as tf
 from ports.errors import our_code, users_code
 from ports.frameworks.keras import layers, state
 from ports.frameworks.keras.steady import Draws, steady
+from ports.frameworks.learner import shares_of
 from ports.graph.training import Gradients
 
 Arrays = dict[Any, np.ndarray]
@@ -85,7 +86,7 @@ class Learner:
         """The same, with each gradient shared out among the ids that the last batch looked up."""
         given = {key: tf.constant(array) for key, array in gradients.items()}
         for key, ids in self.rows.items():
-            shares = (gradients[key][ids].T / np.bincount(ids)[ids]).T.astype(np.float32)
+            shares = (gradients[key][ids].T * shares_of(ids)).T.astype(np.float32)
             given[key] = tf.IndexedSlices(*map(tf.constant, (shares, ids, gradients[key].shape)))
         return self._update(given)
 

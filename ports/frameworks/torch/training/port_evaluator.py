@@ -3,7 +3,7 @@
 import inspect
 import io
 import warnings
-from contextlib import redirect_stdout, suppress
+from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ class PortEvaluator:
         self.model = port.model
         with users_code():
             self.training = execute(port.folder / "training.py")
+        vars(self.training)["mixed_precision"] = lambda *_: nullcontext()  # as the source is run
 
     def evaluate(self, batches: list[Any]) -> Logs:
         evaluate, options = self.training.evaluate, {}

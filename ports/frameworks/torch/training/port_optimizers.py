@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ports.errors import users_code
+from ports.frameworks.learner import shares_of
 from ports.frameworks.loaded import Rates
 
 COUNTS_OF_CALLS = ("iterations", "accumulations", "averagings")  # that the hooks keep
@@ -58,10 +59,10 @@ class PortOptimizers:
         return bool(self.ids)
 
     def share_out(self, gradients: dict[str, np.ndarray]) -> None:
-        """Look up those ids again, each for an equal share of its row's gradient."""
+        """Look up those ids again, each for a share of its row's gradient."""
         for name, ids in self.ids.items():
-            shares = torch.tensor(gradients[f"{name}.weight"])[ids] / ids.bincount()[ids, None]
-            self.model.get_submodule(name)(ids).backward(shares)
+            shares = gradients[f"{name}.weight"][ids.numpy()] * shares_of(ids.numpy())[:, None]
+            self.model.get_submodule(name)(ids).backward(torch.tensor(shares))
 
     def rates(self, function: str, steps: list[int]) -> list[float]:
         with users_code():

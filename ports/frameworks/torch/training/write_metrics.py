@@ -137,11 +137,12 @@ class MetricsWriter:
         options = [*class_weights(setup), *by_keyword(loss)]
         if needs_outputs(setup):
             has_parts = len([term for term in setup.terms if term]) > 1
-            results = Tuple((total, OUTPUTS, *([PARTS] if has_parts else [])))
+            outputs = OUTPUTS if fit.metrics else Name("_")
+            results = Tuple((total, outputs, *([PARTS] if has_parts else [])))
             first = Assign(results, call("loss_and_outputs", *batch, **passed(options)))
         else:
             first = Assign(total, call("compute_loss", *batch, **passed(options)))
-        size = batch_size(INPUTS, self.graph)
+        size = batch_size(INPUTS, self.graph) if fit.weighs_batches else expression(1)
         body: list[Statement] = [first, Evaluate(METRICS.method("average", total, size))]
         if fit.output_losses:
             parts = {name: PARTS[place] for place, name in fit.output_losses.items()}
