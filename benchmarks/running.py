@@ -1,7 +1,6 @@
-"""Time what `convert` writes beside hand-written code: inference both ways, and a training step."""
+"""Time what `convert` writes beside hand-written code, in inference, both ways."""
 
 import argparse
-import copy
 import runpy
 import tempfile
 import time
@@ -88,31 +87,6 @@ def keras_ports(folder: Path) -> None:
             row(f"{name}, batch {batch}", *calls, rounds=ROUNDS if height > 28 else 301)
 
 
-def training_steps(folder: Path) -> None:
-    import keras
-    import torch
-
-    import keras_ref.models
-
-    x, labels = torch.randn(64, 1, 28, 28), torch.randint(10, (64,))
-    for name in ("Adam", "RMSprop", "Adamax"):
-        source, out = keras_ref.models.MODELS["simple_cnn"](), folder / name
-        source.compile(name, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        ports.convert(source, to="torch", out=out)
-        port, training = (
-            runpy.run_path(f"{out}/model.py")["load"](),
-            runpy.run_path(f"{out}/training.py"),
-        )
-        twin = copy.deepcopy(port)
-        pairs = (
-            (port, training["make_optimizer"](port)),
-            (twin, getattr(torch.optim, name)(twin.parameters(), 1e-3)),
-        )
-        row(
-            name, *(seconds(training["train_step"], *pair, x, labels) for pair in pairs), rounds=201
-        )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--zoo", type=Path, help="where keras_zoo keeps its models")
@@ -126,8 +100,6 @@ def main() -> None:
         print(python("-c", f"{start}; pytorch_ports(Path({str(zoo)!r}), Path({scratch!r}))"))
         print("| Keras port, in tf.function | ms | by hand |\n|---|---|---|")
         keras_ports(folder)
-        print("\n| train_step of simple_cnn | ms | with the stock optimizer |\n|---|---|---|")
-        training_steps(folder)
 
 
 if __name__ == "__main__":

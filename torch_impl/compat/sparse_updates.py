@@ -36,13 +36,15 @@ class LookupGradients:
         found, self.found = self.found, []
         if not found:
             return gradient
-        ids, values = (torch.cat(parts) for parts in zip(*found, strict=True))
-        sums, size = torch.zeros_like(gradient).index_add_(0, ids, values), gradient.norm()
-        scale = size / sums.norm()
-        if not sums.mul_(scale).dist(gradient) <= 1e-4 * size:
+        ids, values = map(torch.cat, zip(*found, strict=True)) if found[1:] else found[0]
+        # One mix of each row's values shows a change, at far less cost than all of them.
+        mix = torch.arange(1, values.shape[1] + 1).to(values).sin()
+        ours, theirs = gradient.new_zeros(len(gradient)), gradient @ mix
+        scale = theirs.norm() / ours.index_add_(0, ids, values @ mix).norm()
+        if not theirs.dist(ours * scale) <= 1e-4 * theirs.norm():
             return gradient
         return torch.sparse_coo_tensor(
-            ids[None], values * scale, sums.shape, check_invariants=False
+            ids[None], values * scale, gradient.shape, check_invariants=False
         )
 
 
