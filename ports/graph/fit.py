@@ -45,6 +45,7 @@ class Metric:
     weighted: bool  # by the sample weights
     masked: bool  # by the output's mask
     reads_logits: bool  # in Keras, where the port has only the probabilities
+    minds_unit_axis: bool = False  # targets of (N,) and of (N, 1) give other values
 
     @property
     def logged(self) -> list[str]:

@@ -37,6 +37,14 @@ class Condition:
     def at(self, place: str) -> "Condition":
         return Condition(self.formula, self.relation, place)
 
+    @property
+    def equates_inputs(self) -> bool:
+        """Whether it says only that two inputs are as long as each other along one axis."""
+        match self.formula.terms:
+            case ((Axis() as a,), 1), ((Axis() as b,), -1):
+                return self.relation == "==" and a.axis == b.axis
+        return False
+
     def negated(self) -> "Condition":
         opposite = {">=": "<", "==": "!=", "!=": "=="}[self.relation]
         return Condition.that(self.formula, opposite, 0, self.place)

@@ -78,13 +78,22 @@ def candidates(output: Shape, class_axis: int) -> Iterator[Target]:
     if len(output) < 2:
         return
     others = tuple(axis for axis in axes if axis != class_axis % len(output))
+    number = Target("one number for each sample", (0,))
+    if output[1:] == (1,):
+        yield number
     if classes := output[class_axis]:
         classes = max(classes, 2)
         if len(output) == 3:  # first, since a loss that takes these takes one for each step too
             yield Target("sequences of class numbers", (0, None), classes=classes)
         yield Target("class numbers", others, classes=classes)
         yield Target("class numbers, with a last axis of one", (*others, None), (1,), classes)
-    yield Target("one number for each sample", (0,))
+    if output[1:] != (1,):
+        yield number
+
+
+def other_unit_axis(targets: np.ndarray) -> np.ndarray:
+    """Without their last axis of one, or with one."""
+    return targets[..., 0] if targets.ndim > 1 and targets.shape[-1] == 1 else targets[..., None]
 
 
 def probe_rows(array: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A training setup of either framework: the loss, the optimizer, and how far it has come."""
 
 import json
+import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -43,7 +44,8 @@ def refuse_as_function(graph: Graph, title: str) -> None:
             raise UnportableError(f"{title} has no port: {node.op.reason}")
     if graph.weights() or graph.states:
         raise UnportableError(f"{title} has weights or state of its own")
-    if condition := next(iter(graph.signature.conditions), None):
+    # Targets are as long as the outputs that they are for.
+    if condition := next((c for c in graph.signature.conditions if not c.equates_inputs), None):
         raise UnportableError(f"{title} branches on a size, at {condition.place}")
 
 
@@ -190,6 +192,9 @@ class Setup:
     step: StepGraph | None = None  # the model's own, in place of the terms' usual sum
     objective: Objective | None = None  # from PyTorch, in place of any terms
     missing: dict[SetupPart, str] = field(default_factory=dict)  # with the reason for each
+    minds_unit_axis: bool = False  # targets of (N,) and of (N, 1) give other losses
+    left_out: list[str] = field(default_factory=list)  # what else the source's loop does
+    assumed: list[str] = field(default_factory=list)  # for the report, as not compared
     fit: Fit = field(default_factory=Fit)  # from Keras
 
     @property
@@ -268,6 +273,10 @@ class Parts:
     class_weight: Any = None  # for a Keras model
     callbacks: Any = None  # likewise, in a list
     targets: Any = None  # an example of them, for a loss or a step of the user's own
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.steps_per_epoch, numbers.Integral) and self.steps_per_epoch > 0):
+            raise PortsError(f"steps_per_epoch must be 1 or more, and is {self.steps_per_epoch!r}.")
 
     @property
     def has_torch_parts(self) -> bool:

@@ -14,7 +14,7 @@ from ports.errors import PortsError
 from tests.comparison.test_setups import dense
 from tests.conversion.own_steps import DCGAN, VAE
 from tests.conversion.to_torch.porting import noise, randomize
-from tests.setups import causes, state_of
+from tests.setups import causes, compiled, state_of
 
 P = functools.partial
 IMAGES = [1 / (1 + 2 ** noise(5, 6, 6, 1, seed=seed)) for seed in range(2)]
@@ -184,3 +184,32 @@ def test_a_vae_is_compared_on_the_same_noise(beta, expected):
     optimizer = optim.SGD(port.parameters(), 0.01)
     report = ports.compare_training(model, port, optimizer=optimizer, step=step, batches=IMAGES)
     assert sorted(set(causes(report)) - {"initial_scale"}) == expected, report.findings
+
+
+@pytest.mark.parametrize(("calls", "expected"), [(1, []), (2, ["schedule"])])
+def test_a_scheduler_steps_once_after_each_update(calls, expected):
+    rate = keras.optimizers.schedules.ExponentialDecay(0.01, 3, 0.5, staircase=True)
+    model, port = dense(optimizer=SGD(rate)), nn.Linear(4, 2)
+    ports.transfer_weights(model, port)
+    optimizer = optim.SGD(port.parameters(), 0.01)
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
+
+    def step(*arguments):
+        plain_step(*arguments)
+        for _ in range(calls):
+            scheduler.step()
+
+    setup = {"optimizer": optimizer, "scheduler": scheduler, "step": step}
+    assert causes(ports.compare_training(model, port, **setup)) == expected
+
+
+def test_a_step_finds_the_mode_that_the_last_one_left():
+    def forgetful(model, *arguments):
+        plain_step(model, *arguments)
+        model.eval()
+
+    model = compiled(keras, (4,), keras.layers.Dropout(0.3), keras.layers.Dense(2))
+    port = nn.Sequential(nn.Dropout(0.3), nn.Linear(4, 2)).eval()
+    optimizer = optim.SGD(port.parameters(), 0.01)
+    for step, ok in ((plain_step, True), (forgetful, False)):
+        assert ports.compare_training(model, port, optimizer=optimizer, step=step).ok == ok

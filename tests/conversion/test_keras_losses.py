@@ -163,3 +163,43 @@ def test_a_loss_that_drops_the_sample_weights_is_caught(monkeypatch):
     monkeypatch.setattr(write_terms, "weighing_each_sample", lambda *given: write(*given)[:1])
     report = convert(compiled(dense(), "mse")).report
     assert report.training.missing == ["loss"] and "sample weights" in report.findings[0].message
+
+
+def test_a_masked_loss_and_accuracy_hold_at_any_length():
+    def masked_loss(y, scores):
+        each = keras.losses.SparseCategoricalCrossentropy(True, reduction="none")(y, scores)
+        kept = tf.cast(y != 0, "float32")
+        return tf.reduce_sum(each * kept) / tf.reduce_sum(kept)
+
+    def masked_accuracy(y, scores):
+        right = (tf.cast(y, "int64") == tf.argmax(scores, axis=2)) & (y != 0)
+        return tf.reduce_sum(tf.cast(right, "float32")) / tf.reduce_sum(tf.cast(y != 0, "float32"))
+
+    steps = [keras.Input((None,), dtype="int32"), layers.Embedding(9, 4), layers.Dense(9)]
+    model = compiled(keras.Sequential(steps), masked_loss, metrics=[masked_accuracy])
+    assert_trains_alike(model, *RANDOM.integers(0, 9, (2, 5, 7)))
+
+
+def test_a_class_for_each_pixel_may_have_an_axis_of_one():
+    steps = [keras.Input((5, 6, 2)), layers.Conv2D(3, 1, activation="softmax")]
+    model = compiled(keras.Sequential(steps), "sparse_categorical_crossentropy")
+    assert_trains_alike(model, noise(4, 5, 6, 2), RANDOM.integers(0, 3, (4, 5, 6, 1)))
+
+
+@pytest.mark.parametrize("shape", [(8,), (8, 1)])
+def test_a_metric_gets_its_targets_as_they_come(shape):
+    def error(y, scores):
+        return tf.abs(y - scores[:, 0])
+
+    model, x, y = compiled(dense(units=1), "mse", metrics=[error]), noise(8, 4), noise(*shape)
+    ported = convert(model)
+    evaluate = runpy.run_path(ported.folder / "training.py")["evaluate"]
+    expected = model.evaluate(x, y, return_dict=True, verbose=0)
+    assert evaluate(ported.model, [tensors((x, y))]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_layer_that_was_frozen_after_a_fit_is_named():
+    model = compiled(dense(), "mse")
+    model.fit(noise(8, 4), noise(8, 3), verbose=0)
+    model.layers[0].trainable = False
+    assert "after `compile`" in convert(model).report.findings[-1].message

@@ -175,6 +175,10 @@ def counted(self, batch, batch_idx):
     return Base.training_step(self, batch, 0) * (1 if self.calls < 1000 else 2)
 
 
+def renewed(self):
+    self.net = mlp()
+
+
 def bounded(self, *arguments):
     self.net[0].weight.data.clamp_(-100, 100)
 
@@ -186,6 +190,11 @@ def bounded(self, *arguments):
         ({"training_step": thawed}, "self.global_step"),
         ({"training_step": counted}, "from one call to the next"),
         ({"on_train_batch_end": bounded}, "on_train_batch_end"),
+        (
+            {"on_validation_epoch_end": lambda self: self.scheduler.step()},
+            "on_validation_epoch_end",
+        ),
+        ({"on_validation_end": lambda self: self.renew(), "renew": renewed}, "on_validation_end"),
         ({"automatic_optimization": False}, "manually"),
     ],
 )
@@ -199,3 +208,32 @@ def test_an_optimizer_that_needs_a_trainer_is_named_and_the_loss_is_carried():
 
     module = type("Module", (Base,), {"configure_optimizers": configure_optimizers})()
     assert ported_with(module, X).report.training.missing == [SetupPart.OPTIMIZER]
+
+
+def test_what_else_a_trainer_does_is_named():
+    class Validating(Base):
+        def on_validation_epoch_end(self):
+            self.best = sorted(self.scores)[-1]
+
+    class Halving(lightning.Callback):
+        pass
+
+    class Scaling(lightning.LightningDataModule):
+        def on_after_batch_transfer(self, batch, index):
+            return batch
+
+    module = Validating()
+    later = lightning.pytorch.callbacks.GradientAccumulationScheduler({5: 4})
+    fit(module, (X, LABELS), 1, callbacks=[Halving(), later])
+    found = reading.configuration(module, Parts())
+    assert [*found.missing] == [SetupPart.OPTIMIZER] and "Halving" in found.left_out[0]
+    module.trainer.datamodule = Scaling()
+    assert "data module" in reading.configuration(module, Parts()).missing[SetupPart.STEP]
+
+
+def test_a_checkpoint_brings_the_state_of_the_modules_own_optimizer(tmp_path):
+    module = Base()
+    fit(module, (X, LABELS), 1)
+    module.trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    ported = ported_with(Base.load_from_checkpoint(path), X, optimizer_state=path)
+    assert (ported.folder / "optimizer.npz").exists()

@@ -1,6 +1,7 @@
 """A Keras model's own `train_step` goes on in PyTorch, beside Keras's real `fit`."""
 
 import dataclasses
+import random
 import runpy
 
 import keras
@@ -115,3 +116,41 @@ def test_a_step_that_assigns_to_weights_is_required_of_the_user():
     assert len(training["make_optimizer"](ported.model).state) == 4
     with pytest.raises(TypeError, match="train_step"):
         training["fit"](ported.model, [])
+
+
+def with_loss(loss, units=1, **options):
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            x, y = data
+            with tf.GradientTape() as tape:
+                total = loss(y, self(x, training=True)) + sum(self.losses)
+            self.optimizer.apply(tape.gradient(total, self.weights), self.weights)
+            return {"loss": total}
+
+    model = randomize(Own([keras.Input((4,)), keras.layers.Dense(units, **options)]))
+    model.compile(SGD(0.05))
+    return model
+
+
+def squeezed(y, scores):
+    return tf.reduce_mean((tf.squeeze(scores, -1) - y) ** 2)
+
+
+def with_spread(y, scores):
+    return tf.reduce_mean((scores[:, 0] - tf.cast(y, "float32")) ** 2 + scores[:, 1] ** 2)
+
+
+@pytest.mark.parametrize(("loss", "units"), [(squeezed, 1), (with_spread, 2)])
+def test_one_fraction_for_each_sample_is_neither_broadcast_nor_rounded(loss, units):
+    assert_fits_alike(with_loss(loss, units, activity_regularizer="l2"), noise(8, seed=3))
+
+
+def test_targets_on_which_keras_would_broadcast_are_rejected():
+    ported, training = carried(with_loss(lambda y, scores: tf.reduce_mean((scores - y) ** 2)))
+    with pytest.raises(ValueError, match="targets="):
+        training["fit"](ported.model, [(torch.tensor(X), torch.zeros(8))])
+
+
+def test_a_step_that_draws_in_python_is_named():
+    report = convert(with_loss(lambda y, scores: random.random() * squeezed(y, scores))).report
+    assert "other values in turn" in report.findings[-1].message

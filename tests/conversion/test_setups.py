@@ -400,3 +400,12 @@ def test_what_runs_around_pytorchs_step_is_named():
 
     assert_not_ported(from_torch(nn.Linear(4, 3), F.mse_loss, clip=bound)[0], "once constrained")
     assert_not_ported(from_torch(nn.Linear(4, 3), F.mse_loss, make=hooked)[0], "hook")
+
+
+def test_a_loss_on_rows_that_no_trace_selects():
+    def loss(y, labels):
+        rare = labels == 2
+        chosen = F.smooth_l1_loss(y[rare], y[rare].detach() + 3, reduction="sum")
+        return F.cross_entropy(y, labels) + chosen
+
+    assert_follows_torch(nn.Linear(4, 3), loss, X, np.arange(6) % 3)

@@ -113,3 +113,25 @@ def with_added_losses(model: nn.Module, forward: Any, *inputs: Any) -> tuple[Any
 def parameters_of(*optimizers: torch.optim.Optimizer) -> list[torch.Tensor]:
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return [p for group in groups for p in group["params"] if p.requires_grad]
+
+
+def fitted(targets: torch.Tensor, *sizes: int | None, strict: bool = False) -> torch.Tensor:
+    """For a loss that was ported for samples of these sizes. An axis of one may come or go."""
+    shape = list(targets.shape)
+    if not strict and targets.ndim == len(sizes) + 2:
+        targets = targets.squeeze(-1 if shape[-1] == 1 else 1)
+    elif not strict and targets.ndim == len(sizes) and 1 in sizes:
+        targets = targets.unsqueeze(1 + sizes.index(1))
+    pairs = zip(sizes, targets.shape[1:], strict=False)
+    if targets.ndim != len(sizes) + 1 or any(a and (a == 1) != (b == 1) for a, b in pairs):
+        raise ValueError(
+            f"The loss was ported for targets of {['N', *sizes]}, and got {shape}. For those, "
+            "convert again with an example of them as `targets=`."
+        )
+    return targets
+
+
+def as_labels(targets: torch.Tensor) -> torch.Tensor:
+    """Whole numbers become integers, and fractions stay."""
+    has_fractions = targets.is_floating_point() and bool(targets.frac().any())
+    return targets.float() if has_fractions else targets.long()

@@ -26,7 +26,7 @@ def compare_setups(
     report.findings = [finding for finding in report.findings if not finding.worked_around]
     compiled, opened = models.opened.keras.compiled, models.opened.torch
     module = opened.model if opened.whole is None else opened.whole
-    parts, graph = _torch_parts(module, options), models.keras_graph
+    parts, graph = _torch_parts(module, options, report), models.keras_graph
     if not compiled:
         raise PortsError("To compare training, the Keras model must be compiled.")
     class_weight = class_weights(parts.class_weight, graph.outputs[0].shape[-1] or 0)
@@ -49,11 +49,13 @@ def compare_setups(
         raise PortsError(f"The setups cannot take a step: {str(error).rstrip('.')}.") from None
 
 
-def _torch_parts(model: object, options: SetupOptions) -> Parts:
+def _torch_parts(model: object, options: SetupOptions, report: Report) -> Parts:
     """A LightningModule supplies those that the user has left out."""
     parts = options.parts
     if options.step and parts.loss:
         raise PortsError("Give PyTorch's --loss or its whole --step, not both.")
+    if options.step and parts.clip:
+        raise PortsError("A whole --step does its own clipping. Leave out --clip.")
     if options.step and not parts.optimizer:
         raise PortsError("--step needs the --optimizer that it takes.")
     if parts.optimizer and (parts.loss or options.step):
@@ -68,6 +70,7 @@ def _torch_parts(model: object, options: SetupOptions) -> Parts:
         )
     if own.parts.by_epochs and not own.parts.monitor:
         raise PortsError("The module's scheduler steps after each epoch. Pass --steps-per-epoch.")
+    report.not_compared += own.left_out
     return own.parts
 
 

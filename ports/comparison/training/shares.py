@@ -36,10 +36,10 @@ def compare_whole_steps(setups: SetupComparison, users_step: Any, all_batches: l
     with keras.running(eagerly=True, kind=ShareLearner) as learner:
         assert isinstance(learner, ShareLearner)
         learner.replays, learner.updaters = True, []
-        learner.inlines = not (torch.hooked or torch.clip)
+        learner.inlines = not torch.hooked
         steps = WholeSteps(learner, torch, step, models, setups.weights)
         steps.prepare(first)
-        report.findings += steps.unlike_draws(first)
+        report.findings += [*steps.unlike_draws(first), *steps.unlike_scheduling()]
         shares, reached = [*learner.shares.values()], step.reached()
         _refuse_unpaired(learner, reached, setups.weights)
         report.findings += [*steps.unlike_clipping(first), *steps.unlike_effects(first)]

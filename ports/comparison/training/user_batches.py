@@ -36,7 +36,7 @@ def from_data(data: Any, keys: BatchKeys) -> list[Batch]:
 
 
 def _named(file: Mapping[str, np.ndarray], keys: BatchKeys) -> tuple[Any, Any, Any]:
-    weight = file.get("sample_weight")
+    weight = file.get("sample_weight", file.get("sample_weights"))
     for inputs, targets in DATA_KEYS.items():
         if inputs in file:
             return file[inputs], file.get(targets), weight

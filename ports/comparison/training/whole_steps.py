@@ -123,6 +123,22 @@ class WholeSteps(Steps):
             raise PortsError(message, "Draw them in one shape in both, to compare the steps.")
         yield Explanation(Cause.OWN_STEP, message, "Draw the same in both.").at(Stage.GRADIENTS)
 
+    def unlike_scheduling(self) -> Iterator[Finding]:
+        """In the last step. The rates are compared as if each update were followed by one."""
+        every = self.torch.every
+        for name, turns in self.step.scheduler_turns():
+            updates = turns.count(False)
+            if not any(turns) and (updates == 1 or every > 1):
+                when = "each update" if every == 1 else f"every {every:,} updates"
+                self.observed.not_compared.append(f"that your loop steps {name} after {when}")
+            elif every > 1 or turns != [False, True] * updates:
+                message = (
+                    f"PyTorch's step has {updates} update(s) and {sum(turns)} step(s) of {name}. "
+                    "Keras's schedule moves on once after each update."
+                )
+                fix = "Step the scheduler after each optimizer.step(), and at no other time."
+                yield Explanation(Cause.SCHEDULE, message, fix).at(Stage.UPDATE)
+
     def unlike_clipping(self, batch: Batch) -> Iterator[Finding]:
         def agree_at(gain: float) -> bool:
             with self._trying(Trial(lambda weight, gradient: weight, gain)):

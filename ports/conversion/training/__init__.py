@@ -82,6 +82,11 @@ def _refuse_obstacles(graph: Graph, settled: list[Note]) -> None:
 def _write_verified(sides: Sides, batches: list[Case]) -> None:
     """The file is written again without each part that fails its check."""
     setup, real, repeating = sides.setup, None, None
+    if sides.from_keras and setup.has_loss:
+        with setup.trying(SetupPart.STEP if setup.step else SetupPart.LOSS):
+            LossCheck(sides, batches).study_source()
+        if not setup.has_loss:
+            setup.terms = [None] * len(setup.terms)
     _write(sides)
     if not (schedules_hold if sides.from_keras else group_schedules_hold)(sides):
         _write(sides)
@@ -144,7 +149,7 @@ def _enter(sides: Sides, report: Report) -> None:
     settled = {(note.cause, note.layer) for note in setup.settled}
     report.findings = [each for each in report.findings if (each.cause, each.torch) not in settled]
     report.findings += [*sides.findings, *_caveats(sides)]
-    report.not_compared += dict.fromkeys(sides.not_compared)
+    report.not_compared += dict.fromkeys([*sides.not_compared, *setup.assumed])
     report.training = result
 
 
@@ -155,6 +160,8 @@ def _caveats(sides: Sides) -> Iterator[Finding]:
         yield Finding(Scope.TRAINING, Cause.OPTIMIZER, None, None, caveat, "None is needed.")
     if setup.step and setup.step.unlogged:
         message = f"The port's `train_step` does not log {', '.join(setup.step.unlogged)}."
+        yield Finding(Scope.TRAINING, Cause.NOT_PORTED, None, None, message, "Add that by hand.")
+    for message in setup.left_out:
         yield Finding(Scope.TRAINING, Cause.NOT_PORTED, None, None, message, "Add that by hand.")
     if lost := sides.teacher.lost:
         message = f"The optimizer starts afresh, since its saved state is lost: {lost}."

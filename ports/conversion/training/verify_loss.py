@@ -16,6 +16,7 @@ from ports.checking.written_port import WrittenPort
 from ports.conversion.training.confidence import confident_weights, on_usual_scale
 from ports.conversion.training.sides import Sides
 from ports.errors import MismatchError, ModelError
+from ports.graph.targets import other_unit_axis
 from ports.graph.training import Gradients, UnportableError, made_up_targets
 
 
@@ -40,6 +41,30 @@ class LossCheck:
         result = self.sides.result
         result.loss_error, result.gradient_error = self.loss_error, self.gradient_error
         return real
+
+    def study_source(self) -> None:
+        """What the written file depends on, of a loss whose code is the user's."""
+        if not any(term and term.target for term in self.terms) and not self.sides.setup.step:
+            return
+        case = max(self.cases, key=lambda case: len(case.arrays[0]))
+        targets, weights = self._targets(case), self.source.weights()
+
+        def values(targets: list[np.ndarray]) -> np.ndarray:
+            found = self.source.gradients(case.arrays, targets)
+            self.source.assign(weights)  # its running statistics have moved
+            return np.array([found.loss, *found.logs.values()])
+
+        def differs(targets: list[np.ndarray]) -> bool:
+            return not np.allclose(values(targets), usual, tolerances.GRADIENTS, 0, equal_nan=True)
+
+        with suppress(ModelError):
+            usual = values(targets)
+            if differs(targets):
+                raise UnportableError("on one batch it gives other values in turn, as by `random`")
+            for place, target in enumerate(targets):
+                with suppress(ModelError):
+                    others = [*targets[:place], other_unit_axis(target), *targets[place + 1 :]]
+                    self.sides.setup.minds_unit_axis |= differs(others)
 
     def run_without_terms(self) -> None:
         """What is added to a loss that the user must supply."""

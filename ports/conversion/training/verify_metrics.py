@@ -14,11 +14,13 @@ from ports.conversion.training.sides import Sides
 from ports.errors import MismatchError, ModelError
 from ports.frameworks.evaluator import Evaluator, Logs, Scored
 from ports.graph.fit import Metric, Stateful
+from ports.graph.targets import other_unit_axis
 from ports.graph.training import LossKind, Setup, Term, UnportableError
 
 ROWS = 37, 11  # of the batches
 MAX_VALUES = 50_000  # in one of them, unless two rows have more
 WEIGHTS = np.array([0, 0.4, 1, 2.5], np.float32)
+OTHER_FORM = "targets that gain or lose a last axis of one"
 CANCELLED = 1e-2  # under this share of its largest value, a metric is what rounding left of that
 
 
@@ -36,7 +38,8 @@ def check_metric(sides: Sides, source: Evaluator, metric: Metric, real: list[np.
         try:
             results.append((what, source.measure(metric.name, batches), answer.result()))
         except MismatchError as error:
-            raise UnportableError(f"with {what}: {error}") from error
+            if what != OTHER_FORM:  # where an error tells the user more than Keras's value does
+                raise UnportableError(f"with {what}: {error}") from error
         except ModelError as error:
             with suppress(MismatchError):
                 answer.result()
@@ -71,6 +74,9 @@ def _trials(
     yield "ties and round outputs", [b._replace(outputs=(4 * b.outputs).round() / 4) for b in usual]
     for what, targets in term.unusual_targets(usual[0].targets, random):
         yield what, [usual[0]._replace(targets=targets), *usual[1:]]
+    if metric.minds_unit_axis:
+        others = [batch._replace(targets=other_unit_axis(batch.targets)) for batch in usual]
+        yield OTHER_FORM, others
     for rank in _weight_ranks(metric, real[0].ndim):
         shapes = (batch.outputs.shape[:rank] for batch in usual)
         weights = (random.choice(WEIGHTS, shape) for shape in shapes)

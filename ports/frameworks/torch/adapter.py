@@ -140,9 +140,12 @@ class TorchAdapter:
         return export.exporters(source, graph, names, example, opset)
 
     def check_parts(self, opened: Opened, parts: Parts) -> None:
+        from ports.frameworks.torch.training import lightning
+
         if parts.callbacks:
             raise PortsError("--callbacks takes Keras's, for a Keras model.")
-        if (parts.scheduler or parts.clip or parts.optimizer_state) and not parts.optimizer:
+        has_optimizer = parts.optimizer or lightning.brings_setup(opened.model)
+        if (parts.scheduler or parts.clip or parts.optimizer_state) and not has_optimizer:
             raise PortsError("--scheduler, --clip and --optimizer-state need --optimizer.")
         if parts.class_weight:
             raise PortsError("A PyTorch setup has its class weights in the loss.")

@@ -68,6 +68,10 @@ def sizes_after(event: Event, args: Any, context: Context, probes: Probes) -> li
         index = _without_masks(event.args[1], args[1], guards)
         event = dataclasses.replace(event, args=(event.args[0], index))
     found = sizes_of_results(event, context, probes)
+    # A selection that is empty in this trace need not be in another, nor what is made of it.
+    counts = (size for ref in refs for size in ref.sizes if size.follows_values)
+    if empty := next((size for size in counts if not context.sample(size)), None):
+        found = [tuple(empty if size.constant == 0 else size for size in each) for each in found]
     return [tuple(_plain(size, context) for size in sizes) for sizes in found]
 
 

@@ -327,3 +327,17 @@ def test_a_part_that_is_not_given_is_required():
         compile_model(ported.model)
     port = compile_model(ported.model, optimizer=keras.optimizers.SGD(), lr=0.1, run_eagerly=True)
     assert_follows(port, model, [optim.SGD(model.parameters(), 0.1)])
+
+
+def test_a_run_that_skipped_a_step_resumes_at_the_start_of_an_epoch():
+    model = mlp()
+    optimizer = optim.Adam(model.parameters(), 0.05)
+    scheduler = L.ExponentialLR(optimizer, 0.5)
+    for steps in (3, 4):
+        train(model, [optimizer], steps=steps)
+        scheduler.step()
+    ported, compile_model = carried(
+        model, optimizer=optimizer, scheduler=scheduler, steps_per_epoch=4
+    )
+    assert any("where in an epoch" in line for line in ported.report.not_compared)
+    assert_follows(compile_model(ported.model), model, [optimizer], steps=4)

@@ -16,7 +16,7 @@ from ports.frameworks.keras.training.metrics import Logged, variables_of
 from ports.frameworks.structures import flatten, mapped
 from ports.graph.core import Graph, Shape, Value
 from ports.graph.fit import Mean, Metric, Stateful, Stock
-from ports.graph.targets import Target
+from ports.graph.targets import PASS_TARGETS, Target, other_unit_axis
 from ports.graph.training import UnportableError
 
 WORDS = ("accuracy", "acc")  # which Keras resolves by the shape of the targets
@@ -49,7 +49,8 @@ class MetricReader:
                 result = self._on_one_batch(y_true, y_pred)  # which may make its variables
                 reads_logits = has_logits and self._reads_logits(y_true, y_pred, result)
         except ModelError as error:
-            why = f"with targets {self.target.description} it raises {error}"
+            why = f"with targets {self.target.description} it raises {str(error).rstrip('.')}; "
+            why += f"if it takes others, {PASS_TARGETS}"
             raise UnportableError(why) from error
         masked = has_mask and (self.is_wrapper or self.source.version == 2)
         form = (
@@ -57,9 +58,18 @@ class MetricReader:
             or self._mean(has_loss)
             or self._stateful([*result] if isinstance(result, dict) else [], masked)
         )
-        return Metric(
-            logged.name, form, logged.output, self.target, logged.weighted, masked, reads_logits
-        )
+        is_traced = not isinstance(getattr(form, "function", form), Stock)
+        minds = is_traced and self._minds_unit_axis(y_true, y_pred, result)
+        options = logged.weighted, masked, reads_logits, minds
+        return Metric(logged.name, form, logged.output, self.target, *options)
+
+    def _minds_unit_axis(self, y_true: Any, y_pred: Any, usual: Any) -> bool:
+        try:
+            with tf.device("CPU"), users_code():
+                other = self._on_one_batch(tf.constant(other_unit_axis(y_true.numpy())), y_pred)
+        except ModelError:
+            return False
+        return not _are_equal(other, usual)
 
     def _on_one_batch(self, y_true: Any, y_pred: Any) -> Any:
         self.metric.reset_state()
@@ -74,8 +84,7 @@ class MetricReader:
             return False
         marked = tf.constant(y_pred.numpy())
         marked._keras_logits = 5 - 10 * y_pred
-        results = zip(flatten(self._on_one_batch(y_true, marked)), flatten(usual), strict=True)
-        return not all(np.array_equal(a, b, equal_nan=True) for a, b in results)
+        return not _are_equal(self._on_one_batch(y_true, marked), usual)
 
     def _mean(self, has_loss: bool) -> Mean | None:
         metric, wrapper = self.metric, self.source.keras.metrics.MeanMetricWrapper
@@ -141,6 +150,11 @@ class MetricReader:
 
     def _graph(self, function: Callable[..., Any], inputs: list[Value], written: Any) -> Graph:
         return read_function(self.source.keras, function, inputs, "it", written)
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    pairs = zip(flatten(a), flatten(b), strict=True)
+    return all(np.array_equal(x, y, equal_nan=True) for x, y in pairs)
 
 
 def _own_name(variable: tf.Variable) -> str:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -84,19 +85,28 @@ class StepReading:
         return Weights(self.source, known=[weight.root for weight in self.graph.weights()])
 
     def first_taken(self, forms: Iterator[list[StepTarget]]) -> list[StepTarget]:
-        """Tried at a batch size that no other axis has, so that a wrong form cannot broadcast."""
+        """Tried at a batch size that no other axis has, so that a wrong form cannot broadcast.
+
+        One that sets each sample against each other, as (N,) does with (N, 1), comes last.
+        """
         ends = (*self.graph.inputs, *self.graph.outputs)
         rows, failure = targets.unlike({size for value in ends for size in value.shape}), None
+        crossing: list[tuple[int, list[StepTarget]]] = []
         for form in forms:
             specs = [Value((rows, *value.shape[1:]), value.dtype) for value in self._inputs(form)]
             try:
-                self._trace(specs, len(form))
+                *_, trace = self._trace(specs, len(form))
             except ModelError as error:
                 if isinstance(error.__cause__, UnportableError):
                     raise UnportableError(f"{self.title} has no port: {error.__cause__}") from error
                 failure = failure or error
             else:
-                return form
+                shapes = (y.shape for op in trace.graph.get_operations() for y in op.outputs)
+                if not (count := sum(bool(s.rank) and s.as_list().count(rows) > 1 for s in shapes)):
+                    return form
+                crossing.append((count, form))
+        if crossing:
+            return min(crossing, key=operator.itemgetter(0))[1]
         raise UnportableError(
             f"{self.title} cannot be traced with the usual targets; if it takes others, "
             f"{targets.PASS_TARGETS}: {failure}"
@@ -217,7 +227,8 @@ class StepReading:
                 raise UnportableError(f"{where} has no port: {node.op.reason}")
             if node.op == Mode(False) and not self.is_whole:
                 raise UnportableError(f"{self.title} calls a layer in inference mode")
-        if condition := next((c for c in step.signature.conditions if c.place), None):
+        conditions = (c for c in step.signature.conditions if c.place and not c.equates_inputs)
+        if condition := next(conditions, None):
             raise UnportableError(f"{self.title} branches on a size, at {condition.place}")
 
 

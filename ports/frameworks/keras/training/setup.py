@@ -69,6 +69,9 @@ class Training:
         self.lost = optimizer_state.start(self.optimizer, source, compiled)
         self.inputs, self.outputs = inputs, _outputs(source, inputs)
         self.holds_parts = False
+        self.was_traced = (
+            bool(vars(self.model).get("train_function")) and not self.model.run_eagerly
+        )
 
     def train_whole(self, model: Any) -> None:
         """Take the steps of this model, whose parts the source holds side by side."""
@@ -150,6 +153,9 @@ class Training:
             if changed := [layer.name for layer, was in then.items() if layer.trainable != was]:
                 clause = f"`fit` ignores that {changed[0]}.trainable was set after `compile`"
                 yield Surprise(Cause.FROZEN, clause)
+        elif changed := self._frozen_since_fit():
+            clause = f"`fit` ignores that {changed[0]} was frozen or thawed after `compile`"
+            yield Surprise(Cause.FROZEN, clause)
         is_random = any(
             isinstance(node.op, Noise | Augmentation) for node in self.graph.all_nodes()
         )
@@ -157,6 +163,15 @@ class Training:
         if is_random and fit_calls_it and not getattr(model, "_call_has_training_arg", True):
             clause = "`fit` leaves dropout off, as the model's `call` takes no `training`"
             yield Surprise(Cause.DROPOUT, clause)
+
+    def _frozen_since_fit(self) -> list[str]:
+        """Keras 3 goes on with the step that it traced for the weights that trained then."""
+        model, optimizer = self.model, self.compiled.optimizer
+        if not self.was_traced or state.own_methods(model) or not state.is_optimizer(optimizer):
+            return []
+        then = {*map(id, optimizer_state.built_on(optimizer, model.weights))}
+        changed = then ^ {*map(id, model.trainable_weights)} if then else set()
+        return [layers.weight_name(weight) for weight in model.weights if id(weight) in changed]
 
     @contextmanager
     def running(

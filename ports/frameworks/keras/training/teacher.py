@@ -45,6 +45,9 @@ def teaching(
             training.lost = next((each.lost for each in updaters if each.lost), "")
         else:
             training.describe_optimizers(setup)
+    is_from_file = isinstance(opened.compiled.optimizer, dict)
+    if is_from_file and any(record.weight_decay for record in setup.optimizers.values()):
+        setup.assumed.append("which weights are excluded from decay, since a file does not say")
     with setup.trying(SetupPart.STEP):
         if step:
             _describe_own_step(training, setup, step)
@@ -90,4 +93,8 @@ def _describe_own_step(training: Training, setup: Setup, step: StepGraph) -> Non
         setup.penalties = weight_rules.penalties(training.weights)
     if not step.is_whole:
         setup.terms = [Term(LossKind.TRACED, target=target.form) for target in step.targets]
+    if step.is_whole:
+        setup.assumed.append(
+            "an epoch's logs: the port's are means in which each batch counts alike"
+        )
     setup.step = step

@@ -137,7 +137,8 @@ class StepTracer(Tracer):
         specs = [*map(spec_of, outputs), *([Value(())] if adds_loss else [])]
         results = self.event(lambda: op, given, specs, start)
         if adds_loss:
-            self.added.append((self.model, results.pop()))
+            *results, term = results
+            self.added.append((self.model, term))
         finished = iter([*map(self._finished, results, heads, outputs)])
         return mapped(lambda y: y if y is None else next(finished), real)
 

@@ -99,7 +99,10 @@ class Decomposer(TorchDispatchMode):
             if isinstance(read, Value):
                 raise RefusedError("it takes a number that changes from call to call")
             return sample_of(item)
-        axes = zip(item.sizes, lengths_of(self.call, read), item.shape, twin.shape, strict=True)
+        # A selection may be as long in both traces, and has made-up lengths that differ.
+        is_selection = any(size.follows_values for size in item.sizes)
+        shapes = read.examples if is_selection and read.examples else (item.shape, twin.shape)
+        axes = zip(item.sizes, lengths_of(self.call, read), *shapes, strict=True)
         shape = [
             first if first == second else self.symbols.symbol(formula, size, (first, second))
             for formula, size, first, second in axes

@@ -1,50 +1,26 @@
 """What a LightningModule says of its own training. Lightning itself is never imported."""
 
 import dataclasses
-import dis
-import inspect
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any
 
 from torch import nn
 
 from ports.errors import ModelError, users_code
 from ports.frameworks.torch.copies import copy_sharing_parameters
-from ports.frameworks.torch.training.quiet import is_metric
+from ports.frameworks.torch.training.lightning_hooks import (
+    acting_callbacks,
+    acting_hook,
+    is_lightnings,
+    overrides,
+)
 from ports.frameworks.torch.training.schedulers.stepping import is_plateau
 from ports.graph.training import Parts, SetupPart
 
-PACKAGES = ("lightning.", "pytorch_lightning.")
-# Those that run in `fit`, and may change a batch, a gradient, a weight or a rate.
-HOOKS = """
-    backward configure_callbacks configure_gradient_clipping configure_model lr_scheduler_step
-    on_after_backward on_after_batch_transfer on_before_backward on_before_batch_transfer
-    on_before_optimizer_step on_before_zero_grad on_fit_start on_train_batch_end
-    on_train_batch_start on_train_epoch_end on_train_epoch_start on_train_start optimizer_step
-    optimizer_zero_grad transfer_batch_to_device
-"""
-# These stand for Lightning's own code, so even one that only logs changes the update.
-REPLACING = ("backward", "configure_gradient", "lr_scheduler", "optimizer_", "transfer", "batch_tr")
-# All that a hook names which only logs, besides the module's metrics and lists.
-LOGGING = """
-    add_scalar append cat clear compute cpu current_epoch detach experiment float global_step
-    grad_norm item len log log_dict logger mean np print reset round stack sum time torch
-"""
-
-
-def _is_lightnings(item: Any) -> bool:
-    return (getattr(item, "__module__", None) or "").startswith(PACKAGES)
-
-
-def _overrides(model: nn.Module, name: str) -> bool:
-    return hasattr(model, name) and not _is_lightnings(getattr(model, name))
-
 
 def brings_setup(model: Any) -> bool:
-    return any(map(_is_lightnings, type(model).__mro__)) and _overrides(model, "training_step")
+    return any(map(is_lightnings, type(model).__mro__)) and overrides(model, "training_step")
 
 
 @dataclass
@@ -53,6 +29,7 @@ class Configuration:
 
     parts: Parts
     missing: dict[SetupPart, str] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)  # what else its trainer does
 
 
 def configuration(model: Any, given: Parts) -> Configuration:
@@ -63,7 +40,13 @@ def configuration(model: Any, given: Parts) -> Configuration:
     if not given.loss and (why := _why_steps_differ(model)):
         found.missing[SetupPart.STEP] = why
     trainer = model._trainer
-    if trainer and trainer.accumulate_grad_batches != 1:
+    callbacks = acting_callbacks(trainer) if trainer else []
+    found.left_out += (f"the trainer's callback {name}" for name in callbacks)
+    if trainer and not str(trainer.precision).startswith("32"):
+        found.left_out.append(f"the trainer's precision, {trainer.precision}")
+    if "GradientAccumulationScheduler" in callbacks or (
+        trainer and trainer.accumulate_grad_batches != 1
+    ):
         found.missing[SetupPart.OPTIMIZER] = "its trainer accumulates gradients over batches"
     if trainer and trainer.gradient_clip_val and not given.clip:
         found.parts = dataclasses.replace(given, clip=_clipping(trainer))
@@ -74,6 +57,10 @@ def configuration(model: Any, given: Parts) -> Configuration:
             found.missing[SetupPart.OPTIMIZER] = (
                 f"its configure_optimizers fails ({str(error).rstrip('.')}); pass `optimizer=`"
             )
+    if found.parts.monitor and overrides(model, "validation_step"):
+        found.left_out.append(
+            f"the module's validation_step, which gives ReduceLROnPlateau its {found.parts.monitor}"
+        )
     return found
 
 
@@ -147,37 +134,11 @@ def _why_steps_differ(model: Any) -> str:
     """From one call of `training_step`, a backward pass and an update."""
     if not model.automatic_optimization:
         return "it optimizes manually"
-    for name in HOOKS.split():
-        if _overrides(model, name) and not _only_logs(model, name):
-            return f"its {name} may change the update"
+    if hook := acting_hook(model):
+        return f"{hook} may change the update"
     trained = copy_sharing_parameters(model).train()
     for (name, ours), theirs in zip(model.named_modules(), trained.modules(), strict=True):
         has_modes = isinstance(ours, nn.modules.batchnorm._NormBase | nn.modules.dropout._DropoutNd)
         if model.training and has_modes and theirs.training and not ours.training:
             return f"{name} is in eval mode, where Lightning leaves it and Keras would train it"
     return ""
-
-
-def _only_logs(model: nn.Module, hook: str) -> bool:
-    method = getattr(model, hook)
-    if any(part in hook for part in REPLACING) or not inspect.ismethod(method):
-        return False
-    held = {**vars(model), **model._modules}
-    allowed = {name for name, item in held.items() if is_metric(item) or type(item) is list}
-    allowed.update(LOGGING.split())
-    return all(_is_harmless(step, allowed) for step in _instructions(method.__code__))
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
-
-
-def _is_harmless(step: dis.Instruction, allowed: set[str]) -> bool:
-    if step.opcode in dis.hasname:
-        return step.argval in allowed
-    is_in_place = step.opname == "BINARY_OP" and step.argrepr.endswith("=")
-    skips_the_epoch = step.argval == -1 and "CONST" in step.opname
-    return not (is_in_place or skips_the_epoch or step.opname in ("STORE_SUBSCR", "STORE_SLICE"))

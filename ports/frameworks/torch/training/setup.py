@@ -22,7 +22,7 @@ from ports.frameworks.torch.training import given, losses
 from ports.frameworks.torch.training import optimizer as optimizers
 from ports.frameworks.torch.training.clipping import clipping_of
 from ports.frameworks.torch.training.learner import Learner
-from ports.frameworks.torch.training.schedulers import stepping
+from ports.frameworks.torch.training.schedulers import into_epoch, stepping
 from ports.frameworks.torch.training.steps import Step, Tensors
 from ports.graph.core import Weight
 from ports.graph.groups import HELD_RATE, Group
@@ -105,7 +105,7 @@ class Training:
         self.loss, self.clip = _loss(parts.loss), given.found(parts.clip)
         self.own_step: Step | None = None  # a LightningModule's, in place of the loss
         self.sample_weight: np.ndarray | None = None  # of the batch, for the loss
-        self.taken = self.step  # our own count, since SGD keeps none
+        self.taken = self._into_epoch()  # our own count, since SGD keeps none
         self.records: list[Group] = []  # once they are entered in a setup
         self.learner = Learner(model, self._backward, self._update)
 
@@ -115,7 +115,8 @@ class Training:
         own.optimizers = {name: self.optimizers[name] for name in optimizers}
         own.schedulers = {name: self.schedulers[name] for name in optimizers}
         own.parameters = [p for p in self.parameters if self.names[id(p)] in names]
-        own.taken, own.learner = own.step, Learner(self.model, self.learner.backward, own._update)
+        own.taken = own._into_epoch()
+        own.learner = Learner(self.model, self.learner.backward, own._update)
         return own
 
     @property
@@ -138,6 +139,9 @@ class Training:
         if (count := given.steps_taken(self.optimizers)) is not None:
             return count
         return stepping.position_of(self.scheduler) * self.every if self.scheduler else 0
+
+    def _into_epoch(self) -> int:
+        return into_epoch(self.scheduler, self.step, self.every) if self.scheduler else 0
 
     @property
     def hooked(self) -> bool:
@@ -356,5 +360,10 @@ class Training:
                     self.records.append(record)
             if not self.records:
                 raise UnportableError("the optimizer holds no parameter that trains")
+        if self.scheduler and self.step % self.every:
+            setup.assumed.append(
+                f"where in an epoch the run stands: after {self.step:,} updates, the port takes "
+                f"that to be {self._into_epoch():,} steps into one"
+            )
         if SetupPart.OPTIMIZER in setup.missing and any(self.schedulers.values()):
             setup.missing[SetupPart.OPTIMIZER] += ", so its scheduler is left out too"

@@ -35,6 +35,7 @@ def teaching(
     parts = own.parts
     with setup.training(opened.model, source.call, parts, opened.trust) as training:
         record = Setup([None] * len(graph.outputs), missing=own.missing)
+        record.left_out += (f"training.py lacks {what}." for what in own.left_out)
         if record.has_loss:
             with record.trying(SetupPart.LOSS), _restoring(training.loss):
                 _enter_loss(record, training, LossReader(source, graph, inputs, parts.targets))

@@ -20,6 +20,7 @@ Received = dict[torch.Tensor, torch.Tensor]  # for each parameter, its gradients
 class Outcome:
     result: Any = None  # what the step returned
     received: dict[Any, Received] = field(default_factory=dict)  # by the optimizer
+    stepped: list[Any] = field(default_factory=list)  # the optimizers and schedulers, in turn
     after: dict[str, torch.Tensor] = field(default_factory=dict)  # the state that it ended with
 
     def leave_gradients(self, model: nn.Module, optimizers: Iterable[Any]) -> None:
@@ -31,12 +32,17 @@ class Outcome:
 
 
 def trial_step(
-    step: Callable[[], Any], model: nn.Module, optimizers: Iterable[Any], trial: Trial
+    step: Callable[[], Any],
+    model: nn.Module,
+    optimizers: Iterable[Any],
+    trial: Trial,
+    schedulers: Iterable[Any] = (),
 ) -> Outcome:
     outcome = Outcome()
 
     def update(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
+        outcome.stepped.append(optimizer)
         received = outcome.received.setdefault(optimizer, {})
         for p in (p for group in optimizer.param_groups for p in group["params"]):
             if p.grad is not None:
@@ -48,6 +54,9 @@ def trial_step(
     with ExitStack() as stack:
         for each in optimizers:
             stack.enter_context(mock.patch.object(each, "step", functools.partial(update, each)))
+        for each in schedulers:
+            note = mock.Mock(side_effect=lambda *_, each=each: outcome.stepped.append(each))
+            stack.enter_context(mock.patch.object(each, "step", note))
         for p in model.parameters():
             if p.requires_grad and trial.gain != 1:
                 stack.enter_context(p.register_hook(lambda gradient: trial.gain * gradient))

@@ -136,7 +136,8 @@ class LossWriter:
         """The whole loss, and whether each output's is in `parts`."""
         graph, terms = self.graph, self.setup.terms
         if step := self.setup.step:
-            self.body, loss, self.outputs = write_step.own_loss(step, self.port)
+            strict = self.setup.minds_unit_axis
+            self.body, loss, self.outputs = write_step.own_loss(step, self.port, strict)
             self.functions += penalty_function(self.setup, self.port)
             return loss, False
         forward = MODEL.attribute("logits") if any(map(head_of, graph.outputs)) else MODEL
@@ -241,10 +242,7 @@ class LossWriter:
         self.taken.add(written.name)
         y_true = function.inputs[0]
         if y_true in function.consumers() or y_true in function.outputs:
-            if y_true.shape == function.inputs[1].shape and y_true.dtype == "float32":
-                target = target.method("float").method("view_as", scores)
-            else:
-                target = write_terms.as_read(target, y_true, orders[0])
+            target = write_terms.as_read(target, y_true, orders[0], self.setup.minds_unit_axis)
         losses: Expression = call(written.name, target, y)
         if len(function.outputs) == 1:
             return losses

@@ -34,6 +34,7 @@ from ports.frameworks.torch.training.write_losses import (
     of_output,
     supplied,
 )
+from ports.frameworks.torch.training.write_terms import with_type
 from ports.frameworks.torch.write_function import write_function
 from ports.graph.core import Graph
 from ports.graph.fit import Mean, Metric, Stateful, Stock
@@ -198,7 +199,9 @@ def _as_in_keras(tensor: Expression, order: Order) -> Expression:
 def _as_read(y_true: Expression, y_pred: Expression, metric: Metric, rank: int) -> Expression:
     """Labels may come with a last axis of one, or without."""
     target = metric.target
-    y_true = y_true.method("to", Name(f"torch.{target.dtype}"))
+    y_true = with_type(y_true, target.dtype)
+    if metric.minds_unit_axis:  # so it gets them as they come, as it does in Keras
+        return y_true
     if target.axes == source_order(rank):
         return y_true.method("reshape_as", y_pred)
     if target.axes == source_order(rank - 1):

@@ -152,7 +152,7 @@ def _make_one(record: Optimizer, names: Names, setup: Setup, port: writing.Port)
 
 
 def _has_saved_state(record: Optimizer) -> bool:
-    return bool(record.slots)
+    return any(record.slots.values())
 
 
 def _resuming(record: Optimizer, names: Names, port: writing.Port) -> Iterator[Statement]:

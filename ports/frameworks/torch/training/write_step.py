@@ -24,7 +24,7 @@ from ports.ops.training_step import MODEL
 INPUTS, TARGETS = Name("inputs"), Name("targets")
 
 
-def train_step(step: StepGraph, port: writing.Port) -> Function:
+def train_step(step: StepGraph, port: writing.Port, strict: bool) -> Function:
     is_training = MODEL.attribute("training")
     if step.starts_in_training:
         start = If(operation("not", is_training), (Evaluate(MODEL.method("train")),))
@@ -32,12 +32,14 @@ def train_step(step: StepGraph, port: writing.Port) -> Function:
         start = If(is_training, (Evaluate(MODEL.method("eval")),))
     parameters = *map(Parameter, ("model", "optimizer", "inputs")), Parameter("targets", None, NONE)
     about = f"The model's own step. Gives its logs. {about_targets(step)}".strip()
-    return Function("train_step", parameters, (start, *_body(step, port)), None, about)
+    return Function("train_step", parameters, (start, *_body(step, port, strict)), None, about)
 
 
-def own_loss(step: StepGraph, port: writing.Port) -> tuple[list[Statement], Expression, Expression]:
+def own_loss(
+    step: StepGraph, port: writing.Port, strict: bool
+) -> tuple[list[Statement], Expression, Expression]:
     """The statements, and then the loss and the model's outputs."""
-    *body, last = _body(step, port)
+    *body, last = _body(step, port, strict)
     assert isinstance(last, Return) and isinstance(last.value, tree.Tuple)
     loss, outputs = last.value.items
     assert isinstance(outputs, tree.Tuple)
@@ -52,7 +54,7 @@ def about_targets(step: StepGraph) -> str:
     return f"The targets are {', and '.join(reversed(forms))}." if forms else ""
 
 
-def _body(step: StepGraph, port: writing.Port) -> list[Statement]:
+def _body(step: StepGraph, port: writing.Port, strict: bool) -> list[Statement]:
     """The batch is first taken apart, and its targets get the form that the step was read for."""
     assert port.step
     graph, names = port.plan.graph, [*map(Name, port.step.names)]
@@ -66,5 +68,5 @@ def _body(step: StepGraph, port: writing.Port) -> list[Statement]:
     for place, (name, value, order) in enumerate(zip(targets, values, orders, strict=True)):
         given = TARGETS[keys[place]] if keys else TARGETS[place] if targets[1:] else TARGETS
         if value in used:
-            found.append(Assign(name, write_terms.as_read(given, value, order)))
+            found.append(Assign(name, write_terms.as_read(given, value, order, strict)))
     return [*found, *port.step.body]

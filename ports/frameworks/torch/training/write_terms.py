@@ -37,14 +37,15 @@ def inputs_in_order(graph: Graph) -> list[Statement]:
     return [If(call("isinstance", INPUTS, Name("dict")), (ordered,))]
 
 
-def as_read(target: Expression, value: Value, order: Order) -> Expression:
-    """With the type that a traced function was read for. A last axis of one may come or go."""
-    target = target.method("float" if value.dtype.startswith("float") else "long")
+def with_type(target: Expression, dtype: str) -> Expression:
+    return target.method("float") if dtype.startswith("float") else call("as_labels", target)
+
+
+def as_read(target: Expression, value: Value, order: Order, strict: bool) -> Expression:
+    """With the type and the shape that a traced function was read for."""
     sizes = [value.shape[axis] for axis in order[1:]]
-    is_ambiguous = value.rank <= 2 or value.shape[-1] == 1
-    if None in sizes or not is_ambiguous:
-        return target
-    return target.method("reshape", -1, *sizes)
+    target = with_type(target, value.dtype)
+    return call("fitted", target, *sizes, strict=omit_if_default(strict, False))
 
 
 def as_taken(term: Term, y: Expression, head: Activation | None, order: Order) -> Expression:
@@ -57,6 +58,10 @@ def fitted_target(term: Term, target: Expression, y: Expression, order: Order) -
     target = target.method("long" if term.sparse else "float")
     if term.sparse and len(order) == 2:
         return target.method("reshape", -1)
+    if term.sparse:  # which may come with an axis of one for the classes
+        return target.method(
+            "reshape_as", y.method("select", order.index(term.axis % len(order)), 0)
+        )
     return target if term.kind is LossKind.CROSS_ENTROPY else target.method("view_as", y)
 
 

@@ -19,7 +19,8 @@ def write_training(setup: Setup, port: writing.Port, folder: Path) -> None:
     fit = FitWriter(setup, port.plan.graph)
     functions: list[Function] = write_optimizers(setup, port, folder)
     if setup.step and setup.step.is_whole:
-        functions += [*penalty_function(setup, port), write_step.train_step(setup.step, port)]
+        step = write_step.train_step(setup.step, port, setup.minds_unit_axis)
+        functions += [*penalty_function(setup, port), step]
     elif SetupPart.STEP not in setup.missing:
         functions += loss_functions(setup, port, with_outputs=needs_outputs(setup))
         if not fit.is_plain:

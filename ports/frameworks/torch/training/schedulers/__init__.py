@@ -25,9 +25,16 @@ def name_of(schedulers: list[Any]) -> str:
     return " and ".join(type(scheduler).__name__ for scheduler in schedulers)
 
 
+def into_epoch(scheduler: Any, step: int, every: int) -> int:
+    """The optimizer's steps since the scheduler's last. Where the counts do not tell, none."""
+    since = step - stepping.position_of(scheduler) * every
+    return since if 0 <= since < every else 0
+
+
 def start_of(schedulers: list[Any], step: int, every: int) -> int:
     """The optimizer's step at which they began, which need not be its first."""
-    return (step // every - stepping.position_of(schedulers[0])) * every
+    first = schedulers[0]
+    return step - stepping.position_of(first) * every - into_epoch(first, step, every)
 
 
 def read_schedulers(
