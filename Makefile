@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-all lint
 
 install: .venv/installed
 
@@ -23,8 +23,15 @@ demo: install
 	$(BIN)/ports compare $(DEMO)/keras $(DEMO)/keras-as-torch
 	$(BIN)/ports report $(DEMO)/torch $(DEMO)/keras --out $(DEMO)/report.html
 
-test: install
+# Many tests start Python anew, which is quicker with the bytecode in place.
+PYTEST := $(BIN)/python -m compileall -q ports keras_ref torch_impl && \
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+test: install
+	$(PYTEST) -m 'not slow' --hypothesis-profile=quick
+
+test-all: install
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

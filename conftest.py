@@ -15,12 +15,20 @@ os.environ["KERAS_BACKEND"] = "tensorflow"
 use_onednn(False)  # as in `convert` and `compare`
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=6)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--mutants", type=int, default=20, help="how many changed models to try")
     parser.addoption("--update-golden", action="store_true", help="rewrite tests/codegen/golden/")
+
+
+def pytest_collection_modifyitems(config, items):
+    slow = set((config.rootpath / "tests/slow.txt").read_text().splitlines())
+    for item in items:
+        if item.nodeid in slow:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

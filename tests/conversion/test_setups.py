@@ -360,7 +360,7 @@ class Warming(nn.Module):
     ("loss", "words"),
     [
         (lambda y, t: F.mse_loss(y, t) * min(1, 4096 / len(y)), "open axis"),
-        (lambda y, t: F.mse_loss(y[~t.isnan()], t[~t.isnan()]), "open axis"),
+        (lambda y, t: F.mse_loss(y[~t.isnan()], t[~t.isnan()]), "broadcast_tensors"),
         (Warming(), "from one call to the next"),
     ],
 )

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -12,6 +12,7 @@ from ports import tolerances
 from tests.conversion.to_keras.porting import Net, check, trainable
 from tests.conversion.to_torch import porting
 from tests.conversion.to_torch.porting import convert, noise
+from tests.properties import examples
 
 one = st.sampled_from
 
@@ -47,7 +48,7 @@ def test_transposed_convolutions(window, data):
     check(getattr(nn, f"ConvTranspose{rank}d")(4, 3, output_padding=extra, **options), shape)
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(windows(), one(["Max", "Avg"]), st.booleans(), st.booleans())
 def test_pools(window, kind, ceil_mode, counted):
     rank, options, shape = window
@@ -56,7 +57,7 @@ def test_pools(window, kind, ceil_mode, counted):
     check(Net(lambda net, x: net.pool(x - 3), pool=pool), shape)  # so that zero padding would show
 
 
-@settings(max_examples=12)
+@examples(12)
 @given(st.data(), one(["RNN", "LSTM", "GRU"]), st.booleans())
 def test_recurrent_layers(data, kind, started):
     options = {f: data.draw(st.booleans(), f) for f in ("bias", "batch_first", "bidirectional")}
@@ -85,7 +86,7 @@ BLOCKS = {
 }
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(st.lists(one(sorted(BLOCKS)), min_size=1, max_size=4), one([7, 8]))
 def test_round_trips_from_pytorch(names, side):
     model = nn.Sequential(*(layer for name in names for layer in BLOCKS[name]()), nn.Flatten())
@@ -106,7 +107,7 @@ KERAS_BLOCKS = {
 }
 
 
-@settings(max_examples=8)
+@examples(8)
 @given(st.lists(one(sorted(KERAS_BLOCKS)), min_size=1, max_size=3), one(["LSTM", "GRU", ""]))
 def test_round_trips_from_keras(names, recurrent):
     body = [layer for name in names for layer in KERAS_BLOCKS[name]()] + [L.Dense(2)]

@@ -1,10 +1,11 @@
 """Random layer options and random graphs, against Keras itself."""
 
 import numpy as np
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tests.conversion.to_torch.porting import VERSIONS, check, noise
+from tests.properties import examples
 
 one = st.sampled_from
 
@@ -73,7 +74,7 @@ def test_pools(k, window, kind):
     check(k, lambda x: layer(x - 3), shape)  # negative, so that padding with zeros would show
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(st.data(), one(["SimpleRNN", "LSTM", "GRU"]), st.booleans(), st.booleans())
 def test_recurrent_layers(k, data, kind, masked, started):
     flags = "return_sequences", "return_state", "go_backwards", "use_bias"
@@ -98,7 +99,7 @@ def test_recurrent_layers(k, data, kind, masked, started):
     check(k, function, (None, 2), arrays=[x])
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(st.data(), st.booleans(), st.booleans(), st.booleans(), st.booleans())
 def test_attention(k, data, masked, causal, scores, cross):
     dropout = data.draw(one([0.0, 0.2]))
