@@ -90,8 +90,9 @@ def test_an_own_method_that_calls_kerass_is_carried(kind):
     model, y = compiled(keras, (4,), layers.Dense(2), kind=kind), noise(6, 2, seed=1)
     ported, before = convert(model), model(X)
     training = runpy.run_path(ported.folder / "training.py")
-    training["fit"](ported.model, [(torch.tensor(X), torch.tensor(y))], verbose=False)
-    model.fit(X, y, verbose=0)
+    optimizer = training["make_optimizer"](ported.model)
+    loss = training["train_step"](ported.model, optimizer, torch.tensor(X), torch.tensor(y))
+    assert float(loss) == pytest.approx(model.fit(X, y, verbose=0).history["loss"][0], rel=1e-4)
     assert_close(ported(X)[0] - before, model(X) - before, 10 * tolerances.UPDATES)
 
 

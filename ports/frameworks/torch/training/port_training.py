@@ -51,7 +51,8 @@ class PortLearner(Learner):
             step = functools.partial(self.training.train_step, self.model, made, x, given)
             outcome = trial_step(step, self.model, optimizers, Trial())
             outcome.leave_gradients(self.model, optimizers)
-            self.logs = {name: float(value) for name, value in outcome.result.items()}
+            logs = outcome.result if isinstance(outcome.result, dict) else {"loss": outcome.result}
+            self.logs = {name: float(value) for name, value in logs.items()}
             return torch.zeros(())
         options: dict[str, Any] = {}
         if _requires(self.training.train_step, "loss"):

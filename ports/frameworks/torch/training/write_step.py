@@ -31,8 +31,13 @@ def train_step(step: StepGraph, port: writing.Port, strict: bool) -> Function:
     else:
         start = If(is_training, (Evaluate(MODEL.method("eval")),))
     parameters = *map(Parameter, ("model", "optimizer", "inputs")), Parameter("targets", None, NONE)
-    about = f"The model's own step. Gives its logs. {about_targets(step)}".strip()
-    return Function("train_step", parameters, (start, *_body(step, port, strict)), None, about)
+    *body, last = _body(step, port, strict)
+    result = "logs"
+    if step.output_keys == ["loss"]:  # it then gives what a stock step does
+        assert isinstance(last, Return) and isinstance(last.value, tree.Dict)
+        last, result = Return(last.value.values[0]), "loss"
+    about = f"The model's own step. Gives its {result}. {about_targets(step)}".strip()
+    return Function("train_step", parameters, (start, *body, last), None, about)
 
 
 def own_loss(
