@@ -91,6 +91,8 @@ def in_order(given: Any, inputs: list[Value]) -> list[Any]:
     return given
 
 
-def as_one(items: list[Any]) -> Any:
-    """As a training step takes them: the only one, a tuple of several, or None."""
+def as_one(items: list[Any], keys: list[str] | None = None) -> Any:
+    """As a training step takes them: a dict if each has a key, or one, a tuple, or None."""
+    if keys and len(keys) == len(items):
+        return dict(zip(keys, items, strict=True))
     return tuple(items) if len(items) > 1 else next(iter(items), None)

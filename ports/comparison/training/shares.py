@@ -62,10 +62,9 @@ def compare_whole_steps(setups: SetupComparison, users_step: Any, all_batches: l
 
 def _packed(models: BothModels, inputs: Tensors, targets: Tensors) -> tuple[Any, Any]:
     """What Keras takes in a dict, so does the step."""
-    naming, keys = models.torch.input_naming, models.keras_graph.output_keys
-    x = dict(zip(naming.names, inputs, strict=True)) if naming.keyed else as_one(inputs)
-    is_keyed = keys and len(keys) == len(targets)
-    return x, dict(zip(keys or (), targets, strict=True)) if is_keyed else as_one(targets)
+    naming = models.torch.input_naming
+    x = as_one(inputs, naming.names if naming.keyed else None)
+    return x, as_one(targets, models.keras_graph.output_keys)
 
 
 def _refuse_unpaired(

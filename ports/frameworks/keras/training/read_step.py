@@ -67,12 +67,6 @@ def add_step(source: Source, graph: Graph, compiled: Compiled, examples: list[np
     graph.notes = [n for n in graph.notes if n.cause != Cause.UNUSED_WEIGHTS or n.layer not in used]
 
 
-def packed_targets(graph: Graph, tensors: list[Any]) -> Any:
-    if graph.output_keys and len(graph.output_keys) == len(tensors):
-        return dict(zip(graph.output_keys, tensors, strict=True))
-    return as_one(tensors)
-
-
 class StepReading:
     def __init__(self, source: Source, graph: Graph, is_whole: bool) -> None:
         self.source, self.graph, self.is_whole = source, graph, is_whole
@@ -153,7 +147,8 @@ class StepReading:
         written = getattr(self.model, READABLE[not self.is_whole])
 
         def run(tensors: list[Any], training: bool) -> Any:
-            x, y = self.source.packed(tensors[:split]), packed_targets(self.graph, tensors[split:])
+            x = self.source.packed(tensors[:split])
+            y = as_one(tensors[split:], self.graph.output_keys)
             take = self._logs if self.is_whole else self._loss_and_outputs
             with stand_ins.in_place():
                 return tracer.as_root(written, lambda: take(x, y))

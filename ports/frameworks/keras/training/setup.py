@@ -17,7 +17,6 @@ from ports.frameworks.keras.training import (
     losses,
     optimizer_state,
     read_optimizer,
-    read_step,
     weight_rules,
 )
 from ports.frameworks.keras.training import optimizer as optimizers
@@ -204,7 +203,7 @@ class Training:
             return as_one([*map(tf.constant, inputs)]), as_one([*map(tf.constant, targets)])
         x, remaining = self.source.packed([*map(tf.constant, inputs)]), map(tf.constant, targets)
         if self.graph.step or not targets:
-            return x, read_step.packed_targets(self.graph, [*remaining])
+            return x, as_one([*remaining], self.graph.output_keys)
         return x, mapped(lambda _: next(remaining, None), self.outputs)
 
 

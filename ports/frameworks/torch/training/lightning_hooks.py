@@ -73,10 +73,14 @@ def acting_callbacks(trainer: Any) -> list[str]:
 def _validation_acts(hook: str, methods: dict[str, CodeType]) -> bool:
     steps = _with_helpers([hook], methods)
     roots: list[str] = [name for name in ("training_step", "forward") if name in methods]
-    read = {step.argval for step in _with_helpers(roots, methods) if step.opcode in dis.hasname}
-    named = {step.argval for step in steps if step.opcode in dis.hasname}
+    read = _names(_with_helpers(roots, methods))
+    named = _names(steps)
     stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
     return bool(stored & read or (named - methods.keys()).intersection(ACTING.split()))
+
+
+def _names(steps: list[dis.Instruction]) -> set[str]:
+    return {step.argval for step in steps if step.opcode in dis.hasname}
 
 
 def _with_helpers(names: list[str], methods: dict[str, CodeType]) -> list[dis.Instruction]:
@@ -84,8 +88,7 @@ def _with_helpers(names: list[str], methods: dict[str, CodeType]) -> list[dis.In
     pending, found = list(names), list[dis.Instruction]()
     for name in pending:
         own = [*_instructions(methods[name])]
-        named = {step.argval for step in own if step.opcode in dis.hasname}
-        pending += sorted((named & methods.keys()) - {*pending})
+        pending += sorted((_names(own) & methods.keys()) - {*pending})
         found += own
     return found
 

@@ -12,6 +12,7 @@ import torch
 from ports.errors import users_code
 from ports.frameworks.learner import Trial
 from ports.frameworks.loaded import LoadedPort, execute
+from ports.frameworks.structures import as_one
 from ports.frameworks.torch.steady import Draws
 from ports.frameworks.torch.training.learner import Arrays, Learner, differentiated
 from ports.frameworks.torch.training.port_optimizers import PortOptimizers
@@ -40,14 +41,11 @@ class PortLearner(Learner):
         return hasattr(self.training, "train_step") and not hasattr(self.training, "compute_loss")
 
     def _train_step(self, inputs: list[torch.Tensor], targets: list[torch.Tensor]) -> torch.Tensor:
-        given: Any = targets if len(targets) > 1 else next(iter(targets), None)
-        if self.output_keys and len(self.output_keys) == len(targets):
-            given = dict(zip(self.output_keys, targets, strict=True))
+        given = as_one(targets, self.output_keys)
         idle = types.SimpleNamespace(zero_grad=self.model.zero_grad, step=lambda: None)
         x = inputs if len(inputs) > 1 else inputs[0]
         if self.has_own_step:
-            made = self.optimizers.made
-            optimizers = made.values() if isinstance(made, dict) else [made]
+            made, optimizers = self.optimizers.made, self.optimizers.all
             step = functools.partial(self.training.train_step, self.model, made, x, given)
             outcome = trial_step(step, self.model, optimizers, Trial())
             outcome.leave_gradients(self.model, optimizers)
